@@ -1,0 +1,21 @@
+"""Samerun: one config is one run, however often it stops and on however many GPUs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from framework.errors import UsageError
+    from framework.registry import build, register, register_task, task_to_trainer
+    from framework.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = ["Trainer", "UsageError", "build", "register", "register_task", "task_to_trainer"]
+
+_HOMES = {"Trainer": "trainer", "UsageError": "errors"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that the launcher and `--help` never pay for torch.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"framework.{_HOMES.get(name, 'registry')}"), name)

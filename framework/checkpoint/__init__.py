@@ -1,0 +1,1 @@
+"""Checkpoint files: writing them whole, and reading them safely."""

@@ -1,0 +1,99 @@
+"""Opening a checkpoint, ours or a hand-written launcher's, without running any code from it."""
+
+import pickle
+import re
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from framework.checkpoint.seal import check_seal
+from framework.errors import DamagedCheckpoint, UsageError, abridge
+
+FORMAT = 1
+_READS_NUMPY = torch.__version__ >= "2.6"  # TorchVersion compares as a version
+_WRAPPER_NAMES = re.compile(r"^(module\.|_orig_mod\.)+")
+
+
+def read_file(path: Path) -> Any:
+    """Whatever `torch.save` wrote, on the CPU."""
+    try:
+        check_seal(path)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    try:
+        with _numpy_allowed():
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # rubbish can make an unpickler raise anything
+        refused = re.search(r"Unsupported (?:global: GLOBAL|class) (\S+)", str(error))
+        if not (refused and isinstance(error, pickle.UnpicklingError)):
+            raise DamagedCheckpoint(f"{path} is damaged, or not a file from torch.save. Use another.") from error
+        upgrade = "" if _READS_NUMPY else " NumPy arrays in a checkpoint need torch 2.6 or newer."
+        raise UsageError(
+            f"{path} holds a {refused[1]}, and unpickling that could run code, so it stays closed.{upgrade} If you "
+            "trust the file, load it yourself and save it again with only tensors, numbers, strings, lists and dicts."
+        ) from None
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    content = read_file(path)
+    if not isinstance(content, dict) or not isinstance(content.get("model"), Mapping):
+        raise UsageError(f'{path} is not a checkpoint: it should be a dict with the weights under "model".')
+    if content.get("format", 0) not in range(FORMAT + 1):
+        raise UsageError(f"{path} has format {content['format']!r}, and this Samerun reads up to {FORMAT}. Upgrade it.")
+    return content
+
+
+def _numpy_allowed() -> AbstractContextManager[Any]:
+    """Hand-written launchers stored NumPy's generator state, and metrics as its scalars. Both are inert data."""
+    if not _READS_NUMPY:
+        return nullcontext()
+    makers = {"_reconstruct": np.empty(0).__reduce__()[0], "scalar": np.float64().__reduce__()[0]}
+    allowed: list[Any] = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}]
+    # NumPy 2 renamed the module, and either may have written the file.
+    allowed += [
+        (maker, f"numpy.{core}.multiarray.{name}") for name, maker in makers.items() for core in ("core", "_core")
+    ]
+    already = torch.serialization.get_safe_globals()  # leaving the context removes what it was given
+    return torch.serialization.safe_globals([entry for entry in allowed if entry not in already])
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`'s wrapper, whose name must stay out of a checkpoint's keys."""
+    return getattr(model, "_orig_mod", model)
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
+    model = unwrapped(model)
+    expected = model.state_dict()
+    if weights.keys() != expected.keys():  # a hand-written launcher may have saved DDP's wrapper
+        weights = {key if key in expected else _WRAPPER_NAMES.sub("", key): value for key, value in weights.items()}
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise UsageError(
+            f"{path} is a checkpoint of another model: {describe_mismatch(expected, weights) or error}. "
+            "Use the config and the --set values that it was trained with, or another checkpoint."
+        ) from None
+
+
+def describe_mismatch(expected: Mapping[str, Any], weights: Mapping[str, Any]) -> str:
+    def shape(value: Any) -> tuple[int, ...]:
+        return tuple(getattr(value, "shape", ()))
+
+    problems = {
+        "it lacks": [key for key in expected if key not in weights],
+        "the model has no": [key for key in weights if key not in expected],
+        "shapes differ for": [
+            f"{key} ({shape(weights[key])} there, {shape(value)} here)"
+            for key, value in expected.items()
+            if key in weights and shape(weights[key]) != shape(value)
+        ],
+    }
+    return "; ".join(f"{problem} {abridge(keys, 4)}" for problem, keys in problems.items() if keys)

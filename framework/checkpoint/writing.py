@@ -1,0 +1,130 @@
+"""Saving in the background: copy the state, then write, sync, rename and prune while training goes on."""
+
+import os
+import shutil
+import threading
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from framework.checkpoint.seal import seal
+from framework.errors import RunFailure
+from framework.nested import map_tensors
+from framework.run_folder.checkpoints import FILE_NAME
+from framework.run_folder.folder import RunFolder
+
+
+class Snapshot:
+    """Copies state into buffers on the host that it reuses, because fresh memory costs more than the copy does."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, torch.Tensor] = {}
+
+    def take(self, state: Mapping[str, Any]) -> Any:
+        """The result is valid until the next call."""
+        copies: dict[tuple[Any, ...], torch.Tensor] = {}
+
+        def copy(tensor: torch.Tensor, path: str) -> torch.Tensor:
+            if tensor.layout != torch.strided or tensor.is_quantized:
+                return tensor.to("cpu", copy=True)
+            identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+            if identity not in copies:  # tied weights are stored once
+                buffer = self._buffers.get(path)
+                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+                    buffer = self._buffers[path] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+                copies[identity] = buffer.copy_(tensor, non_blocking=True)
+            return copies[identity]
+
+        copied = map_tensors(state, copy, "checkpoint")
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # waits for the copies off the GPU
+        return copied
+
+
+class CheckpointWriter:
+    """One save at a time."""
+
+    def __init__(self, folder: RunFolder, keep: int | None) -> None:
+        self._folder, self._keep = folder, keep
+        self._snapshot = Snapshot()
+        self._thread: threading.Thread | None = None
+        self._failure: Exception | None = None
+
+    def start(self, state: Mapping[str, Any], file: Path, protected: Collection[Path]) -> None:
+        """Returns as soon as `state` may change again. Pruning spares the `protected` files."""
+        self.wait()
+        arguments = (self._snapshot.take(state), file, protected)
+        self._thread = threading.Thread(target=self._write, args=arguments, name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for the save under way, and raise if it failed. Returns whether one has ended since the last call."""
+        if self._thread is None:
+            return False
+        self._thread.join(timeout)
+        if self._thread.is_alive():
+            return False
+        self._thread = None
+        if self._failure is not None:
+            raise self._failure
+        return True
+
+    def _write(self, state: Any, file: Path, protected: Collection[Path]) -> None:
+        def write(draft: BinaryIO) -> None:
+            torch.save(state, draft)
+            seal(draft)
+
+        try:
+            if self._folder.metrics.exists():
+                _sync(self._folder.metrics)  # a resume counts on the rows up to here
+            publish(file, write)
+            self._prune(protected)
+        except Exception as error:
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch.save wraps it
+            self._failure = RunFailure(
+                f"Could not save {file}: {cause}. Earlier checkpoints are whole. Make room or mend the disk "
+                "(checkpoint.keep limits how many stay), then go on with --trainer_mode train_resume."
+            )
+
+    def _prune(self, protected: Collection[Path]) -> None:
+        for file in self._folder.checkpoints()[: -self._keep] if self._keep else ():
+            if file not in protected:
+                file.unlink()
+                with suppress(OSError):  # whatever else the user put in the folder stays
+                    file.parent.rmdir()
+
+
+def copy_checkpoint(source: Path, file: Path) -> None:
+    with source.open("rb") as original:
+        publish(file, lambda draft: shutil.copyfileobj(original, draft))
+
+
+def publish(file: Path, write: Callable[[BinaryIO], None]) -> None:
+    """Make a checkpoint appear whole or not at all, whenever the process is killed or the power fails."""
+    run = file.parent.parent
+    draft = run / ".saving" / FILE_NAME  # always the same name, so that kills leave one draft at most
+    draft.parent.mkdir(exist_ok=True)
+    try:
+        with draft.open("w+b") as opened:
+            write(opened)
+            opened.flush()
+            os.fsync(opened.fileno())
+        if file.parent.exists():
+            draft.replace(file)
+        else:
+            draft.parent.rename(file.parent)
+        _sync(file.parent)
+        _sync(run)
+    finally:
+        shutil.rmtree(draft.parent, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,111 @@
+"""The `samerun` command. Each subcommand imports what it needs when it runs, so `--help` is instant."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from framework import __version__
+from framework.errors import UsageError, nearest
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # an abbreviation would break when a later flag shares it
+
+    def flag(self, name: str, **options: Any) -> None:
+        self.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._subparsers is None:  # a misspelt flag is the cause, even where it leaves a required one missing
+            for word in args:
+                flag = word.partition("=")[0]
+                if flag.startswith("--") and flag not in self._option_string_actions:
+                    match = nearest(flag, self._option_string_actions)
+                    raise UsageError(f"Unknown flag {flag}. " + (f"Did you mean {match}?" if match else "See --help."))
+        return super().parse_known_args(args, namespace)
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="samerun", description="One config is one run, however often it stops.")
+    parser.add_argument("--version", action="version", version=f"samerun {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(action: Any, summary: str) -> Parser:
+        subparser: Parser = commands.add_parser(action.__name__, help=summary, description=summary)
+        subparser.set_defaults(action=action)
+        return subparser
+
+    sub = command(run, "Train, resume or evaluate a config.")
+    _add_config_flags(sub)
+    sub.flag(
+        "trainer_mode",
+        default="train_attmpt",
+        metavar="MODE",
+        help="train_attmpt (the default) or train: start afresh, and move earlier files to attempts/. "
+        "train_resume: go on from the newest checkpoint. eval: evaluate --eval_path",
+    )
+    sub.flag("eval_path", metavar="PATH", help="a checkpoint file, its folder, or a run's folder for all of them")
+    sub.flag("out_dir", metavar="FOLDER", help="where the run's files go (default: beside the config)")
+    sub.flag("resume_from", metavar="CHECKPOINT", help="go on from this checkpoint instead of the newest")
+
+    command(new, "Write a small project that trains at once.").add_argument("folder", metavar="DIR", type=Path)
+    command(doctor, "Report devices, back ends and optional packages, and try a two-process all-reduce.")
+    return parser
+
+
+def _add_config_flags(sub: Parser) -> None:
+    sub.flag("config_file", required=True, metavar="FILE", help="output/<task>/<group>/<name>/<name>.py")
+    sub.flag("nproc", type=int, metavar="N", help="processes to start (default: one for each visible GPU, or 1)")
+    sub.flag("device", choices=("cpu", "cuda"), help="default: cuda, if there is a GPU")
+    sub.flag(
+        "set",
+        dest="overrides",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a config key, as in optim.lr=3e-4. May be repeated, and is remembered on resume",
+    )
+
+
+def run(**arguments: Any) -> int:
+    from framework.launch.launcher import launch
+    from framework.launch.request import Request
+
+    return launch(Request(**arguments))
+
+
+def new(folder: Path) -> int:
+    from framework.launch.scaffold import FIRST_CONFIG, write_project
+
+    for name in write_project(folder.expanduser()):
+        print(f"wrote {folder / name}")
+    print(f"\nTo train:\n  cd {shlex.quote(str(folder))}\n  python tools/main.py --config_file {FIRST_CONFIG}")
+    return 0
+
+
+def doctor() -> int:
+    from framework.launch.doctor import all_reduce_trials, findings
+
+    for subject, finding in findings():
+        print(f"{subject:<22}{finding}", flush=True)
+    healthy = True
+    for backend, works in all_reduce_trials():
+        print(f"{f'{backend} all-reduce':<22}{'works' if works else 'FAILED (see above)'} on two processes", flush=True)
+        healthy &= works
+    return 0 if healthy else 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status."""
+    try:
+        arguments = vars(build_parser().parse_args(argv))
+        return int(arguments.pop("action")(**arguments))
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,1 @@
+"""From a config module and `--set` values to typed settings."""

@@ -1,0 +1,58 @@
+"""A config file: what its path says, and loading it."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from framework.errors import UsageError, nearest
+
+MODULE_NAME = "samerun_config"
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    """`<project>/output/<task>/<group>/<config>/<config>.py`"""
+
+    path: Path
+
+    @classmethod
+    def find(cls, given: str | Path) -> "ConfigFile":
+        # Not resolve(): output/ is often a link to a scratch disk, and the project is where the link lies.
+        path = Path(os.path.normpath(Path(given).expanduser().absolute()))
+        if not path.is_file():
+            beside = [str(file) for file in (path if path.is_dir() else path.parent).glob("*.py")]
+            hint = f"Did you mean {match}?" if (match := nearest(path, beside)) else "Check --config_file."
+            raise UsageError(f"There is no config file {given}. {hint}")
+        if len(path.parts) < 6 or path.parts[-5] != "output" or path.name != f"{path.parent.name}.py":
+            raise UsageError(
+                f"{given} is not of the form output/<task>/<group>/<name>/<name>.py. The path names the task and "
+                f"the run's folder, so move the file to output/<task>/<group>/{path.stem}/{path.stem}.py."
+            )
+        return cls(path)
+
+    @property
+    def project(self) -> Path:
+        return self.path.parents[4]
+
+    @property
+    def names(self) -> dict[str, str]:
+        return dict(zip(("task", "group", "config"), self.path.parts[-4:-1], strict=True))
+
+    def load(self) -> Mapping[str, Any]:
+        """Run the file and return its `trainer_configs`."""
+        module = sys.modules[MODULE_NAME] = ModuleType(MODULE_NAME)  # listed there, for pickle and dataclasses
+        module.__file__ = str(self.path)
+        # Not through the import system, whose cache misses an edit made within the same second.
+        exec(compile(self.path.read_bytes(), self.path, "exec"), vars(module))
+        if not hasattr(module, "trainer_configs"):
+            found = nearest("trainer_configs", vars(module))
+            hint = f"Rename {found!r} to that." if found else "Add: trainer_configs = {...}"
+            raise UsageError(f"{self.path} defines no trainer_configs. {hint}")
+        configs = module.trainer_configs
+        if not isinstance(configs, Mapping):
+            raise UsageError(f"trainer_configs in {self.path} is a {type(configs).__name__}. Make it a dict.")
+        return configs

@@ -1,0 +1,71 @@
+"""How often something happens: every so many iterations, epochs, samples or minutes, or at listed iterations."""
+
+import math
+import numbers
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, Literal
+
+Unit = Literal["iter", "ep", "sap", "s", "list"]
+
+_UNITS: dict[str, tuple[Unit, int]] = {
+    "ep": ("ep", 1),
+    "sap": ("sap", 1),
+    "s": ("s", 1),
+    "min": ("s", 60),
+    "h": ("s", 3600),
+}
+_WITH_UNIT = re.compile(rf"\s*(\d+\.?\d*|\.\d+)\s*({'|'.join(_UNITS)})\s*")
+
+
+def as_whole_number(value: Any) -> Any:
+    """Let `1e5` and NumPy's integers count as integers. Anything else is returned as it is."""
+    is_whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value).is_integer()
+    return int(value) if is_whole else value
+
+
+@dataclass(frozen=True)
+class Interval:
+    unit: Unit
+    amount: Fraction = Fraction(0)  # exact, so that ten times "0.1ep" ends on the epoch's edge
+    iterations: frozenset[int] = frozenset()
+
+    @classmethod
+    def parse(cls, value: Any) -> "Interval":
+        value = as_whole_number(value)
+        if type(value) is int and value > 0:
+            return cls("iter", Fraction(value))
+        if isinstance(value, list | tuple | range):
+            iterations = [as_whole_number(item) for item in value]
+            if all(type(item) is int and item > 0 for item in iterations):
+                return cls("list", iterations=frozenset(iterations))
+        if isinstance(value, str) and (match := _WITH_UNIT.fullmatch(value)) and Fraction(match[1]) > 0:
+            unit, factor = _UNITS[match[2]]
+            return cls(unit, Fraction(match[1]) * factor)
+        raise ValueError(
+            'should be a positive number of iterations, a list of iterations, or like "0.5ep", "50000sap" or "10min"'
+        )
+
+    @property
+    def timed(self) -> bool:
+        return self.unit == "s"
+
+    def is_due(self, iteration: int, samples: int, batch_size: int, epoch_length: int | None) -> bool:
+        """Whether the step that brought the run to `iteration` and `samples` reached a mark. Never, if timed."""
+        if self.unit == "iter":
+            return iteration % self.amount.numerator == 0
+        if self.unit in ("ep", "sap"):
+            period = self._samples(epoch_length)
+            return samples // period > (samples - batch_size) // period
+        return iteration in self.iterations
+
+    def in_iterations(self, batch_size: int, epoch_length: int | None) -> int:
+        """The length of one interval, rounded up to whole steps."""
+        return math.ceil(self.amount if self.unit == "iter" else self._samples(epoch_length) / batch_size)
+
+    def _samples(self, epoch_length: int | None) -> Fraction:
+        if self.unit == "sap":
+            return self.amount
+        assert epoch_length is not None, "Settings.check_without_epochs refuses this"
+        return self.amount * epoch_length

@@ -1,0 +1,58 @@
+"""`--set key.path=value`."""
+
+import ast
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from framework.errors import UsageError
+
+_WORDS = {"true": True, "false": False, "null": None}
+# A run has one length, so setting one of these replaces the other.
+_RIVALS = {"train.iters": "epochs", "train.epochs": "iters"}
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not all(key.split(".")):
+        raise UsageError(f"--set {text!r} is not of the form key.path=value. For example: --set optim.lr=3e-4")
+    if value in _WORDS:
+        return key, _WORDS[value]
+    try:
+        return key, ast.literal_eval(value)
+    except (ValueError, SyntaxError, TypeError):
+        return key, value
+
+
+def merge_overrides(earlier: Iterable[str], later: Iterable[str]) -> list[str]:
+    """Both lists in order, less the entries that a later one for the same key replaces."""
+    by_key: dict[str, str] = {}
+    for text in (*earlier, *later):
+        key, _ = parse_override(text)
+        by_key.pop(key, None)
+        by_key[key] = text
+    return list(by_key.values())
+
+
+def apply_overrides(configs: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """A config with the overrides applied. What they touch is copied: a config may use one dict in two places."""
+    result = dict(configs)
+    for key, value in map(parse_override, overrides):
+        result = _with_value(result, key.split("."), value, key)
+        if key in _RIVALS and value is not None:
+            result["train"].pop(_RIVALS[key], None)
+    return result
+
+
+def _with_value(node: Any, path: list[str], value: Any, key: str) -> Any:
+    if not path:
+        return value
+    step, *rest = path
+    if node is None or isinstance(node, Mapping):
+        node = node or {}
+        return {**node, step: _with_value(node.get(step), rest, value, key)}
+    if isinstance(node, list | tuple) and step.isdecimal() and int(step) < len(node):
+        items = list(node)
+        items[int(step)] = _with_value(items[int(step)], rest, value, key)
+        return tuple(items) if isinstance(node, tuple) else items
+    parent = ".".join(key.split(".")[: -len(path)])
+    raise UsageError(f"--set {key}: {parent} is {node!r}, which has no {step!r}. Set {parent} as a whole.")

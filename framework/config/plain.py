@@ -1,0 +1,84 @@
+"""A config as plain data, to write down, compare and identify."""
+
+import ast
+import functools
+import hashlib
+import inspect
+import json
+import linecache
+import re
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import yaml
+
+LAUNCH_KEYS = ("out_dir", "trainer_mode", "eval_ckpts")
+_NOT_IN_HASH = (
+    *LAUNCH_KEYS,
+    *("seed", "group", "config", "checkpoint", "distributed", "track"),
+    *("data.root", "data.num_workers", "train.log_every"),
+)
+
+
+def to_plain(value: Any) -> Any:
+    """Dicts, lists, strings and numbers only. Code and other objects become text that is the same in every process."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Mapping):
+        return {key if type(key) in (str, int) else str(key): to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(to_plain, value), key=repr)
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, functools.partial):
+        return to_plain({"name": value.func, **({"args": value.args} if value.args else {}), **value.keywords})
+    if isinstance(value, type) or inspect.isroutine(value):
+        return _lambda_source(value) or f"{getattr(value, '__module__', '')}.{value.__qualname__}"
+    if hasattr(value, "tolist"):
+        return to_plain(value.tolist())
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def _lambda_source(function: Callable[..., Any]) -> str | None:
+    """A lambda has no name, so it is known by its text: that of every lambda that starts on its line."""
+    if function.__name__ != "<lambda>":
+        return None
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    try:
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
+    except SyntaxError:  # a notebook cell with magics, or a file that is being edited
+        return None
+    return "; ".join(ast.unparse(n) for n in nodes if isinstance(n, ast.Lambda) and n.lineno == code.co_firstlineno)
+
+
+def to_yaml(plain: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(plain), sort_keys=False, allow_unicode=True, width=120)
+
+
+def flatten(plain: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """The values by their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in plain.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """A line such as "optim.lr: 0.1 -> 0.01" for each key that differs."""
+    old, new = ({key: repr(value) for key, value in flatten(plain).items()} for plain in (before, after))
+    return [
+        f"{key}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
+        for key in old | new
+        if key not in LAUNCH_KEYS and old.get(key) != new.get(key)
+    ]
+
+
+def params_hash(plain: Mapping[str, Any]) -> str:
+    """Identifies a config apart from its seed, its place and what doesn't change the result."""
+    ignored = tuple(f"{key}." for key in _NOT_IN_HASH)
+    kept = {key: value for key, value in flatten(plain).items() if not f"{key}.".startswith(ignored)}
+    return hashlib.sha256(json.dumps(sorted(kept.items())).encode()).hexdigest()[:12]

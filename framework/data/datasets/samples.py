@@ -1,0 +1,65 @@
+"""What the built-in datasets share: finding their files, and turning stored arrays into tensors."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from framework.errors import UsageError, nearest
+from framework.registry import build_function
+
+Transform = Callable[[torch.Tensor], Any]
+
+
+def locate(path: str | Path, root: str | Path | None) -> Path:
+    """A relative path starts from `root`, if there is one."""
+    full = Path(root or "").expanduser() / Path(path).expanduser()
+    if not full.exists():
+        match = nearest(full.name, [entry.name for entry in full.parent.glob("*")], cutoff=0.8)
+        hint = (
+            f"Did you mean {match!r}?" if match else "Correct the path, or say where the data is: --set data.root=..."
+        )
+        raise UsageError(f"{full.absolute()} does not exist. {hint}")
+    return full
+
+
+def build_transform(spec: Any) -> Transform:
+    """A callable, a config entry for one, or a list of those to apply in order."""
+    specs = spec if isinstance(spec, list | tuple) else [] if spec is None else [spec]
+    steps = [build_function(entry, "transform", 1, known={}) for entry in specs]
+
+    def apply(value: Any) -> Any:
+        for step in steps:
+            value = step(value)
+        return value
+
+    return apply
+
+
+def as_input(array: Any, channels_last: bool = False) -> torch.Tensor:
+    """Bytes with two or more axes are an image: scaled to [0, 1], channels first. Other numbers keep their values."""
+    array = np.asarray(array)
+    if channels_last:
+        array = np.moveaxis(array, -1, -3)
+    tensor = torch.from_numpy(np.array(array, dtype=np.float32, order="C"))
+    if array.dtype == np.uint8 and array.ndim >= 2:
+        return (tensor[None] if array.ndim == 2 else tensor).div_(255)
+    return tensor
+
+
+def as_target(array: Any) -> torch.Tensor:
+    """Whole numbers become int64, as torch's losses want them. A column of class numbers counts as a list."""
+    array = np.asarray(array)
+    if array.dtype.kind == "f":
+        return torch.from_numpy(array.astype(np.float32))
+    return torch.from_numpy(array.astype(np.int64).reshape(() if array.shape == (1,) else array.shape))
+
+
+def check_same_length(inputs: str, input_rows: int, targets: str, target_rows: int) -> None:
+    if input_rows != target_rows:
+        raise UsageError(
+            f"{inputs} has {input_rows} rows, but {targets} has {target_rows}. Name inputs and targets of the same "
+            "split, with one sample a row."
+        )

@@ -1,0 +1,54 @@
+"""One pass over an evaluation set, with every sample on exactly one rank."""
+
+import itertools
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from framework.config.settings import Settings
+from framework.data.iterable import IterableSource
+from framework.data.loading import Batch, Collate, IndexedSource, Request, Source, load
+from framework.distributed.context import world
+from framework.seeding import derive_key
+
+
+def evaluation_batches(
+    split: str, dataset: Any, settings: Settings, collate: Collate, num_workers: int
+) -> Generator[Batch, None, None]:
+    """This rank's batches, which may be none.
+
+    The set is cut the same way on any number of processes, and whole batches are dealt in turn. Nothing is padded.
+    The keys leave the iteration out, so a checkpoint scores the same whenever it is evaluated.
+    """
+    rank, world_size, size = world().rank, world().size, settings.eval_batch_size
+    key = derive_key(settings.seed, "evaluate", split)
+    length = None if isinstance(dataset, IterableDataset) else len(dataset)
+    readers = max(num_workers, 1)
+
+    def requests() -> Iterator[Request]:
+        for number in itertools.count(rank, world_size):
+            start, stop, collate_key = number * size, (number + 1) * size, derive_key(key, "collate", number)
+            if length is None:
+                yield Request(number, start, stop, collate_key)
+            elif start < length:
+                yield Request(number, start, min(stop, length), collate_key, np.arange(start, min(stop, length)))
+            else:
+                return
+
+    source: Source
+    if length is None:
+        shards = range(rank * readers, (rank + 1) * readers)
+        source = IterableSource(dataset, split, collate, key, shards=shards, num_shards=world_size * readers)
+    else:
+        source = IndexedSource(dataset, collate, key)
+    ended = 0  # readers in a row that had nothing left
+    with closing(load(source, requests(), num_workers)) as batches:
+        for batch in batches:
+            ended = 0 if batch.size else ended + 1
+            if ended == readers:
+                return
+            if batch.size:
+                yield batch

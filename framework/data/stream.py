@@ -1,0 +1,63 @@
+"""The endless stream of sample indices: epoch after epoch, each in an order of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from framework.errors import UsageError
+from framework.seeding import derive_key, seed_generators, shuffled
+
+Indices = npt.NDArray[np.int64]
+# (epoch, key) -> that epoch's indices, or None for a shuffle of the whole dataset
+EpochIndices = Callable[[int, int], Any]
+
+
+class IndexStream:
+    """Any stretch of it can be read directly, so a resumed run seeks and never replays."""
+
+    def __init__(self, dataset_length: int, seed: int, epoch_indices: EpochIndices) -> None:
+        self._dataset_length, self._seed, self._epoch_indices = dataset_length, seed, epoch_indices
+        first = self._from_trainer(0)
+        self.epoch_length = dataset_length if first is None else len(first)
+        self._latest = None if first is None else (0, first)
+
+    def indices(self, start: int, stop: int) -> Indices:
+        """The dataset indices at these positions, which may span any number of epochs."""
+        pieces = []
+        while start < stop:
+            epoch, offset = divmod(start, self.epoch_length)
+            pieces.append(self._epoch(epoch)[offset : offset + stop - start])
+            start += len(pieces[-1])
+        return np.concatenate(pieces)
+
+    def _epoch(self, epoch: int) -> Indices:
+        if self._latest is None or self._latest[0] != epoch:
+            order = self._from_trainer(epoch)
+            if order is None:
+                order = shuffled(self._dataset_length, self._key(epoch))
+            if len(order) != self.epoch_length:
+                raise UsageError(
+                    f"epoch_indices gave {len(order)} indices for epoch {epoch} and {self.epoch_length} for epoch 0. "
+                    "A position in the run can only be found if all epochs are equally long, so make them so."
+                )
+            self._latest = epoch, order
+        return self._latest[1]
+
+    def _key(self, epoch: int) -> int:
+        return derive_key(self._seed, "epoch", epoch)
+
+    def _from_trainer(self, epoch: int) -> Indices | None:
+        seed_generators(self._key(epoch))  # so that a plain torch.randperm is a function of the key too
+        given = self._epoch_indices(epoch, self._key(epoch))
+        if given is None:
+            return None
+        order = np.asarray(given)
+        valid = order.ndim == 1 and order.size and order.dtype.kind in "iu"
+        if not valid or order.min() < 0 or order.max() >= self._dataset_length:
+            raise UsageError(
+                f"epoch_indices should return a non-empty list of integers from 0 to {self._dataset_length - 1}. "
+                f"For epoch {epoch} it gave {np.array2string(order, threshold=8)}."
+            )
+        return order.astype(np.int64, copy=False)

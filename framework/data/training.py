@@ -1,0 +1,155 @@
+"""The training data: this rank's micro-batches, step after step, from any position."""
+
+import logging
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from framework.config.settings import Settings
+from framework.data.iterable import Cursor, IterableSource, has_shards
+from framework.data.layout import StepLayout
+from framework.data.loading import Batch, Collate, IndexedSource, Request, Source, check_dataset, load
+from framework.data.stream import EpochIndices, IndexStream, Indices
+from framework.distributed.collectives import gather_objects
+from framework.distributed.context import world
+from framework.errors import UsageError
+from framework.nested import copy_to_host
+from framework.seeding import derive_key
+
+logger = logging.getLogger(__name__)
+
+_NAME = "The training set"
+
+
+def training_feed(dataset: Any, settings: Settings, collate: Collate, epoch_indices: EpochIndices) -> "Feed":
+    if isinstance(dataset, IterableDataset):
+        return IterableFeed(dataset, settings, collate)
+    return IndexedFeed(dataset, settings, collate, epoch_indices)
+
+
+class Feed:
+    def __init__(self, dataset: Any, settings: Settings, collate: Collate) -> None:
+        self.dataset, self._settings, self._collate = dataset, settings, collate
+        self.length = self.epoch_length = check_dataset(dataset, _NAME)
+        self.layout = StepLayout.cut(settings.train.batch_size, settings.train.micro_batch_size, world().size)
+        self._key = derive_key(settings.seed, "sample")
+
+    def steps(self, iterations: range, position: int) -> Generator[list[Batch], None, None]:
+        """This rank's micro-batches for each iteration. The first step starts at `position`."""
+        share = self.layout.shares[world().rank]
+        requests = self._requests(iterations, position, share)
+        with closing(load(self._source(), requests, self._settings.data.num_workers)) as batches:
+            for _ in iterations:
+                yield [self._note(next(batches)) for _ in share]
+
+    def _requests(self, iterations: range, position: int, share: range) -> Iterator[Request]:
+        for iteration in iterations if share else ():
+            for number in share:
+                offsets = self.layout.micro_batches[number]
+                start, stop = position + offsets.start, position + offsets.stop
+                key = derive_key(self._settings.seed, "collate", iteration, number)
+                yield Request(number, start, stop, key, self.indices(start, stop))
+            position += self.layout.batch_size
+
+    def indices(self, start: int, stop: int) -> Indices | None:
+        """The dataset indices at these positions, if the dataset has indices."""
+        return None
+
+    def _source(self) -> Source:
+        raise NotImplementedError
+
+    def _note(self, batch: Batch) -> Batch:
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        """A collective."""
+        return {"length": self.length, "epoch_length": self.epoch_length}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for what, before, now in (
+            (_NAME, state["length"], self.length),
+            ("An epoch", state["epoch_length"], self.epoch_length),
+        ):
+            if before != now:
+                change = (
+                    f"{what} had {before} samples when the checkpoint was saved, and has {now} now, so from here on "
+                    "the run would see other samples than it would have."
+                )
+                if not self._settings.data.allow_length_change:
+                    raise UsageError(f"{change} Restore the data, or accept it: --set data.allow_length_change=true")
+                if world().rank == 0:
+                    logger.warning(change)
+                return
+
+
+class IndexedFeed(Feed):
+    """Its only cursor is the run's count of samples."""
+
+    def __init__(self, dataset: Any, settings: Settings, collate: Collate, epoch_indices: EpochIndices) -> None:
+        super().__init__(dataset, settings, collate)
+        self._stream = IndexStream(len(dataset), settings.seed, epoch_indices)
+        self.epoch_length = self._stream.epoch_length
+
+    def indices(self, start: int, stop: int) -> Indices:
+        return self._stream.indices(start, stop)
+
+    def _source(self) -> Source:
+        return IndexedSource(self.dataset, self._collate, self._key)
+
+
+class IterableFeed(Feed):
+    """Keeps each reader's cursor as of its last batch that was trained on, however far it has read ahead."""
+
+    def __init__(self, dataset: Any, settings: Settings, collate: Collate) -> None:
+        super().__init__(dataset, settings, collate)
+        if self.length is None:
+            settings.check_without_epochs()
+        if settings.train.bitwise:
+            raise UsageError(
+                "train.bitwise needs a dataset with random access: an IterableDataset is dealt out by the number of "
+                "processes. Give the dataset __getitem__ and __len__ instead, or turn train.bitwise off."
+            )
+        self._workers = max(settings.data.num_workers, 1)
+        self._num_shards = self._workers * sum(1 for share in self.layout.shares if share)
+        self._cursors = [Cursor()] * self._workers
+        self._turn = 0  # the reader that makes the next batch
+
+    def _source(self) -> Source:
+        # A new loader asks its worker 0 first, so that one takes over from the reader whose turn it is.
+        readers = [(self._turn + worker) % self._workers for worker in range(self._workers)]
+        shards = [world().rank * self._workers + reader for reader in readers]
+        cursors = [self._cursors[reader] for reader in readers]
+        return IterableSource(
+            self.dataset, _NAME, self._collate, self._key, shards=shards, num_shards=self._num_shards, cursors=cursors
+        )
+
+    def _note(self, batch: Batch) -> Batch:
+        self._cursors[self._turn] = batch.cursor
+        self._turn = (self._turn + 1) % self._workers
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        cursors = [copy_to_host(vars(cursor), "The training set's cursor") for cursor in self._cursors]
+        readers = gather_objects({"turn": self._turn, "cursors": cursors})  # waits for every rank's cursors
+        return super().state_dict() | {"readers": readers, "num_shards": self._num_shards}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        if "readers" not in state:
+            raise UsageError("The training set has become an IterableDataset since the checkpoint. Start a new run.")
+        by_rank = [[Cursor(**cursor) for cursor in rank["cursors"]] for rank in state["readers"]]
+        furthest = max((cursor for cursors in by_rank for cursor in cursors), key=lambda c: (c.epoch, c.position))
+        if not has_shards(self.dataset):  # all readers walk the same path, so any can go on from any other
+            self._cursors = [furthest] * self._workers
+        elif (len(by_rank), len(by_rank[0]), state["num_shards"]) == (world().size, self._workers, self._num_shards):
+            self._cursors, self._turn = by_rank[world().rank], state["readers"][world().rank]["turn"]
+        else:
+            self._cursors = [Cursor(epoch=furthest.epoch + 1)] * self._workers
+            if world().rank == 0:
+                logger.warning(
+                    "The training set was sharded for %d process(es) with %d reader(s) each. With other numbers it "
+                    "cannot go on where it was, so it starts a new pass, and this is no longer exactly the same run.",
+                    *(len(by_rank), len(by_rank[0])),
+                )

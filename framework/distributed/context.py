@@ -1,0 +1,117 @@
+"""This process's device and process group."""
+
+import atexit
+import importlib.util
+import logging
+import os
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from framework.distributed.placement import placement
+from framework.distributed.rendezvous import shared_store
+from framework.distributed.signals import die_with_parent
+from framework.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    host_group: Any = None  # gloo beside NCCL, so that Python objects travel without waiting for the GPU
+
+
+_joined: World | None = None
+
+
+def world() -> World:
+    """The job's processes. A plain script joins on its first call, if it was started as part of a group."""
+    if _joined is not None:
+        return _joined
+    if placement().size > 1 or dist.is_initialized():
+        return join()
+    return World(0, 1, torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else _CPU)
+
+
+def join(device_type: str | None = None, timeout: float = 0) -> World:
+    """Take this rank's device and make the process group, even one of a single rank: user code may count on it."""
+    global _joined
+    place = placement()
+    # Beyond the watchdog's limit, because its report says far more than a collective's time-out.
+    patience = timedelta(seconds=max(timeout + 60, 1800))
+    store = shared_store()
+    if dist.is_initialized():
+        device = torch.device("cuda", torch.cuda.current_device()) if "nccl" in dist.get_backend() else _CPU
+    else:
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            die_with_parent(os.getppid())
+        device = _take_device(device_type)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=patience)
+        atexit.register(_destroy_group)
+    size = dist.get_world_size()
+    host_group = dist.new_group(backend="gloo", timeout=patience) if device.type == "cuda" and size > 1 else None
+    _joined = World(dist.get_rank(), size, device, host_group)
+    if place.launcher == "srun":
+        os.environ.update(place.as_environment())
+    _prepare_detectron2()
+    return _joined
+
+
+def leave() -> None:
+    """End the group after a run that went well on this rank."""
+    if _joined is not None and _joined.size > 1:
+        dist.barrier(_joined.host_group)  # waits for the last collective on every rank; gloo can abort without it
+    _destroy_group()
+
+
+def _destroy_group() -> None:
+    if dist.is_initialized() and not hasattr(sys, "last_value"):  # after an uncaught exception, NCCL's could hang
+        dist.destroy_process_group()
+
+
+def _take_device(device_type: str | None) -> torch.device:
+    if device_type == "cpu" or (device_type is None and not torch.cuda.is_available()):
+        return _CPU
+    place, usable = placement(), torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    bound_by_slurm = place.launcher == "srun" and usable == 1  # --gpus-per-task shows each task its own GPU alone
+    if usable < place.local_size and not bound_by_slurm:
+        cause = (
+            f"torch {torch.__version__} is built without CUDA"
+            if torch.version.cuda is None
+            else (f"torch can use {usable}")
+        )
+        raise UsageError(
+            f"This machine's processes need {place.local_size} GPU(s)"
+            f"{f' (CUDA_VISIBLE_DEVICES={visible})' if visible else ''}, but {cause}. "
+            "Name GPUs that torch can use, start fewer processes, or pass --device cpu."
+        )
+    device = torch.device("cuda", 0 if bound_by_slurm else place.local_rank)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _prepare_detectron2() -> None:
+    """Give detectron2's `comm` the group of this machine's ranks, which its own launcher would have made."""
+    if importlib.util.find_spec("detectron2") is None:
+        return
+    machines: list[Any] = [None] * world().size
+    dist.all_gather_object(machines, world().rank - placement().local_rank, world().host_group)  # each one's first rank
+    groups = {m: dist.new_group([r for r, on in enumerate(machines) if on == m]) for m in sorted(set(machines))}
+    try:
+        from detectron2.utils import comm
+    except Exception as error:  # a build for another torch must not stop the runs that don't use it
+        logger.warning("detectron2 is installed, but does not import: %r", error)
+    else:
+        # Set directly: only some releases have create_local_process_group, and it assumes equal machines.
+        comm._LOCAL_PROCESS_GROUP = groups[machines[world().rank]]

@@ -1,0 +1,56 @@
+"""This process's place in its job, read from the environment. Does not import torch."""
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+# Set by our launcher for its ranks: the file through which they find each other. A file, so no port can collide.
+STORE_FILE = "SAMERUN_STORE_FILE"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Any launcher that sets torchrun's variables counts as torchrun."""
+
+    launcher: Literal["samerun", "torchrun", "srun"] | None = None
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+    @classmethod
+    def from_environment(cls) -> "Placement":
+        env = os.environ
+        if "RANK" in env and "WORLD_SIZE" in env:
+            rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+            local_rank = int(env.get("LOCAL_RANK", rank))
+            local_size = int(env.get("LOCAL_WORLD_SIZE", local_rank + 1))
+            return cls("samerun" if STORE_FILE in env else "torchrun", rank, size, local_rank, local_size)
+        # A batch script has SLURM_PROCID too, and a shell from `srun --pty` a task count, but neither is in a group.
+        if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in env:
+            rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
+            return cls("srun", rank, size, int(env["SLURM_LOCALID"]), _tasks_on_this_node())
+        return cls()
+
+    def as_environment(self) -> dict[str, str]:
+        """The variables that torchrun sets, which user code reads."""
+        return {
+            "RANK": str(self.rank),
+            "WORLD_SIZE": str(self.size),
+            "LOCAL_RANK": str(self.local_rank),
+            "LOCAL_WORLD_SIZE": str(self.local_size),
+        }
+
+
+@functools.cache
+def placement() -> Placement:
+    """Read once, because joining the group goes on to set torchrun's variables for user code."""
+    return Placement.from_environment()
+
+
+def _tasks_on_this_node() -> int:
+    """Slurm writes "4(x2),3" for two nodes of four tasks and one of three."""
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])
+    return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))][int(os.environ["SLURM_NODEID"])]

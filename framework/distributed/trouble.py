@@ -1,0 +1,98 @@
+"""When one rank fails, the others fail too. This finds the first cause, and has it reported once.
+
+It goes through the shared store, never through a collective, which a failed rank could not complete.
+"""
+
+import re
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from framework.distributed.placement import placement
+from framework.errors import RunFailure, UsageError, abridge
+
+_BROKEN_CONNECTION = re.compile(
+    r"gloo.*(Connection closed|Connection reset|Broken pipe|Read error)|NCCL.*remote process exit", re.DOTALL
+)
+_OWN_FOLDER = Path(__file__).parents[1]
+_runs_ended = 0
+
+
+def count(topic: str, add: int = 0) -> int:
+    """A counter that all ranks share. Raises RuntimeError if the store is gone."""
+    from framework.distributed.rendezvous import shared_store  # late: a single process fails sooner without torch
+
+    return shared_store().add(f"trouble/{_runs_ended}/{topic}", add)
+
+
+def forget() -> None:
+    """Start with clean counters, for a script that goes on to another run after one has failed."""
+    global _runs_ended
+    _runs_ended += 1
+
+
+def wait_until(condition: Callable[[], object], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def roll_call(topic: str, seconds: float) -> list[int]:
+    """Answer for this rank, wait for the others to do so, and return those that don't."""
+    count(topic, 1)
+    count(f"{topic}/{placement().rank}", 1)
+
+    def missing() -> list[int]:
+        return [rank for rank in range(placement().size) if not count(f"{topic}/{rank}")]
+
+    wait_until(lambda: count("status") or not missing(), seconds)
+    return missing()
+
+
+def report(error: BaseException, show: Callable[[str], None]) -> int:
+    """Pass an account of `error` to `show`, unless another rank has the first cause. Returns the job's exit status."""
+    if "exit_status" not in vars(error):  # it meets several handlers on its way up, and the innermost reports it
+        vars(error)["exit_status"] = _report_once(error, show)
+    return int(vars(error)["exit_status"])
+
+
+def _report_once(error: BaseException, show: Callable[[str], None]) -> int:
+    status, account = 2 if isinstance(error, UsageError) else 1, describe(error)
+    if placement().size > 1:
+        try:
+            if _BROKEN_CONNECTION.search(str(error)):
+                account = "Another rank ended without a word, with the machine that kept the ranks in touch."
+                gone = roll_call("alive", 2)
+                account = _describe_loss(gone) if gone else describe(error)
+            if count("failed", 1) > 1:
+                wait_until(lambda: count("status"), 3)  # if we left first, the launcher would cut the report short
+                return count("status") or 1
+        except RuntimeError:
+            pass  # with no store to ask, a repeated report is better than none
+    show(account)
+    if placement().size > 1:
+        with suppress(RuntimeError):
+            count("status", status)
+    return status
+
+
+def _describe_loss(ranks: list[int]) -> str:
+    return f"The job lost rank {abridge(ranks, 8)}: the process died without a word, or its machine is out of reach."
+
+
+def describe(error: BaseException) -> str:
+    """The message alone where it says it all. Otherwise the traceback, from the first frame that isn't ours."""
+    if isinstance(error, UsageError | RunFailure):
+        return str(error)
+    start = error.__traceback__
+    while start is not None and _is_plumbing(start.tb_frame.f_code.co_filename):
+        start = start.tb_next
+    if start is None and not isinstance(error, SyntaxError):  # all ours, so all of it matters
+        start = error.__traceback__
+    return "".join(traceback.format_exception(type(error), error, start)).rstrip()
+
+
+def _is_plumbing(file: str) -> bool:
+    return Path(file).is_relative_to(_OWN_FOLDER) or Path(file).name == "contextlib.py"

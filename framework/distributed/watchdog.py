@@ -1,0 +1,94 @@
+"""Ends a job that has stopped making progress, and says where each rank was."""
+
+import faulthandler
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from framework.distributed import trouble
+from framework.distributed.placement import placement
+from framework.errors import abridge
+
+logger = logging.getLogger(__name__)
+
+_TICK = 0.25
+
+
+class Watchdog:
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._thread_id = threading.get_ident()
+        self.beat("starting", 0)
+
+    def beat(self, phase: str, iteration: int) -> None:
+        """Note progress, and what comes next."""
+        self._phase, self._iteration, self._last = phase, iteration, time.monotonic()
+
+    @contextmanager
+    def watching(self, log_descriptor: int, before_exit: Callable[[], None]) -> Iterator[None]:
+        done = threading.Event()
+        self._before_exit = before_exit
+        thread = threading.Thread(target=self._watch, args=(done, log_descriptor), name="watchdog", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            faulthandler.cancel_dump_traceback_later()
+
+    def _watch(self, done: threading.Event, log_descriptor: int) -> None:
+        while not done.wait(_TICK):
+            if time.monotonic() - self._last > _TICK and self._in_debugger():
+                self._last = time.monotonic()
+                faulthandler.cancel_dump_traceback_later()
+                continue
+            # A call that hangs while it holds the GIL stops this thread too. faulthandler's timer needs no GIL.
+            faulthandler.dump_traceback_later(self._timeout + 2, exit=True, file=log_descriptor)
+            idle = time.monotonic() - self._last
+            if idle > self._timeout or self._others_say("stalled", idle):
+                self._report_stall(idle)
+            if self._others_say("alive", idle):
+                with suppress(RuntimeError):
+                    trouble.count(f"alive/{placement().rank}", 1)
+            # NCCL never notices that a peer has left. The wait lets a rank that does notice leave by itself.
+            if self._others_say("status", idle) and not done.wait(3):
+                self._exit()
+
+    def _others_say(self, topic: str, idle: float) -> bool:
+        if placement().size == 1 or idle < 2 * _TICK:  # a healthy job puts no load on the store
+            return False
+        try:
+            return trouble.count(topic) > 0
+        except RuntimeError:
+            return False
+
+    def _in_debugger(self) -> bool:
+        frames = traceback.walk_stack(sys._current_frames()[self._thread_id])
+        return any(frame.f_code.co_name in ("interaction", "do_wait_suspend") for frame, _ in frames)  # pdb, pydevd
+
+    def _report_stall(self, idle: float) -> NoReturn:
+        faulthandler.cancel_dump_traceback_later()
+        stack = "".join(traceback.format_stack(sys._current_frames()[self._thread_id]))
+        logger.error(
+            "No progress for %.0f s (distributed.timeout is %g; raise it if that is too short). "
+            "Rank %d is at step %d, %s:\n%s",
+            *(idle, self._timeout, placement().rank, self._iteration, self._phase, stack),
+        )
+        if placement().size > 1:
+            with suppress(RuntimeError):
+                trouble.count("failed", 1)  # so that no rank reports the connections that are about to break
+                # Waits for the other ranks' stacks: once one rank exits, the rest are killed.
+                if silent := trouble.roll_call("stalled", 4):
+                    logger.error("No answer from rank %s: frozen, or in a call that holds the GIL.", abridge(silent, 8))
+        self._exit()
+
+    def _exit(self) -> NoReturn:
+        self._before_exit()
+        os._exit(1)  # the main thread is stuck, so nothing gentler ends the process

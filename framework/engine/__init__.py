@@ -1,0 +1,1 @@
+"""Runs a trainer. The loop is in loop.py."""

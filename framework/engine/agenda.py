@@ -1,0 +1,65 @@
+"""What is due after a step. Every rank comes to the same answer."""
+
+import signal
+import time
+from typing import NamedTuple
+
+from framework.distributed.ballot import Ballot
+from framework.distributed.signals import STOP_SIGNALS, StopRequest
+from framework.engine.finite import FiniteGuard
+from framework.engine.state import RunState
+from framework.engine.step import Outcome
+
+
+class Due(NamedTuple):
+    log: bool = False
+    evaluate: bool = False
+    save: bool = False
+    last_step: bool = False
+    stop: signal.Signals | None = None
+
+
+class Agenda:
+    """Counted intervals need no agreement. Clocks, signals and the loss differ by rank, and go through the ballot."""
+
+    def __init__(self, state: RunState, stop: StopRequest, guard: FiniteGuard) -> None:
+        self._state, self._stop, self._guard = state, stop, guard
+        settings, epoch_length = state.settings, state.feed.epoch_length
+        evaluations = settings.eval.interval(epoch_length) if state.task.eval_data else None
+        self._intervals = (settings.train.log_every, evaluations, settings.checkpoint.interval(epoch_length))
+        self._last_done = [time.monotonic()] * len(self._intervals)
+        self._total = state.total_iterations
+        self._ballot = Ballot[Outcome]()
+        self.recent_loss: float | None = None
+
+    def after(self, outcome: Outcome) -> Due:
+        """Raises if a step turns out not to have been finite. If anything is due, all steps so far are known to be."""
+        state, now = self._state, time.monotonic()
+        position = (state.num_iterations, state.num_samples, state.feed.layout.batch_size, state.feed.epoch_length)
+        counted = [bool(interval and interval.is_due(*position)) for interval in self._intervals]
+        timed = [
+            bool(interval and interval.timed and now - last >= interval.amount)
+            for interval, last in zip(self._intervals, self._last_done, strict=True)
+        ]
+        signalled = [number == self._stop.signal for number in STOP_SIGNALS]
+        self._ballot.cast(outcome, [outcome.loss.float(), outcome.grad_norm.float()], timed + signalled)
+        wanted = self._count(counted + [False] * len(STOP_SIGNALS), drain=False)
+        last_step = state.num_iterations == self._total
+        if not (any(wanted) or last_step):
+            return Due()
+        log, evaluate, save, *stops = self._count(wanted, drain=True)
+        stop = next((number for number, asked in zip(STOP_SIGNALS, stops, strict=True) if asked), None)
+        return Due(log, evaluate, save, last_step, stop)
+
+    def restart_clocks(self, due: Due) -> None:
+        """Once the work is done, so that an evaluation longer than its interval still leaves time to train."""
+        for index in range(len(self._intervals)):
+            if due[index]:
+                self._last_done[index] = time.monotonic()
+
+    def _count(self, wanted: list[bool], drain: bool) -> list[bool]:
+        for outcome, (loss, grad_norm, *votes) in self._ballot.count(drain):
+            self._guard.check_step(outcome, loss, grad_norm)
+            self.recent_loss = loss
+            wanted = [already or vote > 0 for already, vote in zip(wanted, votes, strict=True)]
+        return wanted

@@ -1,0 +1,101 @@
+"""Evaluating the present weights on every split."""
+
+import itertools
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from framework.data.evaluation import evaluation_batches
+from framework.data.loading import Batch, check_dataset
+from framework.data.transfer import to_device
+from framework.distributed.collectives import largest
+from framework.distributed.context import world
+from framework.engine.buffers import Buffers
+from framework.engine.numerics import autocast
+from framework.engine.state import RunState
+from framework.engine.tally import Tally
+from framework.errors import UsageError
+
+# Called with the split's name before each batch. Returns the signal that this rank has had, if any.
+Pulse = Callable[[str], signal.Signals | None]
+
+
+class EvaluationCutShort(Exception):
+    """Raised on all ranks together."""
+
+    def __init__(self, number: signal.Signals) -> None:
+        self.signal = number
+
+
+def check_splits(splits: object) -> None:
+    if not isinstance(splits, Mapping):
+        raise UsageError(f'build_eval_data gave a {type(splits).__name__}. Return a dict, like {{"val": dataset}}.')
+    for split, dataset in splits.items():
+        if not isinstance(split, str) or split in ("", ".", "..", "train", "time") or "/" in split:
+            raise UsageError(
+                f'An evaluation split cannot be named {split!r}: "train" and "time" are taken in metrics.jsonl, and '
+                'the name is a folder\'s too. Choose another, such as "train_eval".'
+            )
+        check_dataset(dataset, f"The evaluation set {split!r}")
+
+
+def evaluate_splits(state: RunState, files: Path, pulse: Pulse, rehearsal: bool = False) -> dict[str, float]:
+    """The metrics by "split/name", on every rank. A rehearsal evaluates one batch of each split on each rank."""
+    metrics, model = dict[str, float](), state.task.model
+    try:
+        with torch.no_grad(), _in_eval_mode(model), Buffers(model).unchanged():
+            for split in state.task.eval_data:
+                state.eval_dir = files / split
+                averages = _evaluate_split(state, split, pulse, rehearsal)
+                metrics |= {f"{split}/{name}": value for name, value in averages.items()}
+    finally:
+        state.eval_dir, state.notes = None, {}
+    return metrics
+
+
+def _evaluate_split(state: RunState, split: str, pulse: Pulse, rehearsal: bool) -> dict[str, float]:
+    task, tally, seen_any = state.task, Tally(), False
+    workers = 0 if rehearsal else state.settings.data.num_workers
+    with closing(evaluation_batches(split, task.eval_data[split], state.settings, task.collate, workers)) as batches:
+        for _ in range(1) if rehearsal else itertools.count():
+            batch = next(batches, None)
+            # Waits for the other ranks' previous batch, so that all can leave at the same one after a signal.
+            more, stop = largest(int(batch is not None), pulse(split) or 0)
+            if stop:
+                raise EvaluationCutShort(signal.Signals(stop))
+            if not more:
+                break
+            seen_any = True
+            if batch is not None:
+                _evaluate_batch(state, split, batch, tally)
+    if not seen_any:
+        raise UsageError(f"The evaluation set {split!r} is empty: it gave no samples. Check its path and filters.")
+    return tally.averages()
+
+
+def _evaluate_batch(state: RunState, split: str, batch: Batch, tally: Tally) -> None:
+    state.seed_for("evaluate", split, "forward", batch.number)
+    data = batch.data if world().device.type == "cpu" else to_device(batch.data, world().device)
+    with autocast(state.settings.train):
+        values = state.task.eval_step(data)
+    if not isinstance(values, Mapping | None):
+        raise UsageError(f'eval_step gave a {type(values).__name__}. Return a dict, like {{"accuracy": correct}}.')
+    for name, value in (values or {}).items():
+        tally.add(name, value, batch.size)
+
+
+@contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Each module gets its own mode back, so a BatchNorm that the user froze stays frozen."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:  # parents come first, and through train(), which some layers override
+            if module.training != training:
+                module.train(training)

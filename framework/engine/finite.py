@@ -1,0 +1,83 @@
+"""Keeping NaN and infinity out of checkpoints, and saying where they came from."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from framework.distributed.collectives import gather_objects
+from framework.distributed.context import world
+from framework.engine.state import RunState
+from framework.engine.step import Outcome
+from framework.errors import RunFailure, abridge
+
+logger = logging.getLogger(__name__)
+
+_MOST_SKIPS_IN_A_ROW = 100
+_SMALLEST_LOSS_SCALE = 2.0**-24  # fp16's smallest number
+
+
+class FiniteGuard:
+    """Every rank sees the same sums and holds the same state, so all of them raise together."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._skips_in_a_row = 0
+        model = state.task.model
+        # An attention mask may hold -inf on purpose.
+        self._exempt = set(_not_finite(dict(model.named_buffers()) | dict(model.named_parameters())))
+
+    def check_step(self, outcome: Outcome, loss: float, grad_norm: float) -> None:
+        """`loss` and `grad_norm` are sums over the ranks."""
+        self._skips_in_a_row = self._skips_in_a_row + 1 if outcome.skipped else 0
+        overflow_is_routine = self._state.scaler.is_enabled()
+        if not outcome.skipped and abs(loss + (0 if overflow_is_routine else grad_norm)) < float("inf"):
+            return
+        account = self._explain(outcome)
+        if not outcome.skipped:
+            raise RunFailure(
+                f"{account} No checkpoint holds this step. Look at those samples and the learning rate, or pass over "
+                "such steps with --set train.on_nonfinite=skip."
+            )
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            raise RunFailure(f"{account} That makes {self._skips_in_a_row} steps in a row, so the run has diverged.")
+        if world().rank == 0:
+            logger.warning("%s The step was skipped.", account)
+
+    def check_state(self) -> None:
+        """Waits for the device."""
+        task, scaler = self._state.task, self._state.scaler
+        tensors = task.model.state_dict()
+        for name, parameter in task.model.named_parameters():
+            moments = task.optimizer.state.get(parameter, {})
+            tensors |= {f"the optimizer's {key} for {name}": value for key, value in moments.items()}
+        broken = [name for name in _not_finite(tensors) if name not in self._exempt]
+        if scaler.is_enabled() and scaler.get_scale() < _SMALLEST_LOSS_SCALE:
+            broken.append("the gradient, at any loss scale,")
+        if broken:
+            raise RunFailure(
+                f"After iteration {self._state.num_iterations}, {abridge(broken, 4)} is not finite. No checkpoint "
+                "holds this state. Look at the learning rate and the range of the inputs."
+            )
+
+    def _explain(self, outcome: Outcome) -> str:
+        mine = {micro.number: names for micro in outcome.micro_batches if (names := list(_not_finite(micro.terms)))}
+        culprits = {number: names for theirs in gather_objects(mine) for number, names in theirs.items()}  # all ranks'
+        layout = self._state.feed.layout
+        spans = [layout.micro_batches[number] for number in sorted(culprits)] or [range(layout.batch_size)]
+        indices = [self._state.feed.indices(outcome.position + s.start, outcome.position + s.stop) for s in spans]
+        if indices[0] is None:
+            samples = "positions in the stream: " + abridge((outcome.position + i for s in spans for i in s), 512)
+        else:
+            samples = "dataset indices: " + abridge((index for part in indices for index in part), 512)  # type: ignore[union-attr]
+        terms = sorted({name for names in culprits.values() for name in names} - {"loss"})
+        what = f"loss{f' ({abridge(terms, 8)})' if terms else ''}" if culprits else "gradient"
+        return f"The {what} is not finite at iteration {outcome.iteration}. The samples involved, by {samples}."
+
+
+def _not_finite(values: dict[str, Any]) -> Iterator[str]:
+    tensors = {name: v for name, v in values.items() if isinstance(v, torch.Tensor) and v.is_floating_point()}
+    # All are queued before the first is read, so that a GPU is waited for once.
+    verdicts = {name: (t.coalesce().values() if t.is_sparse else t).isfinite().all() for name, t in tensors.items()}
+    return (name for name, finite in verdicts.items() if not finite)

@@ -1,0 +1,94 @@
+"""Adding up the gradients of a step's micro-batches, over this rank and the others, on torch's DDP."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Protocol
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from framework.distributed.context import world
+
+# Runs one micro-batch forward, and returns its part of the step's loss.
+Forward = Callable[[], torch.Tensor]
+
+
+class Gradients(Protocol):
+    def accumulate(self, forwards: Sequence[Forward]) -> None:
+        """Leave in each `.grad`, which starts as None, the gradient of the sum of all ranks' losses."""
+
+
+class LocalGradients:
+    def accumulate(self, forwards: Sequence[Forward]) -> None:
+        for forward in forwards:
+            backward(forward())
+
+
+def backward(loss: torch.Tensor) -> None:
+    if loss.requires_grad:  # a micro-batch with nothing to learn from may give a constant
+        loss.backward()
+
+
+class DistributedGradients:
+    def __init__(self, model: nn.Module) -> None:
+        self._loss = _Loss(model)
+        self._parameters = list(model.parameters())
+        self._trainable: list[bool] = []
+        _spend_unused_parameters_warning()
+
+    def accumulate(self, forwards: Sequence[Forward]) -> None:
+        trainable = [parameter.requires_grad for parameter in self._parameters]
+        if trainable != self._trainable:  # DDP would never sync a parameter that thaws after it was built
+            self._trainable, self._ddp = trainable, None  # the old one's hooks must go first
+            self._ddp = _wrap(self._loss)
+        assert self._ddp is not None
+        self._loss.anchor.grad = None
+        forwards = forwards or [lambda: torch.zeros_like(self._loss.anchor)]
+        for forward in forwards:
+            # The last backward waits for every rank's gradients, bucket by bucket as they become ready.
+            with nullcontext() if forward is forwards[-1] else self._ddp.no_sync():
+                self._ddp(forward).backward()
+
+
+class _Loss(nn.Module):
+    """DDP wraps the loss and not the model, so that a trainer that calls a submodule cannot skip the sync."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        # DDP starts to reduce when a gradient arrives. This zero gets one even on a rank whose loss uses no weight.
+        self.anchor = nn.Parameter(torch.zeros((), device=world().device))
+
+    def forward(self, compute: Forward) -> torch.Tensor:
+        return torch.add(self.anchor, compute(), alpha=world().size)  # DDP averages over the ranks, and we want the sum
+
+
+def _wrap(module: nn.Module) -> DistributedDataParallel:
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    return DistributedDataParallel(
+        module,
+        # Also stops DDP from laying its buckets out anew after one step, after which a restarted job would add in
+        # another order than the unbroken one.
+        find_unused_parameters=True,
+        gradient_as_bucket_view=True,
+        **{"forward_sync_buffers" if renamed else "broadcast_buffers": False},  # type: ignore[arg-type]
+    )
+
+
+@functools.cache
+def _spend_unused_parameters_warning() -> None:
+    """DDP advises, once and from C++ past any filter, to turn off a flag that we need and the user never set."""
+    loss = _Loss(nn.Identity())
+    ddp, stderr, sink = _wrap(loss), os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(sink, 2)
+        output = ddp(lambda: torch.zeros_like(loss.anchor))
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(sink)
+    output.backward()

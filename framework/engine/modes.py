@@ -1,0 +1,101 @@
+"""Training and evaluating from start to end. Every check comes before the first change to the run's folder."""
+
+import logging
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from framework.distributed.collectives import barrier
+from framework.distributed.context import world
+from framework.distributed.signals import StopRequest
+from framework.distributed.watchdog import Watchdog
+from framework.engine.evaluation import evaluate_splits
+from framework.engine.loop import Loop
+from framework.engine.session import Session
+from framework.engine.state import EXTRA, RunState
+from framework.engine.step import Step
+from framework.errors import UsageError
+from framework.nested import copy_to_host, map_tensors
+from framework.run_folder.checkpoints import run_of
+from framework.run_folder.json_files import append_row
+from framework.tracking.banner import log_model
+from framework.tracking.progress import format_metrics
+
+logger = logging.getLogger(__name__)
+
+
+def train(state: RunState) -> None:
+    with Session.hold(_out_dir(state)) as session:
+        if not session.launched and state.origin is None and session.resumes(state.settings.trainer_mode):
+            session.load_newest(state.task)
+        step = _prepare(state)
+        watchdog = Watchdog(state.settings.distributed.timeout)
+        with StopRequest() as stop:
+            _open_folder(state, session)
+            loop = Loop(state, step, session.folder, stop, watchdog)
+            # A failure is reported from the inside, while the watchdog still runs and signals are still held off.
+            with session.watched_by(watchdog), closing(loop), session.reporting():
+                loop.run()
+        state.task.after_training()
+
+
+def _prepare(state: RunState) -> Step:
+    task, settings = state.task, state.settings
+    state.take_up_position()
+    if not task.model.training:  # as pretrained models arrive. Parts that the user set apart stay as they are.
+        task.model.train()
+    state.seed_for("before_training", state.num_iterations)
+    task.before_training()
+    step = Step(state)
+    if settings.checkpoint.enabled:
+        map_tensors(state.schedule.state_dict(), lambda tensor, _: tensor, "checkpoint")  # refuses what can't be saved
+    extra = copy_to_host(task.state_dict(), EXTRA)
+    with tempfile.TemporaryDirectory() as scratch:
+        produced = (
+            evaluate_splits(state, Path(scratch), lambda _: None, rehearsal=True) if settings.eval.enabled else {}
+        )
+    if extra:
+        task.load_state_dict(extra)  # the rehearsal must leave no trace, or a resume would differ
+    state.selection.settle(produced, state.schedule.follows_metric)
+    return step
+
+
+def _open_folder(state: RunState, session: Session) -> None:
+    barrier()  # waits until every rank has passed every check
+    session.make_room(state.origin, state.num_samples)
+    if state.origin is not None and not session.holds(state.origin):
+        best = state.selection.best
+        session.adopt(state.origin, state.checkpoint_name, best["checkpoint"] if best else None)
+    session.begin_training(state.config)
+    log_model(state.task.model)
+    layout, length = state.feed.layout, state.feed.epoch_length
+    logger.info(
+        "Training for %d iterations of %d samples, in %d micro-batch(es) each. An epoch has %s samples.",
+        *(state.total_iterations, layout.batch_size, len(layout.micro_batches), length or "an unknown number of"),
+    )
+
+
+def evaluate(state: RunState) -> dict[str, float]:
+    if not state.task.eval_data:
+        raise UsageError("There is nothing to evaluate. Add a split to data.evaluate, or override build_eval_data.")
+    with Session.hold(_out_dir(state)) as session:
+        session.begin_evaluation(state.config)
+        file, watchdog = state.weights_file, Watchdog(state.settings.distributed.timeout)
+        name = file.parent.name if file and run_of(file) else f"iter[{state.num_iterations}]_sap[{state.num_samples}]"
+        with session.watched_by(watchdog), session.reporting():
+            metrics = evaluate_splits(
+                state,
+                session.folder.eval_predictions / name,
+                lambda split: watchdog.beat(f"evaluating {split}", state.num_iterations),
+            )
+        logger.info("%s:  %s", name, format_metrics(metrics))
+        if world().rank == 0:
+            row = {"checkpoint": file and str(file), "iter": state.num_iterations, "samples": state.num_samples}
+            append_row(session.folder.eval_rows, row | metrics)
+        return metrics
+
+
+def _out_dir(state: RunState) -> Path:
+    if state.settings.out_dir is None:
+        raise UsageError('The run has no folder for its files. Add "out_dir" to the config.')
+    return state.settings.out_dir

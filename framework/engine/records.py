@@ -1,0 +1,110 @@
+"""What training writes down as it goes: metrics.jsonl, summary.json and the log."""
+
+import logging
+import time
+from collections import defaultdict
+from typing import Any
+
+from framework.config.plain import params_hash
+from framework.distributed.collectives import gather_objects
+from framework.distributed.context import world
+from framework.engine.state import RunState
+from framework.engine.step import Outcome
+from framework.engine.tally import Tally, exact_sum
+from framework.run_folder.checkpoints import FILE_NAME
+from framework.run_folder.folder import RunFolder, Status
+from framework.run_folder.json_files import append_row, drop_last_rows, write_json
+from framework.tracking.progress import ProgressDisplay, format_metrics
+
+logger = logging.getLogger(__name__)
+
+
+class Records:
+    """Every rank calls these methods, and rank 0 writes."""
+
+    def __init__(self, state: RunState, folder: RunFolder) -> None:
+        self._state, self._folder, self._writes = state, folder, world().rank == 0
+        self._hash = params_hash(state.config)
+        self.display = ProgressDisplay(state.num_iterations, state.total_iterations, state.num_samples, self._writes)
+        if self._writes:
+            drop_last_rows(folder.metrics, self._will_be_written_again)
+            folder.metrics.touch()
+        self.summarize("running")
+
+    def _will_be_written_again(self, row: dict[str, Any]) -> bool:
+        iteration, now = row.get("iter", 0), self._state.num_iterations
+        return bool(iteration > now or (iteration == now != self._state.books.evaluated_at and "time/eval" in row))
+
+    def step(self, outcome: Outcome) -> None:
+        """The values of this step alone. An average since the last row would change with `train.log_every`."""
+        state = self._state
+        values = {**_losses(outcome), **_notes(outcome, state.notes), "grad_norm": float(outcome.grad_norm)}
+        values |= {f"lr/{group}" if group else "lr": rate for group, rate in enumerate(outcome.rates)}
+        values = {f"train/{name}": value for name, value in values.items()}
+        self._row(values, self.display.line(state.num_iterations, state.num_samples, values))
+
+    def evaluation(self, metrics: dict[str, float], started: float, is_best: bool) -> None:
+        state = self._state
+        best = "  (best so far)" if is_best else ""
+        logger.info("iter %d, epoch %.4g:  %s%s", state.num_iterations, state.epoch, format_metrics(metrics), best)
+        self._row(metrics, {"time/eval": time.perf_counter() - started})
+
+    def _row(self, values: dict[str, float], timings: dict[str, float]) -> None:
+        state = self._state
+        state.books.last |= values
+        if self._writes:
+            position = {"iter": state.num_iterations, "samples": state.num_samples, "epoch": state.epoch}
+            append_row(self._folder.metrics, position | values | timings)
+        self.summarize("running")
+
+    def summarize(self, status: Status) -> None:
+        if not self._writes:
+            return
+        state, best = self._state, self._state.selection.best
+        if best is not None:
+            file = f"{best['checkpoint']}/{FILE_NAME}"  # relative, so that it stays true when the folder moves
+            best = best | {"checkpoint": file if (self._folder.path / file).exists() else None}
+        summary = {
+            "status": status,
+            "iter": state.num_iterations,
+            "samples": state.num_samples,
+            "total_iters": state.total_iterations,
+            "params_hash": self._hash,
+            "monitor": state.selection.monitor,
+            "mode": state.selection.monitor and state.selection.mode,
+            "last": state.books.last,
+            "best": best,
+        }
+        write_json(self._folder.summary, summary, durable=status != "running")
+
+    def finish(self) -> None:
+        state, best = self._state, self._state.selection.best
+        self.display.close()
+        self.summarize("finished")
+        if state.selection.out_of_patience:
+            logger.info("%s has stopped improving, and eval.patience has run out.", state.selection.monitor)
+        logger.info("Finished at iteration %d. The run's files are in %s", state.num_iterations, self._folder.path)
+        if best is not None:
+            logger.info(
+                "Best %s, at iteration %d:  %s", state.selection.monitor, best["iter"], format_metrics(best["metrics"])
+            )
+
+
+def _losses(outcome: Outcome) -> dict[str, float]:
+    mine = [(name, float(term)) for micro in outcome.micro_batches for name, term in micro.terms.items()]
+    parts = defaultdict(list)
+    for theirs in gather_objects(mine):  # waits for every rank's terms
+        for name, value in theirs:
+            parts[name].append(value)
+    total = exact_sum(value for values in parts.values() for value in values)
+    return {"loss": total} | {name: exact_sum(values) for name, values in parts.items() if name != "loss"}
+
+
+def _notes(outcome: Outcome, from_callbacks: dict[str, Any]) -> dict[str, float]:
+    tally = Tally()
+    for micro in outcome.micro_batches:
+        for name, value in micro.notes.items():
+            tally.add(name, value, micro.size)
+    for name, value in from_callbacks.items() if world().rank == 0 else ():
+        tally.add(name, value, 1)
+    return {name: value for name, value in tally.averages().items() if name != "loss"}

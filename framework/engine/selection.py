@@ -1,0 +1,87 @@
+"""The best evaluation so far, and patience."""
+
+import logging
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from framework.config.settings import EvalSettings
+from framework.errors import UsageError, suggest
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_MONITOR = "val/loss"
+_LOWER = {"loss", "error", "err", "mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl", "wer", "cer", "fid", "bpc"}
+_HIGHER = {
+    *("accuracy", "acc", "top", "precision", "recall", "f", "auc", "auroc", "ap", "map", "iou", "miou", "dice"),
+    *("bleu", "rouge", "psnr", "ssim", "mrr", "ndcg"),
+}
+
+
+def infer_mode(metric: str) -> str:
+    words = set(re.findall("[a-z]+", metric.partition("/")[2].lower() or metric.lower()))
+    lower, higher = words & _LOWER, words & _HIGHER
+    negated = words & {"neg", "negative", "minus", "inverse"}
+    if not negated and (words & {"loss", "error"} or bool(lower) != bool(higher)):  # "dice_loss" is a loss
+        return "min" if lower else "max"
+    raise UsageError(f'Is a higher or a lower {metric} better? Its name does not say. Set eval.mode to "max" or "min".')
+
+
+class Selection:
+    def __init__(self, settings: EvalSettings) -> None:
+        self._settings = settings
+        self.monitor = settings.monitor
+        self.best: dict[str, Any] | None = None
+        self._without_gain = 0  # evaluations in a row
+        self._criterion: list[str] | None = None  # the monitor and mode that `best` was chosen by
+
+    @property
+    def mode(self) -> str:
+        return self._settings.mode or infer_mode(self.monitor or _DEFAULT_MONITOR)
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self._settings.patience is not None and self._without_gain >= self._settings.patience
+
+    def settle(self, produced: Collection[str], plateau: bool) -> None:
+        """Choose or check the monitored metric, given the names that an evaluation produces."""
+        if self.monitor is None and _DEFAULT_MONITOR in produced:
+            self.monitor = _DEFAULT_MONITOR
+        if self.monitor is not None and self.monitor not in produced:
+            hint = suggest(self.monitor, produced) if produced else "No split is evaluated: see data.evaluate."
+            raise UsageError(f"eval.monitor is {self.monitor!r}, which nothing produces. {hint}")
+        if follower := "eval.patience" if self._settings.patience else "ReduceLROnPlateau" if plateau else None:
+            if self.monitor is None:
+                raise UsageError(f"{follower} needs a metric to follow. Set eval.monitor, and data.evaluate for it.")
+            if self._settings.every is None or self._settings.every.timed:
+                raise UsageError(
+                    f"With {follower}, the evaluations steer the run, so eval.every cannot be a time or None. "
+                    "Give it in iterations, epochs or samples."
+                )
+        criterion = [self.monitor, self.mode] if self.monitor else None
+        if self.best is not None and criterion != self._criterion:
+            logger.info("The monitored metric has changed, so the search for the best evaluation starts again.")
+            self.best, self._without_gain = None, 0
+        self._criterion = criterion
+
+    def score(self, metrics: Mapping[str, float]) -> float:
+        return metrics.get(self.monitor or "", math.nan)
+
+    def update(self, metrics: Mapping[str, float], point: Mapping[str, Any], counts_for_patience: bool) -> bool:
+        """Returns whether this is a new best. A tie is not, and neither is a score that is not finite."""
+        sign, score = 1 if self.mode == "max" else -1, self.score(metrics)
+        improved = math.isfinite(score) and (
+            self.best is None or sign * score > sign * self.score(self.best["metrics"])
+        )
+        if improved:
+            self.best, self._without_gain = {**point, "metrics": dict(metrics)}, 0
+        elif counts_for_patience:
+            self._without_gain += 1
+        return improved
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "without_gain": self._without_gain, "criterion": self._criterion}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.best, self._without_gain, self._criterion = state["best"], state["without_gain"], state["criterion"]

@@ -1,0 +1,190 @@
+"""One launch's hold on a run folder: the lock, the log, where to resume, and what to do with earlier files."""
+
+import logging
+import os
+import shutil
+import socket
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar
+
+from framework.checkpoint.writing import copy_checkpoint
+from framework.config.plain import params_hash, to_yaml
+from framework.distributed import trouble
+from framework.distributed.collectives import gather_objects, on_rank_zero
+from framework.distributed.context import world
+from framework.distributed.job import describe_job, is_restart, torchrun_identity
+from framework.distributed.watchdog import Watchdog
+from framework.engine.protocol import Loadable
+from framework.errors import DamagedCheckpoint, Interrupted, UsageError, abridge
+from framework.logs.capture import capture_logs
+from framework.logs.handlers import FILE_ONLY, LogFile
+from framework.run_folder.checkpoints import FILE_NAME, run_of
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import replace_text, write_json
+from framework.tracking.banner import log_setting
+
+logger = logging.getLogger(__name__)
+
+WHOLE_STATE = {"load_model": True, "load_schedule": True, "load_random": True, "load_optimize": True}
+
+
+class Session:
+    """Nothing that an earlier run wrote is touched before `make_room` or a `begin_` method. All ranks call each."""
+
+    _current: ClassVar["Session | None"] = None
+
+    def __init__(self, folder: RunFolder, log_file: LogFile, overrides: Sequence[str], launched: bool) -> None:
+        self.folder, self.launched = folder, launched
+        self._log_file, self._overrides = log_file, overrides
+        self._training = False
+        self._job = describe_job(gather_objects(torchrun_identity()))  # waits for every rank
+        self.restarted = on_rank_zero(lambda: is_restart(self._job, folder.read_record().get("job", {})))
+
+    @classmethod
+    @contextmanager
+    def hold(cls, out_dir: Path, overrides: Sequence[str] = (), launched: bool = False) -> Iterator["Session"]:
+        """The launcher opens the session, and a trainer joins it. In a plain script the trainer opens its own."""
+        folder = RunFolder(out_dir)
+        if cls._current is not None and cls._current.folder.path == folder.path:
+            yield cls._current
+            return
+        with ExitStack() as stack:
+            log_file = stack.enter_context(capture_logs(world().rank, world().size))
+            on_rank_zero(lambda: stack.enter_context(folder.locked()))
+            _check_shared(folder)
+            stack.callback(setattr, cls, "_current", cls._current)
+            if not launched:
+                stack.callback(trouble.forget)
+            cls._current = session = cls(folder, log_file, overrides, launched)
+            with session.reporting():
+                yield session
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Put a failure's first cause in the log and the summary."""
+        try:
+            yield
+        except Interrupted:
+            raise
+        except BaseException as error:
+            failed = isinstance(error, Exception) or (isinstance(error, SystemExit) and bool(error.code))
+            if self._training:
+                self.folder.end_if_running("failed" if failed else "stopped")
+            if failed:  # in a script, Python prints it
+                trouble.report(error, lambda account: logger.error(account, extra=None if self.launched else FILE_ONLY))
+            raise
+
+    @classmethod
+    def note_stopped(cls) -> None:
+        if cls._current is not None and cls._current._training:
+            cls._current.folder.end_if_running("stopped")
+
+    def watched_by(self, watchdog: Watchdog) -> AbstractContextManager[None]:
+        if not self.launched and world().size == 1:
+            return nullcontext()  # ending the process would take the user's notebook with it
+        assert self._log_file.descriptor is not None
+        return watchdog.watching(self._log_file.descriptor, self._note_failed)
+
+    def _note_failed(self) -> None:
+        if self._training:
+            self.folder.end_if_running("failed")
+
+    def resumes(self, mode: str) -> bool:
+        if self.restarted and mode != "train_resume":
+            logger.info("This job has been restarted, so it resumes its run.")
+        return self.restarted or mode == "train_resume"
+
+    def checkpoints(self) -> list[Path]:
+        """Those to resume from, newest first."""
+        files = on_rank_zero(self.folder.checkpoints)[::-1]
+        if not files:
+            logger.info("%s has no checkpoint yet, so the run starts afresh.", self.folder.path)
+        return files
+
+    def load_newest(self, trainer: Loadable) -> None:
+        """Load the newest checkpoint that is whole, if the run has any."""
+        files, damaged = self.checkpoints(), list[str]()
+        for file in files:
+            damage = None
+            try:
+                trainer.load_ckpt(str(file), **WHOLE_STATE)
+            except DamagedCheckpoint as error:
+                damage = str(error).partition(". Use ")[0]
+            damages = [found for found in gather_objects(damage) if found]  # waits for every rank's attempt
+            if not damages:
+                for account in damaged if world().rank == 0 else ():
+                    logger.warning("%s. Going on from an earlier checkpoint.", account)
+                return
+            damaged.append(damages[0])
+        if damaged:
+            raise UsageError(
+                f"None of the run's checkpoints loads. {abridge(damaged, 3)}. Restore one from a copy, or start afresh "
+                "with --trainer_mode train, which keeps these files under attempts/."
+            )
+
+    def make_room(self, origin: Path | None, samples: int) -> Path | None:
+        """Move aside whatever doesn't lead up to `origin`, the checkpoint to go on from. Returns where it went."""
+        attempt = on_rank_zero(
+            lambda: self.folder.archive_after(samples) if self.holds(origin) else self.folder.archive()
+        )
+        if attempt is not None:
+            logger.info("Moved %s to %s", "later checkpoints" if self.holds(origin) else "earlier files", attempt)
+        return attempt
+
+    def holds(self, checkpoint: Path | None) -> bool:
+        run = checkpoint and run_of(checkpoint)
+        return bool(run and run.resolve() == self.folder.path.resolve())
+
+    def adopt(self, origin: Path, name: str, best_name: str | None) -> None:
+        """Copy in a checkpoint from elsewhere, with its history and its best, so that the folder stands alone."""
+        if world().rank != 0:
+            return
+        if source := run_of(origin):
+            if RunFolder(source).metrics.exists():
+                shutil.copyfile(RunFolder(source).metrics, self.folder.metrics)
+            if best_name and best_name != name and (source / best_name / FILE_NAME).exists():
+                copy_checkpoint(source / best_name / FILE_NAME, self.folder.path / best_name / FILE_NAME)
+        copy_checkpoint(origin, self.folder.path / name / FILE_NAME)
+
+    def begin_training(self, config: Mapping[str, Any]) -> None:
+        def write() -> None:
+            launch = {"host": socket.gethostname(), "pid": os.getpid(), "job": self._job}
+            names = [config.get(key) for key in ("task", "group", "config")]
+            self.folder.write_record({"config": names, "overrides": list(self._overrides), **launch})
+            replace_text(self.folder.train_config, to_yaml(config))
+            write_json(self.folder.summary, {"status": "running", "params_hash": params_hash(config)})
+
+        on_rank_zero(write)
+        self._training = True
+        self._log_file.open(self.folder.train_log)
+        log_setting(config)
+
+    def begin_evaluation(self, config: Mapping[str, Any]) -> None:
+        if self._log_file.descriptor is None:  # not for a second checkpoint, or a call from within training
+            on_rank_zero(lambda: replace_text(self.folder.eval_config, to_yaml(config)))
+            self._log_file.open(self.folder.eval_log)
+            log_setting(config)
+
+
+def _check_shared(folder: RunFolder) -> None:
+    """Rank 0 may come back on any host. One that cannot see the folder would then start afresh without a word."""
+    if world().size == 1:
+        return
+
+    def leave_mark() -> Path:
+        mark = folder.path / f".probe-{uuid.uuid4().hex}"
+        mark.touch()
+        return mark
+
+    mark = folder.path / on_rank_zero(leave_mark).name
+    answers = gather_objects((mark.exists(), f"rank {world().rank} on {socket.gethostname()}"))  # waits for every look
+    if world().rank == 0:
+        mark.unlink()
+    if blind := [who for sees, who in answers if not sees]:
+        raise UsageError(
+            f"The run folder {folder.path} is not shared: {abridge(blind, 4)} cannot see what rank 0 writes there. "
+            "Put it on a file system that every host mounts, with --out_dir."
+        )

@@ -1,0 +1,179 @@
+"""Everything that a run is, beside the trainer's own objects: what a checkpoint saves, and `load_ckpt` restores."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from framework.checkpoint.reading import FORMAT, load_weights, read_checkpoint, unwrapped
+from framework.config.plain import describe_changes, to_plain
+from framework.config.settings import parse_settings
+from framework.data.training import Feed, training_feed
+from framework.distributed.collectives import gather_objects
+from framework.distributed.context import world
+from framework.engine.numerics import build_scaler
+from framework.engine.protocol import Task
+from framework.engine.selection import Selection
+from framework.errors import UsageError
+from framework.nested import copy_to_host, fingerprint
+from framework.optim.schedule import Schedule
+from framework.run_folder.checkpoints import folder_name
+from framework.seeding import derive_key, seed_generators
+
+logger = logging.getLogger(__name__)
+
+EXTRA = "The trainer's state_dict()"
+
+
+@dataclass
+class Bookkeeping:
+    evaluation_due: bool = False  # a scheduled evaluation that a signal put off
+    evaluated_at: int = 0
+    last: dict[str, float] = field(default_factory=dict)
+
+
+class RunState:
+    def __init__(self, task: Task, configs: Mapping[str, Any]) -> None:
+        self.task = task
+        self.settings = parse_settings(configs)
+        self.config: dict[str, Any] = to_plain(configs)
+        self.num_iterations = self.num_samples = 0
+        self.books = Bookkeeping()
+        self.selection = Selection(self.settings.eval)
+        self.scaler = build_scaler(self.settings.train)
+        self.notes: dict[str, Any] = {}  # from Trainer.log
+        self.eval_dir: Path | None = None
+        self.weights_file: Path | None = None  # the checkpoint that has the present weights, if one has
+        self.origin: Path | None = None  # the checkpoint that has the present position, if one has
+        self._loaded: dict[str, Any] = {}  # the parts of that checkpoint that only training needs
+
+    # These two are built on first use, so that evaluating needs no training data.
+
+    @cached_property
+    def feed(self) -> Feed:
+        return training_feed(self.task.train_data, self.settings, self.task.collate, self.task.epoch_indices)
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        schedule = Schedule(self.task.optimizer, self.warmup, self.settings.optim.scheduler)
+        schedule.start(self.total_iterations, self.task.build_scheduler)
+        return schedule
+
+    @property
+    def total_iterations(self) -> int:
+        return self.settings.train.total_iterations(self.feed.epoch_length, self.num_iterations, self.num_samples)
+
+    @property
+    def warmup(self) -> int:
+        warmup = self.settings.optim.warmup
+        return warmup.in_iterations(self.settings.train.batch_size, self.feed.epoch_length) if warmup else 0
+
+    @property
+    def epoch(self) -> float:
+        return self.num_samples / self.feed.epoch_length if self.feed.epoch_length else 0.0
+
+    @property
+    def checkpoint_name(self) -> str:
+        return folder_name(int(self.epoch), self.num_iterations, self.num_samples)
+
+    def seed_for(self, *place: int | str) -> None:
+        seed_generators(derive_key(self.settings.seed, *place), world().device)
+
+    def finish_step(self) -> None:
+        self.num_iterations += 1
+        self.num_samples += self.settings.train.batch_size
+        self.weights_file = self.origin = None
+        self.schedule.advance()
+
+    def collect(self) -> dict[str, Any]:
+        """A checkpoint's content, sharing the live tensors. A collective."""
+        self.seed_for("checkpoint", self.num_iterations)  # so that `load_random` has a state to go back to
+        return {
+            "format": FORMAT,
+            "model": unwrapped(self.task.model).state_dict(),
+            **self.schedule.state_dict(),
+            "scaler": self.scaler.state_dict(),
+            "num_iterations": self.num_iterations,
+            "num_samples": self.num_samples,
+            "seed": self.settings.seed,
+            "config": self.config,
+            "world_size": world().size,
+            "data": self.feed.state_dict(),
+            "books": asdict(self.books),
+            "selection": self.selection.state_dict(),
+            "extra": self._collect_extra(),
+        }
+
+    def _collect_extra(self) -> list[dict[str, Any]]:
+        """The trainer's own state: one copy if the ranks agree on it, or else one for each."""
+        mine = self.task.state_dict()
+        if world().size > 1 and len(set(gather_objects(fingerprint(mine, EXTRA)))) > 1:  # waits for every rank
+            return gather_objects(copy_to_host(mine, EXTRA))
+        return [mine]
+
+    def load(self, path: Path, model: bool, schedule: bool, random: bool, optimize: bool) -> None:
+        saved = read_checkpoint(path)
+        needed = ("num_iterations", "num_samples") * schedule + ("optimizer", "num_iterations") * optimize
+        if missing := [key for key in needed if saved.get(key) is None]:
+            raise UsageError(f"{path} has no {missing[0]!r}, so a run cannot go on from it. Use a whole checkpoint.")
+        seed = saved.get("seed", self.settings.seed)
+        if schedule and random and seed != self.settings.seed:
+            raise UsageError(
+                f"The seed has changed from {seed} to {self.settings.seed}, which cannot take effect on a run under "
+                "way. Change it back, or start a new run."
+            )
+        if model:
+            load_weights(self.task.model, saved["model"], path)
+            self._load_extra(saved.get("extra", []) if "format" in saved else [])
+            self.weights_file = path
+        if schedule:
+            self._load_position(saved)
+            self.origin = path
+        if optimize:
+            self.refuse_if_past_end()
+            self.schedule.start(self.total_iterations, self.task.build_scheduler)
+            self.schedule.load_state_dict(saved, int(saved["num_iterations"]))
+            if saved.get("scaler") and self.scaler.is_enabled():
+                self.scaler.load_state_dict(saved["scaler"])
+        if random:
+            seed_generators(derive_key(seed, "checkpoint", saved.get("num_iterations", 0)), world().device)
+
+    def _load_extra(self, by_rank: list[dict[str, Any]]) -> None:
+        if len(by_rank) not in (0, 1, world().size) and world().rank == 0:
+            logger.warning(
+                "%s differed between the %d ranks that saved it. All now take rank 0's.", EXTRA, len(by_rank)
+            )
+        if by_rank and (mine := by_rank[world().rank if len(by_rank) == world().size else 0]):
+            self.task.load_state_dict(mine)
+
+    def _load_position(self, saved: Mapping[str, Any]) -> None:
+        self.num_iterations, self.num_samples = int(saved["num_iterations"]), int(saved["num_samples"])
+        self.books, self.selection = Bookkeeping(evaluated_at=self.num_iterations), Selection(self.settings.eval)
+        self._loaded = {}
+        if "format" in saved:
+            self.books = Bookkeeping(**saved["books"])
+            self.selection.load_state_dict(saved["selection"])
+            self._loaded = {key: saved[key] for key in ("data", "config", "world_size")}
+
+    def refuse_if_past_end(self) -> None:
+        if self.total_iterations < self.num_iterations:
+            key = "train.iters" if self.settings.train.iters else "train.epochs"
+            raise UsageError(
+                f"The run has done {self.num_iterations} iterations, more than {key} now allows. Raise it, or go "
+                "back to an earlier checkpoint with --resume_from."
+            )
+
+    def take_up_position(self) -> None:
+        """Before training goes on from a checkpoint: seek the data, and say what has changed since."""
+        self.refuse_if_past_end()
+        if self.origin is not None:
+            logger.info("Resuming from %s, at iteration %d.", self.origin, self.num_iterations)
+        if loaded := self._loaded:
+            self.feed.load_state_dict(loaded["data"])
+            for change in describe_changes(loaded["config"], self.config):
+                logger.info("Changed since the checkpoint: %s", change)
+            if loaded["world_size"] != world().size:
+                logger.info("Changed since the checkpoint: processes: %d -> %d", loaded["world_size"], world().size)
+        self._loaded = {}

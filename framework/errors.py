@@ -1,0 +1,55 @@
+"""The ways a run ends early, and the wording that they share."""
+
+import difflib
+import importlib
+import importlib.util
+import signal
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class UsageError(Exception):
+    """The user's slip. Its message names the cause and the fix, and is shown without a traceback. Exit status 2."""
+
+
+class DamagedCheckpoint(UsageError):
+    """A checkpoint file that is not what was written."""
+
+
+class RunFailure(Exception):
+    """A failure that its message explains in full, such as a full disk. Exit status 1."""
+
+
+class Interrupted(SystemExit):
+    """A signal ended the run, and its checkpoint is safe. Exit status 128 + signal."""
+
+    def __init__(self, number: signal.Signals) -> None:
+        super().__init__(128 + number)
+
+
+def nearest(word: object, options: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The option that `word` is most likely a misspelling of."""
+    by_lower_case = {option.lower(): option for option in options}
+    matches = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1, cutoff=cutoff)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def suggest(word: object, options: Iterable[str]) -> str:
+    """A sentence that offers the nearest spelling, or else the choices."""
+    choices = sorted(options)
+    if match := nearest(word, choices):
+        return f"Did you mean {match!r}?"
+    return f"Choose from: {abridge(choices, 25)}." if choices else "There is nothing to choose from."
+
+
+def abridge(items: Iterable[object], limit: int) -> str:
+    """The first `limit` items, and how many more there are."""
+    words = [str(item) for item in items]
+    return ", ".join(words[:limit]) + (f" and {len(words) - limit} more" if len(words) > limit else "")
+
+
+def import_extra(module: str, package: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    if importlib.util.find_spec(module.partition(".")[0]) is None:
+        raise UsageError(f"{purpose} needs {package}, which is not installed. Run: pip install {package}")
+    return importlib.import_module(module)

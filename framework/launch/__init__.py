@@ -1,0 +1,1 @@
+"""From a config file to processes, each of which runs the same worker."""

@@ -1,0 +1,79 @@
+"""Taking a trainer class through the mode that was asked for, whether or not it inherits from ours."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from framework.config.plain import to_plain
+from framework.config.settings import timeout_of
+from framework.distributed.collectives import barrier, on_rank_zero
+from framework.distributed.context import join, leave, world
+from framework.engine.session import WHOLE_STATE, Session
+from framework.launch.request import Request
+from framework.run_folder.checkpoints import samples_in_name
+from framework.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+_FOR_EVALUATION = {"load_model": True, "load_schedule": True, "load_random": False, "load_optimize": False}
+
+
+def drive(trainer_class: type, configs: dict[str, Any], request: Request, overrides: list[str]) -> None:
+    ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
+    join(request.device, timeout_of(configs) if ours else 0)
+    with Session.hold(request.folder.path, overrides, launched=True) as session:
+        if remembered := [text for text in overrides if text not in request.overrides]:
+            logger.info("Remembered from the run's earlier launches: --set %s", " --set ".join(remembered))
+        if request.trainer_mode == "eval":
+            _evaluate(trainer_class, configs, session, ours)
+        else:
+            # A restarted job has gone past its --resume_from, unless it died before it had a checkpoint.
+            origin = None if session.restarted and on_rank_zero(session.folder.checkpoints) else request.origin()
+            resumes = origin is not None or session.resumes(request.trainer_mode)
+            if resumes:
+                configs["trainer_mode"] = "train_resume"
+            (_train if ours else _train_foreign)(trainer_class, configs, session, origin, resumes)
+    leave()
+
+
+def _train(trainer_class: type, configs: dict[str, Any], session: Session, origin: Path | None, resumes: bool) -> None:
+    trainer = trainer_class(configs=configs)
+    if origin is not None:
+        trainer.load_ckpt(str(origin), **WHOLE_STATE)
+    elif resumes:
+        session.load_newest(trainer)
+    trainer.train()
+
+
+def _train_foreign(
+    trainer_class: type, configs: dict[str, Any], session: Session, origin: Path | None, resumes: bool
+) -> None:
+    """Its checkpoint is chosen by name. Its constructor may write to the folder, so room is made first."""
+    if origin is None and resumes:
+        origin = next(iter(session.checkpoints()), None)
+    attempt = session.make_room(origin, (origin and samples_in_name(origin.parent)) or 0)
+    plain = to_plain(configs)
+    try:
+        trainer = trainer_class(configs=configs)
+        if origin is not None:
+            logger.info("Resuming from %s", origin)
+            trainer.load_ckpt(str(origin), **WHOLE_STATE)
+    except Exception:
+        if attempt is not None and world().rank == 0:
+            session.folder.unarchive(attempt)
+        raise
+    session.begin_training(plain)
+    trainer.train()
+    barrier()  # waits for every rank to finish
+    on_rank_zero(lambda: session.folder.end_if_running("finished"))
+
+
+def _evaluate(trainer_class: type, configs: dict[str, Any], session: Session, ours: bool) -> None:
+    files, plain = list(configs["eval_ckpts"]), to_plain(configs)
+    trainer = trainer_class(configs=configs)
+    for file in files:
+        trainer.load_ckpt(file, **_FOR_EVALUATION)
+        if not ours:
+            session.begin_evaluation(plain)
+            logger.info("Evaluating %s", file)
+        trainer.evaluate()

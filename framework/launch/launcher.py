@@ -1,0 +1,54 @@
+"""Starting a run: in this process, as a rank of a group that exists, or in new processes."""
+
+import os
+import sys
+from dataclasses import replace
+
+from framework.distributed.placement import placement
+from framework.errors import UsageError
+from framework.launch.devices import available_cores, plan_processes
+from framework.launch.processes import python_command, run_ranks
+from framework.launch.request import Request
+from framework.launch.worker import run_rank, run_worker
+from framework.run_folder.folder import RunFolder
+
+_ENVIRONMENT = {
+    "PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512",
+    "TOKENIZERS_PARALLELISM": "false",
+    "DGLBACKEND": "pytorch",
+    "PYDEVD_DISABLE_FILE_VALIDATION": "1",
+}
+
+
+def launch(request: Request) -> int:
+    """Returns the exit status."""
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    place = placement()
+    if place.launcher is not None:
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(available_cores() // place.local_size, 1)))
+        return run_worker(request)
+    request.check()
+    count, device = plan_processes(request.nproc, request.device)
+    request = replace(request, device=device)
+    if count == 1:
+        return run_worker(request)  # in place, so that pdb works
+    ending = run_ranks(python_command(run_rank, request.to_json()), count)
+    if ending.status != 0:
+        _note_ending(request.folder, ending.pids, ending.status, ending.unreported)
+    return ending.status
+
+
+def _note_ending(folder: RunFolder, pids: list[int], status: int, unreported: str | None) -> None:
+    """Ranks that were killed could not say so themselves."""
+    try:
+        began_training = folder.read_record().get("pid") == pids[0]
+    except UsageError:
+        began_training = False
+    if began_training:
+        folder.end_if_running("stopped" if status > 128 else "failed")
+    if unreported:
+        print(f"error: {unreported}", file=sys.stderr)
+        if began_training:
+            with folder.train_log.open("a", encoding="utf-8") as log:
+                log.write(f"ERROR {unreported}\n")

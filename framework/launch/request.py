@@ -1,0 +1,74 @@
+"""What the user asked for on the command line."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from framework.config.files import ConfigFile
+from framework.config.overrides import merge_overrides
+from framework.errors import UsageError, suggest
+from framework.run_folder.checkpoints import find_checkpoints, run_of
+from framework.run_folder.folder import RunFolder
+
+MODES = ("train_attmpt", "train", "train_resume", "eval")
+
+
+@dataclass(frozen=True)
+class Request:
+    config_file: str
+    trainer_mode: str = "train_attmpt"
+    eval_path: str | None = None
+    nproc: int | None = None
+    device: str | None = None
+    overrides: list[str] = field(default_factory=list)
+    out_dir: str | None = None
+    resume_from: str | None = None
+
+    def check(self) -> None:
+        """Everything that can be checked without importing torch or the config."""
+        if self.trainer_mode not in MODES:
+            raise UsageError(f"Unknown --trainer_mode {self.trainer_mode!r}. {suggest(self.trainer_mode, MODES)}")
+        ConfigFile.find(self.config_file)
+        if self.trainer_mode != "eval" and self.eval_path is not None:
+            raise UsageError("--eval_path is for evaluating. Add --trainer_mode eval, or leave it out.")
+        if self.trainer_mode == "eval" and self.resume_from is not None:
+            raise UsageError("--resume_from is for training. Name the checkpoint to evaluate with --eval_path.")
+        if self.out_dir is not None and not self.out_dir.strip():
+            raise UsageError("--out_dir is empty. Name a folder, or leave it out to use the config's.")
+        self.all_overrides()
+
+    @property
+    def config(self) -> ConfigFile:
+        return ConfigFile.find(self.config_file)
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.out_dir) if self.out_dir else self.config.path.parent)
+
+    def eval_checkpoints(self) -> list[Path]:
+        if self.eval_path is None:
+            raise UsageError(
+                "--trainer_mode eval needs --eval_path: a checkpoint file, its folder, or a run's folder, "
+                f"such as {self.folder.path}"
+            )
+        return find_checkpoints(self.eval_path, "--eval_path")
+
+    def origin(self) -> Path | None:
+        """The checkpoint that --resume_from names: of a run's folder, the newest."""
+        return None if self.resume_from is None else find_checkpoints(self.resume_from, "--resume_from")[-1]
+
+    def all_overrides(self) -> list[str]:
+        """The --set values, after those that the run being resumed or evaluated was trained with."""
+        if self.trainer_mode == "eval":
+            run = run_of(self.eval_checkpoints()[0])
+        elif origin := self.origin():
+            run = run_of(origin)
+        else:
+            run = self.folder.path if self.trainer_mode == "train_resume" else None
+        record = RunFolder(run).read_record() if run else {}
+        # Values that were set on another config may mean nothing on this one.
+        same_config = record.get("config") == list(self.config.names.values())
+        return merge_overrides(record["overrides"] if same_config else [], self.overrides)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))

@@ -1,0 +1,8 @@
+"""Train, resume or evaluate a config. The same as `samerun run`."""
+
+import sys
+
+from framework.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["run", *sys.argv[1:]]))

@@ -1,0 +1,68 @@
+"""The entry of every rank, whoever started it."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from types import FrameType
+from typing import NoReturn
+
+from framework.distributed import trouble
+from framework.distributed.placement import placement
+from framework.distributed.signals import STOP_SIGNALS, die_with_parent
+from framework.errors import Interrupted
+from framework.launch.project import load_project
+from framework.launch.request import Request
+
+logger = logging.getLogger(__name__)
+
+
+def run_rank(request_as_json: str) -> int:
+    return run_worker(Request(**json.loads(request_as_json)))
+
+
+def run_worker(request: Request) -> int:
+    """Returns the exit status."""
+    from framework.logs.capture import capture_logs  # these imports wait until here, to keep the launcher light
+
+    place = placement()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent(os.getppid())
+    if place.launcher != "samerun":  # there a signal simply kills the rank, and the launcher does the rest
+        for number in STOP_SIGNALS:
+            signal.signal(number, _quit)
+    with capture_logs(place.rank, place.size):
+        try:
+            request.check()
+            overrides = request.all_overrides()
+            trainer_class, configs = load_project(request, overrides)
+
+            from framework.launch.driver import drive
+
+            drive(trainer_class, configs, request, overrides)
+            return 0
+        except Interrupted as stop:
+            status = int(stop.code or 0)
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and not error.code:
+                return 0
+            status = trouble.report(error, logger.error)
+    if place.size > 1:
+        _exit_now(status)  # tearing down a group that has lost a rank can hang
+    return status
+
+
+def _quit(number: int, _: FrameType | None) -> None:
+    """Outside the training loop there is nothing to save."""
+    if session := getattr(sys.modules.get("framework.engine.session"), "Session", None):
+        session.note_stopped()
+    _exit_now(128 + number)
+
+
+def _exit_now(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, RuntimeError):
+            stream.flush()
+    os._exit(status)

@@ -1,0 +1,1 @@
+"""Where log records and `print` go, on each rank."""

@@ -1,0 +1,1 @@
+"""Optimizers and learning-rate schedules, from the config and across a resume."""

@@ -1,0 +1,67 @@
+"""Optimizers and schedulers by name."""
+
+import copy
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer, lr_scheduler
+
+from framework.config.settings import OptimSettings
+from framework.registry import blamed_on, build_entry, subclasses_in
+
+
+def cosine(optimizer: Optimizer, total_steps: int, min_lr: float = 0.0) -> lr_scheduler.LRScheduler:
+    """Half a cosine, from the end of the warm-up to the end of the run."""
+    return lr_scheduler.CosineAnnealingLR(optimizer, total_steps, min_lr)
+
+
+_OPTIMIZERS = subclasses_in(torch.optim, Optimizer)
+_SCHEDULERS = subclasses_in(lr_scheduler, lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+
+
+def build_optimizer(settings: OptimSettings, parameters: Iterable[Any]) -> Optimizer:
+    return build_entry(settings.optimizer, "optim", list(parameters), known=_OPTIMIZERS)  # type: ignore[no-any-return]
+
+
+def build_scheduler(spec: Any, optimizer: Optimizer, steps: int, mode: str | None) -> Any:
+    """`steps` is how often it will be stepped, and `mode` the way in which the monitored metric improves."""
+    if spec is None:
+        return None
+    _try_out(spec, optimizer, steps, mode)
+    return _build(spec, "optim.scheduler", optimizer, steps, mode)
+
+
+def _build(spec: Any, where: str, optimizer: Optimizer, steps: int, mode: str | None) -> Any:
+    def parts(specs: list[Any], lengths: list[int]) -> list[Any]:
+        return [_build(part, f"{where}.schedulers.{n}", optimizer, lengths[n], mode) for n, part in enumerate(specs)]
+
+    def sequential(optimizer: Optimizer, schedulers: list[Any], milestones: list[int]) -> Any:
+        edges = [0, *milestones] + [steps] * len(schedulers)
+        lengths = [max(edges[n + 1] - edges[n], 1) for n in range(len(schedulers))]
+        return lr_scheduler.SequentialLR(optimizer, parts(schedulers, lengths), milestones)
+
+    def chained(optimizer: Optimizer, schedulers: list[Any]) -> Any:
+        return lr_scheduler.ChainedScheduler(parts(schedulers, [steps] * len(schedulers)))
+
+    def plateau(optimizer: Optimizer, **options: Any) -> Any:
+        entry = {"name": lr_scheduler.ReduceLROnPlateau, "mode": mode or "min", **options}
+        return build_entry(entry, where, optimizer, known={})
+
+    special = {"cosine": cosine, "SequentialLR": sequential, "ChainedScheduler": chained, "ReduceLROnPlateau": plateau}
+    offered = {"T_max": steps}
+    if not (isinstance(spec, Mapping) and "steps_per_epoch" in spec):  # OneCycleLR's other way to give its length
+        offered["total_steps"] = steps
+    return build_entry(spec, where, optimizer, known={**_SCHEDULERS, **special}, offered=offered)  # type: ignore[dict-item]
+
+
+def _try_out(spec: Any, optimizer: Optimizer, steps: int, mode: str | None) -> None:
+    """Most schedulers check nothing until they step, and by then an earlier run's files would have been moved."""
+    stand_in = copy.copy(optimizer)
+    stand_in.param_groups = [dict(group) for group in optimizer.param_groups]
+    scheduler = _build(spec, "optim.scheduler", stand_in, steps, mode)
+    if not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        with blamed_on("optim.scheduler"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            scheduler.step()

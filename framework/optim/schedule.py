@@ -1,0 +1,149 @@
+"""An optimizer with its warm-up and scheduler, and what becomes of them when a resume changes the config."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from framework.config.plain import to_plain
+from framework.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_SCHEDULED = ("lr", "momentum", "betas")  # what torch's schedulers write to
+
+
+class Schedule:
+    """The rate rises in a line for `warmup` steps. The scheduler then counts its own steps from zero."""
+
+    def __init__(self, optimizer: Optimizer, warmup: int, entry: Any) -> None:
+        """`entry` is the scheduler's config, which tells a resume whether it has changed."""
+        self.optimizer, self.warmup, self._entry = optimizer, warmup, entry
+        self.scheduler: Any = None
+        self._pristine = _hyperparameters(optimizer)
+
+    def start(self, total_steps: int, build_scheduler: Callable[[], Any]) -> None:
+        """Go to step 0 of a run of this length."""
+        _set_hyperparameters(self.optimizer, self._pristine)
+        self.scheduler = build_scheduler()
+        self._steps = 0
+        self._scores: list[tuple[int, float]] = []  # what a plateau scheduler has seen, for a replay
+        self._full_rates = [group["lr"] for group in _hyperparameters(self.optimizer)]
+        self._recipe = to_plain(
+            {
+                "optimizer": type(self.optimizer).__name__,
+                "groups": self._pristine,
+                "warmup": self.warmup,
+                "scheduler": self.scheduler and [self._entry, total_steps, self._scheduler_state()],
+            }
+        )
+        self._warm_up()
+
+    @property
+    def follows_metric(self) -> bool:
+        return isinstance(self.scheduler, ReduceLROnPlateau)
+
+    def rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def advance(self) -> None:
+        """Set the rates for the next step."""
+        self._steps += 1
+        if self._steps <= self.warmup:
+            self._warm_up()
+        elif self.scheduler is not None and not self.follows_metric:
+            if self._steps > self.warmup + 1:
+                self.scheduler.step()
+                return
+            with warnings.catch_warnings():  # a replay, or a skipped first step, looks to torch like the wrong order
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                self.scheduler.step()
+
+    def observe(self, score: float) -> None:
+        """Show a plateau scheduler the monitored metric."""
+        if self.follows_metric and self._steps >= self.warmup:
+            self._scores.append((self._steps, score))
+            self.scheduler.step(score)
+
+    def _warm_up(self) -> None:
+        if self.warmup:
+            fraction = min((self._steps + 1) / self.warmup, 1)
+            for group, rate in zip(self.optimizer.param_groups, self._full_rates, strict=True):
+                group["lr"] = rate * fraction
+
+    def _scheduler_state(self) -> dict[str, Any] | None:
+        if self.scheduler is None:
+            return None
+        return {key: value for key, value in self.scheduler.state_dict().items() if not callable(value)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self._scheduler_state(),
+            "schedule": {"recipe": self._recipe, "scores": self._scores},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], steps: int) -> None:
+        """Go from step 0 to `steps`. If the config has changed, its values beat the saved ones."""
+        saved_groups = state["optimizer"]["param_groups"]
+        record = state.get("schedule") or {"recipe": self._unknown_recipe(saved_groups), "scores": []}
+        recipe, scores = record["recipe"], [(step, score) for step, score in record["scores"]]
+        self._check_same_optimizer(recipe["optimizer"], saved_groups)
+        # A plateau scheduler cannot be replayed without its scores, which a hand-written launcher did not keep.
+        if recipe == self._recipe or ("schedule" not in state and self.follows_metric and state.get("scheduler")):
+            self._steps, self._scores = steps, scores
+            # Groups saved by another version of torch may lack some of this one's keys.
+            groups = [now | saved for now, saved in zip(_hyperparameters(self.optimizer), saved_groups, strict=True)]
+            if self.scheduler is not None:
+                self.scheduler.load_state_dict(state["scheduler"])
+        else:
+            logger.info("Replaying the config's schedule up to step %d, in place of the saved one.", steps)
+            self._replay(steps, dict(scores))
+            then, now = recipe["groups"], self._recipe["groups"]
+            groups = list(map(_merge, saved_groups, then, now, self.optimizer.param_groups))
+        self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+
+    def _unknown_recipe(self, saved_groups: list[dict[str, Any]]) -> dict[str, Any]:
+        """For a hand-written launcher's checkpoint, which names no optimizer. The commonest mix-up still shows."""
+        alike = ("betas" in saved_groups[0]) == ("betas" in self._pristine[0])
+        return {"optimizer": self._recipe["optimizer"] if alike else "another kind", "groups": [{}] * len(saved_groups)}
+
+    def _replay(self, steps: int, scores: Mapping[int, float]) -> None:
+        """Step the new scheduler up to here. Patching the fields of the saved one goes wrong with most of torch's."""
+        while self._steps < steps:
+            self.advance()
+            if self._steps in scores:
+                self.observe(scores[self._steps])
+
+    def _check_same_optimizer(self, name: str, saved_groups: list[dict[str, Any]]) -> None:
+        before = f"{name} over groups of {[len(group['params']) for group in saved_groups]} tensors"
+        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        now = f"{self._recipe['optimizer']} over groups of {sizes} tensors"
+        if before != now:
+            raise UsageError(
+                f"The checkpoint's optimizer is {before}, and its state does not fit {now}. "
+                "Change optim back, or start a new run."
+            )
+
+
+def _merge(
+    saved: dict[str, Any], then: dict[str, Any], now: dict[str, Any], replayed: dict[str, Any]
+) -> dict[str, Any]:
+    """The replayed group, but for what the optimizer itself keeps there (a step count, say) and no change touches."""
+    kept = [key for key in now if key in saved and key not in _SCHEDULED and key in then and then[key] == now[key]]
+    return replayed | {key: saved[key] for key in (*kept, "params")}
+
+
+def _hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [copy.deepcopy({k: v for k, v in group.items() if k != "params"}) for group in optimizer.param_groups]
+
+
+def _set_hyperparameters(optimizer: Optimizer, values: list[dict[str, Any]]) -> None:
+    for group, wanted in zip(optimizer.param_groups, copy.deepcopy(values), strict=True):
+        parameters = group["params"]
+        group.clear()
+        group.update(wanted, params=parameters)

@@ -1,0 +1,153 @@
+"""Names for tasks and components, and building an object from `{"name": ..., other keys}`."""
+
+import functools
+import importlib
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any, TypeVar
+
+from framework.errors import UsageError, suggest
+
+Named = TypeVar("Named", bound=Callable[..., Any])
+Factories = Mapping[str, Callable[..., Any]]
+
+task_to_trainer: dict[str, type] = {}
+_components: dict[str, Callable[..., Any]] = {}
+
+
+def register_task(name: str) -> Callable[[Named], Named]:
+    """Class decorator: run the configs under `output/<name>/` with this trainer."""
+    return _registrar(task_to_trainer, name, "register_task")
+
+
+def register(name: str) -> Callable[[Named], Named]:
+    """Decorator: let configs refer to this class or function as `{"name": name}`."""
+    return _registrar(_components, name, "register")
+
+
+def _registrar(table: dict[str, Any], name: str, decorator: str) -> Callable[[Named], Named]:
+    if not isinstance(name, str):
+        raise UsageError(f'@{decorator} needs a name. Write @{decorator}("my_name").')
+
+    def add(target: Named) -> Named:
+        table[name] = target
+        return target
+
+    return add
+
+
+def build(spec: Any, *args: Any) -> Any:
+    """Build what a config entry describes, passing `args` before the entry's own keys. `torch.nn`'s names are known."""
+    from torch import nn
+
+    return build_entry(spec, "framework.build", *args, known=subclasses_in(nn, nn.Module))
+
+
+def subclasses_in(module: ModuleType, *bases: type) -> dict[str, type]:
+    """A module's public classes of some kind, by name."""
+    return {
+        name: member
+        for name, member in vars(module).items()
+        if isinstance(member, type) and issubclass(member, bases) and not name.startswith("_")
+    }
+
+
+def build_entry(spec: Any, where: str, *args: Any, known: Factories, offered: Mapping[str, Any] | None = None) -> Any:
+    """Build the config entry at the key path `where`.
+
+    `known` holds the built-in names for this kind of entry. Of `offered`, the factory gets the arguments that its
+    signature names and the entry leaves out.
+    """
+    factory, options = parse_entry(spec, where, known)
+    parameters = _parameters(factory)
+    options = {name: value for name, value in (offered or {}).items() if name in parameters} | options
+    _check_arguments(factory, where, len(args), options)
+    with blamed_on(where):
+        return factory(*args, **options)
+
+
+def build_function(spec: Any, where: str, arity: int, known: Factories) -> Callable[..., Any]:
+    """Build something to call with `arity` arguments: an instance of a class, or a function with its options bound."""
+    if callable(spec) and not isinstance(spec, type):
+        return spec  # type: ignore[no-any-return]
+    factory, options = parse_entry(spec, where, known)
+    if isinstance(factory, type):
+        return build_entry(spec, where, known=known)  # type: ignore[no-any-return]
+    _check_arguments(factory, where, arity, options)
+    return functools.partial(factory, **options)
+
+
+def parse_entry(spec: Any, where: str, known: Factories) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """An entry's factory and its options. A bare name or class stands for `{"name": it}`."""
+    options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+    if "name" not in options:
+        raise UsageError(f'{where} has no "name". Give it a registered name, a dotted path or a class.')
+    name = options.pop("name")
+    factory = _look_up(name, where, {**known, **_components}) if isinstance(name, str) else name
+    if not callable(factory):
+        raise UsageError(f"{where}.name is {name!r}. Make it a registered name, or a class or function or its path.")
+    return factory, options
+
+
+def _look_up(name: str, where: str, factories: Factories) -> Any:
+    if name in factories:
+        return factories[name]
+    first, *rest = parts = name.split(".")
+    if not rest or not all(parts):
+        raise UsageError(f"{where}: unknown name {name!r}. {suggest(name, factories)}")
+    found: Any = _import_if_present(first)
+    if found is None:
+        raise UsageError(f"{where}: there is no module {first!r} for {name!r}. Install it, or put it beside output/.")
+    for depth, part in enumerate(rest, start=1):
+        parent, path = found, ".".join(parts[:depth])
+        found = getattr(parent, part, None) or _import_if_present(f"{path}.{part}")
+        if found is None:
+            public = [member for member in dir(parent) if not member.startswith("_")]
+            raise UsageError(f"{where}: {path} has no {part!r}. {suggest(part, public)}")
+    return found
+
+
+def _import_if_present(module: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if f"{module}.".startswith(f"{error.name}."):
+            return None
+        raise  # the module exists, and an import of its own failed: that traceback is the user's
+
+
+def _parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(factory).parameters
+    except ValueError:  # written in C, so it may take anything
+        return inspect.signature(lambda *args, **kwargs: None).parameters
+
+
+def _check_arguments(factory: Callable[..., Any], where: str, positional: int, options: Mapping[str, Any]) -> None:
+    parameters = list(_parameters(factory).values())
+    named = [p for p in parameters[positional:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    names, label = [p.name for p in named], getattr(factory, "__name__", repr(factory))
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+        for option in options:
+            if option not in names:
+                raise UsageError(f"{where}.{option}: {label} takes no such argument. {suggest(option, names)}")
+    for parameter in named:
+        if parameter.default is parameter.empty and parameter.name not in options:
+            raise UsageError(f"{where}.{parameter.name} is missing, and {label} needs it. Add it to the config.")
+
+
+@contextmanager
+def blamed_on(where: str) -> Iterator[None]:
+    """Report torch's complaints as a slip in the config. Whatever passed through other code keeps its traceback."""
+    try:
+        yield
+    except (TypeError, ValueError, LookupError, ArithmeticError, AssertionError) as error:
+        packages = {
+            frame.f_globals["__name__"].partition(".")[0] for frame, _ in traceback.walk_tb(error.__traceback__)
+        }
+        if "torch" in packages and packages <= {"torch", "framework", "contextlib"}:
+            raise UsageError(f"{where}: torch refuses these values: {error}. Correct them in the config.") from error
+        raise

@@ -1,0 +1,1 @@
+"""A run's files: their names, and reading and writing them. Nothing here imports torch."""

@@ -1,0 +1,71 @@
+"""Strict JSON on disk, in a form that can be read at any moment and survives a kill."""
+
+import json
+import math
+import mmap
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from framework.errors import UsageError
+
+Row = dict[str, Any]
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, Mapping):
+        return {key: _strict(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def replace_text(path: Path, text: str, durable: bool = True) -> None:
+    """Readers see the old file or the new one, never a part. If `durable`, so does a reader after a power cut."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Mapping[str, Any], durable: bool = True) -> None:
+    replace_text(path, json.dumps(_strict(content), indent=2, allow_nan=False) + "\n", durable)
+
+
+def read_json(path: Path) -> Row:
+    """The file's object, or an empty one if there is no file."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"{path} is not a JSON object ({error}). Repair it, or move it away.") from None
+
+
+def append_row(path: Path, row: Mapping[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(_strict(row), allow_nan=False) + "\n")
+
+
+def drop_last_rows(path: Path, is_stale: Callable[[Row], bool]) -> None:
+    """Cut stale and torn rows off the end. The rows before them are not read, so a long run costs no more."""
+    if not path.exists() or path.stat().st_size == 0:
+        return
+    with path.open("r+b") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            end = data.rfind(b"\n") + 1
+            while end:
+                start = data.rfind(b"\n", 0, end - 1) + 1
+                try:
+                    if not is_stale(json.loads(data[start:end])):
+                        break
+                except ValueError:
+                    pass  # a power cut can leave rubbish at the end
+                end = start
+        file.truncate(end)

@@ -1,0 +1,46 @@
+"""Randomness as a function of position: every draw of a run follows from the seed and from where the run stands.
+
+These functions are part of the checkpoint format. Changing one changes what a stored run sees when it resumes.
+"""
+
+import hashlib
+import random
+import struct
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+
+def derive_key(seed: int, *place: int | str) -> int:
+    """A 64-bit key for one place in a run. Hashed, because with `seed + epoch` neighbouring seeds share their draws."""
+    digest = hashlib.blake2b("/".join(map(str, (seed, *place))).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+def position_keys(key: int, start: int, stop: int) -> npt.NDArray[np.uint64]:
+    """A key for each position in a range: the SplitMix64 sequence of `key`, which can be entered anywhere."""
+    mixed: npt.NDArray[np.uint64]
+    mixed = np.arange(start + 1, stop + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+def seed_generators(key: int, device: torch.device | None = None) -> None:
+    """Seed the global generators of Python, NumPy and torch, and that of a GPU if one is given."""
+    # Each gets a seed of its own: with the same one, torch and NumPy draw the same integers.
+    digest = hashlib.blake2b(key.to_bytes(8, "little"), digest_size=28).digest()
+    for_python, for_torch, for_device, for_numpy = struct.unpack("<QQQI", digest)
+    random.seed(for_python)
+    np.random.seed(for_numpy)
+    torch.default_generator.manual_seed(for_torch)  # torch.manual_seed visits every back end, at 100 times the cost
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(for_device)
+
+
+def shuffled(length: int, key: int) -> npt.NDArray[np.int64]:
+    """A permutation of `range(length)`."""
+    # RandomState, because NumPy promises that its output never changes. Generator's may.
+    return np.random.RandomState(divmod(key, 2**32)).permutation(length)

@@ -1,0 +1,9 @@
+"""Trainers by kind of work, available in every project. Each is imported when a run asks for it."""
+
+from importlib import import_module
+
+BUILT_IN = {"classification": "ClassificationTrainer"}
+
+
+def built_in_trainer(task: str) -> type:
+    return getattr(import_module(f"framework.tasks.{task}"), BUILT_IN[task])  # type: ignore[no-any-return]

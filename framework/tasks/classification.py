@@ -1,0 +1,116 @@
+"""Classification, driven by the config alone."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from framework.engine.losses import loss_as_metrics
+from framework.errors import UsageError
+from framework.registry import build_function, subclasses_in
+from framework.trainer import Trainer
+
+Metric = Callable[[torch.Tensor, torch.Tensor], Any]
+
+
+def accuracy(outputs: torch.Tensor, targets: torch.Tensor, k: int = 1) -> torch.Tensor:
+    """Whether the true class is among the `k` highest scores. With one logit a sample, whether its sign is right."""
+    if outputs.ndim == 1 or outputs.shape[1] == 1:
+        return (outputs.flatten() > 0) == (targets.flatten() > 0.5)
+    if not (isinstance(k, int) and 1 <= k <= outputs.shape[1]):
+        raise UsageError(f"The k of an accuracy should be from 1 to the {outputs.shape[1]} classes, not {k!r}.")
+    labels = targets.argmax(1) if targets.shape == outputs.shape else targets  # soft targets count by their largest
+    return outputs.argmax(1) == labels if k == 1 else (outputs.topk(k, 1).indices == labels[:, None]).any(1)
+
+
+def label_accuracy(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """For several labels a sample: the share of logits with the right sign."""
+    return (outputs > 0) == (targets > 0.5)
+
+
+class ClassificationTrainer(Trainer):
+    """A batch is `(inputs, targets)`. Reads "criterion" and "metrics" from the config, beside the common keys."""
+
+    def __init__(self, configs: Mapping[str, Any]) -> None:
+        super().__init__(configs)
+        self.criterion = self.build_criterion()
+        if isinstance(self.criterion, nn.Module):
+            self.criterion.to(self.device)
+        self._accuracy = label_accuracy if isinstance(self.criterion, nn.BCEWithLogitsLoss) else accuracy
+        self._ignored = self._ignored_target()
+        self.metrics = self.build_metrics()
+        self._check_classes()
+
+    def build_criterion(self) -> Callable[..., torch.Tensor]:
+        spec = self.configs.get("criterion", "CrossEntropyLoss")
+        if isinstance(spec, Mapping):  # torch wants tensors for these, and --set can only give lists
+            lists = [key for key in ("weight", "pos_weight") if isinstance(spec.get(key), list | tuple)]
+            spec = {**spec, **{key: torch.tensor(spec[key], dtype=torch.float32) for key in lists}}
+        criterion = build_function(spec, "criterion", 2, known=subclasses_in(nn, nn.modules.loss._Loss))
+        if getattr(criterion, "reduction", "mean") not in ("mean", "batchmean"):
+            raise UsageError('criterion.reduction must be "mean": the means of micro-batches are what Samerun weighs.')
+        return criterion
+
+    def build_metrics(self) -> dict[str, Metric]:
+        """Functions of the outputs and the targets, by the names to report them under."""
+        specs = self.configs.get("metrics", ["accuracy"])
+        if isinstance(specs, list | tuple) and all(isinstance(name, str) for name in specs):
+            specs = {name.rpartition(".")[2]: name for name in specs}
+        if not isinstance(specs, Mapping):
+            raise UsageError('metrics should be a list of names, or like {"top5": {"name": "accuracy", "k": 5}}.')
+        known: dict[str, Any] = {"accuracy": self._accuracy}
+        return {name: build_function(spec, f"metrics.{name}", 2, known) for name, spec in specs.items()}
+
+    def compute_loss(self, batch: Any) -> torch.Tensor:
+        outputs, targets = self._predict(batch)
+        self.log("accuracy", self._measure(self._accuracy, outputs.detach(), targets))
+        return self.criterion(outputs, targets)
+
+    def loss_count(self, batch: Any) -> torch.Tensor | None:
+        """With class weights or ignored targets, torch's mean is not over samples."""
+        criterion, targets = self.criterion, batch[1]
+        if not isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) or targets.is_floating_point():
+            return None
+        if criterion.weight is None and self._ignored is None:
+            return None  # which saves each step a collective
+        counted = targets != criterion.ignore_index
+        return (counted if criterion.weight is None else criterion.weight[targets * counted] * counted).sum()  # type: ignore[no-any-return]
+
+    def eval_step(self, batch: Any) -> dict[str, Any]:
+        outputs, targets = self._predict(batch)
+        loss = loss_as_metrics(self.criterion(outputs, targets), self.loss_count(batch))
+        return loss | {name: self._measure(metric, outputs, targets) for name, metric in self.metrics.items()}
+
+    def _ignored_target(self) -> int | None:
+        """The criterion's `ignore_index`, if the user chose one. torch's default of -100 counts only when spelt out."""
+        spec, index = self.configs.get("criterion"), getattr(self.criterion, "ignore_index", None)
+        return index if index != -100 or (isinstance(spec, Mapping) and "ignore_index" in spec) else None
+
+    def _predict(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if not isinstance(batch, list | tuple) or len(batch) != 2:
+            raise UsageError("For classification, each sample of a dataset should be a pair: (input, target).")
+        outputs, targets = self.model(batch[0]), batch[1]
+        if isinstance(self.criterion, nn.BCEWithLogitsLoss):
+            targets = targets.float().view_as(outputs) if targets.numel() == outputs.numel() else targets
+        return outputs, targets
+
+    def _measure(self, metric: Metric, outputs: torch.Tensor, targets: torch.Tensor) -> Any:
+        """Targets that the criterion ignores count for no metric either."""
+        values = metric(outputs, targets)
+        if self._ignored is None or getattr(values, "shape", None) != targets.shape:
+            return values
+        counted = targets != self._ignored
+        return (values * counted).sum(), counted.sum()
+
+    def _check_classes(self) -> None:
+        """Image folders number their classes by name, so a split that lacks one would shift the labels after it."""
+        datasets = {"the training set": vars(self).get("train_data"), **self.eval_data}
+        classes = {name: list(data.classes) for name, data in datasets.items() if hasattr(data, "classes")}
+        for name, found in classes.items():
+            first = next(iter(classes))
+            if found != classes[first]:
+                odd = sorted(set(found) ^ set(classes[first]), key=str) or "their order"
+                raise UsageError(
+                    f'The classes of {name} and {first} differ in {odd}. Give every dataset the same "classes" list.'
+                )

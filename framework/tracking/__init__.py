@@ -1,0 +1,1 @@
+"""Telling people and files how a run is going."""

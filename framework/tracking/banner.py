@@ -1,0 +1,60 @@
+"""What a log says first: the config, and what it runs on."""
+
+import logging
+import platform
+import socket
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from framework import __version__
+from framework.config.files import MODULE_NAME
+from framework.config.plain import to_yaml
+from framework.distributed.collectives import gather_objects
+from framework.distributed.context import world
+from framework.logs.handlers import AS_YAML
+
+logger = logging.getLogger(__name__)
+
+
+def log_setting(plain_config: Mapping[str, Any]) -> None:
+    """A collective."""
+    device = world().device
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({torch.get_num_threads()} threads)"
+    devices = Counter(gather_objects(f"{name} on {socket.gethostname()}"))  # waits for every rank's device
+    if world().rank != 0:
+        return
+    logger.info("Config:\n%s", to_yaml(plain_config), extra=AS_YAML)
+    cuda = f", CUDA {torch.version.cuda}" if device.type == "cuda" else ""
+    logger.info(
+        "Samerun %s, Python %s, torch %s%s, NumPy %s. Git commit: %s",
+        *(__version__, platform.python_version(), torch.__version__, cuda, np.__version__, _git_commit()),
+    )
+    backend = f" over {torch.distributed.get_backend()}" if world().size > 1 else ""
+    logger.info("Devices%s: %s", backend, ", ".join(f"{count} x {name}" for name, count in devices.items()))
+
+
+def log_model(model: nn.Module) -> None:
+    total = sum(parameter.numel() for parameter in model.parameters())
+    trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    logger.info("Model: %s, %s parameters (%s trainable)", type(model).__name__, f"{total:,}", f"{trainable:,}")
+
+
+def _git_commit() -> str:
+    """That of the user's project: where the config file lies, or else the working directory."""
+    config = getattr(sys.modules.get(MODULE_NAME), "__file__", None)
+    command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
+    try:
+        folder = Path(config).parents[4] if config else None
+        return subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, timeout=10, check=True
+        ).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return "none"

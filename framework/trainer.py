@@ -1,0 +1,197 @@
+"""What a researcher subclasses."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import default_collate
+
+from framework.data.datasets import build_dataset
+from framework.data.loading import check_dataset
+from framework.distributed.context import world
+from framework.engine import modes
+from framework.engine.evaluation import check_splits
+from framework.engine.losses import loss_as_metrics
+from framework.engine.numerics import set_determinism
+from framework.engine.state import RunState
+from framework.errors import UsageError
+from framework.optim.building import build_optimizer, build_scheduler
+from framework.registry import build_entry, subclasses_in
+
+
+class Trainer:
+    """Override `compute_loss`, and whatever else the config cannot say.
+
+    The constructor builds the training data, the evaluation data, the model and the optimizer, in that order. Each is
+    built under a seed of its own, the same on every rank.
+    """
+
+    def __init__(self, configs: Mapping[str, Any]) -> None:
+        self.configs = configs
+        self._run = run = RunState(self, configs)
+        self.device = world().device
+        set_determinism(run.settings.train)
+        # To evaluate, training data that the config describes need not be there.
+        if run.settings.trainer_mode != "eval" or type(self).build_train_data is not Trainer.build_train_data:
+            check_dataset(self.train_data, "The training set")
+        run.seed_for("build", "eval_data")
+        self.eval_data = self.build_eval_data()
+        check_splits(self.eval_data)
+        run.seed_for("build", "model")
+        self.model = self.build_model()
+        if not isinstance(self.model, nn.Module):
+            raise UsageError(f"The model is a {type(self.model).__name__}. Make it a torch.nn.Module.")
+        self.model.to(self.device)
+        if run.settings.train.compile:
+            self.model.compile()  # in place, so it stays the user's own module
+        self.optimizer = self.build_optimizer()
+
+    # Building. Each defaults to the config.
+
+    def build_model(self) -> nn.Module:
+        spec = self._run.settings.model
+        if spec is None:
+            raise UsageError('There is no model. Add "model": {"name": ...} to the config, or override build_model.')
+        return spec if isinstance(spec, nn.Module) else build_entry(spec, "model", known=subclasses_in(nn, nn.Module))
+
+    def build_train_data(self) -> Any:
+        """A dataset with `__getitem__` and `__len__`, or an `IterableDataset`."""
+        data = self._run.settings.data
+        if data.train is None:
+            raise UsageError("There is no training set. Add data.train to the config, or override build_train_data.")
+        return build_dataset(data.train, "data.train", data.root)
+
+    def build_eval_data(self) -> Mapping[str, Any]:
+        """A dataset for each named split."""
+        data = self._run.settings.data
+        splits = {split: spec for split, spec in (data.evaluate or {}).items() if spec is not None}
+        return {split: build_dataset(spec, f"data.evaluate.{split}", data.root) for split, spec in splits.items()}
+
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        return build_optimizer(self._run.settings.optim, self.model.parameters())
+
+    def build_scheduler(self) -> Any:
+        """A scheduler for `self.optimizer`, or None. It steps once an iteration, from the end of the warm-up."""
+        run = self._run
+        steps = max(run.total_iterations - run.warmup, 1)
+        return build_scheduler(run.settings.optim.scheduler, self.optimizer, steps, run.selection.mode)
+
+    # The data.
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Make a batch of samples. It may run in a loader worker."""
+        return default_collate(samples)
+
+    def epoch_indices(self, epoch: int, key: int) -> Any:
+        """An epoch's dataset indices, as a pure function of the 64-bit `key`. None shuffles the whole dataset."""
+        return None
+
+    # The maths. A batch arrives on the device.
+
+    def compute_loss(self, batch: Any) -> torch.Tensor | Mapping[str, torch.Tensor]:
+        """The batch's mean loss, or a dict of named terms to add up."""
+        raise UsageError(f"{type(self).__name__} has no loss. Give it a compute_loss(self, batch) method.")
+
+    def loss_count(self, batch: Any) -> Any:
+        """How many items (tokens, boxes) that mean is over: a number, or a dict by term. None counts samples."""
+        return None
+
+    def eval_step(self, batch: Any) -> Mapping[str, Any] | None:
+        """Metrics by name: each one value per sample, a `(sum, count)` pair, or the batch's mean."""
+        return loss_as_metrics(self.compute_loss(batch), self.loss_count(batch))
+
+    def log(self, name: str, value: Any) -> None:
+        """Record a training value as "train/<name>", in any form that `eval_step` may give, without optimising it."""
+        self._run.notes[name] = value.detach() if isinstance(value, torch.Tensor) else value
+
+    # State of your own, to be checkpointed.
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors, numbers, strings, lists, tuples and dicts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave. Its tensors arrive on the CPU."""
+        raise UsageError(f"{type(self).__name__} has state in its checkpoints, but no load_state_dict. Add one.")
+
+    # Callback points. Each runs on every rank.
+
+    def before_training(self) -> None:
+        """At every launch, after a checkpoint has been loaded."""
+
+    def before_update(self) -> None:
+        """The gradients are summed over the ranks, unscaled and clipped."""
+
+    def after_step(self) -> None:
+        """`num_iterations` counts the step already. Logging, evaluation and saving come next."""
+
+    def after_evaluation(self, metrics: dict[str, float]) -> None:
+        """After each evaluation during training, and before the save that may follow."""
+
+    def after_training(self) -> None:
+        """The run has finished, and its last checkpoint is on disk."""
+
+    # To read.
+
+    @cached_property
+    def train_data(self) -> Any:
+        self._run.seed_for("build", "train_data")
+        return self.build_train_data()
+
+    @property
+    def scheduler(self) -> Any:
+        return self._run.schedule.scheduler
+
+    @property
+    def num_iterations(self) -> int:
+        """Finished steps: 0 during the first."""
+        return self._run.num_iterations
+
+    @property
+    def num_samples(self) -> int:
+        return self._run.num_samples
+
+    @property
+    def total_iterations(self) -> int:
+        return self._run.total_iterations
+
+    @property
+    def rank(self) -> int:
+        return world().rank
+
+    @property
+    def eval_dir(self) -> Path:
+        """A folder for the files of this evaluation and split, shared by the ranks."""
+        if self._run.eval_dir is None:
+            raise UsageError("self.eval_dir exists only during an evaluation. Use it in eval_step.")
+        self._run.eval_dir.mkdir(parents=True, exist_ok=True)
+        return self._run.eval_dir
+
+    # To call. This is all that the launcher asks of a trainer.
+
+    def train(self) -> None:
+        modes.train(self._run)
+
+    def evaluate(self) -> dict[str, float]:
+        """Evaluate the present weights, and add a row to eval.jsonl."""
+        return modes.evaluate(self._run)
+
+    def load_ckpt(
+        self,
+        path: str,
+        load_model: bool = True,
+        load_schedule: bool = True,
+        load_random: bool = True,
+        load_optimize: bool = True,
+    ) -> None:
+        """Load parts of a checkpoint file.
+
+        load_model: the weights, the buffers and the trainer's own state.
+        load_schedule: the counters, the position in the data, the best evaluation and the patience used.
+        load_random: the global random generators.
+        load_optimize: the optimizer, the scheduler and the loss scale.
+        """
+        self._run.load(Path(path).expanduser().absolute(), load_model, load_schedule, load_random, load_optimize)
