@@ -3,7 +3,6 @@
 import difflib
 import importlib
 import importlib.util
-import signal
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -23,7 +22,7 @@ class RunFailure(Exception):
 class Interrupted(SystemExit):
     """A signal ended the run, and its checkpoint is safe. Exit status 128 + signal."""
 
-    def __init__(self, number: signal.Signals) -> None:
+    def __init__(self, number: int) -> None:
         super().__init__(128 + number)
 
 

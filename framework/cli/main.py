@@ -54,6 +54,10 @@ def build_parser() -> Parser:
     sub.flag("out_dir", metavar="FOLDER", help="where the run's files go (default: beside the config)")
     sub.flag("resume_from", metavar="CHECKPOINT", help="go on from this checkpoint instead of the newest")
 
+    sub = command(verify, "Check in a scratch folder that a config's own code gives the same run after a stop.")
+    _add_config_flags(sub)
+    sub.flag("steps", type=int, default=8, metavar="N", help="the length of each short run (default: 8)")
+
     command(new, "Write a small project that trains at once.").add_argument("folder", metavar="DIR", type=Path)
     command(doctor, "Report devices, back ends and optional packages, and try a two-process all-reduce.")
     return parser
@@ -78,6 +82,20 @@ def run(**arguments: Any) -> int:
     from framework.launch.request import Request
 
     return launch(Request(**arguments))
+
+
+def verify(steps: int, **arguments: Any) -> int:
+    from framework.launch.request import Request
+    from framework.verify import checks
+
+    try:
+        for verdict in checks.verify(Request(**arguments), steps):
+            print(f"{verdict.result:<9}{verdict.check}", *verdict.details, sep="\n" + " " * 11, flush=True)
+            if verdict.result == "differs":
+                return 1
+    except checks.RunFailed as failure:
+        return failure.status
+    return 0
 
 
 def new(folder: Path) -> int:

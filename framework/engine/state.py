@@ -10,6 +10,7 @@ from typing import Any
 from framework.checkpoint.reading import FORMAT, load_weights, read_checkpoint, unwrapped
 from framework.config.plain import describe_changes, to_plain
 from framework.config.settings import parse_settings
+from framework.data.loading import Batch
 from framework.data.training import Feed, training_feed
 from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world
@@ -44,6 +45,7 @@ class RunState:
         self.selection = Selection(self.settings.eval)
         self.scaler = build_scaler(self.settings.train)
         self.notes: dict[str, Any] = {}  # from Trainer.log
+        self.micro_batch: Batch | None = None  # the one in compute_loss, while training
         self.eval_dir: Path | None = None
         self.weights_file: Path | None = None  # the checkpoint that has the present weights, if one has
         self.origin: Path | None = None  # the checkpoint that has the present position, if one has

@@ -105,14 +105,14 @@ class Step:
         state = self._state
         self._buffers.before_forward()
         state.seed_for("forward", state.num_iterations, batch.number)
-        state.notes = {}
+        state.micro_batch, state.notes = batch, {}
         with autocast(self._settings.train):
             terms = self._weights.apply(named_terms(self._task.compute_loss(batch.data)), shares)
         loss = functools.reduce(torch.add, terms.values()) if terms else self._zero
         detached = {name: term.detach() for name, term in terms.items()}
         outcome.micro_batches.append(MicroOutcome(batch.number, batch.size, detached, state.notes))
         outcome.loss = outcome.loss + loss.detach()
-        state.notes = {}
+        state.micro_batch, state.notes = None, {}
         return state.scaler.scale(loss)
 
     def _clip(self, gradients: list[torch.Tensor]) -> torch.Tensor:

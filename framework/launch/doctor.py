@@ -52,7 +52,7 @@ def _version(package: str) -> str:
 def all_reduce_trials() -> Iterator[tuple[str, bool]]:
     """Each back end that two processes can use here, and whether it works."""
     for backend, device in [("gloo", "cpu")] + [("NCCL", "cuda")] * (torch.cuda.device_count() >= 2):
-        yield backend, run_ranks(python_command(add_up_ranks, device), 2).status == 0
+        yield backend, run_ranks(python_command(f"{__name__}:add_up_ranks", device), 2).status == 0
 
 
 def add_up_ranks(device_type: str) -> int:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from framework.distributed.placement import placement
 from framework.errors import UsageError
 from framework.launch.devices import available_cores, plan_processes
-from framework.launch.processes import python_command, run_ranks
+from framework.launch.processes import Ending, python_command, run_ranks
 from framework.launch.request import Request
-from framework.launch.worker import run_rank, run_worker
+from framework.launch.worker import run_worker
 from framework.run_folder.folder import RunFolder
 
 _ENVIRONMENT = {
@@ -20,10 +20,14 @@ _ENVIRONMENT = {
 }
 
 
-def launch(request: Request) -> int:
-    """Returns the exit status."""
+def set_environment() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def launch(request: Request) -> int:
+    """Returns the exit status."""
+    set_environment()
     place = placement()
     if place.launcher is not None:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(available_cores() // place.local_size, 1)))
@@ -33,22 +37,22 @@ def launch(request: Request) -> int:
     request = replace(request, device=device)
     if count == 1:
         return run_worker(request)  # in place, so that pdb works
-    ending = run_ranks(python_command(run_rank, request.to_json()), count)
+    ending = run_ranks(python_command("framework.launch.worker:run_rank", request.to_json()), count)
     if ending.status != 0:
-        _note_ending(request.folder, ending.pids, ending.status, ending.unreported)
+        _note_ending(request.folder, ending)
     return ending.status
 
 
-def _note_ending(folder: RunFolder, pids: list[int], status: int, unreported: str | None) -> None:
+def _note_ending(folder: RunFolder, ending: Ending) -> None:
     """Ranks that were killed could not say so themselves."""
     try:
-        began_training = folder.read_record().get("pid") == pids[0]
+        began_training = folder.read_record().get("pid") == ending.first_pid
     except UsageError:
         began_training = False
     if began_training:
-        folder.end_if_running("stopped" if status > 128 else "failed")
-    if unreported:
-        print(f"error: {unreported}", file=sys.stderr)
+        folder.end_if_running("stopped" if ending.status > 128 else "failed")
+    if ending.unreported:
+        print(f"error: {ending.unreported}", file=sys.stderr)
         if began_training:
             with folder.train_log.open("a", encoding="utf-8") as log:
-                log.write(f"ERROR {unreported}\n")
+                log.write(f"ERROR {ending.unreported}\n")

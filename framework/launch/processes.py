@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,41 +22,44 @@ Process = subprocess.Popen[bytes]
 @dataclass(frozen=True)
 class Ending:
     status: int
-    pids: list[int]
-    unreported: str | None = None  # the first cause, if the rank could not report it itself
+    first_pid: int  # rank 0's
+    unreported: str | None  # the first cause, if the rank could not report it itself
+    signal: int | None  # the first that the launcher itself got
 
 
-def python_command(function: Callable[[str], int], argument: str) -> list[str]:
-    """A command that exits with `function(argument)`.
+def python_command(entry: str, argument: str) -> list[str]:
+    """A command that calls the "module:function" with `argument`, and exits with its result.
 
     It imports with this process's path, so it finds the same modules, even in a checkout that was never installed.
     """
     code = (
-        "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); "  # Ctrl-C during imports: no traceback
-        f"sys.path[:] = {sys.path!r}; from {function.__module__} import {function.__name__} as main; "
-        "sys.exit(main(sys.argv[1]))"
+        "import pkgutil, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); "  # so Ctrl-C prints no traceback
+        f"sys.path[:] = {sys.path!r}; sys.exit(pkgutil.resolve_name(sys.argv[1])(sys.argv[2]))"
     )
-    return [sys.executable, "-c", code, argument]
+    return [sys.executable, "-c", code, entry, argument]
 
 
-def run_ranks(command: Sequence[str], count: int) -> Ending:
+def run_ranks(command: Sequence[str], count: int, quiet: bool = False) -> Ending:
+    """`quiet` drops the ranks' stdout."""
     ranks: list[Process] = []
     received: list[int] = []
     earlier = {number: signal.signal(number, lambda got, _: received.append(got)) for number in STOP_SIGNALS}
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
         try:
             for rank in range(count):
-                ranks.append(_start(command, Placement("samerun", rank, count, rank, count), Path(scratch) / "store"))
-            return _supervise(ranks, received)
+                place = Placement("samerun", rank, count, rank, count)
+                ranks.append(_start(command, place, Path(scratch) / "store", quiet))
+            status, unreported = _supervise(ranks, received)
         finally:
             _signal_all(ranks, signal.SIGKILL)
             for process in ranks:
                 process.wait()
             for number, handler in earlier.items():
                 signal.signal(number, handler)
+    return Ending(status, ranks[0].pid, unreported, received[0] if received else None)
 
 
-def _start(command: Sequence[str], place: Placement, store: Path) -> Process:
+def _start(command: Sequence[str], place: Placement, store: Path, quiet: bool) -> Process:
     launcher = os.getpid()
     defaults = {"OMP_NUM_THREADS": str(max(available_cores() // place.size, 1))}
     if sys.platform == "linux":
@@ -68,24 +71,24 @@ def _start(command: Sequence[str], place: Placement, store: Path) -> Process:
             signal.signal(number, signal.SIG_DFL)
         die_with_parent(launcher)
 
-    return subprocess.Popen(
-        command, env=environment, stdin=None if place.rank == 0 else subprocess.DEVNULL, preexec_fn=prepare
-    )
+    stdin, stdout = subprocess.DEVNULL if place.rank else None, subprocess.DEVNULL if quiet else None
+    return subprocess.Popen(command, env=environment, stdin=stdin, stdout=stdout, preexec_fn=prepare)
 
 
-def _supervise(ranks: list[Process], received: list[int]) -> Ending:
-    pids, passed_on = [process.pid for process in ranks], 0
+def _supervise(ranks: list[Process], received: list[int]) -> tuple[int, str | None]:
+    """The exit status, and the first cause if no rank has reported it."""
+    passed_on = 0
     while True:
         codes = [process.poll() for process in ranks]
         if received.count(signal.SIGINT) > 1:
-            return Ending(128 + signal.SIGINT, pids)
+            return 128 + signal.SIGINT, None
         for number in received[passed_on:]:
             _signal_all(ranks, number)
             passed_on += 1
         if any(codes):
             break
         if None not in codes:
-            return Ending(0, pids)
+            return 0, None
         time.sleep(0.02)
     # A rank in the training loop takes this as a request, and finishes its report. Any other ends at once.
     _signal_all(ranks, signal.SIGTERM)
@@ -95,10 +98,10 @@ def _supervise(ranks: list[Process], received: list[int]) -> Ending:
             process.wait(max(deadline - time.monotonic(), 0))
     code, rank = min((code, rank) for rank, code in enumerate(codes) if code)  # a killed rank before those that noticed
     if -code in STOP_SIGNALS:
-        return Ending(128 - code, pids)
+        return 128 - code, None
     if code in (1, 2) or code - 128 in STOP_SIGNALS:
-        return Ending(code, pids)
-    return Ending(1, pids, _describe_death(rank, code))
+        return code, None
+    return 1, _describe_death(rank, code)
 
 
 def _describe_death(rank: int, code: int) -> str:

@@ -5,9 +5,10 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from framework.distributed import trouble
 from framework.distributed.placement import placement
@@ -18,13 +19,15 @@ from framework.launch.request import Request
 
 logger = logging.getLogger(__name__)
 
+Adapter = Callable[[type, dict[str, Any]], tuple[type, dict[str, Any]]]
+
 
 def run_rank(request_as_json: str) -> int:
     return run_worker(Request(**json.loads(request_as_json)))
 
 
-def run_worker(request: Request) -> int:
-    """Returns the exit status."""
+def run_worker(request: Request, adapt: Adapter | None = None) -> int:
+    """Returns the exit status. `adapt` may replace the trainer class and its config."""
     from framework.logs.capture import capture_logs  # these imports wait until here, to keep the launcher light
 
     place = placement()
@@ -38,6 +41,8 @@ def run_worker(request: Request) -> int:
             request.check()
             overrides = request.all_overrides()
             trainer_class, configs = load_project(request, overrides)
+            if adapt is not None:
+                trainer_class, configs = adapt(trainer_class, configs)
 
             from framework.launch.driver import drive
 

@@ -1,0 +1,31 @@
+# Every target makes the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DIGITS := output/classification/digits/cnn
+
+.PHONY: demo test lint chaos wheel
+
+demo: $(VENV)/.installed
+	$(BIN)/python tools/main.py --config_file $(DIGITS)/cnn.py --nproc 2 --device cpu
+	$(BIN)/python tools/main.py --config_file $(DIGITS)/cnn.py --trainer_mode eval --eval_path $(DIGITS)
+
+test: $(VENV)/.installed
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+chaos: $(VENV)/.installed
+	$(BIN)/python tools/chaos.py --kills 100
+
+wheel: $(VENV)/.installed
+	$(BIN)/python -m build --wheel
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[test,lint]'
+	touch $@

@@ -1,0 +1,1 @@
+"""`samerun verify`: whether a user's own code keeps the promise."""

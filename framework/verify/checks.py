@@ -1,0 +1,118 @@
+"""Short runs of one config under changed conditions, and the first thing in which they differ."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from framework.errors import Interrupted, UsageError
+from framework.launch.devices import plan_processes
+from framework.launch.launcher import set_environment
+from framework.launch.processes import python_command, run_ranks
+from framework.launch.request import Request
+from framework.verify.trace import Trace, Variation
+
+_FIX = "Use the global generator of Python, NumPy or torch, which Samerun seeds."
+# By check, then by the kind of the first difference; "" is for any other kind.
+_CAUSES = {
+    "repeat": {
+        "sample": f"The dataset draws from an unseeded generator, or its order comes from a set or the disk. {_FIX}",
+        "initial": "The model is built at import, or from an unseeded generator. Build it in build_model, or by name.",
+        "": f"Something draws from the clock or from an unseeded generator. {_FIX}",
+    },
+    "resume": {
+        "sample": f"The dataset has a private generator, or other state that changes as it is read. {_FIX}",
+        "": "State that isn't checkpointed. Make it a buffer of the model, or return it from the trainer's state_dict.",
+    },
+    "workers": {
+        "": f"The dataset or collate has a private generator, or state that each worker has a copy of. {_FIX}",
+    },
+    "processes": {
+        "sample": "The dataset depends on the rank or the number of processes. Leave the splitting to Samerun.",
+        "": "The code depends on the rank or the process count, or carries state between micro-batches.",
+    },
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    check: str
+    result: Literal["same", "differs", "skipped"]
+    details: tuple[str, ...] = ()
+
+
+class RunFailed(Exception):
+    """The run has said why, on stderr."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+def verify(request: Request, steps: int) -> Iterator[Verdict]:
+    """Each check runs when its verdict is asked for. The config's own folder is not touched."""
+    request.check()
+    if not 4 <= steps <= 1000:
+        raise UsageError(f"--steps should be from 4 to 1000, not {steps}.")
+    set_environment()
+    count, device = plan_processes(request.nproc, request.device)
+    with tempfile.TemporaryDirectory(prefix="samerun-verify-") as scratch:
+        yield from _checks(_Runner(replace(request, device=device), Path(scratch)), Variation(steps), count)
+
+
+def _checks(runner: "_Runner", plain: Variation, count: int) -> Iterator[Verdict]:
+    straight = runner.run("straight", plain, count)
+    yield _compare("Run twice", "repeat", straight, runner.run("again", plain, count))
+
+    runner.run("interrupted", replace(plain, signal_after=plain.steps // 2 - 1), count)
+    resumed = runner.run("interrupted", plain, count, mode="train_resume")
+    yield _compare("Stopped by SIGTERM and resumed", "resume", straight, resumed)
+
+    if straight.facts["sharded"]:
+        yield Verdict("Other worker and process counts", "skipped", ("A sharded IterableDataset depends on both.",))
+        return
+    yield _compare(
+        "Other worker count", "workers", straight, runner.run("workers", replace(plain, other_workers=True), count)
+    )
+
+    # Under train.bitwise there is no rounding to allow for, so any difference is the user's code.
+    title, exact = f"On 1 and {max(count, 2)} processes, with train.bitwise", replace(plain, bitwise_for=max(count, 2))
+    if count == 1:
+        runner = replace(runner, request=replace(runner.request, device="cpu"))  # there may be no second GPU
+    try:
+        one = runner.run("one", exact, 1)
+    except RunFailed as failure:
+        if failure.status != 2:
+            raise
+        yield Verdict(title, "skipped", ("train.bitwise was refused, for the reason above.",))
+    else:
+        yield _compare(title, "processes", one, runner.run("several", exact, max(count, 2)))
+
+
+def _compare(title: str, check: str, reference: Trace, other: Trace) -> Verdict:
+    difference = reference.first_difference(other)
+    if difference is None:
+        return Verdict(title, "same")
+    details = [
+        f"First difference: {difference}",
+        f"Likely cause: {_CAUSES[check].get(difference.kind, _CAUSES[check][''])}",
+    ]
+    suspects = reference.facts["generators"] if difference.kind == "sample" else reference.suspects(other, difference)
+    return Verdict(title, "differs", (*details, *([f"Look at: {', '.join(suspects[:8])}"] if suspects else [])))
+
+
+@dataclass(frozen=True)
+class _Runner:
+    request: Request
+    scratch: Path
+
+    def run(self, name: str, variation: Variation, count: int, mode: str = "train") -> Trace:
+        request = replace(self.request, out_dir=str(self.scratch / name), trainer_mode=mode)
+        orders = json.dumps([asdict(request), asdict(variation)])
+        ending = run_ranks(python_command("framework.verify.tracing:run_traced", orders), count, quiet=True)
+        if ending.signal is not None:
+            raise Interrupted(ending.signal)
+        if ending.status != 0 and not (variation.signal_after and ending.status > 128):
+            raise RunFailed(ending.status)
+        return Trace(self.scratch / name)

@@ -1,0 +1,170 @@
+"""The worker of a verification run: the user's trainer, writing down a digest of all that it sees and makes."""
+
+import itertools
+import json
+import math
+import random
+import signal
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, Subset
+
+from framework.config.overrides import apply_overrides
+from framework.config.plain import to_plain
+from framework.config.settings import parse_settings
+from framework.data.iterable import has_shards
+from framework.data.loading import Batch
+from framework.errors import UsageError
+from framework.launch.request import Request
+from framework.launch.worker import run_worker
+from framework.nested import fingerprint
+from framework.trainer import Trainer
+from framework.verify.trace import Variation
+
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+def run_traced(orders: str) -> int:
+    request, fields = json.loads(orders)
+    variation = Variation(**fields)
+
+    def adapt(trainer_class: type, configs: dict[str, Any]) -> tuple[type, dict[str, Any]]:
+        if not issubclass(trainer_class, Trainer):
+            raise UsageError(
+                f"{trainer_class.__name__} has a loop of its own. Only a framework.Trainer can be verified."
+            )
+        traced = type(trainer_class.__name__, (Tracing, trainer_class), {"_variation": variation})
+        return traced, apply_overrides(configs, _overrides(configs, variation))
+
+    return run_worker(Request(**request), adapt)
+
+
+def _overrides(configs: Mapping[str, Any], variation: Variation) -> Iterator[str]:
+    settings = parse_settings(configs)
+    yield from (f"train.iters={variation.steps}", "checkpoint={'every': None, 'keep': 1}")
+    if torch.cuda.is_available():
+        yield "train.deterministic=true"
+    if settings.eval.enabled and configs.get("eval") is not True:
+        yield from ("eval.every=2", "eval.patience=null")
+    if variation.other_workers:
+        yield f"data.num_workers={0 if settings.data.num_workers else 2}"
+    if variation.bitwise_for:
+        size = settings.train.micro_batch_size or math.ceil(settings.train.batch_size / variation.bitwise_for)
+        yield from ("train.bitwise=true", f"train.micro_batch_size={size}")
+
+
+class Tracing(Trainer):
+    """Goes before the user's class, and passes every call on to it."""
+
+    _variation: Variation
+
+    def before_training(self) -> None:
+        super().before_training()
+        limit = 2 * self._run.settings.eval_batch_size
+        self.eval_data = {split: _shorten(dataset, limit) for split, dataset in self.eval_data.items()}
+        self._rows: list[tuple[int, str, int, str, Any]] = []
+        if self.rank == 0 and self.num_iterations == 0:
+            self._note_tensors("initial")
+            generators = [
+                name for name, value in _attributes(self.train_data, "dataset") if isinstance(value, _GENERATORS)
+            ]
+            sharded = isinstance(self.train_data, IterableDataset) and has_shards(self.train_data)
+            self._rows += [(0, "fact", 0, "generators", generators), (0, "fact", 0, "sharded", sharded)]
+
+    def compute_loss(self, batch: Any) -> Any:
+        micro = self._run.micro_batch
+        if micro is None:  # evaluating
+            return super().compute_loss(batch)
+        self._note_samples(micro)
+        loss = super().compute_loss(batch)
+        terms = loss if isinstance(loss, Mapping) else {"": loss}
+        for name, term in terms.items():
+            value = repr(to_plain(term))
+            self._rows.append(
+                (self.num_iterations + 1, "loss", micro.number, f"micro-batch {micro.number} {name}".strip(), value)
+            )
+        return loss
+
+    def after_step(self) -> None:
+        super().after_step()
+        if self.rank == 0:
+            self._note_tensors("tensor")
+            self._note_attributes()
+        self._flush()
+        if self.num_iterations == self._variation.signal_after:
+            signal.raise_signal(signal.SIGTERM)
+
+    def after_evaluation(self, metrics: dict[str, float]) -> None:
+        if self.rank == 0:
+            self._rows += [(self.num_iterations, "metric", 0, name, repr(value)) for name, value in metrics.items()]
+            self._flush()
+        super().after_evaluation(metrics)
+
+    def _note_samples(self, micro: Batch) -> None:
+        feed, iteration = self._run.feed, self.num_iterations + 1
+        start = self.num_samples + feed.layout.micro_batches[micro.number].start
+        indices, leaves = feed.indices(start, start + micro.size), list(_leaves(micro.data))
+        # Tensors with a row for each sample, or else a list with an item for each.
+        columns = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (micro.size,)]
+        is_list = isinstance(micro.data, list) and len(micro.data) == micro.size and len(columns) < len(leaves)
+        for row in range(micro.size):
+            place = f"position {start + row} of the stream" if indices is None else f"dataset index {indices[row]}"
+            sample = list(_leaves(micro.data[row])) if is_list else [column[row] for column in columns]
+            self._rows.append((iteration, "sample", start + row, place, fingerprint(sample)))
+        self._rows.append((iteration, "batch", micro.number, f"micro-batch {micro.number}", fingerprint(leaves)))
+
+    def _note_tensors(self, kind: str) -> None:
+        for order, (name, value) in enumerate(self.model.state_dict().items()):
+            self._rows.append((self.num_iterations, kind, order, name, fingerprint(value)))
+
+    def _note_attributes(self) -> None:
+        owners = [("self", self), *((f"self.model.{name}".rstrip("."), m) for name, m in self.model.named_modules())]
+        for prefix, owner in owners:
+            for name, value in vars(owner).items():
+                if name != "_rows" and isinstance(value, (int, float, list, torch.Tensor, np.ndarray, *_GENERATORS)):
+                    digest = fingerprint(list(_leaves(value)))
+                    self._rows.append((self.num_iterations, "attribute", 0, f"{prefix}.{name}", digest))
+
+    def _flush(self) -> None:
+        with (Path(self.configs["out_dir"]) / f"trace-{self.rank}").open("a") as file:
+            file.writelines(json.dumps(row) + "\n" for row in self._rows)
+        self._rows = []
+
+
+def _leaves(value: Any, depth: int = 6) -> Iterator[Any]:
+    """The tensors and plain values within any object."""
+    if isinstance(value, torch.Tensor | str | int | float | None):
+        yield value
+    elif isinstance(value, np.ndarray | np.generic):
+        yield value.tobytes().hex() if value.dtype != object else None
+    elif isinstance(value, _GENERATORS):
+        getter = getattr(value, "get_state", None) or getattr(value, "getstate", None)
+        yield from _leaves(getter() if getter else value.bit_generator.state)  # type: ignore[union-attr]
+    elif depth:
+        members = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {})
+        for member in members.values() if isinstance(members, Mapping) else members:
+            yield from _leaves(member, depth - 1)
+
+
+def _attributes(owner: Any, path: str, depth: int = 3) -> Iterator[tuple[str, Any]]:
+    for name, value in getattr(owner, "__dict__", {}).items() if depth else ():
+        yield f"{path}.{name}", value
+        yield from _attributes(value, f"{path}.{name}", depth - 1)
+
+
+def _shorten(dataset: Any, limit: int) -> Any:
+    if isinstance(dataset, IterableDataset):
+        return _Start(dataset, limit)
+    return dataset if len(dataset) <= limit else Subset(dataset, range(limit))
+
+
+class _Start(IterableDataset[Any]):
+    def __init__(self, dataset: Any, limit: int) -> None:
+        self._dataset, self._limit = dataset, limit
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self._dataset, self._limit)

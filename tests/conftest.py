@@ -1,0 +1,32 @@
+import os
+
+# Before torch is imported. The tests run on the CPU with one thread; those marked gpu hand these back to their runs.
+os.environ.setdefault("SAMERUN_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+for name in [name for name in os.environ if name.startswith("SLURM_")] + ["RANK", "WORLD_SIZE", "NO_COLOR"]:
+    os.environ.pop(name, None)
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.project import Project  # noqa: E402
+
+hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture
+def project(tmp_path):
+    with Project(tmp_path) as made:
+        yield made
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI installs every part, so there a skip means that a test has stopped running."""
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true" and not item.get_closest_marker("gpu"):
+        report.outcome, report.longrepr = "failed", f"Only GPU tests may skip in CI. {report.longrepr[-1]}"
+    return report

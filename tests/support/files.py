@@ -1,0 +1,66 @@
+"""Reading what a run wrote, with nothing from the framework."""
+
+import json
+import re
+from pathlib import Path
+
+import torch
+
+
+def checkpoints(folder):
+    """By iteration."""
+    found = {
+        int(re.search(r"iter\[(\d+)", file.parent.name)[1]): file for file in Path(folder).glob("epc*/ckpt.pth.tar")
+    }
+    return dict(sorted(found.items()))
+
+
+def load(folder, iteration=None):
+    files = checkpoints(folder)
+    return torch.load(files[iteration or max(files)], weights_only=True)
+
+
+def rows(folder, name="metrics.jsonl"):
+    """Without timings."""
+
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    lines = [json.loads(line, parse_constant=refuse) for line in (Path(folder) / name).read_text().splitlines()]
+    return [{key: value for key, value in row.items() if not key.startswith("time/")} for row in lines]
+
+
+def curve(folder, name):
+    return {row["iter"]: row[name] for row in rows(folder) if name in row}
+
+
+def summary(folder):
+    return json.loads((Path(folder) / "summary.json").read_text())
+
+
+def log(folder):
+    return (Path(folder) / "train.txt").read_text()
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_same_state(folder, reference):
+    actual, expected = load(folder), load(reference)
+    assert actual["num_iterations"] == expected["num_iterations"]
+    assert_same_bits(actual["model"], expected["model"])
+    assert_same_bits(actual["optimizer"]["state"], expected["optimizer"]["state"])
+    assert actual["optimizer"]["param_groups"] == expected["optimizer"]["param_groups"]
+    assert actual["scaler"] == expected["scaler"]
+
+
+def assert_same_run(folder, reference):
+    assert_same_state(folder, reference)
+    assert rows(folder) == rows(reference)
+    for key in ("status", "iter", "samples", "last", "best"):
+        assert summary(folder)[key] == summary(reference)[key]

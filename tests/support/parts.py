@@ -1,0 +1,103 @@
+"""Parts that a user's machine may lack. A test that needs one skips without it."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from tests.support.project import wait_for
+
+
+def need_programs(*names, root=False):
+    if missing := [name for name in names if shutil.which(name) is None]:
+        pytest.skip(f"{', '.join(missing)} is not installed")
+    if root and os.geteuid() != 0:
+        pytest.skip("needs root")
+
+
+def oldest_python():
+    return os.environ.get("SAMERUN_OLDEST_PYTHON") or pytest.skip(
+        "SAMERUN_OLDEST_PYTHON does not name a Python 3.10 with torch 2.3 and detectron2 (.ci/run makes one)"
+    )
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextmanager
+def two_hosts():
+    """Two network namespaces with a link between them alone. Yields a command prefix and an address for each."""
+    need_programs("ip", root=True)
+    names = [f"samerun-{os.getpid()}-{side}" for side in "ab"]
+    with ExitStack() as undo:
+        for name in names:
+            if subprocess.run(["ip", "netns", "add", name], check=False).returncode:
+                pytest.skip("cannot make network namespaces")
+            undo.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
+        steps = [f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}"]
+        for number, name in enumerate(names, start=1):
+            steps += [f"-n {name} {step}" for step in (f"addr add 10.77.0.{number}/24 dev wire", "link set wire up")]
+            steps += [f"-n {name} link set lo up"]
+        for step in steps:
+            subprocess.run(["ip", *step.split()], check=True)
+        yield [(["ip", "netns", "exec", name], f"10.77.0.{number}") for number, name in enumerate(names, start=1)]
+
+
+@contextmanager
+def slurm():
+    """A cluster of one node on the loopback address. Yields the environment for its commands."""
+    need_programs("munged", "mungekey", "slurmctld", "slurmd", "sbatch", root=True)
+    with ExitStack() as undo:
+        home = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
+        home.chmod(0o755)  # munge insists that everyone can reach its socket
+        host, (controller_port, node_port) = socket.gethostname().partition(".")[0], free_ports(2)
+        settings = {
+            "ClusterName": "test",
+            "SlurmUser": "root",
+            "SlurmctldHost": f"{host}(127.0.0.1)",
+            "SlurmctldPort": controller_port,
+            "SlurmdPort": node_port,
+            "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
+            "AuthInfo": f"socket={home}/munge",
+            **{key: home / key for key in ("StateSaveLocation", "SlurmdSpoolDir", "SlurmctldPidFile", "SlurmdPidFile")},
+            "ProctrackType": "proctrack/linuxproc",
+            "MpiDefault": "none",
+            "SlurmdParameters": "config_overrides",
+            "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
+            "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=4",
+            "PartitionName": "all Nodes=ALL Default=YES",
+        }
+        (home / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+        env = {"SLURM_CONF": str(home / "slurm.conf")}
+
+        def serve(*command):
+            server = subprocess.Popen(
+                command, env=os.environ | env, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
+            )
+            undo.callback(server.wait)
+            undo.callback(server.terminate)
+
+        def ask(*command):
+            return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, check=False).stdout
+
+        subprocess.run(["mungekey", "--create", f"--keyfile={home}/key"], check=True)
+        serve(
+            "munged",
+            "--foreground",
+            f"--socket={home}/munge",
+            *(f"--{f}-file={home}/{f}" for f in ("key", "pid", "seed")),
+        )
+        wait_for((home / "munge").exists, "munge")
+        serve("slurmctld", "-D")
+        serve("slurmd", "-D")
+        wait_for(lambda: ask("sinfo", "--noheader", "--format=%t").strip() == "idle", "Slurm's node")
+        undo.callback(wait_for, lambda: not ask("squeue", "--noheader"), "Slurm's jobs to end")
+        undo.callback(ask, "scancel", "--partition=all")
+        yield env, ask

@@ -1,0 +1,158 @@
+"""A user's project in a temporary folder, and its command line."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support import files
+from tests.support.groups import forkserver
+
+ROOT = Path(__file__).parents[2]
+MAIN = [sys.executable, str(ROOT / "tools/main.py")]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+# Every wait ends here at the latest. It is no claim about speed: the machine may be busy.
+PATIENCE = 180
+
+TOY = """
+from framework import register_task
+from tests.support.toy import Toy, config
+
+register_task("toy")(Toy)
+trainer_configs = config()
+"""
+
+
+def sets(**values):
+    return [f"--set={key.replace('__', '.')}={value!r}" for key, value in values.items()]
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while time.monotonic() < deadline:
+        with suppress(FileNotFoundError):
+            if result := condition():
+                return result
+        time.sleep(0.01)
+    raise AssertionError(f"Gave up waiting for {what}")
+
+
+def environment(**changes):
+    merged = {**os.environ, "PYTHONPATH": str(ROOT), **changes}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+class Job:
+    def __init__(self, command, cwd, env=None, **options):
+        self._out, self._err = tempfile.TemporaryFile("w+"), tempfile.TemporaryFile("w+")  # noqa: SIM115
+        options = {"stdin": subprocess.DEVNULL, "stdout": self._out, "stderr": self._err} | options
+        command, env = list(map(str, command)), environment(**env or {})
+        self.process = subprocess.Popen(command, cwd=cwd, env=env, start_new_session=True, **options)
+        self.pid, self._family = self.process.pid, []
+
+    def descendants(self):
+        found = psutil.Process(self.pid).children(recursive=True)
+        self._family += found
+        return found
+
+    def rank(self, number):
+        children = psutil.Process(self.pid).children()
+        return next(child for child in children if child.environ().get("RANK") == str(number))
+
+    def read(self):
+        """Its stdout and stderr so far."""
+        return [os.pread(file.fileno(), 2**24, 0).decode() for file in (self._out, self._err)]
+
+    def wait(self):
+        self.status = self.process.wait(PATIENCE)
+        self.out, self.err = self.read()
+        return self
+
+    def ends_with(self, status):
+        assert self.wait().status == status, self.out[-3000:] + self.err[-6000:]
+        return self
+
+    def end(self):
+        if self.process.poll() is None:
+            self.descendants()
+            self.process.kill()
+            self.process.wait()
+        for process in self._family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._out.close(), self._err.close()
+
+
+def have_ended(processes):
+    def ended(process):
+        with suppress(psutil.NoSuchProcess):
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return all(map(ended, processes))
+
+
+class Project:
+    def __init__(self, root):
+        self.root, self._jobs = root, []
+        self.write_config(TOY)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for job in self._jobs:
+            job.end()
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def write_config(self, text, task="toy", group="group", name="run"):
+        self.config = self.write(f"output/{task}/{group}/{name}/{name}.py", text)
+        self.folder = self.config.parent
+
+    def spawn(self, command, **options):
+        self._jobs.append(Job(command, self.root, **options))
+        return self._jobs[-1]
+
+    def start(self, *flags, before=MAIN, **options):
+        return self.spawn([*before, "--config_file", self.config, *flags], **options)
+
+    def run(self, *flags, status=0, **options):
+        return self.start(*flags, **options).ends_with(status)
+
+    def wait_for_iteration(self, job, iteration):
+        def reached():
+            assert job.process.poll() is None, job.wait().err
+            return files.summary(self.folder).get("iter", 0) >= iteration
+
+        wait_for(reached, f"iteration {iteration}")
+
+    def call(self, *flags, env=None):
+        """The command line in a process that has imported torch already. Returns its status, stdout and stderr."""
+        arguments = ["run", "--config_file", str(self.config), *map(str, flags)]
+        with tempfile.TemporaryDirectory() as scratch:
+            process = forkserver.Process(target=_call, args=(arguments, self.root, env or {}, scratch))
+            process.start()
+            process.join(PATIENCE)
+            process.kill()
+            return process.exitcode, Path(scratch, "1").read_text(), Path(scratch, "2").read_text()
+
+
+def _call(arguments, cwd, env, scratch):
+    from framework.cli.main import main
+
+    os.chdir(cwd)
+    os.environ.update(env)
+    for descriptor in (1, 2):
+        os.dup2(os.open(f"{scratch}/{descriptor}", os.O_WRONLY | os.O_CREAT), descriptor)
+    sys.exit(main(arguments))

@@ -1,0 +1,96 @@
+import functools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+from framework.config.files import ConfigFile
+from framework.config.intervals import Interval
+from framework.config.overrides import apply_overrides, parse_override
+from framework.config.plain import params_hash, to_plain, to_yaml
+from framework.config.settings import parse_settings
+from tests.support import files, toy
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        *[("1e-4", 1e-4), ("12", 12), ("[1, 'a']", [1, "a"]), ("{'name': 'x'}", {"name": "x"}), ("'12'", "12")],
+        *[("true", True), ("False", False), ("null", None), ("None", None)],
+        *[("0.5ep", "0.5ep"), ("~/a b=c", "~/a b=c"), ("007", "007"), ("", ""), ("print(1)", "print(1)")],
+    ],
+)
+def test_set_values(text, value):
+    assert repr(parse_override(f"a.b={text}")) == repr(("a.b", value))
+
+
+def test_setting_one_use_of_a_shared_dict_leaves_the_other():
+    shared = {"size": 1, "steps": [{"p": 1}, {"p": 2}]}
+    result = apply_overrides({"a": shared, "b": shared}, ["a.size=2", "a.steps.1.p=3", "c.d=4"])
+    assert result == {"a": {"size": 2, "steps": [{"p": 1}, {"p": 3}]}, "b": shared, "c": {"d": 4}}
+    assert shared == {"size": 1, "steps": [{"p": 1}, {"p": 2}]}
+
+
+@pytest.mark.parametrize(
+    ("every", "steps"),
+    [
+        (4, [4, 8]),
+        (4.0, [4, 8]),
+        ([2, 9], [2, 9]),
+        ("1ep", [3, 5, 8, 10]),
+        ("1.2 ep", [3, 6, 9]),
+        ("45sap", [5, 9]),
+        ("1h", []),
+    ],
+)
+def test_intervals(every, steps):
+    assert [n for n in range(1, 11) if Interval.parse(every).is_due(n, 10 * n, 10, epoch_length=25)] == steps
+
+
+@pytest.mark.parametrize("every", [0, -1, 0.5, True, "0ep", "ep", "5", [0], ["1ep"], float("nan")])
+def test_what_is_no_interval(every):
+    with pytest.raises(ValueError, match="should be"):
+        Interval.parse(every)
+
+
+def test_a_timed_interval_comes_round(tmp_path):
+    toy.train(tmp_path, pause=0.01, eval=False, checkpoint__every="0.001s", train__log_every="1h", train__iters=3)
+    assert (list(files.checkpoints(tmp_path)), len(files.rows(tmp_path))) == ([1, 2, 3], 1)
+
+
+def test_a_batch_size_and_a_length_are_enough():
+    settings = parse_settings({"train": {"batch_size": np.int64(8), "iters": 1e5}})
+    assert (settings.train.batch_size, settings.train.iters, settings.optim.name) == (8, 100_000, "AdamW")
+
+
+def test_any_config_becomes_safe_yaml():
+    config = {
+        "a": (Path("x"), {3, 1}, np.float32(0.5), torch.ones(2)),
+        5: [torch.nn.ReLU, object(), functools.partial(max, key=len)],
+    }
+    assert yaml.safe_load(to_yaml(to_plain(config))) == {
+        "a": ["x", [1, 3], 0.5, [1.0, 1.0]],
+        5: ["torch.nn.modules.activation.ReLU", "<object object>", {"name": "builtins.max", "key": "builtins.len"}],
+    }
+
+
+def test_the_hash_follows_what_changes_the_result():
+    def digest(**changes):
+        return params_hash(to_plain(toy.config(**changes)))
+
+    assert digest() == digest(seed=9, out_dir="elsewhere", data__num_workers=4, train__log_every=7)
+    assert digest() != digest(optim__lr=1)
+
+
+@pytest.mark.parametrize("data", [b"\xef\xbb\xbf%b\r\n", b"# coding: utf-8\n%b"])
+def test_a_config_saved_on_windows_loads(project, data):
+    project.config.write_bytes(data % 'trainer_configs = {"name": "café"}'.encode())
+    assert ConfigFile.find(project.config).load() == {"name": "café"}
+
+
+def test_output_may_be_a_link_to_another_disk(project):
+    (project.root / "output").rename(project.root / "scratch")
+    (project.root / "output").symlink_to("scratch")
+    assert ConfigFile.find(project.config).project == project.root

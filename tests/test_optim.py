@@ -1,0 +1,92 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from framework import Trainer
+from tests.support import files, toy
+from tests.support.groups import in_group
+
+pytestmark = pytest.mark.oldest
+
+SCHEDULERS = [
+    {"name": "cosine", "min_lr": 1e-3},
+    {"name": "StepLR", "step_size": 3},
+    {"name": "MultiStepLR", "milestones": [2, 7]},
+    {"name": "ExponentialLR", "gamma": 0.9},
+    {"name": "LinearLR", "total_iters": 8},
+    {"name": "ConstantLR", "total_iters": 6},
+    {"name": "PolynomialLR", "total_iters": 10},
+    {"name": "CosineAnnealingLR"},
+    {"name": "CosineAnnealingWarmRestarts", "T_0": 3},
+    {"name": "OneCycleLR", "max_lr": 0.1},
+    {"name": "CyclicLR", "base_lr": 0.01, "max_lr": 0.1, "step_size_up": 3},
+    {"name": "LambdaLR", "lr_lambda": lambda step: np.cos(step / 10)},
+    {"name": "MultiplicativeLR", "lr_lambda": lambda step: 0.9},
+    {"name": "SequentialLR", "schedulers": [{"name": "LinearLR"}, {"name": "cosine"}], "milestones": [6]},
+    {"name": "ChainedScheduler", "schedulers": [{"name": "ConstantLR"}, {"name": "ExponentialLR", "gamma": 0.9}]},
+]
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS, ids=lambda scheduler: scheduler["name"])
+def test_every_scheduler_resumes_and_takes_a_change(tmp_path, scheduler):
+    common = {"optim__scheduler": scheduler, "eval": False, "checkpoint__every": None}
+    changed = {"optim__lr": 0.05, "optim__weight_decay": 0.3, "train__iters": 15}
+    toy.train(tmp_path / "unbroken", **common)
+    toy.train(tmp_path / "changed from the start", **common, **changed)
+    for name, changes in (("resumed", {}), ("changed", changed)):
+        toy.train(tmp_path / name, **common, events={5: "SIGTERM"})
+        toy.resume(tmp_path / name, **common, **changes, events={9: "SIGTERM"})
+        toy.resume(tmp_path / name, **common, **changes)
+
+    files.assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
+    assert [files.log(tmp_path / name).count("Replaying") for name in ("resumed", "changed")] == [0, 1]
+    rates, expected = (files.curve(tmp_path / name, "train/lr") for name in ("changed", "changed from the start"))
+    assert [rates[n] for n in range(6, 16)] == [expected[n] for n in range(6, 16)]
+    assert files.load(tmp_path / "changed")["optimizer"]["param_groups"][0]["weight_decay"] == 0.3
+
+
+def test_warm_up_then_a_cosine_to_the_end_of_the_run(tmp_path):
+    toy.train(tmp_path, train__epochs=4, optim__warmup="1.5ep", optim__scheduler={"name": "cosine", "min_lr": 0.002})
+    expected = [0.005, 0.01, 0.015, 0.02] + [0.002 + 0.009 * (1 + math.cos(math.pi * n / 6)) for n in range(6)]
+    assert list(files.curve(tmp_path, "train/lr").values()) == pytest.approx(expected)
+
+
+class Fit(Trainer):
+    def build_model(self):
+        sparse = self.configs["optim"]["name"] == "SparseAdam"
+        return nn.Embedding(8, 2, sparse=sparse)
+
+    def build_train_data(self):
+        return list(range(8))
+
+    def compute_loss(self, batch):
+        return (self.model(batch) - 1).square().mean()
+
+
+def fit(out_dir, name, **options):
+    train = {"batch_size": 8, "iters": 4, "log_every": 1}
+    Fit({"out_dir": out_dir, "optim": {"name": name, **options}, "train": train}).train()
+    return files.curve(out_dir, "train/loss")
+
+
+OPTIMIZERS = [name for name, kind in vars(torch.optim).items() if isinstance(kind, type) and name != "Optimizer"]
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_torch_optimizer_trains_by_name(tmp_path, name):
+    losses = fit(tmp_path, name, lr=0.1)
+    assert losses[4] < losses[1]
+
+
+@pytest.mark.parametrize("options", [{"name": "LBFGS", "max_iter": 2, "lr": 0.1}, {"name": "SparseAdam", "lr": 0.1}])
+def test_closures_and_sparse_gradients_work_on_two_processes(tmp_path, options):
+    assert in_group(2, fit, tmp_path / "two", **options)[0] == pytest.approx(fit(tmp_path / "one", **options), rel=1e-4)
+
+
+def test_gradients_are_clipped_by_value(tmp_path):
+    fit(tmp_path, "SGD", lr=1.0, clip_grad_value=1e-3)
+    moved = files.load(tmp_path, 4)["model"]["weight"] - files.load(tmp_path, 3)["model"]["weight"]
+    torch.testing.assert_close(moved.abs(), torch.full((8, 2), 1e-3))
