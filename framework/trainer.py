@@ -77,7 +77,7 @@ class Trainer:
         """A scheduler for `self.optimizer`, or None. It steps once an iteration, from the end of the warm-up."""
         run = self._run
         steps = max(run.total_iterations - run.warmup, 1)
-        return build_scheduler(run.settings.optim.scheduler, self.optimizer, steps, run.selection.mode)
+        return build_scheduler(run.settings.optim.scheduler, self.optimizer, steps, lambda: run.selection.mode)
 
     # The data.
 

@@ -40,7 +40,8 @@ def start_on(project, hosts, number, *flags, nodes="1:2", processes=1, first=())
     ]
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint={hosts[0][1]}:29400", f"--rdzv-conf={rendezvous}"]
     before = [*enter, *first, *torchrun, "--rdzv-id=one-job", f"--local-addr={address}", MAIN[1]]
-    return project.start(*flags, before=before, env={"GLOO_SOCKET_IFNAME": "wire"})
+    env = {"GLOO_SOCKET_IFNAME": "wire", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # or torchrun stalls at a join
+    return project.start(*flags, before=before, env=env)
 
 
 def test_an_elastic_job_loses_a_host_gains_one_and_keeps_its_bits(hosts, project):
@@ -79,11 +80,15 @@ def test_a_host_that_cannot_see_the_run_folder_is_an_error(hosts, project):
     assert {n: d for n, d in files.contents(project.root / "run").items() if not n.startswith(".probe")} == before
 
 
+CRASHES_ONCE = """
+import os
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    trainer_configs["events"] = {7: "crash@1"}
+"""
+
+
 def test_torchrun_restarts_resume_but_a_new_torchrun_starts_afresh(project):
-    project.write_config(
-        TOY
-        + "import os\ntrainer_configs['events'] = {7: 'crash@1'} if os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' else {}"
-    )
+    project.write_config(TOY + CRASHES_ONCE)
     toy.train(project.root / "unbroken", **BITWISE)
 
     before = [*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_ports(1)[0]}", MAIN[1]]

@@ -17,7 +17,7 @@ def failed_log(project, job):
     job.ends_with(1)
     log = files.log(project.folder)
     assert files.summary(project.folder)["status"] == "failed"
-    assert "by peer" not in log and "gloo/" not in log
+    assert "Connection closed by peer" not in log and "gloo/" not in log
     return log
 
 

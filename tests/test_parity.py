@@ -1,6 +1,7 @@
 """Our loop against a hand-written one, on the same batches."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from framework import Trainer
+from framework.distributed.context import world
+from framework.engine.gradients import DistributedGradients
 from tests.support import files, toy
 from tests.support.groups import in_group
 
@@ -121,6 +124,22 @@ def test_buffers_follow_micro_batch_zero(tmp_path):
     first = trainer.batches[0]
     trainer.initial(first["x"], first["index"])
     files.assert_same_bits(dict(trainer.model.named_buffers()), dict(trainer.initial.named_buffers()))
+
+
+def gradients_by_pattern():
+    parameters, rank = nn.ParameterList(torch.ones(()) for _ in range(2)), world().rank
+    gradients, results = DistributedGradients(parameters), {}
+    for uses in itertools.product([False, True], repeat=4):
+        parameters.zero_grad()
+        mine = uses[2 * rank : 2 * rank + 2]
+        gradients.accumulate([lambda use=use: parameters[0] + (parameters[1] if use else 0) for use in mine])
+        results[uses] = [None if parameter.grad is None else parameter.grad.item() for parameter in parameters]
+    return results
+
+
+def test_a_parameter_gets_the_gradient_of_whichever_micro_batches_use_it():
+    for results in in_group(2, gradients_by_pattern):
+        assert results == {uses: [4, sum(uses) or None] for uses in results}
 
 
 class Thawing(toy.Toy):

@@ -33,8 +33,10 @@ class Watchdog:
     @contextmanager
     def watching(self, log_descriptor: int, before_exit: Callable[[], None]) -> Iterator[None]:
         done = threading.Event()
-        self._before_exit = before_exit
-        thread = threading.Thread(target=self._watch, args=(done, log_descriptor), name="watchdog", daemon=True)
+        self._log_descriptor, self._before_exit = log_descriptor, before_exit
+        self._last = time.monotonic()
+        self._rewind_backstop()
+        thread = threading.Thread(target=self._watch, args=(done,), name="watchdog", daemon=True)
         thread.start()
         try:
             yield
@@ -43,14 +45,17 @@ class Watchdog:
             thread.join()
             faulthandler.cancel_dump_traceback_later()
 
-    def _watch(self, done: threading.Event, log_descriptor: int) -> None:
+    def _rewind_backstop(self) -> None:
+        """A call that hangs while it holds the GIL stops our thread too. faulthandler's timer needs no GIL."""
+        faulthandler.dump_traceback_later(self._timeout + 2, exit=True, file=self._log_descriptor)
+
+    def _watch(self, done: threading.Event) -> None:
         while not done.wait(_TICK):
             if time.monotonic() - self._last > _TICK and self._in_debugger():
                 self._last = time.monotonic()
                 faulthandler.cancel_dump_traceback_later()
                 continue
-            # A call that hangs while it holds the GIL stops this thread too. faulthandler's timer needs no GIL.
-            faulthandler.dump_traceback_later(self._timeout + 2, exit=True, file=log_descriptor)
+            self._rewind_backstop()
             idle = time.monotonic() - self._last
             if idle > self._timeout or self._others_say("stalled", idle):
                 self._report_stall(idle)

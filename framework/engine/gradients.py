@@ -4,8 +4,7 @@ import functools
 import inspect
 import os
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -47,11 +46,29 @@ class DistributedGradients:
             self._ddp = _wrap(self._loss)
         assert self._ddp is not None
         self._loss.anchor.grad = None
-        forwards = forwards or [lambda: torch.zeros_like(self._loss.anchor)]
-        for forward in forwards:
-            # The last backward waits for every rank's gradients, bucket by bucket as they become ready.
-            with nullcontext() if forward is forwards[-1] else self._ddp.no_sync():
+        *earlier, last = forwards or [lambda: torch.zeros_like(self._loss.anchor)]
+        with self._ddp.no_sync():
+            for forward in earlier:
                 self._ddp(forward).backward()
+        used = [parameter for parameter in self._parameters if parameter.grad is not None] if earlier else []
+        # Waits for every rank's gradients, bucket by bucket as they become ready.
+        self._ddp(lambda: _Mention.apply(last(), *used) if used else last()).backward()
+
+
+class _Mention(torch.autograd.Function):
+    """Puts parameters into a loss's graph, and adds nothing to their gradients.
+
+    The DDP of torch 2.3 forgets a use under `no_sync`, and then leaves the other ranks without that gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
+        ctx.count = len(parameters)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return gradient, *[None] * ctx.count
 
 
 class _Loss(nn.Module):

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -25,15 +25,15 @@ def build_optimizer(settings: OptimSettings, parameters: Iterable[Any]) -> Optim
     return build_entry(settings.optimizer, "optim", list(parameters), known=_OPTIMIZERS)  # type: ignore[no-any-return]
 
 
-def build_scheduler(spec: Any, optimizer: Optimizer, steps: int, mode: str | None) -> Any:
-    """`steps` is how often it will be stepped, and `mode` the way in which the monitored metric improves."""
+def build_scheduler(spec: Any, optimizer: Optimizer, steps: int, mode: Callable[[], str]) -> Any:
+    """`steps` is how often it will be stepped, and `mode()` tells which way the monitored metric improves."""
     if spec is None:
         return None
     _try_out(spec, optimizer, steps, mode)
     return _build(spec, "optim.scheduler", optimizer, steps, mode)
 
 
-def _build(spec: Any, where: str, optimizer: Optimizer, steps: int, mode: str | None) -> Any:
+def _build(spec: Any, where: str, optimizer: Optimizer, steps: int, mode: Callable[[], str]) -> Any:
     def parts(specs: list[Any], lengths: list[int]) -> list[Any]:
         return [_build(part, f"{where}.schedulers.{n}", optimizer, lengths[n], mode) for n, part in enumerate(specs)]
 
@@ -46,7 +46,8 @@ def _build(spec: Any, where: str, optimizer: Optimizer, steps: int, mode: str | 
         return lr_scheduler.ChainedScheduler(parts(schedulers, [steps] * len(schedulers)))
 
     def plateau(optimizer: Optimizer, **options: Any) -> Any:
-        entry = {"name": lr_scheduler.ReduceLROnPlateau, "mode": mode or "min", **options}
+        entry = {"name": lr_scheduler.ReduceLROnPlateau, **options}
+        entry = entry if "mode" in entry else entry | {"mode": mode()}
         return build_entry(entry, where, optimizer, known={})
 
     special = {"cosine": cosine, "SequentialLR": sequential, "ChainedScheduler": chained, "ReduceLROnPlateau": plateau}
@@ -56,7 +57,7 @@ def _build(spec: Any, where: str, optimizer: Optimizer, steps: int, mode: str | 
     return build_entry(spec, where, optimizer, known={**_SCHEDULERS, **special}, offered=offered)  # type: ignore[dict-item]
 
 
-def _try_out(spec: Any, optimizer: Optimizer, steps: int, mode: str | None) -> None:
+def _try_out(spec: Any, optimizer: Optimizer, steps: int, mode: Callable[[], str]) -> None:
     """Most schedulers check nothing until they step, and by then an earlier run's files would have been moved."""
     stand_in = copy.copy(optimizer)
     stand_in.param_groups = [dict(group) for group in optimizer.param_groups]

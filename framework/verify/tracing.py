@@ -79,8 +79,9 @@ class Tracing(Trainer):
         micro = self._run.micro_batch
         if micro is None:  # evaluating
             return super().compute_loss(batch)
-        self._note_samples(micro)
+        samples, whole = _digests(micro)  # first, in case the loss writes to the batch
         loss = super().compute_loss(batch)
+        self._note_samples(micro, samples, whole)  # last, because looking indices up may seed the generators
         terms = loss if isinstance(loss, Mapping) else {"": loss}
         for name, term in terms.items():
             value = repr(to_plain(term))
@@ -104,18 +105,14 @@ class Tracing(Trainer):
             self._flush()
         super().after_evaluation(metrics)
 
-    def _note_samples(self, micro: Batch) -> None:
+    def _note_samples(self, micro: Batch, samples: list[str], whole: str) -> None:
         feed, iteration = self._run.feed, self.num_iterations + 1
         start = self.num_samples + feed.layout.micro_batches[micro.number].start
-        indices, leaves = feed.indices(start, start + micro.size), list(_leaves(micro.data))
-        # Tensors with a row for each sample, or else a list with an item for each.
-        columns = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (micro.size,)]
-        is_list = isinstance(micro.data, list) and len(micro.data) == micro.size and len(columns) < len(leaves)
-        for row in range(micro.size):
+        indices = feed.indices(start, start + micro.size)
+        for row, digest in enumerate(samples):
             place = f"position {start + row} of the stream" if indices is None else f"dataset index {indices[row]}"
-            sample = list(_leaves(micro.data[row])) if is_list else [column[row] for column in columns]
-            self._rows.append((iteration, "sample", start + row, place, fingerprint(sample)))
-        self._rows.append((iteration, "batch", micro.number, f"micro-batch {micro.number}", fingerprint(leaves)))
+            self._rows.append((iteration, "sample", start + row, place, digest))
+        self._rows.append((iteration, "batch", micro.number, f"micro-batch {micro.number}", whole))
 
     def _note_tensors(self, kind: str) -> None:
         for order, (name, value) in enumerate(self.model.state_dict().items()):
@@ -133,6 +130,15 @@ class Tracing(Trainer):
         with (Path(self.configs["out_dir"]) / f"trace-{self.rank}").open("a") as file:
             file.writelines(json.dumps(row) + "\n" for row in self._rows)
         self._rows = []
+
+
+def _digests(micro: Batch) -> tuple[list[str], str]:
+    """Of each sample, and of the whole. A batch has tensors with a row for each sample, or is a list of samples."""
+    leaves = list(_leaves(micro.data))
+    columns = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (micro.size,)]
+    is_list = isinstance(micro.data, list) and len(micro.data) == micro.size and len(columns) < len(leaves)
+    rows = [list(_leaves(micro.data[n])) if is_list else [column[n] for column in columns] for n in range(micro.size)]
+    return [fingerprint(row) for row in rows], fingerprint(leaves)
 
 
 def _leaves(value: Any, depth: int = 6) -> Iterator[Any]:
