@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import sys
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -31,6 +32,7 @@ class World:
 
 
 _joined: World | None = None
+_retired: list[Any] = []
 
 
 def world() -> World:
@@ -76,6 +78,10 @@ def leave() -> None:
 
 def _destroy_group() -> None:
     if dist.is_initialized() and not hasattr(sys, "last_value"):  # after an uncaught exception, NCCL's could hang
+        # gloo's threads need the GIL to free their last tensors, and the group's destructor holds it while it waits
+        # for them (seen on torch 2.3). So let them have it first, and leave the destructor to the interpreter's exit.
+        _retired.append(dist.group.WORLD)
+        time.sleep(0.02)
         dist.destroy_process_group()
 
 

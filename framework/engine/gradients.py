@@ -52,7 +52,7 @@ class DistributedGradients:
                 self._ddp(forward).backward()
         used = [parameter for parameter in self._parameters if parameter.grad is not None] if earlier else []
         # Waits for every rank's gradients, bucket by bucket as they become ready.
-        self._ddp(lambda: _Mention.apply(last(), *used) if used else last()).backward()
+        self._ddp(lambda: _Mention.apply(last(), *used) if used else last()).backward()  # type: ignore[no-untyped-call]
 
 
 class _Mention(torch.autograd.Function):
