@@ -47,8 +47,10 @@ def abridge(items: Iterable[object], limit: int) -> str:
     return ", ".join(words[:limit]) + (f" and {len(words) - limit} more" if len(words) > limit else "")
 
 
-def import_extra(module: str, package: str, purpose: str) -> ModuleType:
+def import_extra(module: str, package: str, purpose: str, command: str | None = None) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     if importlib.util.find_spec(module.partition(".")[0]) is None:
-        raise UsageError(f"{purpose} needs {package}, which is not installed. Run: pip install {package}")
+        raise UsageError(
+            f"{purpose} needs {package}, which is not installed. Run: {command or f'pip install {package}'}"
+        )
     return importlib.import_module(module)

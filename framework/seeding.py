@@ -6,6 +6,7 @@ These functions are part of the checkpoint format. Changing one changes what a s
 import hashlib
 import random
 import struct
+import sys
 
 import numpy as np
 import numpy.typing as npt
@@ -29,7 +30,7 @@ def position_keys(key: int, start: int, stop: int) -> npt.NDArray[np.uint64]:
 
 
 def seed_generators(key: int, device: torch.device | None = None) -> None:
-    """Seed the global generators of Python, NumPy and torch, and that of a GPU if one is given."""
+    """Seed the global generators of Python, NumPy and torch, that of a GPU if one is given, and DGL's if in use."""
     # Each gets a seed of its own: with the same one, torch and NumPy draw the same integers.
     digest = hashlib.blake2b(key.to_bytes(8, "little"), digest_size=28).digest()
     for_python, for_torch, for_device, for_numpy = struct.unpack("<QQQI", digest)
@@ -38,9 +39,15 @@ def seed_generators(key: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(for_torch)  # torch.manual_seed visits every back end, at 100 times the cost
     if device is not None and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(for_device)
+    if dgl := sys.modules.get("dgl"):  # its samplers have a generator of their own
+        dgl.seed(for_device >> 33)
+
+
+def random_state(key: int) -> np.random.RandomState:
+    """RandomState, because NumPy promises that its output never changes. Generator's may."""
+    return np.random.RandomState(divmod(key, 2**32))
 
 
 def shuffled(length: int, key: int) -> npt.NDArray[np.int64]:
     """A permutation of `range(length)`."""
-    # RandomState, because NumPy promises that its output never changes. Generator's may.
-    return np.random.RandomState(divmod(key, 2**32)).permutation(length)
+    return random_state(key).permutation(length)

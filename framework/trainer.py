@@ -7,19 +7,24 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from framework.data.datasets import build_dataset
 from framework.data.loading import check_dataset
+from framework.distributed.collectives import gather_rows
 from framework.distributed.context import world
 from framework.engine import modes
 from framework.engine.evaluation import check_splits
 from framework.engine.losses import loss_as_metrics
 from framework.engine.numerics import set_determinism
 from framework.engine.state import RunState
+from framework.engine.weights import Weights
 from framework.errors import UsageError
-from framework.optim.building import build_optimizer, build_scheduler
+from framework.optim.building import build_optimizers, build_scheduler
+from framework.optim.schedules import by_name
 from framework.registry import build_entry, subclasses_in
+from framework.run_folder.checkpoints import followed
 
 
 class Trainer:
@@ -28,6 +33,9 @@ class Trainer:
     The constructor builds the training data, the evaluation data, the model and the optimizer, in that order. Each is
     built under a seed of its own, the same on every rank.
     """
+
+    # Set this if the loss of one sample depends on other ranks' samples, as with contrastive negatives.
+    loss_spans_batch = False
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self.configs = configs
@@ -44,10 +52,13 @@ class Trainer:
         self.model = self.build_model()
         if not isinstance(self.model, nn.Module):
             raise UsageError(f"The model is a {type(self.model).__name__}. Make it a torch.nn.Module.")
+        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+            raise UsageError("The model has lazy layers with no shape yet. Call it once in build_model, on a sample.")
         self.model.to(self.device)
+        run.weights = Weights(self.model, run.settings)
         if run.settings.train.compile:
             self.model.compile()  # in place, so it stays the user's own module
-        self.optimizer = self.build_optimizer()
+        self.optimizer: Any = self.build_optimizer()
 
     # Building. Each defaults to the config.
 
@@ -70,14 +81,20 @@ class Trainer:
         splits = {split: spec for split, spec in (data.evaluate or {}).items() if spec is not None}
         return {split: build_dataset(spec, f"data.evaluate.{split}", data.root) for split, spec in splits.items()}
 
-    def build_optimizer(self) -> torch.optim.Optimizer:
-        return build_optimizer(self._run.settings.optim, self.model.parameters())
+    def build_optimizer(self) -> Optimizer | Mapping[str, Optimizer]:
+        """One optimizer, or several by name. Several take turns within each step: see `phases`."""
+        return build_optimizers(self._run.settings.optim, self.model)
 
-    def build_scheduler(self) -> Any:
-        """A scheduler for `self.optimizer`, or None. It steps once an iteration, from the end of the warm-up."""
+    def build_scheduler(self, optimizer: Optimizer) -> Any:
+        """A scheduler, or None. It steps once an iteration, from the end of the warm-up."""
         run = self._run
-        steps = max(run.total_iterations - run.warmup, 1)
-        return build_scheduler(run.settings.optim.scheduler, self.optimizer, steps, lambda: run.selection.mode)
+        name = next(name for name, candidate in by_name(self.optimizer).items() if candidate is optimizer)
+        steps = max(run.total_iterations - run.warmup(name), 1)
+        return build_scheduler(run.settings.optim.part(name).scheduler, optimizer, steps, lambda: run.selection.mode)
+
+    def build_evaluators(self, split: str) -> Mapping[str, Any]:
+        """Metrics over a whole split, from torchmetrics or detectron2. `eval_step` feeds them in `self.evaluators`."""
+        return {}
 
     # The data.
 
@@ -87,9 +104,14 @@ class Trainer:
 
     def epoch_indices(self, epoch: int, key: int) -> Any:
         """An epoch's dataset indices, as a pure function of the 64-bit `key`. None shuffles the whole dataset."""
-        return None
+        dataset = self.train_data
+        return dataset.epoch_indices(epoch, key) if hasattr(type(dataset), "epoch_indices") else None
 
     # The maths. A batch arrives on the device.
+
+    def phases(self) -> list[str]:
+        """With several optimizers: those to step in this iteration, in order. `self.phase` says whose turn it is."""
+        return list(self.optimizer)
 
     def compute_loss(self, batch: Any) -> torch.Tensor | Mapping[str, torch.Tensor]:
         """The batch's mean loss, or a dict of named terms to add up."""
@@ -102,6 +124,16 @@ class Trainer:
     def eval_step(self, batch: Any) -> Mapping[str, Any] | None:
         """Metrics by name: each one value per sample, a `(sum, count)` pair, or the batch's mean."""
         return loss_as_metrics(self.compute_loss(batch), self.loss_count(batch))
+
+    def derive_metrics(self, metrics: dict[str, float]) -> Mapping[str, float]:
+        """Further metrics that follow from a split's finished ones, as perplexity does from the loss."""
+        return {}
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The rows of all ranks' tensors, with gradients. In an evaluation a batch stands alone, and is returned."""
+        if not self.loss_spans_batch:
+            raise UsageError(f"To use all_gather, declare loss_spans_batch = True on {type(self).__name__}.")
+        return gather_rows(tensor) if self._run.eval_dir is None else tensor
 
     def log(self, name: str, value: Any) -> None:
         """Record a training value as "train/<name>", in any form that `eval_step` may give, without optimising it."""
@@ -143,7 +175,23 @@ class Trainer:
 
     @property
     def scheduler(self) -> Any:
-        return self._run.schedule.scheduler
+        schedules = self._run.schedules
+        return schedules.shaped({name: schedule.scheduler for name, schedule in schedules.items()})
+
+    @property
+    def phase(self) -> str | None:
+        """With several optimizers, the name of the one whose loss is being asked for."""
+        return self._run.phase
+
+    @property
+    def batch_indices(self) -> list[int] | None:
+        """The dataset indices of the batch in `compute_loss` or `eval_step`. None for an `IterableDataset`."""
+        batch = self._run.batch
+        return None if batch is None or batch.indices is None else batch.indices.tolist()
+
+    @property
+    def evaluators(self) -> Mapping[str, Any]:
+        return self._run.evaluators
 
     @property
     def num_iterations(self) -> int:
@@ -194,4 +242,6 @@ class Trainer:
         load_random: the global random generators.
         load_optimize: the optimizer, the scheduler and the loss scale.
         """
-        self._run.load(Path(path).expanduser().absolute(), load_model, load_schedule, load_random, load_optimize)
+        self._run.load(
+            followed(Path(path).expanduser().absolute()), load_model, load_schedule, load_random, load_optimize
+        )

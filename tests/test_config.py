@@ -10,7 +10,7 @@ from framework.config.files import ConfigFile
 from framework.config.intervals import Interval
 from framework.config.overrides import apply_overrides, parse_override
 from framework.config.plain import params_hash, to_plain, to_yaml
-from framework.config.settings import parse_settings
+from framework.config.validation import parse_settings
 from tests.support import files, toy
 
 
@@ -62,7 +62,7 @@ def test_a_timed_interval_comes_round(tmp_path):
 
 def test_a_batch_size_and_a_length_are_enough():
     settings = parse_settings({"train": {"batch_size": np.int64(8), "iters": 1e5}})
-    assert (settings.train.batch_size, settings.train.iters, settings.optim.name) == (8, 100_000, "AdamW")
+    assert (settings.train.batch_size.at(0), settings.train.iters, settings.optim.name) == (8, 100_000, "AdamW")
 
 
 def test_any_config_becomes_safe_yaml():

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from framework import Trainer
+from framework.data.layout import StepLayout
 from framework.distributed.context import world
 from framework.engine.gradients import DistributedGradients
 from tests.support import files, toy
@@ -128,11 +129,11 @@ def test_buffers_follow_micro_batch_zero(tmp_path):
 
 def gradients_by_pattern():
     parameters, rank = nn.ParameterList(torch.ones(()) for _ in range(2)), world().rank
-    gradients, results = DistributedGradients(parameters), {}
+    gradients, layout, results = DistributedGradients(parameters), StepLayout.cut(4, 1, 2), {}
     for uses in itertools.product([False, True], repeat=4):
         parameters.zero_grad()
         mine = uses[2 * rank : 2 * rank + 2]
-        gradients.accumulate([lambda use=use: parameters[0] + (parameters[1] if use else 0) for use in mine])
+        gradients.accumulate([lambda use=use: parameters[0] + (parameters[1] if use else 0) for use in mine], layout)
         results[uses] = [None if parameter.grad is None else parameter.grad.item() for parameter in parameters]
     return results
 

@@ -69,7 +69,7 @@ def test_bitwise_trains_like_the_default(tmp_path):
     ("changes", "reason"),
     [
         ({"train__micro_batch_size": None}, "needs train.micro_batch_size"),
-        ({"model": lambda: nn.SyncBatchNorm.convert_sync_batchnorm(toy.Net())}, "body.1 exact: SyncBatchNorm"),
+        ({"model": lambda: nn.SyncBatchNorm.convert_sync_batchnorm(toy.Net())}, "body.1 is a SyncBatchNorm"),
         ({"model": lambda: nn.Embedding(3, 3, sparse=True)}, "sparse gradients"),
         ({"data__train__name": toy.Stream}, "needs a dataset with random access"),
         ({"optim": {"name": "LBFGS"}}, "LBFGS evaluates the loss again"),

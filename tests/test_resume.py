@@ -126,8 +126,8 @@ def test_a_resume_at_step_one_million_does_no_work_for_the_steps_before(tmp_path
         def epoch_indices(self, epoch, key):
             epochs.append(epoch)
 
-        def build_scheduler(self):
-            return torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: steps.append(step) or 1)
+        def build_scheduler(self, optimizer):
+            return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: steps.append(step) or 1)
 
     changes = {"train__iters": 1_000_002, "eval": False}
     toy.train(tmp_path, Watched, events={4: "SIGTERM"}, **changes)

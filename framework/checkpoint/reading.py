@@ -69,11 +69,17 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
+def without_wrapper_names(weights: Mapping[str, Any], expected: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A hand-written launcher may have saved DDP's wrapper."""
+    if weights.keys() == expected.keys():
+        return weights
+    return {key if key in expected else _WRAPPER_NAMES.sub("", key): value for key, value in weights.items()}
+
+
 def load_weights(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
     model = unwrapped(model)
     expected = model.state_dict()
-    if weights.keys() != expected.keys():  # a hand-written launcher may have saved DDP's wrapper
-        weights = {key if key in expected else _WRAPPER_NAMES.sub("", key): value for key, value in weights.items()}
+    weights = without_wrapper_names(weights, expected)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:
@@ -83,7 +89,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], path: Path) -> No
         ) from None
 
 
-def describe_mismatch(expected: Mapping[str, Any], weights: Mapping[str, Any]) -> str:
+def describe_mismatch(expected: Mapping[str, Any], weights: Mapping[str, Any], limit: int = 4) -> str:
     def shape(value: Any) -> tuple[int, ...]:
         return tuple(getattr(value, "shape", ()))
 
@@ -96,4 +102,4 @@ def describe_mismatch(expected: Mapping[str, Any], weights: Mapping[str, Any]) -
             if key in weights and shape(weights[key]) != shape(value)
         ],
     }
-    return "; ".join(f"{problem} {abridge(keys, 4)}" for problem, keys in problems.items() if keys)
+    return "; ".join(f"{problem} {abridge(keys, limit)}" for problem, keys in problems.items() if keys)

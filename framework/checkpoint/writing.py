@@ -53,8 +53,8 @@ class CheckpointWriter:
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
-    def start(self, state: Mapping[str, Any], file: Path, protected: Collection[Path]) -> None:
-        """Returns as soon as `state` may change again. Pruning spares the `protected` files."""
+    def start(self, state: Mapping[str, Any], file: Path, protected: Collection[str]) -> None:
+        """Returns as soon as `state` may change again. Pruning spares the folders named in `protected`."""
         self.wait()
         arguments = (self._snapshot.take(state), file, protected)
         self._thread = threading.Thread(target=self._write, args=arguments, name="checkpoint", daemon=True)
@@ -72,7 +72,7 @@ class CheckpointWriter:
             raise self._failure
         return True
 
-    def _write(self, state: Any, file: Path, protected: Collection[Path]) -> None:
+    def _write(self, state: Any, file: Path, protected: Collection[str]) -> None:
         def write(draft: BinaryIO) -> None:
             torch.save(state, draft)
             seal(draft)
@@ -89,9 +89,9 @@ class CheckpointWriter:
                 "(checkpoint.keep limits how many stay), then go on with --trainer_mode train_resume."
             )
 
-    def _prune(self, protected: Collection[Path]) -> None:
+    def _prune(self, protected: Collection[str]) -> None:
         for file in self._folder.checkpoints()[: -self._keep] if self._keep else ():
-            if file not in protected:
+            if file.parent.name not in protected:
                 file.unlink()
                 with suppress(OSError):  # whatever else the user put in the folder stays
                     file.parent.rmdir()

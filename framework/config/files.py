@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from framework.config.inheritance import extend
 from framework.errors import UsageError, nearest
 
 MODULE_NAME = "samerun_config"
@@ -43,16 +44,28 @@ class ConfigFile:
         return dict(zip(("task", "group", "config"), self.path.parts[-4:-1], strict=True))
 
     def load(self) -> Mapping[str, Any]:
-        """Run the file and return its `trainer_configs`."""
-        module = sys.modules[MODULE_NAME] = ModuleType(MODULE_NAME)  # listed there, for pickle and dataclasses
-        module.__file__ = str(self.path)
-        # Not through the import system, whose cache misses an edit made within the same second.
-        exec(compile(self.path.read_bytes(), self.path, "exec"), vars(module))
-        if not hasattr(module, "trainer_configs"):
-            found = nearest("trainer_configs", vars(module))
-            hint = f"Rename {found!r} to that." if found else "Add: trainer_configs = {...}"
-            raise UsageError(f"{self.path} defines no trainer_configs. {hint}")
-        configs = module.trainer_configs
-        if not isinstance(configs, Mapping):
-            raise UsageError(f"trainer_configs in {self.path} is a {type(configs).__name__}. Make it a dict.")
+        """Run the file and return its `trainer_configs`, on top of the config that it extends."""
+        return _load(self.path, extended_by=())
+
+
+def _load(path: Path, extended_by: tuple[Path, ...]) -> Mapping[str, Any]:
+    name = MODULE_NAME + "_base" * len(extended_by)
+    module = sys.modules[name] = ModuleType(name)  # listed there, for pickle and dataclasses
+    module.__file__ = str(path)
+    # Not through the import system, whose cache misses an edit made within the same second.
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    if not hasattr(module, "trainer_configs"):
+        found = nearest("trainer_configs", vars(module))
+        hint = f"Rename {found!r} to that." if found else "Add: trainer_configs = {...}"
+        raise UsageError(f"{path} defines no trainer_configs. {hint}")
+    if not isinstance(module.trainer_configs, Mapping):
+        raise UsageError(f"trainer_configs in {path} is a {type(module.trainer_configs).__name__}. Make it a dict.")
+    configs = dict(module.trainer_configs)
+    if "extends" not in configs:
         return configs
+    base = Path(os.path.normpath(path.parent / Path(str(configs.pop("extends"))).expanduser()))
+    if not base.is_file():
+        raise UsageError(f'{path} extends {base}, which is no file. Give "extends" a path from this config\'s folder.')
+    if base in (path, *extended_by):
+        raise UsageError(f'{path} extends {base}, which leads back to it. Take "extends" out of one of them.')
+    return extend(_load(base, (*extended_by, path)), configs)

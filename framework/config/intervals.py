@@ -1,6 +1,5 @@
 """How often something happens: every so many iterations, epochs, samples or minutes, or at listed iterations."""
 
-import math
 import numbers
 import re
 from dataclasses import dataclass
@@ -56,15 +55,11 @@ class Interval:
         if self.unit == "iter":
             return iteration % self.amount.numerator == 0
         if self.unit in ("ep", "sap"):
-            period = self._samples(epoch_length)
+            period = self.in_samples(epoch_length)
             return samples // period > (samples - batch_size) // period
         return iteration in self.iterations
 
-    def in_iterations(self, batch_size: int, epoch_length: int | None) -> int:
-        """The length of one interval, rounded up to whole steps."""
-        return math.ceil(self.amount if self.unit == "iter" else self._samples(epoch_length) / batch_size)
-
-    def _samples(self, epoch_length: int | None) -> Fraction:
+    def in_samples(self, epoch_length: int | None) -> Fraction:
         if self.unit == "sap":
             return self.amount
         assert epoch_length is not None, "Settings.check_without_epochs refuses this"

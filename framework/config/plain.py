@@ -17,7 +17,7 @@ LAUNCH_KEYS = ("out_dir", "trainer_mode", "eval_ckpts")
 _NOT_IN_HASH = (
     *LAUNCH_KEYS,
     *("seed", "group", "config", "checkpoint", "distributed", "track"),
-    *("data.root", "data.num_workers", "train.log_every"),
+    *("data.root", "data.num_workers", "data.allow_length_change", "train.log_every"),
 )
 
 
@@ -77,8 +77,11 @@ def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> lis
     ]
 
 
-def params_hash(plain: Mapping[str, Any]) -> str:
-    """Identifies a config apart from its seed, its place and what doesn't change the result."""
+def deciding_keys(plain: Mapping[str, Any]) -> dict[str, Any]:
+    """A config apart from its seed, its place and what doesn't change the result."""
     ignored = tuple(f"{key}." for key in _NOT_IN_HASH)
-    kept = {key: value for key, value in flatten(plain).items() if not f"{key}.".startswith(ignored)}
-    return hashlib.sha256(json.dumps(sorted(kept.items())).encode()).hexdigest()[:12]
+    return {key: value for key, value in flatten(plain).items() if not f"{key}.".startswith(ignored)}
+
+
+def params_hash(plain: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(sorted(deciding_keys(plain).items())).encode()).hexdigest()[:12]

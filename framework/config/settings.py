@@ -1,11 +1,8 @@
-"""The config dict as frozen, typed settings. It is checked here, once, so that nothing deeper digs in dicts."""
+"""The config dict as frozen, typed settings, so that nothing deeper digs in dicts."""
 
-import logging
-import math
-from collections.abc import Mapping
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -13,21 +10,22 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
-    ValidationError,
     field_validator,
     model_validator,
 )
 
+from framework.config.batch_sizes import BatchSizes
 from framework.config.intervals import Interval, as_whole_number
-from framework.errors import UsageError, nearest, suggest
-
-logger = logging.getLogger(__name__)
+from framework.errors import UsageError
 
 Count = Annotated[int, BeforeValidator(as_whole_number), Field(gt=0)]
 Natural = Annotated[int, BeforeValidator(as_whole_number), Field(ge=0)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Folder = Annotated[Path, Field(strict=False)]
 Every = Annotated[Interval | None, PlainValidator(lambda value: None if value is None else Interval.parse(value))]
+Patterns = Annotated[
+    list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Field(strict=False)
+]
 
 EACH_EPOCH = Interval.parse("1ep")
 
@@ -43,7 +41,7 @@ class OpenSection(Section):
 
 
 class TrainSettings(Section):
-    batch_size: Count
+    batch_size: Annotated[BatchSizes, PlainValidator(BatchSizes.parse)]
     micro_batch_size: Count | None = None
     epochs: Positive | None = None
     iters: Count | None = None
@@ -58,10 +56,10 @@ class TrainSettings(Section):
     def _check_together(self) -> "TrainSettings":
         if (self.epochs is None) == (self.iters is None):
             raise UsageError("The run needs one length. Set either train.epochs or train.iters, and not both.")
-        if self.micro_batch_size and self.micro_batch_size > self.batch_size:
+        if self.micro_batch_size and self.micro_batch_size > max(self.batch_size.sizes):
             raise UsageError(
                 f"train.micro_batch_size ({self.micro_batch_size}) is larger than train.batch_size "
-                f"({self.batch_size}), the global batch that micro-batches are cut from. Lower it."
+                f"({max(self.batch_size.sizes)}), the global batch that micro-batches are cut from. Lower it."
             )
         if self.bitwise and self.micro_batch_size is None:
             raise UsageError(
@@ -75,7 +73,13 @@ class TrainSettings(Section):
         if self.iters is not None:
             return self.iters
         assert epoch_length is not None, "Settings.check_without_epochs refuses this"
-        return iterations_done + math.ceil((Fraction(str(self.epochs)) * epoch_length - samples_done) / self.batch_size)
+        return iterations_done + self.batch_size.steps(samples_done, Fraction(str(self.epochs)) * epoch_length)
+
+    def in_iterations(self, length: Interval, epoch_length: int | None) -> int:
+        """The steps that a stretch at the start of the run takes."""
+        return (
+            int(length.amount) if length.unit == "iter" else self.batch_size.steps(0, length.in_samples(epoch_length))
+        )
 
 
 class DataSettings(OpenSection):
@@ -86,12 +90,20 @@ class DataSettings(OpenSection):
     allow_length_change: bool = False
 
 
+class GroupSettings(OpenSection):
+    match: Patterns
+    lr_scale: Positive = 1.0
+
+
 class OptimSettings(OpenSection):
     name: Any = "AdamW"
     scheduler: Any = None
     warmup: Every = None
     clip_grad_norm: Positive | None = None
     clip_grad_value: Positive | None = None
+    groups: list[GroupSettings] = []
+    freeze: Patterns = []
+    parts: dict[str, "OptimSettings"] = {}
 
     @field_validator("warmup", mode="wrap")
     @classmethod
@@ -100,6 +112,22 @@ class OptimSettings(OpenSection):
         if warmup and warmup.unit in ("s", "list"):
             raise ValueError('should be a number of iterations, or like "0.5ep" or "50000sap"')
         return warmup
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> "OptimSettings":
+        for name, part in self.parts.items():
+            if part.parts or part.freeze:
+                raise UsageError(f"optim.parts.{name} cannot have freeze or parts of its own. Move them up to optim.")
+        return self
+
+    def part(self, name: str) -> "OptimSettings":
+        """The settings of one of several optimizers: its own keys over the common ones."""
+        if name not in self.parts:
+            return self
+        own = self.parts[name]
+        fields = {key: getattr(own if key in own.model_fields_set else self, key) for key in OptimSettings.model_fields}
+        common_arguments = self.model_extra if fields["name"] == self.name else None
+        return OptimSettings.model_construct(**fields, **(common_arguments or {}) | (own.model_extra or {}))
 
     @property
     def optimizer(self) -> dict[str, Any]:
@@ -126,6 +154,7 @@ class PeriodicSection(Section):
 
 class CheckpointSettings(PeriodicSection):
     keep: Count | None = None
+    save_frozen: bool = True
 
 
 class EvalSettings(PeriodicSection):
@@ -133,6 +162,25 @@ class EvalSettings(PeriodicSection):
     monitor: str | None = None
     mode: Literal["min", "max"] | None = None
     patience: Count | None = None
+
+
+class PretrainedSettings(Section):
+    path: Folder
+    key: str | None = None
+    take: str = ""
+    into: str = ""
+    strict: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | Path) else value
+
+
+class EmaSettings(Section):
+    decay: Annotated[float, Field(gt=0, lt=1)] = 0.999
+    warmup: bool = True
+    evaluate: bool = True
 
 
 class DistributedSettings(Section):
@@ -143,6 +191,8 @@ class Settings(OpenSection):
     train: TrainSettings
     seed: Natural = 0
     model: Any = None
+    pretrained: PretrainedSettings | None = None
+    ema: EmaSettings | None = None
     data: DataSettings = DataSettings()
     optim: OptimSettings = OptimSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
@@ -153,7 +203,7 @@ class Settings(OpenSection):
 
     @property
     def eval_batch_size(self) -> int:
-        return self.eval.batch_size or self.train.micro_batch_size or self.train.batch_size
+        return self.eval.batch_size or self.train.micro_batch_size or self.train.batch_size.sizes[0]
 
     def check_without_epochs(self) -> None:
         """Refuse whatever counts in epochs, for training data that has no length."""
@@ -170,50 +220,3 @@ class Settings(OpenSection):
                 f"The training set has no length, so {' and '.join(keys)} cannot count in epochs. "
                 "Count in iterations (train.iters for the run's length), or give the dataset a __len__."
             )
-
-
-def parse_settings(configs: Mapping[str, Any]) -> Settings:
-    try:
-        settings = Settings.model_validate(dict(configs))
-    except ValidationError as error:
-        # A misspelt key also makes the right one go missing; the misspelling is the cause.
-        problems = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"] or error.errors()
-        raise UsageError("\n".join(_explain(problem) for problem in problems)) from None
-    _warn_of_near_misses(settings, "")
-    _warn_of_near_misses(settings.data, "data.")
-    return settings
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    *parents, key = problem["loc"]
-    path, value = ".".join(map(str, problem["loc"])), problem["input"]
-    if problem["type"] == "missing":
-        return f'{path} is missing. A config needs at least "train": {{"batch_size": 64, "epochs": 10}}.'
-    if problem["type"] == "extra_forbidden":
-        return f"Unknown config key {path}. {suggest(key, _section(parents).model_fields)}"
-    if problem["type"] == "literal_error":
-        choices = [get_args(part) or (part,) for part in get_args(_section(parents).model_fields[key].annotation)]
-        return f"{path} cannot be {value!r}. {suggest(value, [c for g in choices for c in g if isinstance(c, str)])}"
-    if problem["type"] == "model_type":
-        return f"{path} should be a dict, not {value!r}."
-    return f"{path} {problem['msg'].removeprefix('Value error, ').removeprefix('Input ')}, not {value!r}."
-
-
-def _section(path: list[Any]) -> Any:
-    return Settings.model_fields[path[0]].annotation if path else Settings
-
-
-def _warn_of_near_misses(section: OpenSection, prefix: str) -> None:
-    """Other keys are the user's, so "optimizer" for "optim" cannot be an error. It would be costly in silence."""
-    unset = type(section).model_fields.keys() - section.model_fields_set
-    for key in section.model_extra or {}:
-        if meant := nearest(key, unset, cutoff=0.7):
-            logger.warning("Samerun does not read the config key %s. Did you mean %s?", prefix + key, prefix + meant)
-
-
-def timeout_of(configs: Mapping[str, Any]) -> float:
-    """`distributed.timeout` alone, for the process group, which is made before the trainer checks the rest."""
-    try:
-        return DistributedSettings.model_validate(configs.get("distributed", {})).timeout
-    except ValidationError:
-        return 0

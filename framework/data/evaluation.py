@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from framework.config.settings import Settings
-from framework.data.iterable import IterableSource
+from framework.data.iterable import IterableSource, left_as_found
 from framework.data.loading import Batch, Collate, IndexedSource, Request, Source, load
 from framework.distributed.context import world
 from framework.seeding import derive_key
@@ -45,7 +45,7 @@ def evaluation_batches(
     else:
         source = IndexedSource(dataset, collate, key)
     ended = 0  # readers in a row that had nothing left
-    with closing(load(source, requests(), num_workers)) as batches:
+    with left_as_found(dataset), closing(load(source, requests(), num_workers)) as batches:
         for batch in batches:
             ended = 0 if batch.size else ended + 1
             if ended == readers:

@@ -1,16 +1,16 @@
 """Batches from an `IterableDataset`, which can only be read from the front."""
 
 import copy
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
 from framework.data.loading import Batch, Collate, Request
+from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
 from framework.seeding import derive_key, seed_generators
 
@@ -19,7 +19,7 @@ _END = object()
 
 @dataclass(frozen=True)
 class Cursor:
-    """Where a reader stands."""
+    """Where a reader stands. With a `state`, where it stood before its last sample."""
 
     epoch: int = 0  # passes over the dataset that it has finished
     offset: int = 0  # samples read in this pass
@@ -32,24 +32,30 @@ class Reader:
 
     def __init__(self, dataset: Any, name: str, key: int, cursor: Cursor, endless: bool) -> None:
         self._dataset, self._name, self._key, self._endless = dataset, name, key, endless
+        self._stateful = endless and hasattr(dataset, "state_dict")
         self._epoch, self._offset, self.position = cursor.epoch, 0, cursor.position - cursor.offset
+        self.cursor = cursor
         self._open(cursor.state)
         if cursor.state is None:
             self.skip_to(cursor.position)  # with no state of its own, the dataset is read again up to there
         else:
+            # A generator's body starts at its first `next`, and may shuffle there. So that call gets the seed that
+            # began the pass, and its sample is one that was trained on already.
             self._offset, self.position = cursor.offset, cursor.position
-
-    def cursor(self) -> Cursor:
-        stateful = self._endless and hasattr(self._dataset, "state_dict")
-        state = copy.deepcopy(self._dataset.state_dict()) if stateful else None
-        return Cursor(self._epoch, self._offset, self.position, state)
+            self._next(seed_offset=0)
 
     def skip_to(self, position: int) -> None:
         while self.position < position and self._next() is not _END:
-            pass
+            note_background_progress()
 
     def take(self, count: int) -> list[Any]:
-        return list(itertools.takewhile(lambda sample: sample is not _END, (self._next() for _ in range(count))))
+        samples = [self._next() for _ in range(count - 1)]
+        if self._stateful:
+            self.cursor = Cursor(self._epoch, self._offset, self.position, copy.deepcopy(self._dataset.state_dict()))
+        samples.append(self._next())
+        if not self._stateful:
+            self.cursor = Cursor(self._epoch, self._offset, self.position)
+        return [sample for sample in samples if sample is not _END]
 
     def _open(self, state: Any = None) -> None:
         seed_generators(derive_key(self._key, "epoch", self._epoch))
@@ -59,8 +65,8 @@ class Reader:
             self._dataset.load_state_dict(copy.deepcopy(state))
         self._samples = iter(self._dataset)
 
-    def _next(self) -> Any:
-        seed_generators(derive_key(self._key, self._epoch, self._offset))
+    def _next(self, seed_offset: int | None = None) -> Any:
+        seed_generators(derive_key(self._key, self._epoch, self._offset if seed_offset is None else seed_offset))
         sample = next(self._samples, _END)
         if sample is not _END:
             self._offset += 1
@@ -77,6 +83,18 @@ class Reader:
         if self._epoch > 0:
             return f"{self._name} is empty on its second pass. Make its __iter__ start again after it has ended."
         return f"{self._name} is empty: it gave no samples. Check its path and filters, and that every shard gets some."
+
+
+@contextmanager
+def left_as_found(dataset: Any) -> Iterator[None]:
+    """A stream that keeps its position would otherwise begin its next pass where this one broke off."""
+    stateful = isinstance(dataset, IterableDataset) and hasattr(dataset, "state_dict")
+    state = copy.deepcopy(dataset.state_dict()) if stateful else None
+    try:
+        yield
+    finally:
+        if stateful:
+            dataset.load_state_dict(state)
 
 
 def has_shards(dataset: Any) -> bool:
@@ -113,7 +131,7 @@ class IterableSource:
                 reader.skip_to(request.start)
             samples = reader.take(request.stop - request.start)
         seed_generators(request.collate_key)
-        return Batch(request.number, len(samples), self._collate(samples) if samples else None, reader.cursor())
+        return Batch(request.number, len(samples), self._collate(samples) if samples else None, cursor=reader.cursor)
 
     def _open(self, worker: int) -> Reader:
         dataset, name, key = self._dataset, self._name, self._key

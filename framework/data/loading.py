@@ -32,6 +32,7 @@ class Batch(NamedTuple):
     number: int
     size: int  # 0 once an IterableDataset has ended
     data: Any
+    indices: Indices | None = None  # in the dataset, if it has random access
     cursor: Any = None  # where an IterableDataset's reader stands afterwards
 
 
@@ -51,10 +52,10 @@ class IndexedSource:
         # On the class: a wrapper that passes unknown attributes on to its inner dataset has not opted in.
         if hasattr(type(self._dataset), "fetch_batch"):
             seed_generators(request.collate_key)
-            return Batch(request.number, len(keys), self._dataset.fetch_batch(request.indices, keys))
+            return Batch(request.number, len(keys), self._dataset.fetch_batch(request.indices, keys), request.indices)
         samples = [self._sample(*pair) for pair in zip(request.indices.tolist(), keys.tolist(), strict=True)]
         seed_generators(request.collate_key)
-        return Batch(request.number, len(samples), self._collate(samples))
+        return Batch(request.number, len(samples), self._collate(samples), request.indices)
 
     def _sample(self, index: int, key: int) -> Any:
         seed_generators(key)

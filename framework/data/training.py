@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from framework.config.settings import Settings
-from framework.data.iterable import Cursor, IterableSource, has_shards
+from framework.data.iterable import Cursor, IterableSource, Reader, has_shards, left_as_found
 from framework.data.layout import StepLayout
 from framework.data.loading import Batch, Collate, IndexedSource, Request, Source, check_dataset, load
 from framework.data.stream import EpochIndices, IndexStream, Indices
@@ -33,29 +33,42 @@ class Feed:
     def __init__(self, dataset: Any, settings: Settings, collate: Collate) -> None:
         self.dataset, self._settings, self._collate = dataset, settings, collate
         self.length = self.epoch_length = check_dataset(dataset, _NAME)
-        self.layout = StepLayout.cut(settings.train.batch_size, settings.train.micro_batch_size, world().size)
+        sizes, micro_batch_size = settings.train.batch_size.sizes, settings.train.micro_batch_size
+        self.layouts = {size: StepLayout.cut(size, micro_batch_size, world().size) for size in sizes}
         self._key = derive_key(settings.seed, "sample")
+
+    def layout_at(self, position: int) -> StepLayout:
+        return self.layouts[self._settings.train.batch_size.at(position)]
 
     def steps(self, iterations: range, position: int) -> Generator[list[Batch], None, None]:
         """This rank's micro-batches for each iteration. The first step starts at `position`."""
-        share = self.layout.shares[world().rank]
-        requests = self._requests(iterations, position, share)
+        requests = self._requests(iterations, position)
         with closing(load(self._source(), requests, self._settings.data.num_workers)) as batches:
-            for _ in iterations:
-                yield [self._note(next(batches)) for _ in share]
+            for _, _, layout in self._plan(iterations, position):
+                yield [self._note(next(batches)) for _ in layout.shares[world().rank]]
 
-    def _requests(self, iterations: range, position: int, share: range) -> Iterator[Request]:
-        for iteration in iterations if share else ():
-            for number in share:
-                offsets = self.layout.micro_batches[number]
-                start, stop = position + offsets.start, position + offsets.stop
+    def _plan(self, iterations: range, position: int) -> Iterator[tuple[int, int, StepLayout]]:
+        for iteration in iterations:
+            layout = self.layout_at(position)
+            yield iteration, position, layout
+            position += layout.batch_size
+
+    def _requests(self, iterations: range, first_position: int) -> Iterator[Request]:
+        for iteration, position, layout in self._plan(iterations, first_position):
+            for number in layout.shares[world().rank]:
+                start, stop = (
+                    position + layout.micro_batches[number].start,
+                    position + layout.micro_batches[number].stop,
+                )
                 key = derive_key(self._settings.seed, "collate", iteration, number)
                 yield Request(number, start, stop, key, self.indices(start, stop))
-            position += self.layout.batch_size
 
     def indices(self, start: int, stop: int) -> Indices | None:
         """The dataset indices at these positions, if the dataset has indices."""
         return None
+
+    def rehearse(self) -> None:
+        """Refuse now what would only show once training has begun."""
 
     def _source(self) -> Source:
         raise NotImplementedError
@@ -112,9 +125,16 @@ class IterableFeed(Feed):
                 "processes. Give the dataset __getitem__ and __len__ instead, or turn train.bitwise off."
             )
         self._workers = max(settings.data.num_workers, 1)
-        self._num_shards = self._workers * sum(1 for share in self.layout.shares if share)
+        self._num_shards = self._workers * sum(1 for share in self.layouts[max(self.layouts)].shares if share)
         self._cursors = [Cursor()] * self._workers
         self._turn = 0  # the reader that makes the next batch
+
+    def rehearse(self) -> None:
+        if hasattr(self.dataset, "state_dict"):
+            copy_to_host(self.dataset.state_dict(), "The training set's state_dict()")
+        if self._cursors[0] == Cursor():  # only reading tells whether a stream is empty
+            with left_as_found(self.dataset):
+                Reader(self.dataset, _NAME, self._key, Cursor(), endless=True).take(1)
 
     def _source(self) -> Source:
         # A new loader asks its worker 0 first, so that one takes over from the reader whose turn it is.

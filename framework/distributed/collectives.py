@@ -64,3 +64,21 @@ def copy_from_rank_zero(tensors: Iterable[torch.Tensor]) -> None:
         if world().rank != 0:
             for tensor, part in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
                 tensor.copy_(part.view(tensor.shape))
+
+
+def gather_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """Every rank's equally shaped tensor, joined along the first axis. Gradients flow back to where each came from."""
+    return tensor if world().size == 1 else _GatherRows.apply(tensor)  # type: ignore[no-untyped-call]
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        parts = tensor.new_empty((world().size, *tensor.shape))
+        dist.all_gather(list(parts), tensor.contiguous())  # waits for every rank's forward
+        return torch.cat(list(parts))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        total = sum_over_ranks(gradient.clone(memory_format=torch.contiguous_format))  # waits for every rank's backward
+        return total.chunk(world().size)[world().rank]

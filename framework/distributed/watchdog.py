@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing.sharedctypes import RawValue
 from typing import NoReturn
 
 from framework.distributed import trouble
@@ -18,6 +19,13 @@ from framework.errors import abridge
 logger = logging.getLogger(__name__)
 
 _TICK = 0.25
+_STDERR = 2
+_background = RawValue("Q")  # shared with forked loader workers
+
+
+def note_background_progress() -> None:
+    """For work that is getting somewhere although no step ends, such as reading a stream up to where it was."""
+    _background.value += 1
 
 
 class Watchdog:
@@ -31,7 +39,7 @@ class Watchdog:
         self._phase, self._iteration, self._last = phase, iteration, time.monotonic()
 
     @contextmanager
-    def watching(self, log_descriptor: int, before_exit: Callable[[], None]) -> Iterator[None]:
+    def watching(self, log_descriptor: Callable[[], int | None], before_exit: Callable[[], None]) -> Iterator[None]:
         done = threading.Event()
         self._log_descriptor, self._before_exit = log_descriptor, before_exit
         self._last = time.monotonic()
@@ -46,11 +54,19 @@ class Watchdog:
             faulthandler.cancel_dump_traceback_later()
 
     def _rewind_backstop(self) -> None:
-        """A call that hangs while it holds the GIL stops our thread too. faulthandler's timer needs no GIL."""
-        faulthandler.dump_traceback_later(self._timeout + 2, exit=True, file=self._log_descriptor)
+        """A call that hangs while it holds the GIL stops our thread too. faulthandler's timer needs no GIL.
+
+        It only writes the stacks, and leaves the ending to the other ranks: it also fires when a suspended job wakes.
+        """
+        faulthandler.dump_traceback_later(self._timeout + 2, file=self._log_descriptor() or _STDERR)
 
     def _watch(self, done: threading.Event) -> None:
+        ticked, background = time.monotonic(), _background.value
         while not done.wait(_TICK):
+            was_suspended = time.monotonic() - ticked > 8 * _TICK  # by Ctrl-Z, or by Slurm
+            if was_suspended or background != _background.value:
+                self._last = time.monotonic()
+            ticked, background = time.monotonic(), _background.value
             if time.monotonic() - self._last > _TICK and self._in_debugger():
                 self._last = time.monotonic()
                 faulthandler.cancel_dump_traceback_later()

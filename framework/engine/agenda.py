@@ -7,8 +7,8 @@ from typing import NamedTuple
 from framework.distributed.ballot import Ballot
 from framework.distributed.signals import STOP_SIGNALS, StopRequest
 from framework.engine.finite import FiniteGuard
+from framework.engine.outcome import Outcome
 from framework.engine.state import RunState
-from framework.engine.step import Outcome
 
 
 class Due(NamedTuple):
@@ -35,14 +35,14 @@ class Agenda:
     def after(self, outcome: Outcome) -> Due:
         """Raises if a step turns out not to have been finite. If anything is due, all steps so far are known to be."""
         state, now = self._state, time.monotonic()
-        position = (state.num_iterations, state.num_samples, state.feed.layout.batch_size, state.feed.epoch_length)
+        position = (state.num_iterations, state.num_samples, outcome.layout.batch_size, state.feed.epoch_length)
         counted = [bool(interval and interval.is_due(*position)) for interval in self._intervals]
         timed = [
             bool(interval and interval.timed and now - last >= interval.amount)
             for interval, last in zip(self._intervals, self._last_done, strict=True)
         ]
         signalled = [number == self._stop.signal for number in STOP_SIGNALS]
-        self._ballot.cast(outcome, [outcome.loss.float(), outcome.grad_norm.float()], timed + signalled)
+        self._ballot.cast(outcome, [outcome.loss(), outcome.grad_norm()], timed + signalled)
         wanted = self._count(counted + [False] * len(STOP_SIGNALS), drain=False)
         last_step = state.num_iterations == self._total
         if not (any(wanted) or last_step):

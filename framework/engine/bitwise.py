@@ -52,36 +52,35 @@ class TreeSum:
 
 
 class BitwiseGradients:
-    def __init__(self, model: nn.Module, layout: StepLayout) -> None:
+    def __init__(self, model: nn.Module) -> None:
         for name, module in model.named_modules():
             _refuse_if_inexact(name or "the model", module)
         self._parameters = list(model.parameters())
-        self._share = layout.shares[world().rank]
-        self._subtrees_by_rank = [subtrees(share) for share in layout.shares]
 
-    def accumulate(self, forwards: Sequence[Forward]) -> None:
+    def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
         by_dtype = defaultdict(list)
         for parameter in self._parameters:
             if parameter.requires_grad:
                 by_dtype[parameter.dtype].append(parameter)
         groups = [_FlatGroup(parameters) for parameters in by_dtype.values()]
-        for number, forward in zip(self._share, forwards, strict=True):
+        for number, forward in zip(layout.shares[world().rank], forwards, strict=True):
             backward(forward())
             for group in groups:
                 group.take_gradients(number)
         for group in groups:
-            group.set_gradients(group.tree.total() if world().size == 1 else self._exchange(group))
+            group.set_gradients(group.tree.total() if world().size == 1 else self._exchange(group, layout))
 
-    def _exchange(self, group: "_FlatGroup") -> torch.Tensor:
+    def _exchange(self, group: "_FlatGroup", layout: StepLayout) -> torch.Tensor:
         """Each rank finishes the tree for one slice of the vector, and then the slices are put together."""
-        ranks, counts = world().size, [len(held) for held in self._subtrees_by_rank]
+        subtrees_by_rank = [subtrees(share) for share in layout.shares]
+        ranks, counts = world().size, [len(held) for held in subtrees_by_rank]
         width = group.length // ranks
         mine = [value.view(ranks, width) for _, value in group.tree.pending]
         outgoing = torch.stack(mine, dim=1).flatten(0, 1) if mine else group.empty(0, width)
         incoming = group.empty(sum(counts), width)
         dist.all_to_all_single(incoming, outgoing, counts, [len(mine)] * ranks)  # waits for every rank's subtrees
         tree = TreeSum()
-        for leaves, value in zip(chain.from_iterable(self._subtrees_by_rank), incoming, strict=True):
+        for leaves, value in zip(chain.from_iterable(subtrees_by_rank), incoming, strict=True):
             tree.push(leaves, value)
         total = group.empty(ranks, width)
         dist.all_gather(list(total), tree.total())  # waits for every rank's slice
@@ -127,11 +126,6 @@ class _FlatGroup:
 
 
 def _refuse_if_inexact(name: str, module: nn.Module) -> None:
-    if isinstance(module, nn.SyncBatchNorm):
-        raise UsageError(
-            f"train.bitwise cannot keep {name} exact: SyncBatchNorm takes its statistics over all processes, so they "
-            "depend on how many there are. Use BatchNorm or GroupNorm, or turn train.bitwise off."
-        )
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (module.sparse or module.max_norm is not None):
         cause = "sparse gradients have no fixed order" if module.sparse else "max_norm edits the rows that a rank reads"
         raise UsageError(f"train.bitwise cannot keep {name} exact: {cause}. Drop that option, or train.bitwise.")

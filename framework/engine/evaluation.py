@@ -14,6 +14,7 @@ from framework.data.loading import Batch, check_dataset
 from framework.data.transfer import to_device
 from framework.distributed.collectives import largest
 from framework.distributed.context import world
+from framework.engine import evaluators
 from framework.engine.buffers import Buffers
 from framework.engine.numerics import autocast
 from framework.engine.state import RunState
@@ -47,18 +48,21 @@ def evaluate_splits(state: RunState, files: Path, pulse: Pulse, rehearsal: bool 
     """The metrics by "split/name", on every rank. A rehearsal evaluates one batch of each split on each rank."""
     metrics, model = dict[str, float](), state.task.model
     try:
-        with torch.no_grad(), _in_eval_mode(model), Buffers(model).unchanged():
+        with torch.no_grad(), _in_eval_mode(model), Buffers(model).unchanged(), state.weights.for_evaluation():
             for split in state.task.eval_data:
                 state.eval_dir = files / split
                 averages = _evaluate_split(state, split, pulse, rehearsal)
                 metrics |= {f"{split}/{name}": value for name, value in averages.items()}
     finally:
-        state.eval_dir, state.notes = None, {}
+        state.eval_dir, state.batch, state.notes, state.evaluators = None, None, {}, {}
     return metrics
 
 
 def _evaluate_split(state: RunState, split: str, pulse: Pulse, rehearsal: bool) -> dict[str, float]:
-    task, tally, seen_any = state.task, Tally(), False
+    task, tally, seen_any, had_batch = state.task, Tally(), False, False
+    state.seed_for("evaluate", split)
+    state.evaluators = task.build_evaluators(split)
+    evaluators.reset(state.evaluators)
     workers = 0 if rehearsal else state.settings.data.num_workers
     with closing(evaluation_batches(split, task.eval_data[split], state.settings, task.collate, workers)) as batches:
         for _ in range(1) if rehearsal else itertools.count():
@@ -71,14 +75,17 @@ def _evaluate_split(state: RunState, split: str, pulse: Pulse, rehearsal: bool) 
                 break
             seen_any = True
             if batch is not None:
+                had_batch = True
                 _evaluate_batch(state, split, batch, tally)
     if not seen_any:
         raise UsageError(f"The evaluation set {split!r} is empty: it gave no samples. Check its path and filters.")
-    return tally.averages()
+    metrics = tally.averages() | evaluators.results(state.evaluators, had_batch)
+    return metrics | {name: float(value) for name, value in task.derive_metrics(dict(metrics)).items()}
 
 
 def _evaluate_batch(state: RunState, split: str, batch: Batch, tally: Tally) -> None:
     state.seed_for("evaluate", split, "forward", batch.number)
+    state.batch = batch
     data = batch.data if world().device.type == "cpu" else to_device(batch.data, world().device)
     with autocast(state.settings.train):
         values = state.task.eval_step(data)

@@ -8,9 +8,10 @@ import torch
 
 from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world
+from framework.engine.outcome import Outcome
 from framework.engine.state import RunState
-from framework.engine.step import Outcome
 from framework.errors import RunFailure, abridge
+from framework.optim.schedules import by_name
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +50,10 @@ class FiniteGuard:
         """Waits for the device."""
         task, scaler = self._state.task, self._state.scaler
         tensors = task.model.state_dict()
-        for name, parameter in task.model.named_parameters():
-            moments = task.optimizer.state.get(parameter, {})
-            tensors |= {f"the optimizer's {key} for {name}": value for key, value in moments.items()}
+        for optimizer in by_name(task.optimizer).values():
+            for name, parameter in task.model.named_parameters():
+                moments = optimizer.state.get(parameter, {})
+                tensors |= {f"the optimizer's {key} for {name}": value for key, value in moments.items()}
         broken = [name for name in _not_finite(tensors) if name not in self._exempt]
         if scaler.is_enabled() and scaler.get_scale() < _SMALLEST_LOSS_SCALE:
             broken.append("the gradient, at any loss scale,")
@@ -64,7 +66,7 @@ class FiniteGuard:
     def _explain(self, outcome: Outcome) -> str:
         mine = {micro.number: names for micro in outcome.micro_batches if (names := list(_not_finite(micro.terms)))}
         culprits = {number: names for theirs in gather_objects(mine) for number, names in theirs.items()}  # all ranks'
-        layout = self._state.feed.layout
+        layout = outcome.layout
         spans = [layout.micro_batches[number] for number in sorted(culprits)] or [range(layout.batch_size)]
         indices = [self._state.feed.indices(outcome.position + s.start, outcome.position + s.stop) for s in spans]
         if indices[0] is None:

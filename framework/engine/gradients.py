@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from framework.data.layout import StepLayout
 from framework.distributed.context import world
 
 # Runs one micro-batch forward, and returns its part of the step's loss.
@@ -17,12 +18,12 @@ Forward = Callable[[], torch.Tensor]
 
 
 class Gradients(Protocol):
-    def accumulate(self, forwards: Sequence[Forward]) -> None:
+    def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
         """Leave in each `.grad`, which starts as None, the gradient of the sum of all ranks' losses."""
 
 
 class LocalGradients:
-    def accumulate(self, forwards: Sequence[Forward]) -> None:
+    def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
         for forward in forwards:
             backward(forward())
 
@@ -39,7 +40,7 @@ class DistributedGradients:
         self._trainable: list[bool] = []
         _spend_unused_parameters_warning()
 
-    def accumulate(self, forwards: Sequence[Forward]) -> None:
+    def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
         trainable = [parameter.requires_grad for parameter in self._parameters]
         if trainable != self._trainable:  # DDP would never sync a parameter that thaws after it was built
             self._trainable, self._ddp = trainable, None  # the old one's hooks must go first

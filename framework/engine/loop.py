@@ -88,19 +88,19 @@ class Loop:
         point = {"iter": state.num_iterations, "samples": state.num_samples, "checkpoint": state.checkpoint_name}
         improved = state.selection.update(metrics, point, counts_for_patience=on_schedule)
         if on_schedule:
-            state.schedule.observe(state.selection.score(metrics))
+            state.schedules.observe(state.selection.score(metrics))
         self.records.evaluation(metrics, started, improved)
         state.seed_for("after_evaluation", state.num_iterations)
         state.task.after_evaluation(metrics)
         return improved
 
     def save(self) -> None:
-        state, best = self.state, self.state.selection.best
+        state = self.state
         if state.settings.checkpoint.enabled:
             self.beat("saving")
             content, file = state.collect(), self.folder.path / state.checkpoint_name / FILE_NAME
             if world().rank == 0:
-                self.writer.start(content, file, [self.folder.path / best["checkpoint"] / FILE_NAME] if best else [])
+                self.writer.start(content, file, state.selection.protected)
                 logger.debug("Saving %s", file)
             state.weights_file = state.origin = file
 

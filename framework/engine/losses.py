@@ -20,9 +20,10 @@ _EVERY_TERM = "*"
 Shares = dict[str, float | torch.Tensor]
 
 
-def named_terms(loss: Any) -> dict[str, torch.Tensor]:
+def named_terms(loss: Any, lone_name: str = "loss") -> dict[str, torch.Tensor]:
     """What `compute_loss` returned, as a dict of scalars."""
-    terms = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
+    terms = dict(loss) if isinstance(loss, Mapping) else {lone_name: loss}
+    terms = terms or {lone_name: 0.0}
     for name, term in terms.items():
         if isinstance(term, int | float):
             terms[name] = torch.full((), float(term), device=world().device)
@@ -55,25 +56,23 @@ def loss_as_metrics(loss: Any, count: Any) -> dict[str, Any]:
 
 
 class LossWeights:
-    def __init__(self, task: Task, layout: StepLayout) -> None:
-        self._task, self._layout = task, layout
+    def __init__(self, task: Task) -> None:
+        self._task = task
         self._names: list[str] | None = None
         self._checked_names = False
 
-    def shares(self, batches: Sequence[Batch]) -> list[Shares]:
+    def shares(self, batches: Sequence[Batch], layout: StepLayout) -> list[Shares]:
         """For each of this rank's micro-batches. A collective, if the trainer counts items of its own."""
         counts = [_named_counts(self._task.loss_count(batch.data)) for batch in batches]
         if self._names is None:  # waits for rank 0, once: a rank with no micro-batch cannot know the names
             self._names = on_rank_zero(lambda: sorted(counts[0]))
-        by_samples: list[Shares] = [{_EVERY_TERM: batch.size / self._layout.batch_size} for batch in batches]
+        by_samples: list[Shares] = [{_EVERY_TERM: batch.size / layout.batch_size} for batch in batches]
         if any(sorted(count) != self._names for count in counts):
             raise UsageError("loss_count must count the same terms for every batch. Give 0 for a term with no items.")
         if not self._names:
             return by_samples
         # Each cell comes from one rank alone, so that the totals are added in the same order on any number of them.
-        table = torch.zeros(
-            len(self._layout.micro_batches), len(self._names), dtype=torch.float64, device=world().device
-        )
+        table = torch.zeros(len(layout.micro_batches), len(self._names), dtype=torch.float64, device=world().device)
         for batch, count in zip(batches, counts, strict=True):
             for column, name in enumerate(self._names):
                 table[batch.number, column] = count[name]

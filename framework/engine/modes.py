@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+import zlib
 from contextlib import closing
 from pathlib import Path
 
@@ -9,13 +10,15 @@ from framework.distributed.collectives import barrier
 from framework.distributed.context import world
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
-from framework.engine.evaluation import evaluate_splits
+from framework.engine.checks import check_micro_batches, check_optimizers
+from framework.engine.evaluation import Pulse, evaluate_splits
 from framework.engine.loop import Loop
 from framework.engine.session import Session
 from framework.engine.state import EXTRA, RunState
 from framework.engine.step import Step
 from framework.errors import UsageError
 from framework.nested import copy_to_host, map_tensors
+from framework.optim.groups import freeze
 from framework.run_folder.checkpoints import run_of
 from framework.run_folder.json_files import append_row
 from framework.tracking.banner import log_model
@@ -26,38 +29,51 @@ logger = logging.getLogger(__name__)
 
 def train(state: RunState) -> None:
     with Session.hold(_out_dir(state)) as session:
-        if not session.launched and state.origin is None and session.resumes(state.settings.trainer_mode):
+        if not session.launched and session.resumes(state.settings.trainer_mode) and state.origin is None:
             session.load_newest(state.task)
         step = _prepare(state)
         watchdog = Watchdog(state.settings.distributed.timeout)
-        with StopRequest() as stop:
-            _open_folder(state, session)
-            loop = Loop(state, step, session.folder, stop, watchdog)
-            # A failure is reported from the inside, while the watchdog still runs and signals are still held off.
-            with session.watched_by(watchdog), closing(loop), session.reporting():
-                loop.run()
+        with session.watched_by(watchdog):
+            _rehearse(state, watchdog)
+            with StopRequest() as stop:
+                _open_folder(state, session)
+                # A failure is reported from the inside, while signals are still held off.
+                with closing(Loop(state, step, session.folder, stop, watchdog)) as loop, session.reporting():
+                    loop.run()
         state.task.after_training()
 
 
 def _prepare(state: RunState) -> Step:
-    task, settings = state.task, state.settings
+    task = state.task
+    state.weights.check_loaded()
     state.take_up_position()
     if not task.model.training:  # as pretrained models arrive. Parts that the user set apart stay as they are.
         task.model.train()
+        freeze(task.model, state.settings.optim.freeze)
     state.seed_for("before_training", state.num_iterations)
     task.before_training()
-    step = Step(state)
+    check_optimizers(state)
+    check_micro_batches(state)
+    return Step(state)
+
+
+def _rehearse(state: RunState, watchdog: Watchdog) -> None:
+    """Try what would otherwise first happen far into the run: evaluating, and saving."""
+    task, settings = state.task, state.settings
+    state.feed.rehearse()
     if settings.checkpoint.enabled:
-        map_tensors(state.schedule.state_dict(), lambda tensor, _: tensor, "checkpoint")  # refuses what can't be saved
-    extra = copy_to_host(task.state_dict(), EXTRA)
-    with tempfile.TemporaryDirectory() as scratch:
-        produced = (
-            evaluate_splits(state, Path(scratch), lambda _: None, rehearsal=True) if settings.eval.enabled else {}
-        )
+        map_tensors({"model": task.model.state_dict(), **state.schedules.state_dict()}, lambda t, _: t, "checkpoint")
+    extra, produced = copy_to_host(task.state_dict(), EXTRA), {}
+    if settings.eval.enabled:
+        with tempfile.TemporaryDirectory() as scratch:
+            produced = evaluate_splits(state, Path(scratch), _beating(watchdog, state), rehearsal=True)
     if extra:
         task.load_state_dict(extra)  # the rehearsal must leave no trace, or a resume would differ
-    state.selection.settle(produced, state.schedule.follows_metric)
-    return step
+    state.selection.settle(produced, state.schedules.follow_metric)
+
+
+def _beating(watchdog: Watchdog, state: RunState) -> Pulse:
+    return lambda split: watchdog.beat(f"evaluating {split}", state.num_iterations)
 
 
 def _open_folder(state: RunState, session: Session) -> None:
@@ -68,9 +84,9 @@ def _open_folder(state: RunState, session: Session) -> None:
         session.adopt(state.origin, state.checkpoint_name, best["checkpoint"] if best else None)
     session.begin_training(state.config)
     log_model(state.task.model)
-    layout, length = state.feed.layout, state.feed.epoch_length
+    layout, length = state.feed.layout_at(state.num_samples), state.feed.epoch_length
     logger.info(
-        "Training for %d iterations of %d samples, in %d micro-batch(es) each. An epoch has %s samples.",
+        "Training for %d iterations. The next has %d samples, in %d micro-batch(es). An epoch has %s samples.",
         *(state.total_iterations, layout.batch_size, len(layout.micro_batches), length or "an unknown number of"),
     )
 
@@ -78,16 +94,15 @@ def _open_folder(state: RunState, session: Session) -> None:
 def evaluate(state: RunState) -> dict[str, float]:
     if not state.task.eval_data:
         raise UsageError("There is nothing to evaluate. Add a split to data.evaluate, or override build_eval_data.")
+    state.weights.check_loaded()
     with Session.hold(_out_dir(state)) as session:
         session.begin_evaluation(state.config)
         file, watchdog = state.weights_file, Watchdog(state.settings.distributed.timeout)
         name = file.parent.name if file and run_of(file) else f"iter[{state.num_iterations}]_sap[{state.num_samples}]"
+        if file and not session.holds(file):  # other runs' checkpoints have the same names
+            name = f"{(run_of(file) or file).name}-{zlib.crc32(bytes(run_of(file) or file)):08x}/{name}"
         with session.watched_by(watchdog), session.reporting():
-            metrics = evaluate_splits(
-                state,
-                session.folder.eval_predictions / name,
-                lambda split: watchdog.beat(f"evaluating {split}", state.num_iterations),
-            )
+            metrics = evaluate_splits(state, session.folder.eval_predictions / name, _beating(watchdog, state))
         logger.info("%s:  %s", name, format_metrics(metrics))
         if world().rank == 0:
             row = {"checkpoint": file and str(file), "iter": state.num_iterations, "samples": state.num_samples}

@@ -8,8 +8,8 @@ from typing import Any
 from framework.config.plain import params_hash
 from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world
+from framework.engine.outcome import Outcome
 from framework.engine.state import RunState
-from framework.engine.step import Outcome
 from framework.engine.tally import Tally, exact_sum
 from framework.run_folder.checkpoints import FILE_NAME
 from framework.run_folder.folder import RunFolder, Status
@@ -38,8 +38,8 @@ class Records:
     def step(self, outcome: Outcome) -> None:
         """The values of this step alone. An average since the last row would change with `train.log_every`."""
         state = self._state
-        values = {**_losses(outcome), **_notes(outcome, state.notes), "grad_norm": float(outcome.grad_norm)}
-        values |= {f"lr/{group}" if group else "lr": rate for group, rate in enumerate(outcome.rates)}
+        norms = {f"grad_norm/{name}".rstrip("/"): float(norm) for name, norm in outcome.grad_norms.items()}
+        values = _losses(outcome) | _notes(outcome, state.notes) | norms | outcome.rates
         values = {f"train/{name}": value for name, value in values.items()}
         self._row(values, self.display.line(state.num_iterations, state.num_samples, values))
 
@@ -84,7 +84,7 @@ class Records:
         if state.selection.out_of_patience:
             logger.info("%s has stopped improving, and eval.patience has run out.", state.selection.monitor)
         logger.info("Finished at iteration %d. The run's files are in %s", state.num_iterations, self._folder.path)
-        if best is not None:
+        if best is not None and state.selection.monitor:
             logger.info(
                 "Best %s, at iteration %d:  %s", state.selection.monitor, best["iter"], format_metrics(best["metrics"])
             )

@@ -33,6 +33,7 @@ class Selection:
         self._settings = settings
         self.monitor = settings.monitor
         self.best: dict[str, Any] | None = None
+        self._former: list[str] = []  # checkpoints that were best by a metric that is monitored no more
         self._without_gain = 0  # evaluations in a row
         self._criterion: list[str] | None = None  # the monitor and mode that `best` was chosen by
 
@@ -59,11 +60,16 @@ class Selection:
                     f"With {follower}, the evaluations steer the run, so eval.every cannot be a time or None. "
                     "Give it in iterations, epochs or samples."
                 )
-        criterion = [self.monitor, self.mode] if self.monitor else None
-        if self.best is not None and criterion != self._criterion:
-            logger.info("The monitored metric has changed, so the search for the best evaluation starts again.")
-            self.best, self._without_gain = None, 0
-        self._criterion = criterion
+        if self.monitor is not None and self._criterion != (criterion := [self.monitor, self.mode]):
+            if self.best is not None:
+                logger.info("The monitored metric has changed, so the search for the best evaluation starts again.")
+                self._former = self.protected
+            self.best, self._without_gain, self._criterion = None, 0, criterion
+
+    @property
+    def protected(self) -> list[str]:
+        """The names of the checkpoints that pruning must spare."""
+        return self._former + ([self.best["checkpoint"]] if self.best else [])
 
     def score(self, metrics: Mapping[str, float]) -> float:
         return metrics.get(self.monitor or "", math.nan)
@@ -81,7 +87,13 @@ class Selection:
         return improved
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "without_gain": self._without_gain, "criterion": self._criterion}
+        return {
+            "best": self.best,
+            "without_gain": self._without_gain,
+            "criterion": self._criterion,
+            "former": self._former,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.best, self._without_gain, self._criterion = state["best"], state["without_gain"], state["criterion"]
+        self._former = state["former"]

@@ -5,7 +5,7 @@ import os
 import shutil
 import socket
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
@@ -36,17 +36,20 @@ class Session:
 
     _current: ClassVar["Session | None"] = None
 
-    def __init__(self, folder: RunFolder, log_file: LogFile, overrides: Sequence[str], launched: bool) -> None:
-        self.folder, self.launched = folder, launched
-        self._log_file, self._overrides = log_file, overrides
-        self._training = False
+    def __init__(self, folder: RunFolder, log_file: LogFile, launch: Mapping[str, Any] | None) -> None:
+        self.folder, self.launched = folder, launch is not None
+        self._log_file, self._launch = log_file, launch or {}
+        self._training = self._owns_log = False
         self._job = describe_job(gather_objects(torchrun_identity()))  # waits for every rank
         self.restarted = on_rank_zero(lambda: is_restart(self._job, folder.read_record().get("job", {})))
 
     @classmethod
     @contextmanager
-    def hold(cls, out_dir: Path, overrides: Sequence[str] = (), launched: bool = False) -> Iterator["Session"]:
-        """The launcher opens the session, and a trainer joins it. In a plain script the trainer opens its own."""
+    def hold(cls, out_dir: Path, launch: Mapping[str, Any] | None = None) -> Iterator["Session"]:
+        """The launcher opens the session, with what to record of its `launch`, and a trainer joins it.
+
+        In a plain script the trainer opens its own.
+        """
         folder = RunFolder(out_dir)
         if cls._current is not None and cls._current.folder.path == folder.path:
             yield cls._current
@@ -56,9 +59,9 @@ class Session:
             on_rank_zero(lambda: stack.enter_context(folder.locked()))
             _check_shared(folder)
             stack.callback(setattr, cls, "_current", cls._current)
-            if not launched:
+            if launch is None:
                 stack.callback(trouble.forget)
-            cls._current = session = cls(folder, log_file, overrides, launched)
+            cls._current = session = cls(folder, log_file, launch)
             with session.reporting():
                 yield session
 
@@ -73,6 +76,8 @@ class Session:
             failed = isinstance(error, Exception) or (isinstance(error, SystemExit) and bool(error.code))
             if self._training:
                 self.folder.end_if_running("failed" if failed else "stopped")
+            if failed and not isinstance(error, UsageError):
+                self._open_log_early()
             if failed:  # in a script, Python prints it
                 trouble.report(error, lambda account: logger.error(account, extra=None if self.launched else FILE_ONLY))
             raise
@@ -85,17 +90,24 @@ class Session:
     def watched_by(self, watchdog: Watchdog) -> AbstractContextManager[None]:
         if not self.launched and world().size == 1:
             return nullcontext()  # ending the process would take the user's notebook with it
-        assert self._log_file.descriptor is not None
-        return watchdog.watching(self._log_file.descriptor, self._note_failed)
+        return watchdog.watching(lambda: self._log_file.descriptor, self._note_stall)
 
-    def _note_failed(self) -> None:
+    def _note_stall(self) -> None:
+        self._open_log_early()
         if self._training:
             self.folder.end_if_running("failed")
+
+    def _open_log_early(self) -> None:
+        """A failure before training begins belongs in train.txt too, unless that is still an earlier attempt's."""
+        if self._owns_log and self._log_file.descriptor is None:
+            self._log_file.open(self.folder.train_log)
 
     def resumes(self, mode: str) -> bool:
         if self.restarted and mode != "train_resume":
             logger.info("This job has been restarted, so it resumes its run.")
-        return self.restarted or mode == "train_resume"
+        resumes = self.restarted or mode == "train_resume"
+        self._owns_log = resumes or not self.folder.train_log.exists()
+        return resumes
 
     def checkpoints(self) -> list[Path]:
         """Those to resume from, newest first."""
@@ -151,9 +163,9 @@ class Session:
 
     def begin_training(self, config: Mapping[str, Any]) -> None:
         def write() -> None:
-            launch = {"host": socket.gethostname(), "pid": os.getpid(), "job": self._job}
-            names = [config.get(key) for key in ("task", "group", "config")]
-            self.folder.write_record({"config": names, "overrides": list(self._overrides), **launch})
+            self.folder.write_record(
+                {**self._launch, "host": socket.gethostname(), "pid": os.getpid(), "job": self._job}
+            )
             replace_text(self.folder.train_config, to_yaml(config))
             write_json(self.folder.summary, {"status": "running", "params_hash": params_hash(config)})
 
@@ -180,7 +192,7 @@ def _check_shared(folder: RunFolder) -> None:
         return mark
 
     mark = folder.path / on_rank_zero(leave_mark).name
-    answers = gather_objects((mark.exists(), f"rank {world().rank} on {socket.gethostname()}"))  # waits for every look
+    answers = gather_objects((_appears(mark), f"rank {world().rank} on {socket.gethostname()}"))  # waits for every look
     if world().rank == 0:
         mark.unlink()
     if blind := [who for sees, who in answers if not sees]:
@@ -188,3 +200,13 @@ def _check_shared(folder: RunFolder) -> None:
             f"The run folder {folder.path} is not shared: {abridge(blind, 4)} cannot see what rank 0 writes there. "
             "Put it on a file system that every host mounts, with --out_dir."
         )
+
+
+def _appears(file: Path) -> bool:
+    """An NFS client remembers for a while that a name was missing. Listing the folders above makes it look again."""
+
+    def found() -> bool:
+        return file.exists() or bool(list(file.parents[1].glob("*")) and list(file.parent.glob(file.name)))
+
+    trouble.wait_until(found, 10)
+    return found()

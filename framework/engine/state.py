@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from framework.checkpoint.reading import FORMAT, load_weights, read_checkpoint, unwrapped
-from framework.config.plain import describe_changes, to_plain
-from framework.config.settings import parse_settings
+from framework.checkpoint.reading import FORMAT, read_checkpoint
+from framework.config.plain import deciding_keys, describe_changes, to_plain
+from framework.config.validation import parse_settings
 from framework.data.loading import Batch
 from framework.data.training import Feed, training_feed
 from framework.distributed.collectives import gather_objects
@@ -17,9 +17,11 @@ from framework.distributed.context import world
 from framework.engine.numerics import build_scaler
 from framework.engine.protocol import Task
 from framework.engine.selection import Selection
-from framework.errors import UsageError
+from framework.engine.weights import Weights
+from framework.errors import UsageError, abridge
 from framework.nested import copy_to_host, fingerprint
 from framework.optim.schedule import Schedule
+from framework.optim.schedules import Schedules, by_name
 from framework.run_folder.checkpoints import folder_name
 from framework.seeding import derive_key, seed_generators
 
@@ -36,6 +38,8 @@ class Bookkeeping:
 
 
 class RunState:
+    weights: Weights  # set once the trainer has its model
+
     def __init__(self, task: Task, configs: Mapping[str, Any]) -> None:
         self.task = task
         self.settings = parse_settings(configs)
@@ -44,9 +48,13 @@ class RunState:
         self.books = Bookkeeping()
         self.selection = Selection(self.settings.eval)
         self.scaler = build_scaler(self.settings.train)
-        self.notes: dict[str, Any] = {}  # from Trainer.log
-        self.micro_batch: Batch | None = None  # the one in compute_loss, while training
+        # What the trainer sees of the work in hand.
+        self.batch: Batch | None = None
+        self.phase: str | None = None
+        self.notes: dict[str, Any] = {}
         self.eval_dir: Path | None = None
+        self.evaluators: Mapping[str, Any] = {}
+
         self.weights_file: Path | None = None  # the checkpoint that has the present weights, if one has
         self.origin: Path | None = None  # the checkpoint that has the present position, if one has
         self._loaded: dict[str, Any] = {}  # the parts of that checkpoint that only training needs
@@ -58,19 +66,20 @@ class RunState:
         return training_feed(self.task.train_data, self.settings, self.task.collate, self.task.epoch_indices)
 
     @cached_property
-    def schedule(self) -> Schedule:
-        schedule = Schedule(self.task.optimizer, self.warmup, self.settings.optim.scheduler)
-        schedule.start(self.total_iterations, self.task.build_scheduler)
-        return schedule
+    def schedules(self) -> Schedules:
+        schedules = Schedules()
+        for name, optimizer in by_name(self.task.optimizer).items():
+            schedules[name] = Schedule(optimizer, self.warmup(name), self.settings.optim.part(name).scheduler)
+        schedules.start(self.total_iterations, self.task.build_scheduler)
+        return schedules
 
     @property
     def total_iterations(self) -> int:
         return self.settings.train.total_iterations(self.feed.epoch_length, self.num_iterations, self.num_samples)
 
-    @property
-    def warmup(self) -> int:
-        warmup = self.settings.optim.warmup
-        return warmup.in_iterations(self.settings.train.batch_size, self.feed.epoch_length) if warmup else 0
+    def warmup(self, optimizer_name: str) -> int:
+        warmup = self.settings.optim.part(optimizer_name).warmup
+        return self.settings.train.in_iterations(warmup, self.feed.epoch_length) if warmup else 0
 
     @property
     def epoch(self) -> float:
@@ -85,17 +94,17 @@ class RunState:
 
     def finish_step(self) -> None:
         self.num_iterations += 1
-        self.num_samples += self.settings.train.batch_size
+        self.num_samples += self.settings.train.batch_size.at(self.num_samples)
         self.weights_file = self.origin = None
-        self.schedule.advance()
+        self.schedules.advance()
 
     def collect(self) -> dict[str, Any]:
         """A checkpoint's content, sharing the live tensors. A collective."""
         self.seed_for("checkpoint", self.num_iterations)  # so that `load_random` has a state to go back to
         return {
             "format": FORMAT,
-            "model": unwrapped(self.task.model).state_dict(),
-            **self.schedule.state_dict(),
+            **self.weights.state_dict(),
+            **self.schedules.state_dict(),
             "scaler": self.scaler.state_dict(),
             "num_iterations": self.num_iterations,
             "num_samples": self.num_samples,
@@ -117,6 +126,8 @@ class RunState:
 
     def load(self, path: Path, model: bool, schedule: bool, random: bool, optimize: bool) -> None:
         saved = read_checkpoint(path)
+        if self.settings.trainer_mode == "eval":  # weights are enough for that
+            saved = {"num_iterations": 0, "num_samples": 0} | saved
         needed = ("num_iterations", "num_samples") * schedule + ("optimizer", "num_iterations") * optimize
         if missing := [key for key in needed if saved.get(key) is None]:
             raise UsageError(f"{path} has no {missing[0]!r}, so a run cannot go on from it. Use a whole checkpoint.")
@@ -127,7 +138,7 @@ class RunState:
                 "way. Change it back, or start a new run."
             )
         if model:
-            load_weights(self.task.model, saved["model"], path)
+            self.weights.load_state_dict(saved, path)
             self._load_extra(saved.get("extra", []) if "format" in saved else [])
             self.weights_file = path
         if schedule:
@@ -135,8 +146,8 @@ class RunState:
             self.origin = path
         if optimize:
             self.refuse_if_past_end()
-            self.schedule.start(self.total_iterations, self.task.build_scheduler)
-            self.schedule.load_state_dict(saved, int(saved["num_iterations"]))
+            self.schedules.start(self.total_iterations, self.task.build_scheduler)
+            self.schedules.load_state_dict(saved, int(saved["num_iterations"]))
             if saved.get("scaler") and self.scaler.is_enabled():
                 self.scaler.load_state_dict(saved["scaler"])
         if random:
@@ -173,9 +184,21 @@ class RunState:
         if self.origin is not None:
             logger.info("Resuming from %s, at iteration %d.", self.origin, self.num_iterations)
         if loaded := self._loaded:
+            self._refuse_changes_if_finished(loaded["config"])
             self.feed.load_state_dict(loaded["data"])
             for change in describe_changes(loaded["config"], self.config):
                 logger.info("Changed since the checkpoint: %s", change)
             if loaded["world_size"] != world().size:
                 logger.info("Changed since the checkpoint: processes: %d -> %d", loaded["world_size"], world().size)
         self._loaded = {}
+
+    def _refuse_changes_if_finished(self, before: dict[str, Any]) -> None:
+        """No step would run, and the run's files would then name a config that did not make its results."""
+        if self.num_iterations < self.total_iterations and not self.selection.out_of_patience:
+            return
+        changes = describe_changes(deciding_keys(before), deciding_keys(self.config))
+        if changes := [change for change in changes if not change.startswith(("train.iters:", "train.epochs:"))]:
+            raise UsageError(
+                f"The run has finished, so this cannot take effect: {abridge(changes, 4)}. Make the run longer too, "
+                "go back with --resume_from, or start a new one."
+            )

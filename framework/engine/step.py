@@ -1,14 +1,14 @@
-"""One training step: forward and backward over this rank's micro-batches, then the update."""
+"""One training step: for each optimizer, forward and backward over this rank's micro-batches, then the update."""
 
 import functools
 import inspect
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from framework.data.loading import Batch
 from framework.data.transfer import to_device
@@ -19,142 +19,141 @@ from framework.engine.buffers import Buffers
 from framework.engine.gradients import DistributedGradients, Gradients, LocalGradients
 from framework.engine.losses import LossWeights, Shares, named_terms
 from framework.engine.numerics import autocast
+from framework.engine.outcome import MicroOutcome, Outcome
 from framework.engine.state import RunState
-from framework.errors import UsageError
+from framework.errors import UsageError, suggest
+from framework.optim.schedules import ONLY, by_name
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass
-class MicroOutcome:
-    number: int
-    size: int
-    terms: dict[str, torch.Tensor]  # weighted: over all micro-batches they add up to the step's loss
-    notes: dict[str, Any]
-
-
-@dataclass
-class Outcome:
-    """What a step produced on this rank. It stays on the device unless the step is logged."""
-
-    iteration: int  # counted from 1
-    position: int
-    rates: list[float]
-    loss: torch.Tensor
-    grad_norm: torch.Tensor
-    micro_batches: list[MicroOutcome] = field(default_factory=list)
-    skipped: bool = False
-
-
 class Step:
     def __init__(self, state: RunState) -> None:
-        self._state, self._task, self._settings = state, state.task, state.settings
-        model, layout = state.task.model, state.feed.layout
-        self._parameters = [p for group in state.task.optimizer.param_groups for p in group["params"]]
-        self._needs_closure = _needs_closure(state.task.optimizer)
-        self._check(model)
-        self._zero = torch.zeros((), device=world().device)
-        self._weights, self._buffers = LossWeights(state.task, layout), Buffers(model)
-        self._warned_of_no_gradient = False
-        copy_from_rank_zero([*model.parameters(), *self._buffers.current()])  # waits for rank 0's weights
-        self._gradients: Gradients
-        if self._settings.train.bitwise:
-            self._gradients = BitwiseGradients(model, layout)
-        else:
-            self._gradients = DistributedGradients(model) if world().size > 1 else LocalGradients()
-        if (idle := world().size - len(layout.micro_batches)) > 0 and world().rank == 0:
-            logger.warning(
-                "A step has %d micro-batch(es) for %d processes, so %d will idle. Lower train.micro_batch_size or "
-                "raise train.batch_size to use them all.",
-                *(len(layout.micro_batches), world().size, idle),
-            )
+        self._state, model = state, state.task.model
+        buffers = Buffers(model)
+        copy_from_rank_zero([*model.parameters(), *buffers.current()])  # waits for rank 0's weights
+        state.scaler.scale(torch.zeros((), device=world().device))  # sets it up, on a rank that never gets a loss too
+        optimizers = by_name(state.task.optimizer)
+        self._phases = {name: Phase(state, name, optimizer, buffers) for name, optimizer in optimizers.items()}
 
     def __call__(self, batches: Sequence[Batch]) -> Outcome:
-        state, may_skip = self._state, self._settings.train.on_nonfinite == "skip"
-        outcome = Outcome(state.num_iterations + 1, state.num_samples, state.schedule.rates(), self._zero, self._zero)
+        state, layout = self._state, self._state.feed.layout_at(self._state.num_samples)
+        outcome = Outcome(state.num_iterations + 1, state.num_samples, layout, state.schedules.rates())
         if world().device.type != "cpu":
             batches = [batch._replace(data=to_device(batch.data, world().device)) for batch in batches]
-        shares = self._weights.shares(batches)
-        self._buffers.begin_step(will_rewind=len(batches) > 1 or may_skip or self._needs_closure)
-        self._compute_gradients(batches, shares, outcome)
-        outcome.skipped = may_skip and not self._is_finite(outcome)
+        for turn, name in enumerate([ONLY] if ONLY in self._phases else state.task.phases()):
+            if name not in self._phases:
+                raise UsageError(f"phases() gave {name!r}, which is no optimizer. {suggest(name, self._phases)}")
+            self._phases[name].run(batches, outcome, turn)
         if not outcome.skipped:
-            self._update(batches, shares, outcome)
-        if state.scaler.is_enabled() and self._has_gradient:
-            state.scaler.update()
-        self._buffers.end_step()
-        if outcome.skipped:
-            self._buffers.undo_step()
+            state.weights.after_update()
         return outcome
 
-    def _compute_gradients(self, batches: Sequence[Batch], shares: Sequence[Shares], outcome: Outcome) -> None:
-        self._task.model.zero_grad()
-        pairs = zip(batches, shares, strict=True)
-        self._gradients.accumulate([functools.partial(self._forward, *pair, outcome) for pair in pairs])
-        self._state.seed_for("update", self._state.num_iterations)  # from here on, every rank draws alike
+
+class Phase:
+    """One optimizer's part of a step."""
+
+    def __init__(self, state: RunState, name: str, optimizer: Optimizer, buffers: Buffers) -> None:
+        self._state, self._name, self._optimizer, self._buffers = state, name, optimizer, buffers
+        self._train, self._optim, model = state.settings.train, state.settings.optim.part(name), state.task.model
+        self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._others = [] if name == ONLY else list(set(model.parameters()) - set(self._parameters))
+        self._group_count = len(optimizer.param_groups)
+        self._needs_closure = needs_closure(optimizer)
+        self._loss_weights = LossWeights(state.task)
+        self._warned_of_no_gradient = False
+        self._gradients: Gradients
+        if self._train.bitwise:
+            self._gradients = BitwiseGradients(model)
+        else:
+            self._gradients = DistributedGradients(model) if world().size > 1 else LocalGradients()
+
+    def run(self, batches: Sequence[Batch], outcome: Outcome, turn: int) -> None:
+        state, may_skip = self._state, self._train.on_nonfinite == "skip"
+        if len(self._optimizer.param_groups) != self._group_count:
+            raise UsageError(
+                "The optimizer has gained a parameter group during training, which a resume could not rebuild. Give "
+                "it every group from the start, and thaw parameters with requires_grad_(True)."
+            )
+        self._place = (state.num_iterations, f"turn {turn}") if turn else (state.num_iterations,)
+        with self._alone():
+            work = list(zip(batches, self._loss_weights.shares(batches, outcome.layout), strict=True))
+            self._buffers.begin_step(will_rewind=len(batches) > 1 or may_skip or self._needs_closure)
+            has_gradient = self._compute_gradients(work, outcome)
+            skip = may_skip and not self._is_finite(outcome)
+            if has_gradient and not skip:
+                state.task.before_update()
+                self._update(work, outcome)
+        if has_gradient:
+            state.scaler.update()
+        self._buffers.end_step()
+        if skip:
+            self._buffers.undo_step()
+            outcome.skipped = True
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """The other optimizers' parameters are frozen meanwhile, so no gradient is computed or sent for them."""
+        held = [parameter.requires_grad_(False) for parameter in self._others if parameter.requires_grad]
+        self._state.phase = self._name or None
+        try:
+            yield
+        finally:
+            self._state.phase = None
+            for parameter in held:
+                parameter.requires_grad_(True)
+
+    def _compute_gradients(self, work: Sequence[tuple[Batch, Shares]], outcome: Outcome) -> bool:
+        """Returns whether any parameter has one."""
+        self._state.task.model.zero_grad()
+        self._gradients.accumulate([functools.partial(self._forward, *pair, outcome) for pair in work], outcome.layout)
+        self._state.seed_for("update", *self._place)  # from here on, every rank draws alike
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        self._has_gradient = bool(gradients)
         if gradients:
-            self._state.scaler.unscale_(self._task.optimizer)
-            outcome.grad_norm = self._clip(gradients)
+            self._state.scaler.unscale_(self._optimizer)
+            outcome.grad_norms[self._name] = self._clip(gradients)
         elif not self._warned_of_no_gradient and world().rank == 0:
             self._warned_of_no_gradient = True
             logger.warning("No parameter got a gradient at iteration %d. Is the loss detached?", outcome.iteration)
+        return bool(gradients)
 
     def _forward(self, batch: Batch, shares: Shares, outcome: Outcome) -> torch.Tensor:
         state = self._state
         self._buffers.before_forward()
-        state.seed_for("forward", state.num_iterations, batch.number)
-        state.micro_batch, state.notes = batch, {}
-        with autocast(self._settings.train):
-            terms = self._weights.apply(named_terms(self._task.compute_loss(batch.data)), shares)
-        loss = functools.reduce(torch.add, terms.values()) if terms else self._zero
+        state.seed_for("forward", *self._place, batch.number)
+        state.batch, state.notes = batch, {}
+        with autocast(self._train):
+            terms = named_terms(state.task.compute_loss(batch.data), self._name or "loss")
+        terms = self._loss_weights.apply(terms, shares)
         detached = {name: term.detach() for name, term in terms.items()}
         outcome.micro_batches.append(MicroOutcome(batch.number, batch.size, detached, state.notes))
-        outcome.loss = outcome.loss + loss.detach()
-        state.micro_batch, state.notes = None, {}
-        return state.scaler.scale(loss)
+        state.batch, state.notes = None, {}
+        return state.scaler.scale(functools.reduce(torch.add, terms.values()))
 
     def _clip(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         """Returns the norm before clipping, which also tells whether the gradient is finite."""
         dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
         norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
-        if limit := self._settings.optim.clip_grad_norm:
+        if limit := self._optim.clip_grad_norm:
             torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1))
-        if limit := self._settings.optim.clip_grad_value:
+        if limit := self._optim.clip_grad_value:
             nn.utils.clip_grad_value_(self._parameters, limit)
         return norm
 
     def _is_finite(self, outcome: Outcome) -> bool:
         """Waits for every rank's loss, and for the device: the price of skipping a step before it is taken."""
-        norm = self._zero if self._state.scaler.is_enabled() else outcome.grad_norm  # the scaler has its own skip
-        return bool(sum_over_ranks(outcome.loss + norm).isfinite())
+        norm = 0 if self._state.scaler.is_enabled() else outcome.grad_norm()  # the scaler has its own skip
+        return bool(sum_over_ranks(outcome.loss() + norm).isfinite())
 
-    def _update(self, batches: Sequence[Batch], shares: Sequence[Shares], outcome: Outcome) -> None:
-        def closure() -> Any:
-            again = Outcome(outcome.iteration, outcome.position, outcome.rates, self._zero, self._zero)
-            self._compute_gradients(batches, shares, again)
-            return sum_over_ranks(again.loss.clone())  # waits for every rank's part, so that all search alike
+    def _update(self, work: Sequence[tuple[Batch, Shares]], outcome: Outcome) -> None:
+        def closure() -> torch.Tensor:
+            again = Outcome(outcome.iteration, outcome.position, outcome.layout, outcome.rates)
+            self._compute_gradients(work, again)
+            return sum_over_ranks(again.loss().clone())  # waits for every rank's part, so that all search alike
 
-        self._task.before_update()
-        if self._needs_closure:
-            self._task.optimizer.step(closure)
-        elif self._has_gradient:
-            self._state.scaler.step(self._task.optimizer)
-
-    def _check(self, model: nn.Module) -> None:
-        if not set(self._parameters) <= set(model.parameters()):
-            raise UsageError(
-                "The optimizer has parameters that are not the model's, so they would be neither synced nor saved. "
-                "Make them part of the module that build_model returns."
-            )
-        if self._needs_closure and (self._settings.train.bitwise or self._state.scaler.is_enabled()):
-            raise UsageError(
-                f"{type(self._task.optimizer).__name__} evaluates the loss again within a step, which works with "
-                "neither fp16 nor train.bitwise. Turn those off, or choose another optimizer."
-            )
+        self._state.scaler.step(self._optimizer, *[closure] * self._needs_closure)
 
 
-def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+def needs_closure(optimizer: Optimizer) -> bool:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty

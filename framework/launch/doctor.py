@@ -19,8 +19,12 @@ from framework.launch.processes import python_command, run_ranks
 # module: (package, what it is for)
 _OPTIONAL = {
     "h5py": ("h5py", "HDF5 datasets"),
-    "PIL": ("pillow", "image folders"),
-    "detectron2": ("detectron2", "its utils.comm in every worker"),
+    "PIL": ("pillow", "image folders and pictures"),
+    "safetensors": ("safetensors", "pretrained weights in that format"),
+    "torchmetrics": ("torchmetrics", "metrics over a whole set"),
+    "transformers": ("transformers", "Hugging Face models"),
+    "dgl": ("dgl", "the node_classification task"),
+    "detectron2": ("detectron2", "the detection task"),
 }
 
 

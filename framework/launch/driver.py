@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.config.plain import to_plain
-from framework.config.settings import timeout_of
+from framework.config.validation import timeout_of
 from framework.distributed.collectives import barrier, on_rank_zero
 from framework.distributed.context import join, leave, world
 from framework.engine.session import WHOLE_STATE, Session
@@ -21,15 +21,17 @@ _FOR_EVALUATION = {"load_model": True, "load_schedule": True, "load_random": Fal
 def drive(trainer_class: type, configs: dict[str, Any], request: Request, overrides: list[str]) -> None:
     ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
     join(request.device, timeout_of(configs) if ours else 0)
-    with Session.hold(request.folder.path, overrides, launched=True) as session:
+    launch = {"config": list(request.config.names.values()), "overrides": overrides, "resume_from": request.resume_from}
+    with Session.hold(request.folder.path, launch) as session:
         if remembered := [text for text in overrides if text not in request.overrides]:
             logger.info("Remembered from the run's earlier launches: --set %s", " --set ".join(remembered))
         if request.trainer_mode == "eval":
             _evaluate(trainer_class, configs, session, ours)
         else:
             # A restarted job has gone past its --resume_from, unless it died before it had a checkpoint.
-            origin = None if session.restarted and on_rank_zero(session.folder.checkpoints) else request.origin()
-            resumes = origin is not None or session.resumes(request.trainer_mode)
+            gone_past = session.restarted and on_rank_zero(session.folder.checkpoints)
+            origin = None if request.resume_from is None or gone_past else request.origin()
+            resumes = session.resumes(request.trainer_mode) or origin is not None
             if resumes:
                 configs["trainer_mode"] = "train_resume"
             (_train if ours else _train_foreign)(trainer_class, configs, session, origin, resumes)

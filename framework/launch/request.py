@@ -5,12 +5,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from framework.config.files import ConfigFile
-from framework.config.overrides import merge_overrides
+from framework.config.overrides import merge_overrides, parse_override
 from framework.errors import UsageError, suggest
 from framework.run_folder.checkpoints import find_checkpoints, run_of
 from framework.run_folder.folder import RunFolder
 
 MODES = ("train_attmpt", "train", "train_resume", "eval")
+_FLAG_FOR = {"out_dir": "--out_dir", "trainer_mode": "--trainer_mode", "eval_ckpts": "--eval_path"}
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,9 @@ class Request:
             raise UsageError("--resume_from is for training. Name the checkpoint to evaluate with --eval_path.")
         if self.out_dir is not None and not self.out_dir.strip():
             raise UsageError("--out_dir is empty. Name a folder, or leave it out to use the config's.")
-        self.all_overrides()
+        for key, _ in map(parse_override, self.all_overrides()):
+            if key in _FLAG_FOR:
+                raise UsageError(f"--set cannot change {key}, which the launcher gives. Use {_FLAG_FOR[key]}.")
 
     @property
     def config(self) -> ConfigFile:
@@ -53,22 +56,25 @@ class Request:
             )
         return find_checkpoints(self.eval_path, "--eval_path")
 
-    def origin(self) -> Path | None:
+    def origin(self) -> Path:
         """The checkpoint that --resume_from names: of a run's folder, the newest."""
-        return None if self.resume_from is None else find_checkpoints(self.resume_from, "--resume_from")[-1]
+        return find_checkpoints(self.resume_from or "", "--resume_from")[-1]
 
     def all_overrides(self) -> list[str]:
         """The --set values, after those that the run being resumed or evaluated was trained with."""
+        own = self.folder
         if self.trainer_mode == "eval":
             run = run_of(self.eval_checkpoints()[0])
-        elif origin := self.origin():
-            run = run_of(origin)
+        elif self.resume_from is None:
+            run = own.path if self.trainer_mode == "train_resume" else None
+        elif own.read_record().get("resume_from") == self.resume_from and not Path(self.resume_from).exists():
+            run = own.path  # a restarted job, whose starting point has been pruned since
         else:
-            run = self.folder.path if self.trainer_mode == "train_resume" else None
+            run = run_of(self.origin())
         record = RunFolder(run).read_record() if run else {}
-        # Values that were set on another config may mean nothing on this one.
-        same_config = record.get("config") == list(self.config.names.values())
-        return merge_overrides(record["overrides"] if same_config else [], self.overrides)
+        # Values that were set on another config, in another folder, may mean nothing on this one.
+        applies = run and (run.resolve() == own.path.resolve() or record.get("config") == [*self.config.names.values()])
+        return merge_overrides(record.get("overrides", []) if applies else [], self.overrides)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

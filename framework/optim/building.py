@@ -2,13 +2,16 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from framework.config.settings import OptimSettings
+from framework.errors import UsageError, suggest
+from framework.optim.groups import parameter_groups
 from framework.registry import blamed_on, build_entry, subclasses_in
 
 
@@ -21,8 +24,23 @@ _OPTIMIZERS = subclasses_in(torch.optim, Optimizer)
 _SCHEDULERS = subclasses_in(lr_scheduler, lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
 
 
-def build_optimizer(settings: OptimSettings, parameters: Iterable[Any]) -> Optimizer:
-    return build_entry(settings.optimizer, "optim", list(parameters), known=_OPTIMIZERS)  # type: ignore[no-any-return]
+def build_optimizers(settings: OptimSettings, model: nn.Module) -> Optimizer | dict[str, Optimizer]:
+    """One for the whole model, or one for each submodule that `optim.parts` names."""
+    if not settings.parts:
+        return _build_optimizer(settings, "optim", model, model)
+    modules = dict(model.named_modules())
+    for name in settings.parts:
+        if not name or name not in modules:
+            raise UsageError(f"optim.parts: the model has no {name!r}. {suggest(name, filter(None, modules))}")
+    return {n: _build_optimizer(settings.part(n), f"optim.parts.{n}", model, modules[n]) for n in settings.parts}
+
+
+def _build_optimizer(settings: OptimSettings, where: str, model: nn.Module, part: nn.Module) -> Optimizer:
+    optimizer: Optimizer = build_entry(settings.optimizer, where, list(part.parameters()), known=_OPTIMIZERS)
+    if settings.groups:  # the first has shown which options there are, and their defaults
+        groups = parameter_groups(model, part, settings.groups, optimizer.defaults)
+        optimizer = build_entry(settings.optimizer, where, groups, known=_OPTIMIZERS)
+    return optimizer
 
 
 def build_scheduler(spec: Any, optimizer: Optimizer, steps: int, mode: Callable[[], str]) -> Any:

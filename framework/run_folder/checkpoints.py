@@ -33,13 +33,18 @@ def find_checkpoints(given: str | Path, flag: str) -> list[Path]:
         raise UsageError(f"{flag} {str(given)!r} does not exist. Give a checkpoint file, its folder or a run's folder.")
     for file in (path, path / FILE_NAME):
         if file.is_file():
-            return [file]
+            return [followed(file)]
     if files := list_checkpoints(path):
         return files
     raise UsageError(
         f"{flag} {given} holds no checkpoint: neither {FILE_NAME} nor a folder epc[..]_iter[..]_sap[..] with one. "
         "Train first, or give another folder."
     )
+
+
+def followed(checkpoint: Path) -> Path:
+    """The file under its own folder's name, if it was given through a link such as `latest`."""
+    return checkpoint.resolve() if run_of(checkpoint) is None and run_of(checkpoint.resolve()) else checkpoint
 
 
 def run_of(checkpoint: Path) -> Path | None:

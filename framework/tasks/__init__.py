@@ -2,7 +2,14 @@
 
 from importlib import import_module
 
-BUILT_IN = {"classification": "ClassificationTrainer"}
+BUILT_IN = {
+    "classification": "ClassificationTrainer",
+    "detection": "DetectionTrainer",
+    "gan": "GANTrainer",
+    "language_model": "LanguageModelTrainer",
+    "node_classification": "NodeClassificationTrainer",
+    "segmentation": "SegmentationTrainer",
+}
 
 
 def built_in_trainer(task: str) -> type:

@@ -53,7 +53,7 @@ class ClassificationTrainer(Trainer):
         return criterion
 
     def build_metrics(self) -> dict[str, Metric]:
-        """Functions of the outputs and the targets, by the names to report them under."""
+        """Functions of the outputs and the targets, or torchmetrics objects, by the names to report them under."""
         specs = self.configs.get("metrics", ["accuracy"])
         if isinstance(specs, list | tuple) and all(isinstance(name, str) for name in specs):
             specs = {name.rpartition(".")[2]: name for name in specs}
@@ -61,6 +61,9 @@ class ClassificationTrainer(Trainer):
             raise UsageError('metrics should be a list of names, or like {"top5": {"name": "accuracy", "k": 5}}.')
         known: dict[str, Any] = {"accuracy": self._accuracy}
         return {name: build_function(spec, f"metrics.{name}", 2, known) for name, spec in specs.items()}
+
+    def build_evaluators(self, split: str) -> dict[str, Any]:
+        return {name: metric for name, metric in self.metrics.items() if hasattr(metric, "compute")}
 
     def compute_loss(self, batch: Any) -> torch.Tensor:
         outputs, targets = self._predict(batch)
@@ -80,7 +83,10 @@ class ClassificationTrainer(Trainer):
     def eval_step(self, batch: Any) -> dict[str, Any]:
         outputs, targets = self._predict(batch)
         loss = loss_as_metrics(self.criterion(outputs, targets), self.loss_count(batch))
-        return loss | {name: self._measure(metric, outputs, targets) for name, metric in self.metrics.items()}
+        for evaluator in self.evaluators.values():
+            evaluator.update(outputs.float(), batch[1].view_as(targets))
+        averaged = {name: metric for name, metric in self.metrics.items() if name not in self.evaluators}
+        return loss | {name: self._measure(metric, outputs, targets) for name, metric in averaged.items()}
 
     def _ignored_target(self) -> int | None:
         """The criterion's `ignore_index`, if the user chose one. torch's default of -100 counts only when spelt out."""

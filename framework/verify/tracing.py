@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, Subset
 
 from framework.config.overrides import apply_overrides
 from framework.config.plain import to_plain
-from framework.config.settings import parse_settings
+from framework.config.validation import parse_settings
 from framework.data.iterable import has_shards
 from framework.data.loading import Batch
 from framework.errors import UsageError
@@ -53,7 +53,7 @@ def _overrides(configs: Mapping[str, Any], variation: Variation) -> Iterator[str
     if variation.other_workers:
         yield f"data.num_workers={0 if settings.data.num_workers else 2}"
     if variation.bitwise_for:
-        size = settings.train.micro_batch_size or math.ceil(settings.train.batch_size / variation.bitwise_for)
+        size = settings.train.micro_batch_size or math.ceil(settings.train.batch_size.sizes[0] / variation.bitwise_for)
         yield from ("train.bitwise=true", f"train.micro_batch_size={size}")
 
 
@@ -76,13 +76,12 @@ class Tracing(Trainer):
             self._rows += [(0, "fact", 0, "generators", generators), (0, "fact", 0, "sharded", sharded)]
 
     def compute_loss(self, batch: Any) -> Any:
-        micro = self._run.micro_batch
-        if micro is None:  # evaluating
+        micro = self._run.batch
+        if micro is None or self._run.eval_dir is not None:
             return super().compute_loss(batch)
-        samples, whole = _digests(micro)  # first, in case the loss writes to the batch
+        self._note_samples(micro)
         loss = super().compute_loss(batch)
-        self._note_samples(micro, samples, whole)  # last, because looking indices up may seed the generators
-        terms = loss if isinstance(loss, Mapping) else {"": loss}
+        terms = loss if isinstance(loss, Mapping) else {self.phase or "": loss}
         for name, term in terms.items():
             value = repr(to_plain(term))
             self._rows.append(
@@ -105,10 +104,10 @@ class Tracing(Trainer):
             self._flush()
         super().after_evaluation(metrics)
 
-    def _note_samples(self, micro: Batch, samples: list[str], whole: str) -> None:
+    def _note_samples(self, micro: Batch) -> None:
         feed, iteration = self._run.feed, self.num_iterations + 1
-        start = self.num_samples + feed.layout.micro_batches[micro.number].start
-        indices = feed.indices(start, start + micro.size)
+        start = self.num_samples + feed.layout_at(self.num_samples).micro_batches[micro.number].start
+        indices, (samples, whole) = micro.indices, _digests(micro)
         for row, digest in enumerate(samples):
             place = f"position {start + row} of the stream" if indices is None else f"dataset index {indices[row]}"
             self._rows.append((iteration, "sample", start + row, place, digest))

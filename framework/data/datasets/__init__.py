@@ -1,6 +1,6 @@
 """The datasets that a config can name, and building any dataset from its entry."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +9,21 @@ from torch.utils.data import IterableDataset, Subset
 from framework.data.datasets.hdf5 import HDF5Dataset
 from framework.data.datasets.idx import IDXDataset
 from framework.data.datasets.image_folder import ImageFolder
+from framework.data.datasets.masks import MaskFolder, MaskHDF5
+from framework.data.datasets.sampling import Mixture, Weighted
+from framework.data.datasets.tokens import TokenWindows
+from framework.data.loading import check_dataset
 from framework.errors import UsageError
 from framework.registry import build_entry
 
-_BUILT_IN = {"hdf5": HDF5Dataset, "idx": IDXDataset, "image_folder": ImageFolder}
+_BUILT_IN = {
+    "hdf5": HDF5Dataset,
+    "idx": IDXDataset,
+    "image_folder": ImageFolder,
+    "mask_folder": MaskFolder,
+    "mask_hdf5": MaskHDF5,
+    "tokens": TokenWindows,
+}
 
 
 def build_dataset(spec: Any, where: str, root: Path | None) -> Any:
@@ -20,16 +31,31 @@ def build_dataset(spec: Any, where: str, root: Path | None) -> Any:
     if not isinstance(spec, Mapping | str) and not callable(spec):
         return spec  # built in the config
 
-    def subset(dataset: Any, start: int | None = None, stop: int | None = None) -> Subset[Any]:
-        return _slice(build_dataset(dataset, f"{where}.dataset", root), start, stop, where)
+    def inner(entry: Any, key: str) -> Any:
+        dataset = build_dataset(entry, f"{where}.{key}", root)
+        if isinstance(dataset, IterableDataset) or hasattr(type(dataset), "epoch_indices"):
+            raise UsageError(f"{where}.{key} has an order of its own, which would be lost. Make it the outer entry.")
+        check_dataset(dataset, f"{where}.{key}")
+        return dataset
 
-    offered = {"root": root.expanduser()} if root else {}
-    return build_entry(spec, where, known={**_BUILT_IN, "subset": subset}, offered=offered)
+    def subset(dataset: Any, start: int | None = None, stop: int | None = None) -> Subset[Any]:
+        return _slice(inner(dataset, "dataset"), start, stop, where)
+
+    def concat(datasets: Sequence[Any], weights: Any = None, epoch_length: int | None = None) -> Any:
+        if not isinstance(datasets, list | tuple) or not datasets:
+            raise UsageError(f"{where}.datasets should be a list of dataset entries, not {datasets!r}.")
+        return Mixture(
+            [inner(entry, f"datasets.{n}") for n, entry in enumerate(datasets)], weights, epoch_length, where
+        )
+
+    def weighted(dataset: Any, weights: Any, epoch_length: int | None = None) -> Weighted:
+        return Weighted(inner(dataset, "dataset"), weights, epoch_length, where)
+
+    known = {**_BUILT_IN, "subset": subset, "concat": concat, "weighted": weighted}
+    return build_entry(spec, where, known=known, offered={"root": root.expanduser()} if root else {})  # type: ignore[arg-type]
 
 
 def _slice(dataset: Any, start: int | None, stop: int | None, where: str) -> Subset[Any]:
-    if isinstance(dataset, IterableDataset):
-        raise UsageError(f"{where}: a subset needs a dataset with random access, not an IterableDataset.")
     for name, edge in (("start", start), ("stop", stop)):
         if edge is not None and (not isinstance(edge, int) or abs(edge) > len(dataset)):
             raise UsageError(f"{where}.{name} should be an integer within the {len(dataset)} samples, not {edge!r}.")

@@ -37,7 +37,7 @@ class HDF5Array:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int | slice) -> Any:
         if self._whole is not None:
             return self._whole[index]
         if self._opened is None or self._opened[0] != os.getpid():  # a handle must not cross a fork
@@ -73,6 +73,10 @@ class HDF5Dataset(Dataset[tuple[Any, torch.Tensor]]):
         check_same_length(str(self._inputs), len(self._inputs), repr(targets), len(self._targets))
         self._channels_last = has_channels_last(self._inputs) if channels_last is None else channels_last
         self._transform = build_transform(transform)
+
+    @property
+    def targets(self) -> Any:
+        return self._targets[:]
 
     def __len__(self) -> int:
         return len(self._inputs)

@@ -41,12 +41,12 @@ class IDXDataset(Dataset[tuple[Any, torch.Tensor]]):
     def __init__(
         self, inputs: str | Path, targets: str | Path, transform: Any = None, root: str | Path | None = None
     ) -> None:
-        self._inputs, self._targets = read_idx(locate(inputs, root)), read_idx(locate(targets, root))
-        check_same_length(str(inputs), len(self._inputs), str(targets), len(self._targets))
+        self._inputs, self.targets = read_idx(locate(inputs, root)), read_idx(locate(targets, root))
+        check_same_length(str(inputs), len(self._inputs), str(targets), len(self.targets))
         self._transform = build_transform(transform)
 
     def __len__(self) -> int:
         return len(self._inputs)
 
     def __getitem__(self, index: int) -> tuple[Any, torch.Tensor]:
-        return self._transform(as_input(self._inputs[index])), as_target(self._targets[index])
+        return self._transform(as_input(self._inputs[index])), as_target(self.targets[index])

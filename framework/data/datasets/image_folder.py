@@ -1,5 +1,6 @@
 """Images in a folder for each class."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,12 @@ def is_hidden(name: str) -> bool:
 def list_images(folder: Path) -> list[str]:
     """The images at any depth, as sorted paths from `folder`: the order must not depend on the file system."""
     found = (path.relative_to(folder) for path in folder.rglob("*") if path.suffix.lower() in _SUFFIXES)
-    return sorted(str(path) for path in found if not any(map(is_hidden, path.parts)))
+    return sorted((str(path) for path in found if not any(map(is_hidden, path.parts))), key=by_numbers)
+
+
+def by_numbers(name: str) -> tuple[list[str | int], str]:
+    """A key that sorts 2.png before 10.png."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))], name
 
 
 def open_image(path: Path, index: int) -> Any:
@@ -83,7 +89,7 @@ class ImageFolder(Dataset[tuple[Any, torch.Tensor]]):
             raise UsageError(f"{folder} is empty: it should have a folder of images for each class, like cat/1.jpg.")
         # Arrays, because a forked worker gets its own copy of every Python object that it touches.
         self._files = np.array([file for group in files for file in group])
-        self._labels = np.repeat(np.arange(len(files)), [len(group) for group in files])
+        self.targets = np.repeat(np.arange(len(files)), [len(group) for group in files])
         self._transform = build_transform(transform)
 
     def __len__(self) -> int:
@@ -91,4 +97,4 @@ class ImageFolder(Dataset[tuple[Any, torch.Tensor]]):
 
     def __getitem__(self, index: int) -> tuple[Any, torch.Tensor]:
         image = open_image(self._folder / self._files[index], index)
-        return self._transform(image_to_tensor(image, self._channels, self._size)), torch.tensor(self._labels[index])
+        return self._transform(image_to_tensor(image, self._channels, self._size)), torch.tensor(self.targets[index])

@@ -1,0 +1,52 @@
+"""Leaving frozen weights out of checkpoints, with a fingerprint to know them again by."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from framework.errors import UsageError, abridge
+from framework.nested import fingerprint
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
+
+
+class FrozenWeights:
+    """The parameters that are frozen once the model is built, which building it again brings back."""
+
+    def __init__(self, model: nn.Module) -> None:
+        named = model.named_parameters(remove_duplicate=False)
+        self._as_built = {name: (fingerprint(p), _checksum(p)) for name, p in named if not p.requires_grad}
+
+    def split(self, weights: dict[str, Any]) -> dict[str, str]:
+        """Take out of `weights` those that are still as built, and return their fingerprints.
+
+        A frozen weight can change all the same: it may thaw, or follow a student as a teacher does.
+        """
+        left_out = {}
+        for name, (digest, checksum) in self._as_built.items():
+            if name in weights and _checksum(weights[name]) == checksum:
+                left_out[name] = digest
+                del weights[name]
+        return left_out
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    """Far quicker than a fingerprint, and needs no copy off the device."""
+    bits = tensor.detach().flatten().view(_INTEGERS.get(tensor.element_size(), torch.int32))
+    return int(bits.sum(dtype=torch.int64))
+
+
+def recover_frozen(model: nn.Module, fingerprints: Mapping[str, str], path: Path) -> dict[str, Any]:
+    """The weights that a checkpoint left out, from the model, provided that they are the very same."""
+    present = model.state_dict()
+    if wrong := [
+        name for name in fingerprints if name not in present or fingerprint(present[name]) != fingerprints[name]
+    ]:
+        raise UsageError(
+            f"{path} was saved without its frozen weights, and this model's differ from them: {abridge(wrong, 4)}. "
+            "Build the model from the same pretrained weights and seed as the run that saved it."
+        )
+    return {name: present[name] for name in fingerprints}

@@ -1,0 +1,63 @@
+"""Starting from other weights. Unlike a resume, this takes nothing else from the file."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from framework.checkpoint.reading import describe_mismatch, read_file, unwrapped, without_wrapper_names
+from framework.config.settings import PretrainedSettings
+from framework.errors import UsageError, import_extra, suggest
+from framework.run_folder.checkpoints import find_checkpoints
+
+logger = logging.getLogger(__name__)
+
+
+def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> None:
+    path = find_checkpoints(settings.path, "pretrained.path")[-1]
+    modules = dict(unwrapped(model).named_modules())
+    if settings.into not in modules:
+        raise UsageError(f"pretrained.into: the model has no {settings.into!r}. {suggest(settings.into, modules)}")
+    target, prefix = modules[settings.into], f"{settings.take}." if settings.take else ""
+    expected = target.state_dict()
+    weights = without_wrapper_names(_read_weights(path, settings.key), expected)
+    weights = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+    fitting = {key: value for key, value in weights.items() if key in expected and _same_shape(value, expected[key])}
+    # safetensors stores tied weights once, and loading one of them loads the others.
+    loaded = {expected[key].data_ptr() for key in fitting if isinstance(expected[key], torch.Tensor)}
+    needed = {k: v for k, v in expected.items() if k in weights or not (torch.is_tensor(v) and v.data_ptr() in loaded)}
+    mismatch = describe_mismatch(needed, weights, limit=8 if settings.strict else 200)
+    if not fitting or (mismatch and settings.strict):
+        fix = 'To load what fits, set "strict": False.' if fitting else 'To line the names up, set "take" or "into".'
+        raise UsageError(f"The weights in {path} do not fit the model: {describe_mismatch(needed, weights, 8)}. {fix}")
+    target.load_state_dict(fitting, strict=False)
+    logger.info(
+        "Starting from %d tensors of %s%s", len(fitting), path, f". Not loaded: {mismatch}." if mismatch else ""
+    )
+
+
+def _same_shape(first: Any, second: Any) -> bool:
+    return getattr(first, "shape", None) == getattr(second, "shape", None)
+
+
+def _read_weights(path: Path, key: str | None) -> Mapping[str, Any]:
+    if path.suffix == ".safetensors":
+        safetensors = import_extra("safetensors.torch", "safetensors", f"Reading {path.name}")
+        try:
+            return safetensors.load_file(path)  # type: ignore[no-any-return]
+        except Exception as error:  # its own kind, from Rust
+            raise UsageError(f"{path} is not a whole safetensors file ({error}). Fetch it again.") from None
+    content = read_file(path)
+    parts = (
+        [name for name, part in content.items() if isinstance(part, Mapping)] if isinstance(content, Mapping) else []
+    )
+    if key is not None and key not in parts:
+        raise UsageError(f"pretrained.key: {path} has no {key!r}. {suggest(key, parts)}")
+    if key := key or next((name for name in ("model", "state_dict") if name in parts), None):
+        content = content[key]
+    if not isinstance(content, Mapping) or not any(map(torch.is_tensor, content.values())):
+        raise UsageError(f"{path} holds no state dict. If it lies under a key, name that in pretrained.key: {parts}.")
+    return content

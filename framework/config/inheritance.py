@@ -1,0 +1,23 @@
+"""`"extends"`: a config that starts from another and changes a few keys."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def merge(base: Any, changes: Any) -> Any:
+    """Dicts merge key by key. One that names something else starts anew, because the old arguments would not fit."""
+    if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    renamed = "name" in base and changes.get("name", base["name"]) != base["name"]
+    if renamed or not all(isinstance(key, str) for key in changes):  # the second: batch sizes by sample count
+        return changes
+    return {**base, **{key: merge(base.get(key), value) for key, value in changes.items()}}
+
+
+def extend(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {**base, **{key: merge(base.get(key), value) for key, value in changes.items()}}
+    train = changes.get("train")
+    for given, other in (("iters", "epochs"), ("epochs", "iters")):  # a run has one length
+        if isinstance(train, Mapping) and train.get(given) and other not in train:
+            merged["train"] = {key: value for key, value in merged["train"].items() if key != other}
+    return merged

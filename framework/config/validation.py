@@ -1,0 +1,71 @@
+"""Checking a config against the settings, once, and saying what is wrong in the user's terms."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from framework.config.settings import DistributedSettings, OpenSection, Settings
+from framework.errors import UsageError, nearest, suggest
+
+logger = logging.getLogger(__name__)
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+
+def parse_settings(configs: Mapping[str, Any]) -> Settings:
+    settings = _validate(Settings, dict(configs), ())
+    _warn_of_near_misses(settings, "")
+    _warn_of_near_misses(settings.data, "data.")
+    return settings
+
+
+def parse_section(kind: type[Parsed], configs: Mapping[str, Any], key: str) -> Parsed:
+    """A task's own top-level section."""
+    return _validate(kind, configs.get(key, {}), (key,))
+
+
+def _validate(kind: type[Parsed], value: Any, prefix: tuple[str, ...]) -> Parsed:
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        # A misspelt key also makes the right one go missing; the misspelling is the cause.
+        problems = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"] or error.errors()
+        raise UsageError("\n".join(_explain(problem, kind, prefix) for problem in problems)) from None
+
+
+def _explain(problem: Mapping[str, Any], kind: Any, prefix: tuple[str, ...]) -> str:
+    place, value = [step for step in problem["loc"] if step != "[key]"], problem["input"]
+    path = ".".join(map(str, (*prefix, *place)))
+    if problem["type"] == "missing":
+        least = 'A config needs at least "train": {"batch_size": 64, "epochs": 10}.'
+        return f"{path} is missing. {least if path.startswith('train') else 'Add it to the config.'}"
+    if problem["type"] == "extra_forbidden":
+        for step in place[:-1]:
+            annotation = kind.model_fields[step].annotation
+            kind = next(iter(get_args(annotation)), annotation)  # the section itself, where it may be None
+        return f"Unknown config key {path}. {suggest(place[-1], kind.model_fields)}"
+    if problem["type"] == "literal_error":
+        choices = re.findall("'(.*?)'", problem["ctx"]["expected"])
+        return f"{path} cannot be {value!r}. {suggest(value, choices)}"
+    if problem["type"] == "model_type":
+        return f"{path} should be a dict, not {value!r}."
+    return f"{path} {problem['msg'].removeprefix('Value error, ').removeprefix('Input ')}, not {value!r}."
+
+
+def _warn_of_near_misses(section: OpenSection, prefix: str) -> None:
+    """Other keys are the user's, so "optimizer" for "optim" cannot be an error. It would be costly in silence."""
+    unset = type(section).model_fields.keys() - section.model_fields_set
+    for key in section.model_extra or {}:
+        if meant := nearest(key, unset, cutoff=0.7):
+            logger.warning("Samerun does not read the config key %s. Did you mean %s?", prefix + key, prefix + meant)
+
+
+def timeout_of(configs: Mapping[str, Any]) -> float:
+    """`distributed.timeout` alone, for the process group, which is made before the trainer checks the rest."""
+    try:
+        return DistributedSettings.model_validate(configs.get("distributed", {})).timeout
+    except ValidationError:
+        return 0

@@ -1,0 +1,126 @@
+"""Images or video clips with masks. An image is channels, height, width; a clip has frames after the channels."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch.utils.data import Dataset
+
+from framework.data.datasets.hdf5 import HDF5Array
+from framework.data.datasets.image_folder import check_image_options, image_to_tensor, list_images, open_image
+from framework.data.datasets.paired import Pair, build_paired_transform
+from framework.data.datasets.samples import as_input, check_same_length, locate
+from framework.errors import UsageError, abridge
+
+
+def _as_classes(mask: npt.NDArray[Any], values: Mapping[int, int] | None, where: str) -> torch.Tensor:
+    """`values` maps what is stored to class numbers."""
+    if mask.dtype.kind == "f" and (mask != mask.round()).any():
+        raise UsageError(f"{where} has fractions in its mask. Store a whole number for each class.")
+    stored = mask.astype(np.int64)
+    if values is None:
+        return torch.from_numpy(stored)
+    classes, known = np.empty_like(stored), np.zeros(stored.shape, bool)
+    for value, number in values.items():
+        classes[here := stored == value] = number
+        known |= here
+    if not known.all():
+        odd = abridge(np.unique(stored[~known]), 6)
+        raise UsageError(f'{where} has mask values that "values" does not list: {odd}. Add them, or mend the mask.')
+    return torch.from_numpy(classes)
+
+
+class MaskFolder(Dataset[Pair]):
+    """An image's mask has the same path within its folder, with any suffix. With `clips`, a subfolder is a clip."""
+
+    def __init__(
+        self,
+        images: str | Path = "images",
+        masks: str | Path = "masks",
+        channels: int = 3,
+        values: Mapping[int, int] | None = None,
+        clips: bool = False,
+        transform: Any = None,
+        root: str | Path | None = None,
+    ) -> None:
+        check_image_options(channels, None)
+        self._images, self._masks = locate(images, root), locate(masks, root)
+        self._channels, self._values, self._clips = channels, values, clips
+        self._transform = build_paired_transform(transform)
+        masks_by_stem, samples = defaultdict[Path, list[str]](list), defaultdict[Any, list[tuple[str, str]]](list)
+        for name in list_images(self._masks):
+            masks_by_stem[Path(name).with_suffix("")].append(name)
+        for name in list_images(self._images):
+            frames, found = samples[Path(name).parent if clips else name], masks_by_stem[Path(name).with_suffix("")]
+            if len(found) != 1:
+                raise UsageError(
+                    f"Sample {len(samples) - 1}, {self._images / name}, has {len(found) or 'no'} masks of that name in "
+                    f"{self._masks}. Give it exactly one."
+                )
+            frames.append((name, found[0]))
+        # Arrays, because a forked worker gets its own copy of every Python object that it touches.
+        self._files = np.array([pair for frames in samples.values() for pair in frames])
+        self._starts = np.cumsum([0, *map(len, samples.values())])
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, index: int) -> Pair:
+        files = self._files[self._starts[index] : self._starts[index + 1]]
+        images, masks = zip(*(self._read(image, mask, index) for image, mask in files), strict=True)
+        if len({mask.shape for mask in masks}) > 1:
+            raise UsageError(f"Sample {index}, {(self._images / files[0][0]).parent}, has frames of several sizes.")
+        pair = (torch.stack(images, 1), torch.stack(masks)) if self._clips else (images[0], masks[0])
+        return self._transform(*pair)
+
+    def _read(self, image_name: str, mask_name: str, index: int) -> Pair:
+        image, mask = open_image(self._images / image_name, index), open_image(self._masks / mask_name, index)
+        where = f"Sample {index}, {self._masks / mask_name},"
+        if mask.size != image.size:
+            raise UsageError(f"{where} is a mask of {mask.size} pixels for an image of {image.size}. Make them equal.")
+        stored = np.asarray(mask)  # of a palette image, the numbers and not the colours
+        if stored.ndim == 3:
+            if (stored[..., : len(mask.mode.rstrip("A"))] != stored[..., :1]).any():
+                raise UsageError(f"{where} is a mask in colour. Save it in grey or with a palette, a number a class.")
+            stored = stored[..., 0]
+        return image_to_tensor(image, self._channels, None), _as_classes(stored, self._values, where)
+
+
+class MaskHDF5(Dataset[Pair]):
+    """The masks' shape tells whether the inputs are images or clips, and where their channels are."""
+
+    def __init__(
+        self,
+        path: str | Path,
+        images: str = "images",
+        masks: str = "masks",
+        values: Mapping[int, int] | None = None,
+        transform: Any = None,
+        root: str | Path | None = None,
+    ) -> None:
+        file = locate(path, root)
+        self._images, self._masks = HDF5Array(file, images), HDF5Array(file, masks)
+        check_same_length(str(self._images), len(self._images), repr(masks), len(self._masks))
+        self._values, self._transform = values, build_paired_transform(transform)
+        image, mask = self._images.shape[1:], self._masks.shape[1:]
+        self._mask_shape = mask = tuple(side for axis, side in enumerate(mask) if side > 1 or 0 < axis < len(mask) - 1)
+        axes = [axis for axis in range(len(image)) if image[:axis] + image[axis + 1 :] == mask]
+        if image != mask and len(axes) != 1:
+            problem = "could have its channels on several axes" if axes else "is of another size than its mask"
+            raise UsageError(
+                f"Sample 0 of {self._images} {problem}: {image} against {mask}. An image should have its mask's "
+                "shape, with at most one more axis for the channels."
+            )
+        self._channel_axis = None if image == mask else axes[0]
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, index: int) -> Pair:
+        stored, mask = self._images[index], self._masks[index].reshape(self._mask_shape)
+        image = stored[None] if self._channel_axis is None else np.moveaxis(stored, self._channel_axis, 0)
+        return self._transform(as_input(image), _as_classes(mask, self._values, f"Sample {index} of {self._masks}"))

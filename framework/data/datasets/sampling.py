@@ -1,0 +1,85 @@
+"""Datasets that choose what an epoch holds: several sets joined, and weighted samples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from torch.utils.data import ConcatDataset, Dataset, Subset
+
+from framework.data.stream import Indices
+from framework.errors import UsageError
+from framework.seeding import derive_key, random_state, shuffled
+
+
+class Mixture(ConcatDataset[Any]):
+    """With `weights`, each set has that share of every epoch, and no sample comes twice before all of its set have."""
+
+    def __init__(self, datasets: Sequence[Any], weights: Any, epoch_length: int | None, where: str) -> None:
+        super().__init__(datasets)
+        sizes = [len(dataset) for dataset in datasets]
+        shares = _probabilities(sizes if weights is None else weights, len(sizes), "datasets", where)
+        edges = np.rint(shares.cumsum() * _epoch_length(epoch_length, len(self), where)).astype(np.int64)
+        self._counts = np.diff(edges, prepend=0)
+        if ((self._counts == 0) & (shares > 0)).any():
+            raise UsageError(f"{where}.weights leave a set with no sample in an epoch. Raise {where}.epoch_length.")
+
+    def epoch_indices(self, epoch: int, key: int) -> Indices:
+        parts = []
+        for number, (dataset, count, end) in enumerate(
+            zip(self.datasets, self._counts, self.cumulative_sizes, strict=True)
+        ):
+            order = shuffled(len(dataset), derive_key(key, "set", number))  # type: ignore[arg-type]
+            parts.append(np.resize(order, count) + (end - len(order)))  # resize repeats it as often as needed
+        return random_state(key).permutation(np.concatenate(parts))
+
+
+class Weighted(Dataset[Any]):
+    """An epoch is drawn with replacement. `weights` has one for each sample, is a function of the dataset that gives
+    those, or is "balanced", which makes all classes equally likely."""
+
+    def __init__(self, dataset: Any, weights: Any, epoch_length: int | None, where: str) -> None:
+        if isinstance(weights, str) and weights == "balanced":
+            _, classes, counts = np.unique(_targets(dataset, where), return_inverse=True, return_counts=True)
+            weights = 1 / counts[classes.ravel()]
+        self.dataset, self._epoch_length = dataset, _epoch_length(epoch_length, len(dataset), where)
+        self._chances = _probabilities(
+            weights(dataset) if callable(weights) else weights, len(dataset), "samples", where
+        )
+
+    def epoch_indices(self, epoch: int, key: int) -> Indices:
+        return random_state(key).choice(len(self), self._epoch_length, p=self._chances)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+
+def _targets(dataset: Any, where: str) -> npt.NDArray[Any]:
+    if isinstance(dataset, Subset):
+        return _targets(dataset.dataset, where).take(dataset.indices, axis=0)
+    if not hasattr(dataset, "targets"):
+        raise UsageError(f'{where}.weights: "balanced" needs a dataset with `targets`. Give a weight for each sample.')
+    return np.asarray(dataset.targets)
+
+
+def _probabilities(weights: Any, count: int, of: str, where: str) -> npt.NDArray[np.float64]:
+    values = np.asarray(weights)
+    if (
+        values.dtype.kind not in "biuf"
+        or values.shape != (count,)
+        or not (values.min() >= 0 and 0 < values.sum() < np.inf)
+    ):
+        raise UsageError(
+            f"{where}.weights should be a number for each of the {count} {of}, none negative and not all zero, "
+            f"not {np.array2string(values, threshold=8)}."
+        )
+    return values.astype(np.float64) / values.sum(dtype=np.float64)  # type: ignore[no-any-return]
+
+
+def _epoch_length(given: int | None, default: int, where: str) -> int:
+    if given is not None and not (isinstance(given, int) and given > 0):
+        raise UsageError(f"{where}.epoch_length should be a positive integer, not {given!r}.")
+    return given or default

@@ -1,0 +1,57 @@
+"""Combinations of trainer and config that cannot work, refused before the first step."""
+
+import logging
+
+from framework.distributed.context import world
+from framework.engine.state import RunState
+from framework.engine.step import needs_closure
+from framework.errors import UsageError
+from framework.optim.schedules import by_name
+
+logger = logging.getLogger(__name__)
+
+
+def check_optimizers(state: RunState) -> None:
+    unclaimed = set(state.task.model.parameters())
+    for optimizer in by_name(state.task.optimizer).values():
+        parameters = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if not parameters <= unclaimed:
+            raise UsageError(
+                "An optimizer has parameters that another has too, or that are not the model's and would be neither "
+                "synced nor saved. Make each part of the module that build_model returns, and give it one optimizer."
+            )
+        unclaimed -= parameters
+        if needs_closure(optimizer) and (state.settings.train.bitwise or state.scaler.is_enabled()):
+            raise UsageError(
+                f"{type(optimizer).__name__} evaluates the loss again within a step, which works with neither fp16 "
+                "nor train.bitwise. Turn those off, or choose another optimizer."
+            )
+
+
+def check_micro_batches(state: RunState) -> None:
+    reason, ranks = _why_loss_spans_batch(state), world().size
+    if reason and state.settings.train.bitwise:
+        raise UsageError(f"train.bitwise needs a loss that separates by micro-batch, but {reason}. Turn it off.")
+    for layout in state.feed.layouts.values():
+        count = len(layout.micro_batches)
+        if reason and (count != ranks or layout.batch_size != ranks * len(layout.micro_batches[0])):
+            raise UsageError(
+                f"Each process needs one equal micro-batch, with no accumulation, because {reason}. Leave "
+                f"train.micro_batch_size unset, and make train.batch_size ({layout.batch_size}) a multiple of {ranks}."
+            )
+    fewest = min(len(layout.micro_batches) for layout in state.feed.layouts.values())
+    if fewest < ranks and world().rank == 0:
+        logger.warning(
+            "A step has %d micro-batch(es) for %d processes, so %d will idle. Lower train.micro_batch_size or "
+            "raise train.batch_size to use them all.",
+            *(fewest, ranks, ranks - fewest),
+        )
+
+
+def _why_loss_spans_batch(state: RunState) -> str | None:
+    if state.task.loss_spans_batch:
+        return "the trainer declares loss_spans_batch"
+    for name, module in state.task.model.named_modules():
+        if "SyncBatchNorm" in type(module).__name__:  # by name, because detectron2 has one of its own
+            return f"{name or 'the model'} is a SyncBatchNorm, which takes its statistics over all processes"
+    return None

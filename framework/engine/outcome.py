@@ -1,0 +1,42 @@
+"""What a step produced on this rank. It stays on the device unless the step is logged."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from framework.data.layout import StepLayout
+from framework.distributed.context import world
+
+
+@dataclass
+class MicroOutcome:
+    number: int
+    size: int
+    terms: dict[str, torch.Tensor]  # weighted: over all micro-batches they add up to the step's loss
+    notes: dict[str, Any]
+
+
+@dataclass
+class Outcome:
+    iteration: int  # counted from 1
+    position: int
+    layout: StepLayout
+    rates: dict[str, float]
+    micro_batches: list[MicroOutcome] = field(default_factory=list)
+    grad_norms: dict[str, torch.Tensor] = field(default_factory=dict)  # by optimizer
+    skipped: bool = False
+
+    def loss(self) -> torch.Tensor:
+        """This rank's part."""
+        return _total([term for micro in self.micro_batches for term in micro.terms.values()])
+
+    def grad_norm(self) -> torch.Tensor:
+        return _total(list(self.grad_norms.values()))
+
+
+def _total(values: Sequence[torch.Tensor]) -> torch.Tensor:
+    """In one dtype, whatever this rank happens to have, because the ranks add these up."""
+    return functools.reduce(torch.add, values).float() if values else torch.zeros((), device=world().device)

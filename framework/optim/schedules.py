@@ -1,0 +1,60 @@
+"""The schedules of a run's one or several optimizers, as one."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from framework.errors import UsageError
+from framework.optim.schedule import Schedule
+
+ONLY = ""  # the name of an optimizer that has no other beside it
+
+
+def by_name(optimizer: Optimizer | Mapping[str, Optimizer]) -> dict[str, Optimizer]:
+    return dict(optimizer) if isinstance(optimizer, Mapping) else {ONLY: optimizer}
+
+
+class Schedules(dict[str, Schedule]):
+    def start(self, total_steps: int, build_scheduler: Callable[[Optimizer], Any]) -> None:
+        for schedule in self.values():
+            schedule.start(total_steps, functools.partial(build_scheduler, schedule.optimizer))
+
+    def advance(self) -> None:
+        for schedule in self.values():
+            schedule.advance()
+
+    def observe(self, score: float) -> None:
+        for schedule in self.values():
+            schedule.observe(score)
+
+    @property
+    def follow_metric(self) -> bool:
+        return any(schedule.follows_metric for schedule in self.values())
+
+    def rates(self) -> dict[str, float]:
+        """By the names to log them under: "lr", "lr/1" for the next group, "lr/generator" for a named optimizer."""
+        return {
+            "/".join(str(part) for part in ("lr", name, group) if part): rate
+            for name, schedule in self.items()
+            for group, rate in enumerate(schedule.rates())
+        }
+
+    def shaped(self, values: dict[str, Any]) -> Any:
+        """One value for the only optimizer, or a dict of them for several."""
+        return values[ONLY] if ONLY in self else values
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {name: schedule.state_dict() for name, schedule in self.items()}
+        keys = ("optimizer", "scheduler", "schedule")
+        return {key: self.shaped({name: state[key] for name, state in states.items()}) for key in keys}
+
+    def load_state_dict(self, state: Mapping[str, Any], steps: int) -> None:
+        saved = [ONLY] if "param_groups" in state["optimizer"] else sorted(state["optimizer"])
+        if saved != sorted(self):
+            before, now = (" and ".join(names) or "the whole model" for names in (saved, sorted(self)))
+            raise UsageError(f"The checkpoint optimizes {before}, and the config {now}. Change optim.parts back.")
+        for name, schedule in self.items():
+            mine = {key: state[key] for key in ("optimizer", "scheduler", "schedule") if state.get(key)}
+            schedule.load_state_dict(mine if name == ONLY else {key: mine[key][name] for key in mine}, steps)

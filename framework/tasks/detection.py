@@ -1,0 +1,119 @@
+"""Object detection and instance segmentation, with detectron2's models, mappers and evaluators."""
+
+import contextlib
+import io
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from framework.config.plain import flatten
+from framework.errors import UsageError, import_extra
+from framework.trainer import Trainer
+
+import_extra("detectron2", "detectron2", "The detection task", command="conda install -c conda-forge detectron2")
+
+from detectron2 import model_zoo  # noqa: E402
+from detectron2.checkpoint import DetectionCheckpointer  # noqa: E402
+from detectron2.config import get_cfg  # noqa: E402
+from detectron2.data import DatasetMapper, MetadataCatalog  # noqa: E402
+from detectron2.evaluation import COCOEvaluator  # noqa: E402
+from detectron2.modeling import build_model  # noqa: E402
+from detectron2.utils.events import EventStorage  # noqa: E402
+
+from framework.data.datasets.catalog import MappedRecords, ensure_coco_file, register_entry  # noqa: E402
+
+Images = list[dict[str, Any]]
+
+
+class DetectionTrainer(Trainer):
+    """`model` is `{"config_file": one of detectron2's, **its keys to change}`. A batch is a list of dicts."""
+
+    def __init__(self, configs: Mapping[str, Any]) -> None:
+        if isinstance(evaluation := configs.get("eval", {}), Mapping):
+            # One image at a time, as detectron2 evaluates: the padding of a batch changes what is detected.
+            configs = {**configs, "eval": {"batch_size": 1, **evaluation}}
+        super().__init__(configs)
+
+    @cached_property
+    def cfg(self) -> Any:
+        """detectron2's own config, with the number of classes taken from the data."""
+        options, cfg = dict(self.configs.get("model") or {}), get_cfg()
+        file = str(options.pop("config_file", ""))
+        try:
+            cfg.merge_from_file(file if Path(file).is_file() else model_zoo.get_config_file(file))
+        except (RuntimeError, OSError) as error:
+            raise UsageError(
+                f"model.config_file {file!r} is neither a file nor in detectron2's model zoo. Give a name like "
+                '"COCO-Detection/retinanet_R_50_FPN_1x.yaml".'
+            ) from error
+        classes = len(MetadataCatalog.get(next(iter(self.catalog_names.values()))).thing_classes)
+        cfg.MODEL.ROI_HEADS.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = classes
+        cfg.MODEL.DEVICE = str(self.device)
+        try:
+            cfg.merge_from_list([item for pair in flatten(options).items() for item in pair])
+        except (AssertionError, KeyError, ValueError) as error:
+            raise UsageError(f"model: detectron2 refuses this: {error}. Spell keys as its config files do.") from None
+        return cfg
+
+    @cached_property
+    def catalog_names(self) -> dict[str, str]:
+        """By split, with "train" first: the dataset's name in `DatasetCatalog`."""
+        data = self._run.settings.data
+        if data.train is None:
+            raise UsageError('There is no training set. Add data.train: a catalog name, or a "voc" or "coco" entry.')
+        specs = {split: spec for split, spec in (data.evaluate or {}).items() if spec is not None}
+        names = {split: register_entry(spec, f"data.evaluate.{split}", data.root) for split, spec in specs.items()}
+        return {"train": register_entry(data.train, "data.train", data.root), **names}
+
+    def build_mapper(self, is_train: bool) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        return DatasetMapper(self.cfg, is_train)  # type: ignore[no-any-return]
+
+    def build_train_data(self) -> MappedRecords:
+        skip_empty = self.cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
+        return MappedRecords(self.catalog_names["train"], self.build_mapper(is_train=True), skip_empty)
+
+    def build_eval_data(self) -> dict[str, MappedRecords]:
+        mapper = self.build_mapper(is_train=False)
+        return {split: MappedRecords(name, mapper) for split, name in self.catalog_names.items() if split != "train"}
+
+    def build_model(self) -> nn.Module:
+        model: nn.Module = build_model(self.cfg)
+        if self.cfg.MODEL.WEIGHTS:
+            DetectionCheckpointer(model).load(self.cfg.MODEL.WEIGHTS)
+        if self.cfg.MODEL.META_ARCHITECTURE == "RetinaNet":
+            # It divides by a running count of positive anchors, kept in a Python float that no checkpoint would
+            # hold. As a buffer it is saved, and moves once a step like any other.
+            model.register_buffer("loss_normalizer", torch.tensor(float(vars(model).pop("loss_normalizer", 100))))
+        return model
+
+    def build_evaluators(self, split: str) -> dict[str, Any]:
+        ensure_coco_file(self.catalog_names[split])
+        return {"": QuietCOCOEvaluator(self.catalog_names[split], output_dir=str(self.eval_dir), use_fast_impl=False)}
+
+    def collate(self, samples: Images) -> Images:
+        return samples
+
+    def compute_loss(self, batch: Images) -> dict[str, torch.Tensor]:
+        with EventStorage(self.num_iterations):  # its models log to one
+            return self.model(batch)  # type: ignore[no-any-return]
+
+    def eval_step(self, batch: Images) -> None:
+        outputs = self.model(batch)
+        for evaluator in self.evaluators.values():
+            evaluator.process(batch, outputs)
+
+
+class QuietCOCOEvaluator(COCOEvaluator):  # type: ignore[misc]
+    """Without the tables that it and pycocotools print. Their figures are in the log and in metrics.jsonl."""
+
+    def evaluate(self) -> Any:
+        self._logger.disabled = True
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                return super().evaluate()
+        finally:
+            self._logger.disabled = False

@@ -1,0 +1,67 @@
+"""Generative adversarial networks."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from framework.config.settings import Count, Section
+from framework.config.validation import parse_section
+from framework.errors import UsageError
+from framework.tracking.pictures import save_grid
+from framework.trainer import Trainer
+
+_PARTS = ("discriminator", "generator")
+
+
+class GANSettings(Section):
+    latent_size: Count
+    discriminator_steps: Count = 1
+    value_range: Annotated[tuple[float, float], Field(strict=False)] = (0.0, 1.0)
+
+
+class GANTrainer(Trainer):
+    """The model has a `generator` of samples from noise, and a `discriminator` that gives a logit for each sample.
+
+    Each has its own optimizer. A step first updates the discriminator and then, against the updated one, the generator.
+    """
+
+    def __init__(self, configs: Mapping[str, Any]) -> None:
+        self.options = parse_section(GANSettings, configs, "gan")
+        optim = configs.get("optim", {})
+        if isinstance(optim, Mapping) and isinstance(parts := optim.get("parts", {}), Mapping):
+            configs = {**configs, "optim": {**optim, "parts": {**{part: {} for part in _PARTS}, **parts}}}
+        super().__init__(configs)
+        self.discriminator, self.generator = map(self.model.get_submodule, _PARTS)
+
+    def phases(self) -> list[str]:
+        return list(_PARTS if (self.num_iterations + 1) % self.options.discriminator_steps == 0 else _PARTS[:1])
+
+    def compute_loss(self, batch: Any) -> Tensor:
+        """The non-saturating loss. Whichever network is not in turn is frozen, so nothing needs detaching."""
+        real = self.real_samples(batch)
+        fake_scores = self.discriminator(self.generate(len(real)))
+        if self.phase == "generator":
+            return softplus(-fake_scores).mean()
+        return softplus(fake_scores).mean() + softplus(-self.discriminator(real)).mean()
+
+    def eval_step(self, batch: Any) -> dict[str, Tensor]:
+        """Evaluation draws the same noise every time, so the pictures show the same samples as they improve."""
+        real = self.real_samples(batch)
+        if real.ndim == 4 and 0 in (self.batch_indices or ()):
+            low, high = self.options.value_range
+            save_grid((self.generate(64) - low) / (high - low), 8, self.eval_dir / "samples.png")
+        samples = {"real_score": real, "fake_score": self.generate(len(real))}
+        return {name: self.discriminator(values).sigmoid().flatten() for name, values in samples.items()}
+
+    def real_samples(self, batch: Any) -> Tensor:
+        real = batch[0] if isinstance(batch, list | tuple) else batch
+        if not isinstance(real, Tensor):
+            raise UsageError("For a GAN, each sample of a dataset should be a tensor, or a tuple that starts with one.")
+        return real
+
+    def generate(self, count: int) -> Tensor:
+        return self.generator(torch.randn(count, self.options.latent_size, device=self.device))  # type: ignore[no-any-return]
