@@ -94,3 +94,17 @@ def test_output_may_be_a_link_to_another_disk(project):
     (project.root / "output").rename(project.root / "scratch")
     (project.root / "output").symlink_to("scratch")
     assert ConfigFile.find(project.config).project == project.root
+
+
+def test_a_config_extends_another(project):
+    base = {
+        "a": {"name": "x", "p": 1},
+        "b": {"name": "x", "p": 1, "q": 2},
+        "train": {"epochs": 1, "batch_size": {0: 1, 5: 2}},
+    }
+    project.write("output/toy/group/base.py", f"trainer_configs = {base}")
+    project.write("output/toy/group/middle/middle.py", "trainer_configs = {'extends': '../base.py', 'b': {'p': 3}}")
+    changes = {"extends": "../middle/middle.py", "a": {"name": "y"}, "train": {"iters": 4, "batch_size": {0: 8}}}
+    project.write_config(f"trainer_configs = {changes}")
+    expected = {"a": {"name": "y"}, "b": {"name": "x", "p": 3, "q": 2}, "train": {"iters": 4, "batch_size": {0: 8}}}
+    assert ConfigFile.find(project.config).load() == expected

@@ -182,3 +182,20 @@ def test_a_model_that_arrives_in_eval_mode_is_trained_in_train_mode(tmp_path):
     trainer.train()
     assert isinstance(norm := trainer.model.body[1], nn.BatchNorm1d)
     assert norm.num_batches_tracked == 12
+
+
+@pytest.mark.parametrize("change", [{"eval": False}, {"eval__monitor": "test/when"}])
+def test_the_best_outlives_a_resume_that_monitors_something_else(tmp_path, change):
+    changes = scripted([1, 5, 2, 3, 4, 1], checkpoint={"every": 1, "keep": 1})
+    toy.train(tmp_path, Scripted, **changes, events={4: "SIGTERM"})
+    toy.resume(tmp_path, Scripted, **changes | change)
+    assert list(files.checkpoints(tmp_path)) == [2, 6]
+
+
+def test_predictions_for_two_runs_checkpoints_do_not_mix(tmp_path):
+    for seed in (1, 2):
+        toy.train(tmp_path / str(seed), seed=seed)
+        trainer = Counting(toy.config(tmp_path))
+        trainer.load_ckpt(str(files.checkpoints(tmp_path / str(seed))[12]), True, True, False, False)
+        trainer.evaluate()
+    assert len(list(tmp_path.glob("eval_predictions/*/*/val"))) == 2

@@ -1,5 +1,6 @@
 """One rank's trouble ends the job, and the log has the first cause."""
 
+import signal
 import subprocess
 
 import pytest
@@ -93,3 +94,27 @@ def test_a_sample_that_fails_to_load_is_named(tmp_path):
 
     with pytest.raises(RuntimeError, match="Sample 59 of Patchy failed to load: IndexError"):
         toy.train(tmp_path, data__train__name=Patchy, data__num_workers=1)
+
+
+@pytest.mark.parametrize(("event", "account"), [("crash", "the user's own bug"), ("hang", "evaluating val")])
+def test_trouble_as_a_resume_starts_is_logged(project, event, account):
+    toy.train(project.folder, events={5: "SIGTERM"})
+    assert project.call("--trainer_mode=train_resume", *sets(events={"eval 5": event}, distributed__timeout=2))[0] == 1
+    assert account in files.log(project.folder)
+
+
+def test_being_suspended_is_no_hang(project):
+    job = project.start(*sets(train__iters=100, pause=0.02, distributed__timeout=3))
+    project.wait_for_iteration(job, 3)
+    job.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(subprocess.TimeoutExpired):
+        job.process.wait(6)
+    job.process.send_signal(signal.SIGCONT)
+    job.ends_with(0)
+
+
+def test_reading_a_stream_up_to_where_it_was_is_no_hang(project):
+    changes = {"data__train": {"name": "tests.support.toy.Stream", "size": 999}, "data__num_workers": 1}
+    assert project.call(*sets(**changes, events={11: "SIGTERM"}, train__micro_batch_size=24))[0] == 143
+    slow = {"data__train__delay": 0.015, "distributed__timeout": 2}
+    assert project.call("--trainer_mode=train_resume", *sets(**slow))[0] == 0

@@ -13,7 +13,7 @@ def stop_twice(folder, **changes):
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("dataset", [toy.Stream, toy.ShardedStream, toy.StatefulStream])
+@pytest.mark.parametrize("dataset", [toy.Stream, toy.ShardedStream, toy.ShufflingStatefulStream])
 @pytest.mark.parametrize(("processes", "workers"), [(1, 0), (2, 2), (3, 1)])
 def test_a_stream_resumes_exactly(tmp_path, dataset, processes, workers):
     changes = {"data__train__name": dataset, "data__num_workers": workers, "train__micro_batch_size": 5}
@@ -28,11 +28,32 @@ def test_a_stream_resumes_exactly(tmp_path, dataset, processes, workers):
         assert sorted(seen) == sorted(2 * list(range(60)))
 
 
-def test_a_stream_with_state_of_its_own_is_not_read_again(tmp_path):
+def test_a_stream_with_state_of_its_own_seeks(tmp_path):
     changes = {"data__train": {"name": toy.StatefulStream, "size": 500, "reads": tmp_path / "reads"}}
     toy.train(tmp_path, events={7: "SIGTERM"}, **changes)
     toy.resume(tmp_path, **changes)
-    assert list(map(int, (tmp_path / "reads").read_text().split())) == list(range(12 * 24))
+    reads = list(map(int, (tmp_path / "reads").read_text().split()))
+    assert reads == [0, *range(7 * 24), *range(7 * 24 - 1, 12 * 24)]  # one to see that it has any, and one to start it
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_evaluation_stream_with_state_is_read_whole_each_time(tmp_path, workers):
+    class Indexing(toy.Toy):
+        def eval_step(self, batch):
+            return {"loss": batch["index"]}
+
+    toy.train(tmp_path, Indexing, data__evaluate__val__name=toy.StatefulStream, data__num_workers=workers)
+    assert list(files.curve(tmp_path, "val/loss").values()) == [12] * 4
+
+
+def test_a_stream_whose_state_could_not_be_saved_is_refused_at_the_start(tmp_path):
+    class Odd(toy.StatefulStream):
+        def state_dict(self):
+            return {"next": self.next, "seen": set()}
+
+    with pytest.raises(UsageError, match=r"state_dict\(\)\['seen'\] is of type set"):
+        toy.train(tmp_path, data__train__name=Odd)
+    assert not (tmp_path / "train.txt").exists()
 
 
 def test_a_stream_without_shards_goes_on_where_it_was_on_any_count(tmp_path):

@@ -207,3 +207,24 @@ def test_only_a_restart_of_the_same_job_counts_as_one(monkeypatch):
     assert not is_restart(job(7, 1), {})
     assert is_restart(job(7, 0, ["b", "c"]), job(7, 0, ["a", "b"]))  # rank 0's host has gone
     assert not is_restart(job(7, 0, ["c"]), job(7, 0, ["a", "b"]))
+
+
+def test_resume_from_follows_a_link(project):
+    assert project.call(*sets(model__width=8, events={5: "SIGTERM"}))[0] == 143
+    (project.folder / "latest").symlink_to(files.checkpoints(project.folder)[5].parent.name)
+    assert project.call("--resume_from", project.folder / "latest")[0] == 0
+    assert not (project.folder / "attempts").exists()
+
+
+def test_a_restarted_job_does_not_need_its_resume_from_any_more(project):
+    assert project.call(*sets(eval=False, checkpoint__keep=1, events={2: "SIGTERM", 6: "SIGTERM"}))[0] == 143
+    flags = ("--resume_from", files.checkpoints(project.folder)[2])
+    for restarts, status in (("0", 143), ("1", 0)):
+        assert project.call(*flags, env={"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": restarts})[0] == status
+    assert project.call(*flags)[0] == 2
+
+
+def test_a_renamed_run_remembers_what_was_set(project):
+    assert project.call(*sets(model__width=8, events={5: "SIGTERM"}))[0] == 143
+    project.config = project.folder.parent.rename(project.root / "output/toy/renamed") / "run/run.py"
+    assert project.call("--trainer_mode=train_resume")[0] == 0

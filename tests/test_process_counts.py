@@ -104,3 +104,8 @@ def test_any_dealing_adds_up_the_same_tree(leaves, ranks):
         for held, value in local.pending:
             root.push(held, value)
     assert root.total() == halve(range(leaves))
+
+
+def test_fp16_with_a_rank_that_gets_no_micro_batch(tmp_path):
+    changes = {"train__micro_batch_size": 24, "train__precision": "fp16", "train__iters": 3}
+    assert in_group(2, toy.train, tmp_path, **changes) == [0, 0]

@@ -1,6 +1,5 @@
 """Starting from other weights. Unlike a resume, this takes nothing else from the file."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,9 @@ from framework.config.settings import PretrainedSettings
 from framework.errors import UsageError, import_extra, suggest
 from framework.run_folder.checkpoints import find_checkpoints
 
-logger = logging.getLogger(__name__)
 
-
-def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> None:
+def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> str:
+    """Returns an account of what was loaded, and what was not."""
     path = find_checkpoints(settings.path, "pretrained.path")[-1]
     modules = dict(unwrapped(model).named_modules())
     if settings.into not in modules:
@@ -34,9 +32,7 @@ def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> None:
         fix = 'To load what fits, set "strict": False.' if fitting else 'To line the names up, set "take" or "into".'
         raise UsageError(f"The weights in {path} do not fit the model: {describe_mismatch(needed, weights, 8)}. {fix}")
     target.load_state_dict(fitting, strict=False)
-    logger.info(
-        "Starting from %d tensors of %s%s", len(fitting), path, f". Not loaded: {mismatch}." if mismatch else ""
-    )
+    return f"Starting from {len(fitting)} tensors of {path}." + (f" Not loaded: {mismatch}." if mismatch else "")
 
 
 def _same_shape(first: Any, second: Any) -> bool:

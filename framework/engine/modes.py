@@ -45,7 +45,7 @@ def train(state: RunState) -> None:
 
 def _prepare(state: RunState) -> Step:
     task = state.task
-    state.weights.check_loaded()
+    state.weights.announce()
     state.take_up_position()
     if not task.model.training:  # as pretrained models arrive. Parts that the user set apart stay as they are.
         task.model.train()
@@ -94,8 +94,8 @@ def _open_folder(state: RunState, session: Session) -> None:
 def evaluate(state: RunState) -> dict[str, float]:
     if not state.task.eval_data:
         raise UsageError("There is nothing to evaluate. Add a split to data.evaluate, or override build_eval_data.")
-    state.weights.check_loaded()
     with Session.hold(_out_dir(state)) as session:
+        state.weights.announce()
         session.begin_evaluation(state.config)
         file, watchdog = state.weights_file, Watchdog(state.settings.distributed.timeout)
         name = file.parent.name if file and run_of(file) else f"iter[{state.num_iterations}]_sap[{state.num_samples}]"

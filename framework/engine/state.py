@@ -197,7 +197,8 @@ class RunState:
         if self.num_iterations < self.total_iterations and not self.selection.out_of_patience:
             return
         changes = describe_changes(deciding_keys(before), deciding_keys(self.config))
-        if changes := [change for change in changes if not change.startswith(("train.iters:", "train.epochs:"))]:
+        ours, length = ("model.", "optim.", "train.", "data.train.", "ema."), ("train.iters:", "train.epochs:")
+        if changes := [change for change in changes if change.startswith(ours) and not change.startswith(length)]:
             raise UsageError(
                 f"The run has finished, so this cannot take effect: {abridge(changes, 4)}. Make the run longer too, "
                 "go back with --resume_from, or start a new one."

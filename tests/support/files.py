@@ -54,8 +54,12 @@ def assert_same_state(folder, reference):
     actual, expected = load(folder), load(reference)
     assert actual["num_iterations"] == expected["num_iterations"]
     assert_same_bits(actual["model"], expected["model"])
-    assert_same_bits(actual["optimizer"]["state"], expected["optimizer"]["state"])
-    assert actual["optimizer"]["param_groups"] == expected["optimizer"]["param_groups"]
+    assert_same_bits(actual.get("ema"), expected.get("ema"))
+    several = "state" not in expected["optimizer"]
+    for name, theirs in expected["optimizer"].items() if several else [(None, expected["optimizer"])]:
+        ours = actual["optimizer"][name] if several else actual["optimizer"]
+        assert_same_bits(ours["state"], theirs["state"])
+        assert ours["param_groups"] == theirs["param_groups"]
     assert actual["scaler"] == expected["scaler"]
 
 

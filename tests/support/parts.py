@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.project import wait_for
+from tests.support.project import ROOT, wait_for
 
 
 def need_programs(*names, root=False):
@@ -24,6 +24,20 @@ def oldest_python():
     return os.environ.get("SAMERUN_OLDEST_PYTHON") or pytest.skip(
         "SAMERUN_OLDEST_PYTHON does not name a Python 3.10 with torch 2.3 and detectron2 (.ci/run makes one)"
     )
+
+
+def data_set(name):
+    """docs/tasks.md says where each comes from."""
+    folder = Path(os.environ.get("SAMERUN_DATA", ROOT / "data"), name).absolute()
+    return str(folder) if folder.is_dir() else pytest.skip(f"{folder} is not there; SAMERUN_DATA names its parent")
+
+
+def hub_model(name):
+    pytest.importorskip("transformers")
+    try:
+        pytest.importorskip("huggingface_hub").hf_hub_download(name, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
 
 
 def free_ports(count):

@@ -40,8 +40,8 @@ class Points(Dataset):
 class Stream(IterableDataset):
     """Shuffles with the global generator, and splits itself over loader workers as torch's tutorial does."""
 
-    def __init__(self, size):
-        self.points = Points(size)
+    def __init__(self, size, delay=0):
+        self.points = Points(size, delay=delay)
         self.rows = list(range(size))
 
     def __iter__(self):
@@ -75,6 +75,17 @@ class StatefulStream(IterableDataset):
 
     def load_state_dict(self, state):
         self.next = state["next"]
+
+
+class ShufflingStatefulStream(StatefulStream):
+    """Keeps its place, but draws its order anew whenever it is iterated."""
+
+    def __iter__(self):
+        order = torch.randperm(len(self.points)).tolist()
+        while self.next < len(order):
+            self.next += 1
+            yield self.points[order[self.next - 1]]
+        self.next = 0
 
 
 class Net(nn.Module):
