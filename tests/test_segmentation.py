@@ -135,9 +135,7 @@ def test_losses_scores_and_pictures_of_clips(tmp_path):
 
     pictures = sorted((tmp_path / "predictions" / files.checkpoints(tmp_path)[1].parent.name / "val").iterdir())
     assert [picture.name for picture in pictures] == ["0.png", "1.png"]
-    truth = np.asarray(Image.open(pictures[1]))[
-        1:49:3, 75:147:3
-    ]  # the first row's second tile, at three times the size
+    truth = np.asarray(Image.open(pictures[1]))[4:52:3, 84:156:3]  # the first row's second tile, enlarged 3 times
     assert ((truth.sum(2) == 0) == (MASKS[1, 0] == 0)).all()
 
 

@@ -121,7 +121,7 @@ def test_gan(project):
     use(project, "gan/digits/dcgan")
     assert {"train/generator", "train/discriminator"} <= stop_and_resume(project, train__micro_batch_size=16).keys()
     (picture,) = project.folder.glob("predictions/*/val/samples.png")
-    assert Image.open(picture).size == (400, 400)
+    assert Image.open(picture).size == (448, 448)
 
 
 @pytest.fixture

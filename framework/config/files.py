@@ -10,6 +10,7 @@ from typing import Any
 
 from framework.config.inheritance import extend
 from framework.errors import UsageError, nearest
+from framework.registry import task_to_trainer
 
 MODULE_NAME = "samerun_config"
 
@@ -52,6 +53,7 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Mapping[str, Any]:
     name = MODULE_NAME + "_base" * len(extended_by)
     module = sys.modules[name] = ModuleType(name)  # listed there, for pickle and dataclasses
     module.__file__ = str(path)
+    tasks_before = dict(task_to_trainer)
     # Not through the import system, whose cache misses an edit made within the same second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     if not hasattr(module, "trainer_configs"):
@@ -68,4 +70,7 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Mapping[str, Any]:
         raise UsageError(f'{path} extends {base}, which is no file. Give "extends" a path from this config\'s folder.')
     if base in (path, *extended_by):
         raise UsageError(f'{path} extends {base}, which leads back to it. Take "extends" out of one of them.')
-    return extend(_load(base, (*extended_by, path)), configs)
+    own_tasks = dict(task_to_trainer.items() - tasks_before.items())
+    extended = extend(_load(base, (*extended_by, path)), configs)
+    task_to_trainer.update(own_tasks)  # the base ran later, but must not have the last word
+    return extended

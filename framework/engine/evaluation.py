@@ -16,7 +16,7 @@ from framework.distributed.collectives import largest
 from framework.distributed.context import world
 from framework.engine import evaluators
 from framework.engine.buffers import Buffers
-from framework.engine.numerics import autocast
+from framework.engine.numerics import forward_pass
 from framework.engine.state import RunState
 from framework.engine.tally import Tally
 from framework.errors import UsageError
@@ -87,7 +87,7 @@ def _evaluate_batch(state: RunState, split: str, batch: Batch, tally: Tally) -> 
     state.seed_for("evaluate", split, "forward", batch.number)
     state.batch = batch
     data = batch.data if world().device.type == "cpu" else to_device(batch.data, world().device)
-    with autocast(state.settings.train):
+    with forward_pass(state.settings.train):
         values = state.task.eval_step(data)
     if not isinstance(values, Mapping | None):
         raise UsageError(f'eval_step gave a {type(values).__name__}. Return a dict, like {{"accuracy": correct}}.')

@@ -1,8 +1,8 @@
 """Precision and determinism."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -23,10 +23,20 @@ def set_determinism(settings: TrainSettings) -> None:
         torch.set_num_threads(1)  # a rank's share of the cores depends on the process count, and sums on the threads
 
 
-def autocast(settings: TrainSettings) -> AbstractContextManager[Any]:
-    if settings.precision == "fp32":
-        return nullcontext()
-    return torch.autocast(world().device.type, _DTYPES[settings.precision])
+@contextmanager
+def forward_pass(settings: TrainSettings) -> Iterator[None]:
+    """Mixed precision, and TorchScript held to one way of running.
+
+    Left alone, it rewrites a scripted function after a few calls, so a resumed run would round its first steps
+    differently. On a GPU that is a trade against speed, like the others that `train.deterministic` settles.
+    """
+    device = world().device.type
+    repeatable = device == "cpu" or settings.deterministic or settings.bitwise
+    with (
+        torch.jit.optimized_execution(False) if repeatable else nullcontext(),
+        torch.autocast(device, _DTYPES[settings.precision]) if settings.precision in _DTYPES else nullcontext(),
+    ):
+        yield
 
 
 def build_scaler(settings: TrainSettings) -> torch.amp.GradScaler:

@@ -18,7 +18,7 @@ from framework.engine.bitwise import BitwiseGradients
 from framework.engine.buffers import Buffers
 from framework.engine.gradients import DistributedGradients, Gradients, LocalGradients
 from framework.engine.losses import LossWeights, Shares, named_terms
-from framework.engine.numerics import autocast
+from framework.engine.numerics import forward_pass
 from framework.engine.outcome import MicroOutcome, Outcome
 from framework.engine.state import RunState
 from framework.errors import UsageError, suggest
@@ -122,7 +122,7 @@ class Phase:
         self._buffers.before_forward()
         state.seed_for("forward", *self._place, batch.number)
         state.batch, state.notes = batch, {}
-        with autocast(self._train):
+        with forward_pass(self._train):
             terms = named_terms(state.task.compute_loss(batch.data), self._name or "loss")
         terms = self._loss_weights.apply(terms, shares)
         detached = {name: term.detach() for name, term in terms.items()}

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -25,6 +26,9 @@ from detectron2.modeling import build_model  # noqa: E402
 from detectron2.utils.events import EventStorage  # noqa: E402
 
 from framework.data.datasets.catalog import MappedRecords, ensure_coco_file, register_entry  # noqa: E402
+
+if "bool" not in vars(np):  # detectron2 0.6 crops masks with this alias, which NumPy lacks from 1.24 until 2.0
+    vars(np)["bool"] = np.bool_
 
 Images = list[dict[str, Any]]
 

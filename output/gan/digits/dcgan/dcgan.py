@@ -18,7 +18,7 @@ trainer_configs = {
     },
     "optim": {"name": "Adam", "lr": 1e-3, "betas": (0.5, 0.99), "parts": {"discriminator": {"lr": 2e-3}}},
     "ema": {"decay": 0.99},
-    "train": {"batch_size": 64, "micro_batch_size": 32, "iters": 1500, "log_every": 100},
-    "checkpoint": {"every": 500, "keep": 1},
-    "eval": {"every": 500, "batch_size": 150},
+    "train": {"batch_size": 64, "micro_batch_size": 32, "iters": 5000, "log_every": 250},
+    "checkpoint": {"every": 1000, "keep": 1},
+    "eval": {"every": 1000, "batch_size": 150},
 }
