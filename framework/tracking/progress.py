@@ -29,7 +29,7 @@ class ProgressDisplay:
             initial=iteration,
             file=sys.stdout,
             disable=not (visible and sys.stdout.isatty()),
-            bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}, {remaining} left",
+            bar_format="{percentage:3.0f}%|{bar:20}| {n_fmt}/{total_fmt}{postfix}, {remaining} left",
             dynamic_ncols=True,
             leave=False,
         )

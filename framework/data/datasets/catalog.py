@@ -72,6 +72,8 @@ class MappedRecords(Dataset[Record]):
         records = DatasetCatalog.get(name)
         if skip_empty:
             records = [r for r in records if any(not a.get("iscrowd") for a in r.get("annotations", [{}]))]
+        if not records:
+            raise UsageError("A detection dataset is empty, or has no image with a box. Check its list of images.")
         self._records, self._mapper = DatasetFromList(records, copy=False), mapper  # packed, so workers share them
         self.classes = MetadataCatalog.get(name).thing_classes
 
