@@ -65,3 +65,18 @@ def test_a_split_that_lacks_a_class_folder_is_refused(tmp_path):
     train, val = ({"name": "image_folder", "path": split} for split in ("train", "val"))
     with pytest.raises(UsageError, match=r"differ in \['cat'\]"):
         trained(tmp_path, data={"root": tmp_path, "train": train, "evaluate": {"val": val}})
+    joined = {"name": "concat", "datasets": [{"name": "subset", "dataset": train}, val]}
+    with pytest.raises(UsageError, match="the parts of the training set differ"):
+        trained(tmp_path, data={"root": tmp_path, "train": joined})
+
+
+def test_torchmetrics_get_probabilities_and_no_ignored_targets(tmp_path):
+    auroc = {"auroc": {"name": "torchmetrics.AUROC", "task": "binary"}}
+    scores, last = trained(
+        tmp_path, LABELS % 2, 1, criterion="BCEWithLogitsLoss", metrics=auroc, eval={"batch_size": 1}
+    )
+    assert last["val/auroc"] == pytest.approx((scores[1::2] > scores[::2].T).double().mean().item())
+
+    f1 = {"f1": {"name": "torchmetrics.F1Score", "task": "multiclass", "num_classes": 4}}
+    scores, last = trained(tmp_path, criterion={"name": "CrossEntropyLoss", "ignore_index": 0}, metrics=f1)
+    assert last["val/f1"] == pytest.approx((scores.argmax(1) == LABELS)[LABELS != 0].double().mean().item())

@@ -7,6 +7,7 @@ import torch
 import yaml
 
 from framework.config.files import ConfigFile
+from framework.config.inheritance import extend
 from framework.config.intervals import Interval
 from framework.config.overrides import apply_overrides, parse_override
 from framework.config.plain import params_hash, to_plain, to_yaml
@@ -108,3 +109,9 @@ def test_a_config_extends_another(project):
     project.write_config(f"trainer_configs = {changes}")
     expected = {"a": {"name": "y"}, "b": {"name": "x", "p": 3, "q": 2}, "train": {"iters": 4, "batch_size": {0: 8}}}
     assert ConfigFile.find(project.config).load() == expected
+
+
+def test_extending_knows_the_defaults_and_the_shorthand():
+    base = {"optim": {"betas": (0.5, 0.9)}, "pretrained": "a.pt"}
+    changes = {"optim": {"name": "SGD"}, "pretrained": {"strict": False}}
+    assert extend(base, changes) == {"optim": {"name": "SGD"}, "pretrained": {"path": "a.pt", "strict": False}}

@@ -110,3 +110,14 @@ def test_an_image_folder_as_people_keep_it(tmp_path):
 def test_data_that_is_not_there(tmp_path, name, options, message):
     with pytest.raises(UsageError, match=message):
         dataset(tmp_path, name, **options)
+
+
+def test_float_tiffs_keep_their_values_and_stacks_are_refused(tmp_path):
+    (tmp_path / "cells").mkdir()
+    page = Image.fromarray(EXPECTED[0, 0].numpy())
+    page.save(tmp_path / "cells/1.tif")
+    page.save(tmp_path / "cells/2.tif", save_all=True, append_images=[page])
+    images = dataset(tmp_path, "image_folder", channels=1)
+    torch.testing.assert_close(images[0][0], EXPECTED[0, :1])
+    with pytest.raises(UsageError, match=r"Sample 1, .*2\.tif, is a stack of 2 pages"):
+        images[1]

@@ -6,6 +6,7 @@ from safetensors.torch import save_file, save_model
 from torch import nn
 
 from framework import UsageError
+from framework.checkpoint.frozen import FrozenWeights
 from tests.support import files, toy
 
 
@@ -60,6 +61,7 @@ def test_frozen_parts_stand_still_and_can_thaw_on_a_resume(tmp_path):
         ({"optim__freeze": ["bdy"]}, "no parameter matches 'bdy'. Did you mean 'body'"),
         ({"optim__groups": [{"match": "body", "wieght_decay": 0}]}, "Did you mean 'weight_decay'"),
         ({"optim__groups": [{"lr": 1}]}, "optim.groups.0.match is missing"),
+        ({"optim__parts": {"head": {}}}, "No optimizer of optim.parts has body.0.weight"),
         ({"ema": {"decay": 1}}, "ema.decay should be less than 1"),
         ({"ema": {"dekay": 0.9}}, "Did you mean 'decay'"),
         ({"pretrained": "gone.pt"}, "pretrained.path gone.pt does not exist"),
@@ -185,3 +187,50 @@ def test_the_average_is_saved_and_evaluated_and_leaves_training_alone(tmp_path):
     averaged, raw = (files.curve(tmp_path / name, "val/loss")[12] for name in ("run", "plain"))
     assert score(ema={}) == score(pretrained={"path": tmp_path / "run", "key": "ema"}) == averaged != raw
     assert score(ema={"evaluate": False}) == raw
+
+
+def test_groups_may_be_reordered_on_a_resume_but_not_regrouped(tmp_path):
+    rules = [{"match": "head", "lr": 0.1}, {"match": "rare", "lr": 0.001}]
+    toy.train(tmp_path / "unbroken", optim__groups=rules)
+    toy.train(tmp_path / "broken", optim__groups=rules, events={5: "SIGTERM"})
+    with pytest.raises(UsageError, match="groups hold other parameters"):
+        toy.resume(tmp_path / "broken", optim__groups=[rules[0], {"match": "never"}])
+    toy.resume(tmp_path / "broken", optim__groups=rules[::-1])
+    files.assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_a_cosines_floor_scales_with_the_group(tmp_path):
+    toy.train(tmp_path / "plain", optim__scheduler__min_lr=0.002)
+    toy.train(tmp_path, optim__scheduler__min_lr=0.002, optim__groups=[{"match": "body", "lr_scale": 0.01}])
+    rates = files.curve(tmp_path / "plain", "train/lr")
+    assert files.curve(tmp_path, "train/lr") == pytest.approx(rates)
+    assert files.curve(tmp_path, "train/lr/1") == pytest.approx({n: rate / 100 for n, rate in rates.items()})
+
+
+def test_a_frozen_weight_whose_values_swap_places_has_changed():
+    model = nn.Linear(2, 1).requires_grad_(False)
+    frozen = FrozenWeights(model)
+    model.weight.copy_(model.weight.flip(1))
+    assert list(frozen.split(model.state_dict())) == ["bias"]
+
+
+def test_a_small_checkpoint_as_a_start_needs_the_same_frozen_weights(tmp_path):
+    toy.train(tmp_path, optim__freeze="body", checkpoint__save_frozen=False)
+    assert torch.equal(
+        toy.Toy(toy.config(pretrained=tmp_path)).model.head.bias, files.load(tmp_path)["model"]["head.bias"]
+    )
+    with pytest.raises(UsageError, match="saved without its frozen weights"):
+        toy.Toy(toy.config(seed=4, pretrained={"path": tmp_path, "strict": False}))
+
+
+def test_a_file_from_before_batchnorm_counted_loads_strictly(tmp_path):
+    weights = {name: value for name, value in toy.Net().state_dict().items() if "tracked" not in name}
+    torch.save(weights, tmp_path / "old.pt")
+    assert torch.equal(toy.Toy(toy.config(pretrained=tmp_path / "old.pt")).model.head.bias, weights["head.bias"])
+
+
+def test_a_backbone_left_in_eval_mode_gets_a_warning(tmp_path):
+    trainer = toy.Toy(toy.config(tmp_path, train__iters=1))
+    trainer.model.body.eval()
+    trainer.train()
+    assert "body trains in eval mode" in files.log(tmp_path)

@@ -166,7 +166,7 @@ MASK_RCNN = {
     "model__MODEL__ROI_HEADS": {"BATCH_SIZE_PER_IMAGE": 32, "SCORE_THRESH_TEST": 0.0},
     "model__MODEL__ROI_BOX_HEAD": {"FC_DIM": 32},
     "model__MODEL__ROI_MASK_HEAD": {"NUM_CONV": 1, "CONV_DIM": 8},
-    "data__train": COCO,
+    "data__train": [COCO, {"name": "subset", "dataset": COCO, "stop": 2}],
     "data__evaluate__val": COCO,
 }
 
@@ -191,11 +191,18 @@ def test_detection_resumes_and_scores_as_detectron2_does(project, cells, model):
     assert files.rows(project.folder, "eval.jsonl")[0].items() >= own.items()
 
 
-def test_a_missing_image_is_named_with_its_sample(project, cells):
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data__evaluate": {"val": COCO | {"images": "."}}}, "Sample 0, {}/BloodImage_00000.jpg, is missing"),
+        ({"data__evaluate__val__classes": ["WBC", "RBC", "Platelets"]}, "differ in their order"),
+        ({"model__MODEL__MASK_ON": True}, "data.train has none"),
+    ],
+)
+def test_detection_slips(project, cells, changes, message):
     use(project, "detection/bccd/retinanet")
-    flags = sets(data__root=cells, data__evaluate={"val": COCO | {"images": "."}})
-    job = project.run(*flags, before=[oldest_python(), MAIN[1]], status=2)
-    assert f"Sample 0, {cells}/BloodImage_00000.jpg, is missing" in job.err
+    flags = sets(data__root=cells, data__evaluate__test=None, **changes)
+    assert message.format(cells) in project.run(*flags, before=[oldest_python(), MAIN[1]], status=2).err
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Leaving frozen weights out of checkpoints, with a fingerprint to know them again by."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,10 @@ from torch import nn
 
 from framework.errors import UsageError, abridge
 from framework.nested import fingerprint
+from framework.seeding import position_keys
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
+_CHUNK = 2**20
 
 
 class FrozenWeights:
@@ -33,10 +36,15 @@ class FrozenWeights:
         return left_out
 
 
-def _checksum(tensor: torch.Tensor) -> int:
-    """Far quicker than a fingerprint, and needs no copy off the device."""
+def _checksum(tensor: torch.Tensor) -> list[int]:
+    """Far quicker than a fingerprint, and needs no copy off the device. Weighted, or small changes could cancel."""
     bits = tensor.detach().flatten().view(_INTEGERS.get(tensor.element_size(), torch.int32))
-    return int(bits.sum(dtype=torch.int64))
+    return torch.stack([(part * _weights(bits.device)[: len(part)]).sum() for part in bits.split(_CHUNK)]).tolist()
+
+
+@functools.cache
+def _weights(device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(position_keys(0, 0, _CHUNK).view("int64") | 1).to(device)
 
 
 def recover_frozen(model: nn.Module, fingerprints: Mapping[str, str], path: Path) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from framework.checkpoint.frozen import recover_frozen
 from framework.checkpoint.reading import describe_mismatch, read_file, unwrapped, without_wrapper_names
 from framework.config.settings import PretrainedSettings
 from framework.errors import UsageError, import_extra, suggest
@@ -21,12 +22,18 @@ def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> str:
         raise UsageError(f"pretrained.into: the model has no {settings.into!r}. {suggest(settings.into, modules)}")
     target, prefix = modules[settings.into], f"{settings.take}." if settings.take else ""
     expected = target.state_dict()
-    weights = without_wrapper_names(_read_weights(path, settings.key), expected)
+    weights, left_out = _read_weights(path, settings.key)
+    weights = without_wrapper_names(weights, expected)
     weights = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+    frozen = {key.removeprefix(prefix): digest for key, digest in left_out.items() if key.startswith(prefix)}
+    weights |= recover_frozen(target, frozen, path)  # with "strict" off too: they would silently stay random
     fitting = {key: value for key, value in weights.items() if key in expected and _same_shape(value, expected[key])}
     # safetensors stores tied weights once, and loading one of them loads the others.
     loaded = {expected[key].data_ptr() for key in fitting if isinstance(expected[key], torch.Tensor)}
     needed = {k: v for k, v in expected.items() if k in weights or not (torch.is_tensor(v) and v.data_ptr() in loaded)}
+    # Nor are counters missed, such as BatchNorm's num_batches_tracked, which older files lack.
+    counters = {name for name, buffer in target.named_buffers() if buffer.ndim == 0 and name not in weights}
+    needed = {key: value for key, value in needed.items() if key not in counters}
     mismatch = describe_mismatch(needed, weights, limit=8 if settings.strict else 200)
     if not fitting or (mismatch and settings.strict):
         fix = 'To load what fits, set "strict": False.' if fitting else 'To line the names up, set "take" or "into".'
@@ -39,11 +46,12 @@ def _same_shape(first: Any, second: Any) -> bool:
     return getattr(first, "shape", None) == getattr(second, "shape", None)
 
 
-def _read_weights(path: Path, key: str | None) -> Mapping[str, Any]:
+def _read_weights(path: Path, key: str | None) -> tuple[Mapping[str, Any], Mapping[str, str]]:
+    """The state dict, and the fingerprints of any frozen weights that a checkpoint of ours has left out."""
     if path.suffix == ".safetensors":
         safetensors = import_extra("safetensors.torch", "safetensors", f"Reading {path.name}")
         try:
-            return safetensors.load_file(path)  # type: ignore[no-any-return]
+            return safetensors.load_file(path), {}
         except Exception as error:  # its own kind, from Rust
             raise UsageError(f"{path} is not a whole safetensors file ({error}). Fetch it again.") from None
     content = read_file(path)
@@ -52,8 +60,9 @@ def _read_weights(path: Path, key: str | None) -> Mapping[str, Any]:
     )
     if key is not None and key not in parts:
         raise UsageError(f"pretrained.key: {path} has no {key!r}. {suggest(key, parts)}")
+    left_out = content["frozen"] if "frozen" in parts and "format" in content else {}
     if key := key or next((name for name in ("model", "state_dict") if name in parts), None):
         content = content[key]
     if not isinstance(content, Mapping) or not any(map(torch.is_tensor, content.values())):
         raise UsageError(f"{path} holds no state dict. If it lies under a key, name that in pretrained.key: {parts}.")
-    return content
+    return content, left_out

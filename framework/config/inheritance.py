@@ -1,7 +1,10 @@
 """`"extends"`: a config that starts from another and changes a few keys."""
 
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
+
+DEFAULT_OPTIMIZER = "AdamW"
 
 
 def merge(base: Any, changes: Any) -> Any:
@@ -15,6 +18,11 @@ def merge(base: Any, changes: Any) -> Any:
 
 
 def extend(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    base = dict(base)
+    if isinstance(optim := base.get("optim"), Mapping) and "name" in (changes.get("optim") or ()):
+        base["optim"] = {"name": DEFAULT_OPTIMIZER, **optim}
+    if isinstance(base.get("pretrained"), str | PurePath):
+        base["pretrained"] = {"path": base["pretrained"]}
     merged = {**base, **{key: merge(base.get(key), value) for key, value in changes.items()}}
     train = changes.get("train")
     for given, other in (("iters", "epochs"), ("epochs", "iters")):  # a run has one length

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from framework.config.batch_sizes import BatchSizes
+from framework.config.inheritance import DEFAULT_OPTIMIZER
 from framework.config.intervals import Interval, as_whole_number
 from framework.errors import UsageError
 
@@ -96,7 +97,7 @@ class GroupSettings(OpenSection):
 
 
 class OptimSettings(OpenSection):
-    name: Any = "AdamW"
+    name: Any = DEFAULT_OPTIMIZER
     scheduler: Any = None
     warmup: Every = None
     clip_grad_norm: Positive | None = None

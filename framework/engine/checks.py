@@ -2,10 +2,12 @@
 
 import logging
 
+from torch import nn
+
 from framework.distributed.context import world
 from framework.engine.state import RunState
 from framework.engine.step import needs_closure
-from framework.errors import UsageError
+from framework.errors import UsageError, abridge
 from framework.optim.schedules import by_name
 
 logger = logging.getLogger(__name__)
@@ -26,6 +28,22 @@ def check_optimizers(state: RunState) -> None:
                 f"{type(optimizer).__name__} evaluates the loss again within a step, which works with neither fp16 "
                 "nor train.bitwise. Turn those off, or choose another optimizer."
             )
+    idle = [name for name, p in state.task.model.named_parameters() if p in unclaimed and p.requires_grad]
+    if idle and state.settings.optim.parts:
+        raise UsageError(
+            f"No optimizer of optim.parts has {abridge(idle, 4)}, so they would never train. Add their module to "
+            "optim.parts, or to optim.freeze. For other options on part of one optimizer, use optim.groups."
+        )
+
+
+def check_modes(model: nn.Module) -> None:
+    """A pretrained backbone arrives in eval mode, and inside the user's module it would train with no dropout."""
+    dropouts = {name for name, module in model.named_modules() if isinstance(module, nn.Dropout) and module.p}
+    for name, module in model.named_modules():
+        trains = not module.training and any(parameter.requires_grad for parameter in module.parameters())
+        if trains and any(dropout.startswith(f"{name}.") for dropout in dropouts) and world().rank == 0:
+            logger.warning("%s trains in eval mode, with no dropout. If that is not meant, call its .train().", name)
+            return
 
 
 def check_micro_batches(state: RunState) -> None:

@@ -10,7 +10,7 @@ from framework.distributed.collectives import barrier
 from framework.distributed.context import world
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
-from framework.engine.checks import check_micro_batches, check_optimizers
+from framework.engine.checks import check_micro_batches, check_modes, check_optimizers
 from framework.engine.evaluation import Pulse, evaluate_splits
 from framework.engine.loop import Loop
 from framework.engine.session import Session
@@ -52,6 +52,7 @@ def _prepare(state: RunState) -> Step:
         freeze(task.model, state.settings.optim.freeze)
     state.seed_for("before_training", state.num_iterations)
     task.before_training()
+    check_modes(task.model)
     check_optimizers(state)
     check_micro_batches(state)
     return Step(state)

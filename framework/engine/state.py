@@ -1,13 +1,14 @@
 """Everything that a run is, beside the trainer's own objects: what a checkpoint saves, and `load_ckpt` restores."""
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from framework.checkpoint.reading import FORMAT, read_checkpoint
+from framework.checkpoint.reading import FORMAT, read_checkpoint, unwrapped
 from framework.config.plain import deciding_keys, describe_changes, to_plain
 from framework.config.validation import parse_settings
 from framework.data.loading import Batch
@@ -28,6 +29,10 @@ from framework.seeding import derive_key, seed_generators
 logger = logging.getLogger(__name__)
 
 EXTRA = "The trainer's state_dict()"
+# The keys, ours and our tasks', that only act through training steps. A user's own may be anything, such as a date.
+_SHAPES_TRAINING = re.compile(
+    r"(model|optim|train|data\.train|ema\.decay|criterion|gan|graph|segmentation\.losses)[.:]"
+)
 
 
 @dataclass
@@ -68,8 +73,9 @@ class RunState:
     @cached_property
     def schedules(self) -> Schedules:
         schedules = Schedules()
+        names = {parameter: name for name, parameter in unwrapped(self.task.model).named_parameters()}
         for name, optimizer in by_name(self.task.optimizer).items():
-            schedules[name] = Schedule(optimizer, self.warmup(name), self.settings.optim.part(name).scheduler)
+            schedules[name] = Schedule(optimizer, self.warmup(name), self.settings.optim.part(name).scheduler, names)
         schedules.start(self.total_iterations, self.task.build_scheduler)
         return schedules
 
@@ -197,8 +203,10 @@ class RunState:
         if self.num_iterations < self.total_iterations and not self.selection.out_of_patience:
             return
         changes = describe_changes(deciding_keys(before), deciding_keys(self.config))
-        ours, length = ("model.", "optim.", "train.", "data.train.", "ema."), ("train.iters:", "train.epochs:")
-        if changes := [change for change in changes if change.startswith(ours) and not change.startswith(length)]:
+        length = ("train.iters:", "train.epochs:")
+        if changes := [
+            change for change in changes if _SHAPES_TRAINING.match(change) and not change.startswith(length)
+        ]:
             raise UsageError(
                 f"The run has finished, so this cannot take effect: {abridge(changes, 4)}. Make the run longer too, "
                 "go back with --resume_from, or start a new one."

@@ -1,6 +1,7 @@
 """Optimizers and schedulers by name."""
 
 import copy
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,8 +17,14 @@ from framework.registry import blamed_on, build_entry, subclasses_in
 
 
 def cosine(optimizer: Optimizer, total_steps: int, min_lr: float = 0.0) -> lr_scheduler.LRScheduler:
-    """Half a cosine, from the end of the warm-up to the end of the run."""
-    return lr_scheduler.CosineAnnealingLR(optimizer, total_steps, min_lr)
+    """Half a cosine, from the end of the warm-up to the end of the run. Groups keep the ratios of their rates."""
+    rate = optimizer.defaults["lr"]
+    if not min_lr or all(group["lr"] == rate for group in optimizer.param_groups):
+        return lr_scheduler.CosineAnnealingLR(optimizer, total_steps, min_lr)
+    floor = min_lr / rate  # torch's has one floor for all, to which a group with a lower rate would rise
+    return lr_scheduler.LambdaLR(
+        optimizer, lambda n: floor + (1 - floor) * (1 + math.cos(math.pi * n / total_steps)) / 2
+    )
 
 
 _OPTIMIZERS = subclasses_in(torch.optim, Optimizer)

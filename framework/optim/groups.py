@@ -51,7 +51,9 @@ def parameter_groups(
     for parameter in part.parameters():
         by_rules[tuple(number for number, chosen in enumerate(matched) if parameter in chosen)].append(parameter)
     groups = []
-    for numbers, parameters in sorted(by_rules.items()):
+    for numbers, parameters in sorted(
+        by_rules.items(), key=lambda group: bool(group[0])
+    ):  # otherwise in the model's order
         options, scale = dict[str, Any](), 1.0
         for number in numbers:
             for option in rules[number].model_extra or {}:

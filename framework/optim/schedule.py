@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from framework.config.plain import to_plain
 from framework.errors import UsageError
+from framework.nested import fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -20,9 +21,10 @@ _SCHEDULED = ("lr", "momentum", "betas")  # what torch's schedulers write to
 class Schedule:
     """The rate rises in a line for `warmup` steps. The scheduler then counts its own steps from zero."""
 
-    def __init__(self, optimizer: Optimizer, warmup: int, entry: Any) -> None:
-        """`entry` is the scheduler's config, which tells a resume whether it has changed."""
+    def __init__(self, optimizer: Optimizer, warmup: int, entry: Any, names: Mapping[Any, str]) -> None:
+        """`entry` is the scheduler's config, and `names` are the parameters'. They tell a resume what has changed."""
         self.optimizer, self.warmup, self._entry = optimizer, warmup, entry
+        self._members = fingerprint([[names.get(p) for p in group["params"]] for group in optimizer.param_groups])
         self.scheduler: Any = None
         self._pristine = _hyperparameters(optimizer)
 
@@ -36,6 +38,7 @@ class Schedule:
         self._recipe = to_plain(
             {
                 "optimizer": type(self.optimizer).__name__,
+                "members": self._members,
                 "groups": self._pristine,
                 "warmup": self.warmup,
                 "scheduler": self.scheduler and [self._entry, total_steps, self._scheduler_state()],
@@ -93,6 +96,11 @@ class Schedule:
         record = state.get("schedule") or {"recipe": self._unknown_recipe(saved_groups), "scores": []}
         recipe, scores = record["recipe"], [(step, score) for step, score in record["scores"]]
         self._check_same_optimizer(recipe["optimizer"], saved_groups)
+        if recipe.get("members", self._members) != self._members:
+            raise UsageError(
+                "The optimizer's groups hold other parameters than the checkpoint's, so its state does not fit. "
+                "Change the patterns of optim.groups back, or start a new run."
+            )
         # A plateau scheduler cannot be replayed without its scores, which a hand-written launcher did not keep.
         if recipe == self._recipe or ("schedule" not in state and self.follows_metric and state.get("scheduler")):
             self._steps, self._scores = steps, scores

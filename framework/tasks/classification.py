@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from framework.data.datasets.classes import shared_classes
 from framework.engine.losses import loss_as_metrics
 from framework.errors import UsageError
 from framework.registry import build_function, subclasses_in
@@ -40,7 +41,7 @@ class ClassificationTrainer(Trainer):
         self._accuracy = label_accuracy if isinstance(self.criterion, nn.BCEWithLogitsLoss) else accuracy
         self._ignored = self._ignored_target()
         self.metrics = self.build_metrics()
-        self._check_classes()
+        shared_classes({"the training set": vars(self).get("train_data"), **self.eval_data})
 
     def build_criterion(self) -> Callable[..., torch.Tensor]:
         spec = self.configs.get("criterion", "CrossEntropyLoss")
@@ -83,8 +84,10 @@ class ClassificationTrainer(Trainer):
     def eval_step(self, batch: Any) -> dict[str, Any]:
         outputs, targets = self._predict(batch)
         loss = loss_as_metrics(self.criterion(outputs, targets), self.loss_count(batch))
-        for evaluator in self.evaluators.values():
-            evaluator.update(outputs.float(), batch[1].view_as(targets))
+        if self.evaluators:
+            predictions, labels = self._for_evaluators(outputs.float(), batch[1].view_as(targets))
+            for evaluator in self.evaluators.values() if len(labels) else ():  # all of a batch may be ignored
+                evaluator.update(predictions, labels)
         averaged = {name: metric for name, metric in self.metrics.items() if name not in self.evaluators}
         return loss | {name: self._measure(metric, outputs, targets) for name, metric in averaged.items()}
 
@@ -101,6 +104,16 @@ class ClassificationTrainer(Trainer):
             targets = targets.float().view_as(outputs) if targets.numel() == outputs.numel() else targets
         return outputs, targets
 
+    def _for_evaluators(self, outputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Probabilities. Given logits, torchmetrics guesses which it has got, batch by batch."""
+        if isinstance(self.criterion, nn.BCEWithLogitsLoss):
+            outputs = outputs.sigmoid()
+        elif isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss):
+            outputs = outputs.softmax(1)
+        if self._ignored is None:
+            return outputs, targets
+        return outputs.movedim(1, -1)[targets != self._ignored], targets[targets != self._ignored]
+
     def _measure(self, metric: Metric, outputs: torch.Tensor, targets: torch.Tensor) -> Any:
         """Targets that the criterion ignores count for no metric either."""
         values = metric(outputs, targets)
@@ -108,15 +121,3 @@ class ClassificationTrainer(Trainer):
             return values
         counted = targets != self._ignored
         return (values * counted).sum(), counted.sum()
-
-    def _check_classes(self) -> None:
-        """Image folders number their classes by name, so a split that lacks one would shift the labels after it."""
-        datasets = {"the training set": vars(self).get("train_data"), **self.eval_data}
-        classes = {name: list(data.classes) for name, data in datasets.items() if hasattr(data, "classes")}
-        for name, found in classes.items():
-            first = next(iter(classes))
-            if found != classes[first]:
-                odd = sorted(set(found) ^ set(classes[first]), key=str) or "their order"
-                raise UsageError(
-                    f'The classes of {name} and {first} differ in {odd}. Give every dataset the same "classes" list.'
-                )

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 from framework.config.plain import flatten
+from framework.data.datasets import build_dataset
+from framework.data.datasets.classes import shared_classes
 from framework.errors import UsageError, import_extra
 from framework.trainer import Trainer
 
@@ -20,7 +22,7 @@ import_extra("detectron2", "detectron2", "The detection task", command="conda in
 from detectron2 import model_zoo  # noqa: E402
 from detectron2.checkpoint import DetectionCheckpointer  # noqa: E402
 from detectron2.config import get_cfg  # noqa: E402
-from detectron2.data import DatasetMapper, MetadataCatalog  # noqa: E402
+from detectron2.data import DatasetMapper  # noqa: E402
 from detectron2.evaluation import COCOEvaluator  # noqa: E402
 from detectron2.modeling import build_model  # noqa: E402
 from detectron2.utils.events import EventStorage  # noqa: E402
@@ -44,7 +46,7 @@ class DetectionTrainer(Trainer):
 
     @cached_property
     def cfg(self) -> Any:
-        """detectron2's own config, with the number of classes taken from the data."""
+        """detectron2's own config."""
         options, cfg = dict(self.configs.get("model") or {}), get_cfg()
         file = str(options.pop("config_file", ""))
         try:
@@ -54,8 +56,6 @@ class DetectionTrainer(Trainer):
                 f"model.config_file {file!r} is neither a file nor in detectron2's model zoo. Give a name like "
                 '"COCO-Detection/retinanet_R_50_FPN_1x.yaml".'
             ) from error
-        classes = len(MetadataCatalog.get(next(iter(self.catalog_names.values()))).thing_classes)
-        cfg.MODEL.ROI_HEADS.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = classes
         cfg.MODEL.DEVICE = str(self.device)
         try:
             cfg.merge_from_list([item for pair in flatten(options).items() for item in pair])
@@ -63,31 +63,42 @@ class DetectionTrainer(Trainer):
             raise UsageError(f"model: detectron2 refuses this: {error}. Spell keys as its config files do.") from None
         return cfg
 
-    @cached_property
-    def catalog_names(self) -> dict[str, str]:
-        """By split, with "train" first: the dataset's name in `DatasetCatalog`."""
-        data = self._run.settings.data
-        if data.train is None:
-            raise UsageError('There is no training set. Add data.train: a catalog name, or a "voc" or "coco" entry.')
-        specs = {split: spec for split, spec in (data.evaluate or {}).items() if spec is not None}
-        names = {split: register_entry(spec, f"data.evaluate.{split}", data.root) for split, spec in specs.items()}
-        return {"train": register_entry(data.train, "data.train", data.root), **names}
-
     def build_mapper(self, is_train: bool) -> Callable[[dict[str, Any]], dict[str, Any]]:
         return DatasetMapper(self.cfg, is_train)  # type: ignore[no-any-return]
 
-    def build_train_data(self) -> MappedRecords:
-        skip_empty = self.cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
-        return MappedRecords(self.catalog_names["train"], self.build_mapper(is_train=True), skip_empty)
+    def build_train_data(self) -> Any:
+        data, mapper = self._run.settings.data, self.build_mapper(is_train=True)
+        if data.train is None:
+            raise UsageError('There is no training set. Add data.train: a catalog name, or a "voc" or "coco" entry.')
+
+        def leaf(spec: Any, where: str) -> MappedRecords:
+            skip_empty = self.cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS
+            records = MappedRecords(register_entry(spec, where, data.root), mapper, skip_empty)
+            if self.cfg.MODEL.MASK_ON and not records.has_masks:
+                raise UsageError(f"The model predicts masks, and {where} has none. Set model.MODEL.MASK_ON to False.")
+            return records
+
+        several = isinstance(data.train, list | tuple)  # as in detectron2's DATASETS.TRAIN
+        spec = {"name": "concat", "datasets": data.train} if several else data.train
+        return build_dataset(spec, "data.train", data.root, leaf)
 
     def build_eval_data(self) -> dict[str, MappedRecords]:
-        mapper = self.build_mapper(is_train=False)
-        return {split: MappedRecords(name, mapper) for split, name in self.catalog_names.items() if split != "train"}
+        data, mapper = self._run.settings.data, self.build_mapper(is_train=False)
+        specs = {split: spec for split, spec in (data.evaluate or {}).items() if spec is not None}
+        names = {split: register_entry(spec, f"data.evaluate.{split}", data.root) for split, spec in specs.items()}
+        return {split: MappedRecords(name, mapper) for split, name in names.items()}
 
     def build_model(self) -> nn.Module:
+        if classes := shared_classes({"the training set": self.train_data, **self.eval_data}):
+            self.cfg.MODEL.ROI_HEADS.NUM_CLASSES = self.cfg.MODEL.RETINANET.NUM_CLASSES = len(classes)
         model: nn.Module = build_model(self.cfg)
-        if self.cfg.MODEL.WEIGHTS:
-            DetectionCheckpointer(model).load(self.cfg.MODEL.WEIGHTS)
+        if weights := self.cfg.MODEL.WEIGHTS:
+            try:
+                DetectionCheckpointer(model).load(weights)
+            except (AssertionError, OSError) as error:
+                raise UsageError(
+                    f'model.MODEL.WEIGHTS {weights} cannot be had ({error}). Correct it, or set "".'
+                ) from None
         if self.cfg.MODEL.META_ARCHITECTURE == "RetinaNet":
             # It divides by a running count of positive anchors, kept in a Python float that no checkpoint would
             # hold. As a buffer it is saved, and moves once a step like any other.
@@ -95,8 +106,8 @@ class DetectionTrainer(Trainer):
         return model
 
     def build_evaluators(self, split: str) -> dict[str, Any]:
-        ensure_coco_file(self.catalog_names[split])
-        return {"": QuietCOCOEvaluator(self.catalog_names[split], output_dir=str(self.eval_dir), use_fast_impl=False)}
+        ensure_coco_file(name := self.eval_data[split].name)
+        return {"": QuietCOCOEvaluator(name, output_dir=str(self.eval_dir), use_fast_impl=False)}
 
     def collate(self, samples: Images) -> Images:
         return samples

@@ -1,7 +1,7 @@
 """Next-token prediction."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -48,8 +48,9 @@ class LanguageModelTrainer(Trainer):
             return build_entry(spec, "model", known={"huggingface": huggingface})  # type: ignore[no-any-return]
         return super().build_model()
 
-    def collate(self, samples: list[Tensor | Sequence[int]]) -> tuple[Tensor, Tensor]:
-        rows = [torch.as_tensor(sample, dtype=torch.int64) for sample in samples]
+    def collate(self, samples: list[Any]) -> tuple[Tensor, Tensor]:
+        sequences = [sample["input_ids"] if isinstance(sample, Mapping) else sample for sample in samples]
+        rows = [torch.as_tensor(sequence, dtype=torch.int64) for sequence in sequences]
         # One more row, of two places, so that a batch of single tokens still has an input.
         tokens = pad_sequence([*rows, torch.full((2,), NO_TARGET)], batch_first=True, padding_value=NO_TARGET)[:-1]
         return tokens[:, :-1].clamp(min=0), tokens[:, 1:]

@@ -73,7 +73,7 @@ class SegmentationTrainer(Trainer):
 
     def _scores(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         (images, masks), classes = batch, len(self.options.classes)
-        if not (masks.is_cuda and self.model.training):  # the check would make a training step wait for the GPU
+        if not (masks.is_cuda and self.model.training and self.num_iterations > 100):  # it makes a step wait for a GPU
             self._check_masks(masks)
         scores: Tensor = self.model(images).float()
         if scores.shape != (wanted := (len(masks), classes, *masks.shape[1:])):
@@ -109,7 +109,7 @@ class SegmentationTrainer(Trainer):
             if index < self.options.pictures:
                 size, image = mask.shape[-2:], ((image - image.min()) / (image.max() - image.min())).cpu()
                 frames = image.reshape(len(image), -1, *size).transpose(0, 1)
-                shown = (mask.where(self._counted(mask), -1), prediction)
+                shown = (mask.long().where(self._counted(mask), -1), prediction)
                 coloured = [palette[classes.cpu().reshape(-1, *size)].movedim(-1, 1) for classes in shown]
                 rows = list(zip(frames, *coloured, strict=True))[:: math.ceil(len(frames) / 8)]
                 save_grid([tile for row in rows for tile in row], 3, self.eval_dir / f"{index}.png")

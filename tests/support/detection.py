@@ -17,7 +17,7 @@ from framework.tasks.detection import DetectionTrainer
 def own_evaluation(config_file, checkpoint, *overrides):
     """detectron2's model, loader, loop and evaluator. Only its config and the catalog's entry come from the trainer."""
     trainer = DetectionTrainer(apply_overrides(ConfigFile.find(config_file).load(), overrides))
-    cfg, name = trainer.cfg, trainer.catalog_names["val"]
+    cfg, name = trainer.cfg, trainer.eval_data["val"].name
     cfg.DATALOADER.NUM_WORKERS = 0
     model, weights = build_model(cfg), torch.load(checkpoint, weights_only=True)["model"]
     weights.pop("loss_normalizer", None)

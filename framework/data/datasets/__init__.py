@@ -1,6 +1,6 @@
 """The datasets that a config can name, and building any dataset from its entry."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,15 @@ _BUILT_IN = {
 }
 
 
-def build_dataset(spec: Any, where: str, root: Path | None) -> Any:
-    """A dataset that has a `root` argument is given `data.root`."""
+def build_dataset(spec: Any, where: str, root: Path | None, leaf: Callable[[Any, str], Any] | None = None) -> Any:
+    """A dataset that has a `root` argument is given `data.root`. `leaf` builds the entries that combine no others."""
+    if leaf and not (isinstance(spec, Mapping) and spec.get("name") in ("subset", "concat", "weighted")):
+        return leaf(spec, where)
     if not isinstance(spec, Mapping | str) and not callable(spec):
         return spec  # built in the config
 
     def inner(entry: Any, key: str) -> Any:
-        dataset = build_dataset(entry, f"{where}.{key}", root)
+        dataset = build_dataset(entry, f"{where}.{key}", root, leaf)
         if isinstance(dataset, IterableDataset) or hasattr(type(dataset), "epoch_indices"):
             raise UsageError(f"{where}.{key} has an order of its own, which would be lost. Make it the outer entry.")
         check_dataset(dataset, f"{where}.{key}")

@@ -29,7 +29,6 @@ def register_entry(spec: Any, where: str, root: Path | None) -> str:
     if isinstance(spec, str):
         if spec not in DatasetCatalog:
             raise UsageError(f"{where}: DatasetCatalog has no {spec!r}. {suggest(spec, DatasetCatalog.list())}")
-        DatasetCatalog.get(spec)  # some learn their classes as they load
         return spec
     name = f"samerun_{next(_numbers)}"  # the catalog lasts as long as the process, and a name can be used only once
     records = build_entry(spec, where, known={"voc": _voc, "coco": _coco}, offered={"root": root, "catalog": name})
@@ -69,12 +68,19 @@ class MappedRecords(Dataset[Record]):
     """A catalog's dataset, seen through a mapper."""
 
     def __init__(self, name: str, mapper: Callable[[Record], Record], skip_empty: bool = False) -> None:
-        records = DatasetCatalog.get(name)
+        try:
+            records = DatasetCatalog.get(name)
+        except FileNotFoundError as error:
+            raise UsageError(f"The dataset {name!r} lacks a file: {error}. Check where it is registered.") from None
+        if not hasattr(MetadataCatalog.get(name), "thing_classes"):  # only now: some learn them as they load
+            raise UsageError(f"The dataset {name!r} has no classes. Set MetadataCatalog.get({name!r}).thing_classes.")
         if skip_empty:
             records = [r for r in records if any(not a.get("iscrowd") for a in r.get("annotations", [{}]))]
         if not records:
             raise UsageError("A detection dataset is empty, or has no image with a box. Check its list of images.")
         self._records, self._mapper = DatasetFromList(records, copy=False), mapper  # packed, so workers share them
+        self.name = name
+        self.has_masks = any("segmentation" in a for record in records for a in record.get("annotations", ()))
         self.classes = MetadataCatalog.get(name).thing_classes
 
     def __len__(self) -> int:

@@ -38,19 +38,21 @@ def open_image(path: Path, index: int) -> Any:
 
     try:
         with pil.open(path) as image:
+            if image.format == "TIFF" and image.n_frames > 1:
+                raise UsageError(f"Sample {index}, {path}, is a stack of {image.n_frames} pages. Save a file for each.")
             return ImageOps.exif_transpose(image)
     except (OSError, SyntaxError, pil.DecompressionBombError) as error:
         raise UsageError(f"Sample {index}, {path}, is not a readable image ({error}). Replace or remove it.") from None
 
 
 def image_to_tensor(image: Any, channels: int, size: tuple[int, int] | None) -> torch.Tensor:
-    """Channels, height, width, in [0, 1]."""
-    deep = image.mode.startswith("I")  # 16 bits of grey, which Pillow's own conversion would clip to 8
-    image = image.convert("F" if deep else "RGB" if channels == 3 else "L")
+    """Channels, height, width. Integers are scaled to [0, 1], and floats keep their values."""
+    full_scale = {"I": 65535, "F": 1}.get(image.mode[0])  # deep greys, which Pillow's own conversion would clip
+    image = image.convert("F" if full_scale else "RGB" if channels == 3 else "L")
     if size is not None:
         image = image.resize(size[::-1])
-    if deep:
-        return as_input(image).div_(65535).clamp_(0, 1).repeat(channels, 1, 1)
+    if full_scale:
+        return as_input(image).div_(full_scale).repeat(channels, 1, 1)
     return as_input(image, channels_last=channels == 3)
 
 
