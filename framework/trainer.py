@@ -40,7 +40,7 @@ class Trainer:
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self.configs = configs
         self._run = run = RunState(self, configs)
-        self.device = world().device
+        self.device, self.rank = world().device, world().rank
         set_determinism(run.settings.train)
         # To evaluate, training data that the config describes need not be there.
         if run.settings.trainer_mode != "eval" or type(self).build_train_data is not Trainer.build_train_data:
@@ -205,10 +205,6 @@ class Trainer:
     @property
     def total_iterations(self) -> int:
         return self._run.total_iterations
-
-    @property
-    def rank(self) -> int:
-        return world().rank
 
     @property
     def eval_dir(self) -> Path:

@@ -3,7 +3,7 @@ import pytest
 from framework import UsageError
 from tests.support import files, toy
 from tests.support.groups import in_group
-from tests.test_process_counts import move_between, samples_by_step
+from tests.support.scenarios import move_between, samples_by_step
 
 
 def stop_twice(folder, **changes):

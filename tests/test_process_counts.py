@@ -1,8 +1,5 @@
 """The third and fourth rows of the promise."""
 
-import json
-from collections import defaultdict
-
 import pytest
 import torch
 from hypothesis import given
@@ -14,20 +11,7 @@ from framework.data.layout import split_evenly
 from framework.engine.bitwise import TreeSum, subtrees
 from tests.support import files, toy
 from tests.support.groups import in_group
-
-
-def move_between(counts, folder, **changes):
-    """One run that is stopped and comes back on each count in turn."""
-    for leg, processes in enumerate(counts):
-        events = {3 * leg + 1: "SIGTERM"} if leg + 1 < len(counts) else {}
-        assert set(in_group(processes, toy.resume, folder, events=events, **changes)) == {143 if events else 0}
-
-
-def samples_by_step(file):
-    steps = defaultdict(list)
-    for row in map(json.loads, file.read_text().splitlines()):
-        steps[row["iter"]] += zip(row["index"], row["x"], strict=True)
-    return {step: sorted(samples) for step, samples in steps.items()}
+from tests.support.scenarios import move_between, samples_by_step
 
 
 def test_every_count_sees_the_same_augmented_samples_and_rates(tmp_path):

@@ -9,6 +9,7 @@ import torch
 from framework import UsageError
 from tests.support import files, toy
 from tests.support.groups import in_group
+from tests.support.scenarios import stop_often
 
 
 @pytest.fixture(scope="module")
@@ -27,15 +28,6 @@ def test_a_run_stopped_at_any_step_equals_one_that_was_not(tmp_path, unbroken, s
     assert files.summary(tmp_path)["status"] == ("stopped" if event == "SIGTERM" else "failed")
     assert toy.resume(tmp_path) == 0
     files.assert_same_run(tmp_path, unbroken)
-
-
-def stop_often(folder, **changes):
-    toy.train(folder / "unbroken", **changes)
-    statuses = [
-        toy.resume(folder / "broken", events={step: "SIGUSR1"}, data__num_workers=workers, **changes)
-        for step, workers in ((1, 0), (4, 2), ("eval 9", 1), (None, 3))
-    ]
-    assert statuses == [138, 138, 138, 0]
 
 
 @pytest.mark.oldest

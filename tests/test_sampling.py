@@ -14,7 +14,7 @@ from framework import UsageError
 from framework.config.batch_sizes import BatchSizes
 from framework.data.datasets import build_dataset
 from tests.support import files, toy
-from tests.test_process_counts import move_between
+from tests.support.scenarios import move_between
 
 
 @given(st.dictionaries(st.integers(1, 200), st.integers(1, 40), max_size=4), st.integers(1, 40), st.integers(1, 300))

@@ -11,8 +11,7 @@ from framework import UsageError
 from framework.tasks.gan import GANTrainer
 from tests.support import files, toy
 from tests.support.groups import in_group
-from tests.test_process_counts import move_between
-from tests.test_resume import stop_often
+from tests.support.scenarios import move_between, stop_often
 
 
 class Pair(nn.Module):

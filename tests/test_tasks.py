@@ -5,8 +5,10 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+import torch
 from PIL import Image
 
+from framework.config.files import ConfigFile
 from tests.support import files
 from tests.support.groups import in_group
 from tests.support.parts import data_set, hub_model, oldest_python
@@ -73,10 +75,7 @@ def test_node_classification_on_the_oldest_versions(project):
 
 
 def sampled_neighbours(root, threads):
-    import torch
-
-    from framework.config.files import ConfigFile
-    from framework.tasks.node_classification import NodeClassificationTrainer
+    from framework.tasks.node_classification import NodeClassificationTrainer  # needs DGL
 
     torch.set_num_threads(threads)
     seen = []
