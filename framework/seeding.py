@@ -3,10 +3,13 @@
 These functions are part of the checkpoint format. Changing one changes what a stored run sees when it resumes.
 """
 
+import functools
 import hashlib
 import random
 import struct
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import numpy.typing as npt
@@ -40,7 +43,27 @@ def seed_generators(key: int, device: torch.device | None = None) -> None:
     if device is not None and device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(for_device)
     if dgl := sys.modules.get("dgl"):  # its samplers have a generator of their own
+        _make_first_for_dgl()
         dgl.seed(for_device >> 33)
+
+
+@functools.cache
+def _make_first_for_dgl() -> None:
+    """DGL mixes into each thread's seed the order in which threads first used its generator, which is a race."""
+    with one_thread():
+        sys.modules["dgl"].seed(0)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    if threads > 1:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
 
 
 def random_state(key: int) -> np.random.RandomState:

@@ -2,8 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,7 +12,7 @@ from framework.data.stream import Indices
 from framework.distributed.context import world
 from framework.distributed.signals import obey_only, stop_signals_blocked
 from framework.errors import UsageError
-from framework.seeding import position_keys, seed_generators
+from framework.seeding import one_thread, position_keys, seed_generators
 
 Collate = Callable[[list[Any]], Any]
 
@@ -85,7 +84,7 @@ def load(source: Source, requests: Iterable[Request], num_workers: int) -> Gener
     """The batches, in the order of the requests. Workers take the requests in turn."""
     if num_workers == 0:
         for request in requests:
-            with _one_thread():
+            with one_thread():  # as in a worker: on more, a large sum in an augmentation would round differently
                 batch = source.fetch(request)
             yield batch
         return
@@ -108,19 +107,6 @@ def load(source: Source, requests: Iterable[Request], num_workers: int) -> Gener
             yield result
     finally:
         del results  # ends the workers now, even while a traceback holds on to this frame
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Loader workers compute on one thread. On more, a large sum in an augmentation would round differently."""
-    threads = torch.get_num_threads()
-    if threads > 1:
-        torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        if threads > 1:
-            torch.set_num_threads(threads)
 
 
 class _InWorker(Dataset[Batch | UsageError]):
