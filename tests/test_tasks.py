@@ -109,10 +109,11 @@ def test_language_model(project, monkeypatch):
 
 
 def test_a_hugging_face_model(project):
+    root = data_set("shakespeare")  # first, so that nothing is downloaded for a test that then skips
     hub_model("distilbert/distilgpt2")
     use(project, "language_model/shakespeare/distilgpt2")
     changes = {"data__evaluate__val__span": (0.999, 1), "data__train__span": (0, 0.01), "train__iters": 2}
-    assert "val/perplexity" in stop_and_resume(project, data__root=data_set("shakespeare"), **changes)
+    assert "val/perplexity" in stop_and_resume(project, data__root=root, **changes)
     assert {key.split(".")[2] for key in files.load(project.folder)["model"] if ".h." in key} == {"4", "5"}
 
 
