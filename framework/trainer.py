@@ -78,8 +78,7 @@ class Trainer:
     def build_eval_data(self) -> Mapping[str, Any]:
         """A dataset for each named split."""
         data = self._run.settings.data
-        splits = {split: spec for split, spec in (data.evaluate or {}).items() if spec is not None}
-        return {split: build_dataset(spec, f"data.evaluate.{split}", data.root) for split, spec in splits.items()}
+        return {split: build_dataset(spec, f"data.evaluate.{split}", data.root) for split, spec in data.splits.items()}
 
     def build_optimizer(self) -> Optimizer | Mapping[str, Optimizer]:
         """One optimizer, or several by name. Several take turns within each step: see `phases`."""

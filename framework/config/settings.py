@@ -90,6 +90,11 @@ class DataSettings(OpenSection):
     num_workers: Natural = 0
     allow_length_change: bool = False
 
+    @property
+    def splits(self) -> dict[str, Any]:
+        """The entries of `evaluate`, less those set to None."""
+        return {split: spec for split, spec in (self.evaluate or {}).items() if spec is not None}
+
 
 class GroupSettings(OpenSection):
     match: Patterns

@@ -65,3 +65,7 @@ def plan_processes(nproc: int | None, device: str | None) -> tuple[int, str | No
 def available_cores() -> int:
     """Those that this process may use, which under Slurm are fewer than the machine's."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def share_of_cores(local_ranks: int) -> int:
+    return max(available_cores() // local_ranks, 1)

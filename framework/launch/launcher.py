@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from framework.distributed.placement import placement
 from framework.errors import UsageError
-from framework.launch.devices import available_cores, plan_processes
+from framework.launch.devices import plan_processes, share_of_cores
 from framework.launch.processes import Ending, python_command, run_ranks
 from framework.launch.request import Request
 from framework.launch.worker import run_worker
@@ -30,7 +30,7 @@ def launch(request: Request) -> int:
     set_environment()
     place = placement()
     if place.launcher is not None:
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(available_cores() // place.local_size, 1)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(share_of_cores(place.local_size)))
         return run_worker(request)
     request.check()
     count, device = plan_processes(request.nproc, request.device)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from framework.distributed.placement import STORE_FILE, Placement
 from framework.distributed.signals import STOP_SIGNALS, die_with_parent
-from framework.launch.devices import available_cores
+from framework.launch.devices import share_of_cores
 
 _GRACE = 5.0  # seconds that the other ranks get to end by themselves, once one has
 Process = subprocess.Popen[bytes]
@@ -61,7 +61,7 @@ def run_ranks(command: Sequence[str], count: int, quiet: bool = False) -> Ending
 
 def _start(command: Sequence[str], place: Placement, store: Path, quiet: bool) -> Process:
     launcher = os.getpid()
-    defaults = {"OMP_NUM_THREADS": str(max(available_cores() // place.size, 1))}
+    defaults = {"OMP_NUM_THREADS": str(share_of_cores(place.local_size))}
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # whatever the host's name resolves to
     environment = defaults | dict(os.environ) | place.as_environment() | {STORE_FILE: str(store)}

@@ -84,8 +84,9 @@ class DetectionTrainer(Trainer):
 
     def build_eval_data(self) -> dict[str, MappedRecords]:
         data, mapper = self._run.settings.data, self.build_mapper(is_train=False)
-        specs = {split: spec for split, spec in (data.evaluate or {}).items() if spec is not None}
-        names = {split: register_entry(spec, f"data.evaluate.{split}", data.root) for split, spec in specs.items()}
+        names = {
+            split: register_entry(spec, f"data.evaluate.{split}", data.root) for split, spec in data.splits.items()
+        }
         return {split: MappedRecords(name, mapper) for split, name in names.items()}
 
     def build_model(self) -> nn.Module:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from framework.data.datasets.samples import build_steps
 from framework.errors import UsageError
-from framework.registry import build_function
 
 Pair = tuple[Tensor, Tensor]
 
@@ -37,8 +37,7 @@ _BUILT_IN: dict[str, Any] = {step.__name__: step for step in (random_crop, rando
 
 
 def build_paired_transform(spec: Any) -> Callable[[Tensor, Tensor], Pair]:
-    specs = spec if isinstance(spec, list | tuple) else [] if spec is None else [spec]
-    steps = [build_function(entry, "transform", 2, _BUILT_IN) for entry in specs]
+    steps = build_steps(spec, 2, _BUILT_IN)
 
     def apply(image: Tensor, mask: Tensor) -> Pair:
         for step in steps:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from framework.errors import UsageError, nearest
-from framework.registry import build_function
+from framework.registry import Factories, build_function
 
 Transform = Callable[[torch.Tensor], Any]
 
@@ -25,10 +25,14 @@ def locate(path: str | Path, root: str | Path | None) -> Path:
     return full
 
 
-def build_transform(spec: Any) -> Transform:
-    """A callable, a config entry for one, or a list of those to apply in order."""
+def build_steps(spec: Any, arity: int, known: Factories) -> list[Callable[..., Any]]:
+    """A `transform` is a callable, a config entry for one, or a list of those to apply in order."""
     specs = spec if isinstance(spec, list | tuple) else [] if spec is None else [spec]
-    steps = [build_function(entry, "transform", 1, known={}) for entry in specs]
+    return [build_function(entry, "transform", arity, known) for entry in specs]
+
+
+def build_transform(spec: Any) -> Transform:
+    steps = build_steps(spec, 1, known={})
 
     def apply(value: Any) -> Any:
         for step in steps:
