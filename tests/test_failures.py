@@ -110,7 +110,7 @@ def test_being_suspended_is_no_hang(project):
     with pytest.raises(subprocess.TimeoutExpired):
         job.process.wait(6)
     job.process.send_signal(signal.SIGCONT)
-    job.ends_with(0)
+    assert job.ends_with(0).err == "" and "most recent call" not in files.log(project.folder)
 
 
 def test_reading_a_stream_up_to_where_it_was_is_no_hang(project):

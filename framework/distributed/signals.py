@@ -12,6 +12,7 @@ from types import FrameType, TracebackType
 from framework.distributed.placement import placement
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+SHOW_STACKS = signal.SIGURG  # ignored by a process that has not asked for it
 _PR_SET_PDEATHSIG = 1
 
 

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from framework.distributed import trouble
 from framework.distributed.placement import placement
+from framework.distributed.signals import SHOW_STACKS
 from framework.errors import abridge
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Watchdog:
         done = threading.Event()
         self._log_descriptor, self._before_exit = log_descriptor, before_exit
         self._last = time.monotonic()
-        self._rewind_backstop()
+        self._answer_without_gil()
         thread = threading.Thread(target=self._watch, args=(done,), name="watchdog", daemon=True)
         thread.start()
         try:
@@ -51,14 +52,14 @@ class Watchdog:
         finally:
             done.set()
             thread.join()
-            faulthandler.cancel_dump_traceback_later()
+            faulthandler.unregister(SHOW_STACKS)
 
-    def _rewind_backstop(self) -> None:
-        """A call that hangs while it holds the GIL stops our thread too. faulthandler's timer needs no GIL.
+    def _answer_without_gil(self) -> None:
+        """A call that hangs while it holds the GIL stops our thread too, so the launcher asks for the stacks by signal.
 
-        It only writes the stacks, and leaves the ending to the other ranks: it also fires when a suspended job wakes.
+        Not faulthandler's timer: that also fires when a suspended job wakes, and reading live stacks can crash it.
         """
-        faulthandler.dump_traceback_later(self._timeout + 2, file=self._log_descriptor() or _STDERR)
+        faulthandler.register(SHOW_STACKS, file=self._log_descriptor() or _STDERR)
 
     def _watch(self, done: threading.Event) -> None:
         ticked, background = time.monotonic(), _background.value
@@ -69,9 +70,8 @@ class Watchdog:
             ticked, background = time.monotonic(), _background.value
             if time.monotonic() - self._last > _TICK and self._in_debugger():
                 self._last = time.monotonic()
-                faulthandler.cancel_dump_traceback_later()
                 continue
-            self._rewind_backstop()
+            self._answer_without_gil()  # again, because the log may have been opened since
             idle = time.monotonic() - self._last
             if idle > self._timeout or self._others_say("stalled", idle):
                 self._report_stall(idle)
@@ -95,7 +95,6 @@ class Watchdog:
         return any(frame.f_code.co_name in ("interaction", "do_wait_suspend") for frame, _ in frames)  # pdb, pydevd
 
     def _report_stall(self, idle: float) -> NoReturn:
-        faulthandler.cancel_dump_traceback_later()
         stack = "".join(traceback.format_stack(sys._current_frames()[self._thread_id]))
         logger.error(
             "No progress for %.0f s (distributed.timeout is %g; raise it if that is too short). "

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.distributed.placement import STORE_FILE, Placement
-from framework.distributed.signals import STOP_SIGNALS, die_with_parent
+from framework.distributed.signals import SHOW_STACKS, STOP_SIGNALS, die_with_parent
 from framework.launch.devices import share_of_cores
 
 _GRACE = 5.0  # seconds that the other ranks get to end by themselves, once one has
@@ -96,6 +96,9 @@ def _supervise(ranks: list[Process], received: list[int]) -> tuple[int, str | No
     for process in ranks:
         with suppress(subprocess.TimeoutExpired):
             process.wait(max(deadline - time.monotonic(), 0))
+    if any(process.poll() is None for process in ranks):  # about to be killed, so let them say where they are
+        _signal_all(ranks, SHOW_STACKS)
+        time.sleep(0.5)
     code, rank = min((code, rank) for rank, code in enumerate(codes) if code)  # a killed rank before those that noticed
     if -code in STOP_SIGNALS:
         return 128 - code, None
