@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DIGITS := output/classification/digits/cnn
 
-.PHONY: demo test lint chaos wheel
+.PHONY: demo test lint chaos benchmark gpu wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/python tools/main.py --config_file $(DIGITS)/cnn.py --nproc 2 --device cpu
@@ -22,10 +22,17 @@ lint: $(VENV)/.installed
 chaos: $(VENV)/.installed
 	$(BIN)/python tools/chaos.py --kills 100
 
+benchmark: $(VENV)/.installed
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tools.benchmark
+
+gpu: $(VENV)/.installed
+	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m tools.benchmark --device cuda --rounds 3
+
 wheel: $(VENV)/.installed
 	$(BIN)/python -m build --wheel
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[all,test,lint]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[all,test,lint,benchmark]'
 	touch $@

@@ -3,7 +3,8 @@
 import difflib
 import importlib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
@@ -24,6 +25,22 @@ class Interrupted(SystemExit):
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By its words, because torch has a class for it only on a GPU, and not for cuDNN's or cuBLAS's."""
+    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+@contextmanager
+def out_of_memory_advice(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunFailure(f"Out of memory {advice}\ntorch says: {error}") from error
 
 
 def nearest(word: object, options: Iterable[str], cutoff: float = 0.6) -> str | None:

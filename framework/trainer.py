@@ -12,12 +12,14 @@ from torch.utils.data import default_collate
 
 from framework.data.datasets import build_dataset
 from framework.data.loading import check_dataset
+from framework.data.stacking import only_stacks
 from framework.distributed.collectives import gather_rows
 from framework.distributed.context import world
 from framework.engine import modes
+from framework.engine.acceleration import accelerate
 from framework.engine.evaluation import check_splits
 from framework.engine.losses import loss_as_metrics
-from framework.engine.numerics import set_determinism
+from framework.engine.numerics import set_numerics
 from framework.engine.state import RunState
 from framework.engine.weights import Weights
 from framework.errors import UsageError
@@ -41,7 +43,7 @@ class Trainer:
         self.configs = configs
         self._run = run = RunState(self, configs)
         self.device, self.rank = world().device, world().rank
-        set_determinism(run.settings.train)
+        set_numerics(run.settings.train)
         # To evaluate, training data that the config describes need not be there.
         if run.settings.trainer_mode != "eval" or type(self).build_train_data is not Trainer.build_train_data:
             check_dataset(self.train_data, "The training set")
@@ -56,8 +58,7 @@ class Trainer:
             raise UsageError("The model has lazy layers with no shape yet. Call it once in build_model, on a sample.")
         self.model.to(self.device)
         run.weights = Weights(self.model, run.settings)
-        if run.settings.train.compile:
-            self.model.compile()  # in place, so it stays the user's own module
+        accelerate(self.model, run.settings.train)
         self.optimizer: Any = self.build_optimizer()
 
     # Building. Each defaults to the config.
@@ -97,6 +98,7 @@ class Trainer:
 
     # The data.
 
+    @only_stacks
     def collate(self, samples: list[Any]) -> Any:
         """Make a batch of samples. It may run in a loader worker."""
         return default_collate(samples)

@@ -10,12 +10,15 @@ from torch.optim import lr_scheduler
 
 from framework import Trainer
 from framework.data.layout import StepLayout
+from framework.distributed.ballot import Ballot
 from framework.distributed.context import world
 from framework.engine.gradients import DistributedGradients
 from tests.support import files, toy
 from tests.support.groups import in_group
 
 pytestmark = pytest.mark.oldest
+
+FUSED = torch.__version__ >= "2.4" or None  # since then, torch has them for the CPU
 
 
 class Recording(toy.Toy):
@@ -32,12 +35,12 @@ class Recording(toy.Toy):
     [
         (
             {"name": "SGD", "lr": 0.1, "momentum": 0.9, "scheduler": {"name": "StepLR", "step_size": 5}},
-            lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9),
+            lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9, fused=FUSED),
             lambda optimizer: lr_scheduler.StepLR(optimizer, 5),
         ),
         (
             {"lr": 0.01, "scheduler": {"name": "OneCycleLR", "max_lr": 0.05}},
-            lambda parameters: torch.optim.AdamW(parameters, 0.01),
+            lambda parameters: torch.optim.AdamW(parameters, 0.01, fused=FUSED),
             lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=12),
         ),
     ],
@@ -129,7 +132,7 @@ def test_buffers_follow_micro_batch_zero(tmp_path):
 
 def gradients_by_pattern():
     parameters, rank = nn.ParameterList(torch.ones(()) for _ in range(2)), world().rank
-    gradients, layout, results = DistributedGradients(parameters), StepLayout.cut(4, 1, 2), {}
+    gradients, layout, results = DistributedGradients(parameters, Ballot(), {}), StepLayout.cut(4, 1, 2), {}
     for uses in itertools.product([False, True], repeat=4):
         parameters.zero_grad()
         mine = uses[2 * rank : 2 * rank + 2]

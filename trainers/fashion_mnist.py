@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from framework import UsageError
-from framework.data.datasets import IDXDataset
+from framework.data.datasets.idx import idx_dataset
 
 DEBIAN_COPY = Path("/usr/share/datasets/fashion-mnist")
 
 
-def fashion_mnist(part: str, root: str | Path = DEBIAN_COPY, transform: Any = None) -> IDXDataset:
+def fashion_mnist(part: str, root: str | Path = DEBIAN_COPY, transform: Any = None) -> Any:
     """`part` is "train" (60,000 images) or "t10k" (10,000)."""
     inputs, targets = (_find(Path(root), f"{part}-{kind}-ubyte") for kind in ("images-idx3", "labels-idx1"))
-    return IDXDataset(inputs, targets, transform)
+    return idx_dataset(inputs, targets, transform)
 
 
 def _find(root: Path, name: str) -> Path:

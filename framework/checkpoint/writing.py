@@ -47,8 +47,9 @@ class Snapshot:
 class CheckpointWriter:
     """One save at a time."""
 
-    def __init__(self, folder: RunFolder, keep: int | None) -> None:
-        self._folder, self._keep = folder, keep
+    def __init__(self, folder: RunFolder, keep: int | None, check: Callable[[Any], None]) -> None:
+        """`check` sees each copy before it is written, and may raise a RunFailure."""
+        self._folder, self._keep, self._check = folder, keep, check
         self._snapshot = Snapshot()
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
@@ -78,10 +79,13 @@ class CheckpointWriter:
             seal(draft)
 
         try:
+            self._check(state)
             if self._folder.metrics.exists():
                 _sync(self._folder.metrics)  # a resume counts on the rows up to here
             publish(file, write)
             self._prune(protected)
+        except RunFailure as failure:
+            self._failure = failure
         except Exception as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch.save wraps it
             self._failure = RunFailure(

@@ -17,7 +17,7 @@ LAUNCH_KEYS = ("out_dir", "trainer_mode", "eval_ckpts")
 _NOT_IN_HASH = (
     *LAUNCH_KEYS,
     *("seed", "group", "config", "checkpoint", "distributed", "track"),
-    *("data.root", "data.num_workers", "data.allow_length_change", "train.log_every"),
+    *("data.root", "data.num_workers", "data.allow_length_change", "train.log_every", "train.profile"),
 )
 
 

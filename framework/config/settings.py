@@ -29,10 +29,16 @@ Patterns = Annotated[
 ]
 
 EACH_EPOCH = Interval.parse("1ep")
+_COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_DDP_ARGUMENTS_TAKEN = {
+    **dict.fromkeys(("find_unused_parameters", "static_graph"), "a resumed run would add gradients in another order"),
+    **dict.fromkeys(("broadcast_buffers", "forward_sync_buffers"), "Samerun moves the buffers itself, once a step"),
+    **dict.fromkeys(("module", "device_ids", "output_device", "process_group"), "the launch decides that"),
+}
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", arbitrary_types_allowed=True)
 
 
 class OpenSection(Section):
@@ -41,14 +47,46 @@ class OpenSection(Section):
     model_config = ConfigDict(extra="allow")
 
 
+def _micro_batch_size(value: Any) -> Any:
+    value = as_whole_number(value)
+    if value in (None, "auto") or (type(value) is int and value > 0):
+        return value
+    raise ValueError('should be a positive integer or "auto"')
+
+
+def _compile_arguments(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, dict) or value is None:
+        return value
+    if isinstance(value, bool):
+        return {} if value else None
+    if value in _COMPILE_MODES:
+        return {"mode": value}
+    raise ValueError(
+        f"should be true, false, a dict of torch.compile's arguments or one of {', '.join(_COMPILE_MODES)}"
+    )
+
+
+def _iteration_range(value: Any) -> range | None:
+    if value is None:
+        return None
+    edges = [as_whole_number(edge) for edge in value] if isinstance(value, list | tuple) else []
+    if [type(edge) for edge in edges] != [int, int] or not 1 <= edges[0] <= edges[1]:
+        raise ValueError("should be the first and the last iteration to trace, like [10, 14]")
+    return range(edges[0], edges[1] + 1)
+
+
 class TrainSettings(Section):
     batch_size: Annotated[BatchSizes, PlainValidator(BatchSizes.parse)]
-    micro_batch_size: Count | None = None
+    micro_batch_size: Annotated[int | Literal["auto"] | None, PlainValidator(_micro_batch_size)] = None
     epochs: Positive | None = None
     iters: Count | None = None
     log_every: Every = Interval.parse(50)
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    compile: bool = False
+    compile: Annotated[dict[str, Any] | None, PlainValidator(_compile_arguments)] = None
+    channels_last: bool = False
+    tf32: bool = True
+    cudnn_benchmark: bool = True
+    profile: Annotated[range | None, PlainValidator(_iteration_range)] = None
     deterministic: bool = False
     bitwise: bool = False
     on_nonfinite: Literal["stop", "skip"] = "stop"
@@ -57,7 +95,7 @@ class TrainSettings(Section):
     def _check_together(self) -> "TrainSettings":
         if (self.epochs is None) == (self.iters is None):
             raise UsageError("The run needs one length. Set either train.epochs or train.iters, and not both.")
-        if self.micro_batch_size and self.micro_batch_size > max(self.batch_size.sizes):
+        if (self.known_micro_batch_size or 0) > max(self.batch_size.sizes):
             raise UsageError(
                 f"train.micro_batch_size ({self.micro_batch_size}) is larger than train.batch_size "
                 f"({max(self.batch_size.sizes)}), the global batch that micro-batches are cut from. Lower it."
@@ -68,6 +106,11 @@ class TrainSettings(Section):
                 "number of processes. Set it to train.batch_size divided by the most processes you will use."
             )
         return self
+
+    @property
+    def known_micro_batch_size(self) -> int | None:
+        """None while "auto" has yet to be tried out."""
+        return None if self.micro_batch_size == "auto" else self.micro_batch_size
 
     def total_iterations(self, epoch_length: int | None, iterations_done: int, samples_done: int) -> int:
         """The iteration at which the run ends. The part already done may have had another batch size."""
@@ -191,6 +234,14 @@ class EmaSettings(Section):
 
 class DistributedSettings(Section):
     timeout: Positive = 600
+    backend: Literal["nccl", "gloo"] | None = None
+    ddp: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _check_ddp(self) -> "DistributedSettings":
+        for name in self.ddp.keys() & _DDP_ARGUMENTS_TAKEN:
+            raise UsageError(f"distributed.ddp.{name} cannot be set: {_DDP_ARGUMENTS_TAKEN[name]}. Take it out.")
+        return self
 
 
 class Settings(OpenSection):
@@ -209,7 +260,7 @@ class Settings(OpenSection):
 
     @property
     def eval_batch_size(self) -> int:
-        return self.eval.batch_size or self.train.micro_batch_size or self.train.batch_size.sizes[0]
+        return self.eval.batch_size or self.train.known_micro_batch_size or self.train.batch_size.sizes[0]
 
     def check_without_epochs(self) -> None:
         """Refuse whatever counts in epochs, for training data that has no length."""

@@ -63,9 +63,9 @@ def _warn_of_near_misses(section: OpenSection, prefix: str) -> None:
             logger.warning("Samerun does not read the config key %s. Did you mean %s?", prefix + key, prefix + meant)
 
 
-def timeout_of(configs: Mapping[str, Any]) -> float:
-    """`distributed.timeout` alone, for the process group, which is made before the trainer checks the rest."""
+def group_settings(configs: Mapping[str, Any]) -> DistributedSettings:
+    """`distributed` alone, for the process group, which is made before the trainer checks the rest."""
     try:
-        return DistributedSettings.model_validate(configs.get("distributed", {})).timeout
-    except ValidationError:
-        return 0
+        return DistributedSettings.model_validate(configs.get("distributed", {}))
+    except (ValidationError, UsageError):
+        return DistributedSettings()

@@ -12,7 +12,7 @@ from torch.utils.data._utils import worker as torch_worker
 from framework.data.loading import Batch, Collate, Request
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
-from framework.seeding import derive_key, seed_generators
+from framework.seeding import derive_key, one_thread, seed_generators
 
 _END = object()
 
@@ -124,6 +124,7 @@ class IterableSource:
         self._shards, self._num_shards, self._cursors = shards, num_shards, cursors
         self._reader: Reader | None = None
 
+    @one_thread()
     def fetch(self, request: Request) -> Batch:
         with _worker_hidden() as worker:
             self._reader = reader = self._reader or self._open(worker)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from framework.data.stacking import stacker
 from framework.data.stream import Indices
 from framework.distributed.context import world
 from framework.distributed.signals import obey_only, stop_signals_blocked
@@ -36,7 +37,8 @@ class Batch(NamedTuple):
 
 
 class Source(Protocol):
-    def fetch(self, request: Request) -> Batch: ...
+    def fetch(self, request: Request) -> Batch:
+        """The user's code runs on one thread, as in a worker: on more, a large sum would round differently."""
 
 
 class IndexedSource:
@@ -44,8 +46,16 @@ class IndexedSource:
 
     def __init__(self, dataset: Any, collate: Collate, key: int) -> None:
         self._dataset, self._collate, self._key = dataset, collate, key
+        self._stack = stacker(dataset) if hasattr(collate, "only_stacks") else None
 
     def fetch(self, request: Request) -> Batch:
+        assert request.indices is not None
+        if self._stack is not None:
+            return Batch(request.number, len(request.indices), self._stack(request.indices), request.indices)
+        return self._fetch_seeded(request)
+
+    @one_thread()
+    def _fetch_seeded(self, request: Request) -> Batch:
         assert request.indices is not None
         keys = position_keys(self._key, request.start, request.stop)
         # On the class: a wrapper that passes unknown attributes on to its inner dataset has not opted in.
@@ -83,10 +93,7 @@ def check_dataset(dataset: Any, name: str) -> int | None:
 def load(source: Source, requests: Iterable[Request], num_workers: int) -> Generator[Batch, None, None]:
     """The batches, in the order of the requests. Workers take the requests in turn."""
     if num_workers == 0:
-        for request in requests:
-            with one_thread():  # as in a worker: on more, a large sum in an augmentation would round differently
-                batch = source.fetch(request)
-            yield batch
+        yield from map(source.fetch, requests)
         return
     loader = DataLoader(
         _InWorker(source),

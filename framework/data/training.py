@@ -33,9 +33,16 @@ class Feed:
     def __init__(self, dataset: Any, settings: Settings, collate: Collate) -> None:
         self.dataset, self._settings, self._collate = dataset, settings, collate
         self.length = self.epoch_length = check_dataset(dataset, _NAME)
-        sizes, micro_batch_size = settings.train.batch_size.sizes, settings.train.micro_batch_size
-        self.layouts = {size: StepLayout.cut(size, micro_batch_size, world().size) for size in sizes}
         self._key = derive_key(settings.seed, "sample")
+        self.cut(settings.train.known_micro_batch_size)
+
+    def cut(self, micro_batch_size: int | None) -> None:
+        sizes = self._settings.train.batch_size.sizes
+        self.layouts = {size: StepLayout.cut(size, micro_batch_size, world().size) for size in sizes}
+
+    def trial_batch(self, size: int) -> Batch:
+        """The run's first samples, read without moving on."""
+        return self._source().fetch(Request(0, 0, size, self._key, self.indices(0, size)))
 
     def layout_at(self, position: int) -> StepLayout:
         return self.layouts[self._settings.train.batch_size.at(position)]
@@ -125,9 +132,19 @@ class IterableFeed(Feed):
                 "processes. Give the dataset __getitem__ and __len__ instead, or turn train.bitwise off."
             )
         self._workers = max(settings.data.num_workers, 1)
-        self._num_shards = self._workers * sum(1 for share in self.layouts[max(self.layouts)].shares if share)
         self._cursors = [Cursor()] * self._workers
         self._turn = 0  # the reader that makes the next batch
+
+    @property
+    def _num_shards(self) -> int:
+        return self._workers * sum(1 for share in self.layouts[max(self.layouts)].shares if share)
+
+    def trial_batch(self, size: int) -> Batch:
+        source = IterableSource(
+            self.dataset, _NAME, self._collate, self._key, shards=[0], num_shards=1, cursors=[Cursor()]
+        )
+        with left_as_found(self.dataset):
+            return source.fetch(Request(0, 0, size, self._key))
 
     def rehearse(self) -> None:
         if hasattr(self.dataset, "state_dict"):

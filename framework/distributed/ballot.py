@@ -1,15 +1,18 @@
 """Ranks decide together, a little late."""
 
+import functools
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Generic, TypeVar
 
 import torch
-import torch.distributed as dist
 
+from framework.distributed.collectives import sum_over_ranks
 from framework.distributed.context import world
 
 Tag = TypeVar("Tag")
+SEATS = 8  # the numbers that a rank casts
 
 
 class Ballot(Generic[Tag]):
@@ -20,29 +23,57 @@ class Ballot(Generic[Tag]):
 
     def __init__(self) -> None:
         self._world = world()
-        self._lag = 2 if self._world.size > 1 or self._world.device.type == "cuda" else 0
-        self._open: deque[tuple[Tag, torch.Tensor, Any]] = deque()
+        self._on_gpu = self._world.device.type == "cuda"
+        self._lag = 2 if self._world.size > 1 or self._on_gpu else 0
+        self._unsent: list[tuple[Tag, torch.Tensor]] = []  # the latest at most
+        self._sent: deque[tuple[Tag, Callable[[], list[float]]]] = deque()
 
     def cast(self, tag: Tag, on_device: Sequence[torch.Tensor], on_host: Sequence[float]) -> None:
-        """Send this rank's numbers. `tag` stays here, and comes back with their sums."""
-        on_gpu = self._world.device.type == "cuda"
-        known = torch.tensor(on_host, dtype=torch.float32, pin_memory=on_gpu)
-        votes = torch.cat([torch.stack(list(on_device)), known.to(self._world.device, non_blocking=True)])
-        arrival: Any = dist.all_reduce(votes, async_op=True) if self._world.size > 1 else None
-        if on_gpu:
-            if arrival is not None:
-                arrival.wait()  # makes the GPU's stream wait, not the host
-            votes = votes.to("cpu", non_blocking=True)
-            arrival = torch.cuda.Event()
-            arrival.record()
-        self._open.append((tag, votes, arrival))
+        """Give this rank's numbers. `tag` stays here, and comes back with their sums."""
+        self._send()
+        if self._on_gpu:
+            known = torch.tensor(on_host, dtype=torch.float32, pin_memory=True)
+            votes = torch.cat([torch.stack(list(on_device)), known.to(self._world.device, non_blocking=True)])
+            self._unsent.append((tag, votes))
+            return
+        numbers = [*map(float, on_device), *on_host]
+        if self._lag:
+            self._unsent.append((tag, torch.tensor(numbers, dtype=torch.float32)))
+        else:
+            self._sent.append((tag, numbers.copy))
+
+    @contextmanager
+    def riding(self, carrier: torch.Tensor) -> Iterator[None]:
+        """Around a backward pass in which DDP averages `carrier.grad`. That saves the numbers their own message."""
+        carrier.grad = self._unsent[0][1] * self._world.size if self._unsent else None
+        yield
+        if self._unsent:
+            assert carrier.grad is not None
+            self._receive(self._unsent.pop()[0], carrier.grad)
 
     def count(self, drain: bool = False) -> Iterator[tuple[Tag, list[float]]]:
         """The sums that are old enough, or with `drain` all of them, which waits for every rank to finish its step."""
-        while len(self._open) > (0 if drain else self._lag):
-            tag, votes, arrival = self._open.popleft()
-            if self._world.device.type == "cuda":
-                arrival.synchronize()
-            elif arrival is not None:
-                arrival.wait()
-            yield tag, votes.tolist()
+        if drain:
+            self._send()
+        while len(self._sent) + len(self._unsent) > (0 if drain else self._lag):
+            tag, read = self._sent.popleft()
+            yield tag, read()
+
+    def _send(self) -> None:
+        if self._unsent:
+            tag, votes = self._unsent.pop()
+            self._receive(tag, sum_over_ranks(votes))
+
+    def _receive(self, tag: Tag, sums: torch.Tensor) -> None:
+        on_host = sums.to("cpu", non_blocking=True, copy=True)
+        if self._on_gpu:
+            arrival = torch.cuda.Event()
+            arrival.record()
+            self._sent.append((tag, functools.partial(_read_after, arrival, on_host)))
+        else:
+            self._sent.append((tag, on_host.tolist))
+
+
+def _read_after(arrival: torch.cuda.Event, sums: torch.Tensor) -> list[float]:
+    arrival.synchronize()
+    return sums.tolist()

@@ -1,6 +1,7 @@
 """This process's device and process group."""
 
 import atexit
+import functools
 import importlib.util
 import logging
 import os
@@ -41,10 +42,18 @@ def world() -> World:
         return _joined
     if placement().size > 1 or dist.is_initialized():
         return join()
-    return World(0, 1, torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else _CPU)
+    return _alone(torch.cuda.current_device() if _has_gpu() else None)
 
 
-def join(device_type: str | None = None, timeout: float = 0) -> World:
+_has_gpu = functools.cache(torch.cuda.is_available)
+
+
+@functools.cache
+def _alone(gpu: int | None) -> World:
+    return World(0, 1, _CPU if gpu is None else torch.device("cuda", gpu))
+
+
+def join(device_type: str | None = None, timeout: float = 0, backend: str | None = None) -> World:
     """Take this rank's device and make the process group, even one of a single rank: user code may count on it."""
     global _joined
     place = placement()
@@ -57,7 +66,7 @@ def join(device_type: str | None = None, timeout: float = 0) -> World:
         if "TORCHELASTIC_RUN_ID" in os.environ:
             die_with_parent(os.getppid())
         device = _take_device(device_type)
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        backend = (backend or "nccl") if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=patience)
         atexit.register(_destroy_group)
     size = dist.get_world_size()

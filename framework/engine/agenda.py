@@ -22,14 +22,13 @@ class Due(NamedTuple):
 class Agenda:
     """Counted intervals need no agreement. Clocks, signals and the loss differ by rank, and go through the ballot."""
 
-    def __init__(self, state: RunState, stop: StopRequest, guard: FiniteGuard) -> None:
-        self._state, self._stop, self._guard = state, stop, guard
+    def __init__(self, state: RunState, stop: StopRequest, guard: FiniteGuard, ballot: Ballot[Outcome]) -> None:
+        self._state, self._stop, self._guard, self._ballot = state, stop, guard, ballot
         settings, epoch_length = state.settings, state.feed.epoch_length
         evaluations = settings.eval.interval(epoch_length) if state.task.eval_data else None
         self._intervals = (settings.train.log_every, evaluations, settings.checkpoint.interval(epoch_length))
         self._last_done = [time.monotonic()] * len(self._intervals)
         self._total = state.total_iterations
-        self._ballot = Ballot[Outcome]()
         self.recent_loss: float | None = None
 
     def after(self, outcome: Outcome) -> Due:

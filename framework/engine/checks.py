@@ -1,5 +1,6 @@
 """Combinations of trainer and config that cannot work, refused before the first step."""
 
+import inspect
 import logging
 
 from torch import nn
@@ -7,7 +8,7 @@ from torch import nn
 from framework.distributed.context import world
 from framework.engine.state import RunState
 from framework.engine.step import needs_closure
-from framework.errors import UsageError, abridge
+from framework.errors import UsageError, abridge, suggest
 from framework.optim.schedules import by_name
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,13 @@ def check_optimizers(state: RunState) -> None:
         )
 
 
+def check_ddp_arguments(state: RunState) -> None:
+    """On one process too, where they are not used yet."""
+    known = inspect.signature(nn.parallel.DistributedDataParallel).parameters
+    for name in state.settings.distributed.ddp.keys() - known.keys():
+        raise UsageError(f"distributed.ddp.{name}: torch's DDP takes no such argument. {suggest(name, known)}")
+
+
 def check_modes(model: nn.Module) -> None:
     """A pretrained backbone arrives in eval mode, and inside the user's module it would train with no dropout."""
     dropouts = {name for name, module in model.named_modules() if isinstance(module, nn.Dropout) and module.p}
@@ -46,10 +54,16 @@ def check_modes(model: nn.Module) -> None:
             return
 
 
+def check_loss_separates(state: RunState) -> None:
+    if reason := _why_loss_spans_batch(state):
+        if state.settings.train.bitwise:
+            raise UsageError(f"train.bitwise needs a loss that separates by micro-batch, but {reason}. Turn it off.")
+        if state.fits_micro_batch:
+            raise UsageError(f'train.micro_batch_size cannot be "auto", because {reason}. Leave it unset.')
+
+
 def check_micro_batches(state: RunState) -> None:
     reason, ranks = _why_loss_spans_batch(state), world().size
-    if reason and state.settings.train.bitwise:
-        raise UsageError(f"train.bitwise needs a loss that separates by micro-batch, but {reason}. Turn it off.")
     for layout in state.feed.layouts.values():
         count = len(layout.micro_batches)
         if reason and (count != ranks or layout.batch_size != ranks * len(layout.micro_batches[0])):

@@ -15,11 +15,12 @@ from framework.data.transfer import to_device
 from framework.distributed.collectives import largest
 from framework.distributed.context import world
 from framework.engine import evaluators
+from framework.engine.acceleration import uncompiled
 from framework.engine.buffers import Buffers
 from framework.engine.numerics import forward_pass
 from framework.engine.state import RunState
 from framework.engine.tally import Tally
-from framework.errors import UsageError
+from framework.errors import UsageError, out_of_memory_advice
 
 # Called with the split's name before each batch. Returns the signal that this rank has had, if any.
 Pulse = Callable[[str], signal.Signals | None]
@@ -48,7 +49,14 @@ def evaluate_splits(state: RunState, files: Path, pulse: Pulse, rehearsal: bool 
     """The metrics by "split/name", on every rank. A rehearsal evaluates one batch of each split on each rank."""
     metrics, model = dict[str, float](), state.task.model
     try:
-        with torch.no_grad(), _in_eval_mode(model), Buffers(model).unchanged(), state.weights.for_evaluation():
+        with (
+            out_of_memory_advice(f"in an evaluation. Lower eval.batch_size from {state.settings.eval_batch_size}."),
+            torch.no_grad(),
+            uncompiled(model),
+            _in_eval_mode(model),
+            Buffers(model).unchanged(),
+            state.weights.for_evaluation(),
+        ):
             for split in state.task.eval_data:
                 state.eval_dir = files / split
                 averages = _evaluate_split(state, split, pulse, rehearsal)

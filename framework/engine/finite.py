@@ -1,17 +1,19 @@
 """Keeping NaN and infinity out of checkpoints, and saying where they came from."""
 
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from framework.checkpoint.reading import unwrapped
 from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world
 from framework.engine.outcome import Outcome
 from framework.engine.state import RunState
 from framework.errors import RunFailure, abridge
-from framework.optim.schedules import by_name
+from framework.optim.schedules import ONLY, by_name
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +28,13 @@ class FiniteGuard:
         self._state = state
         self._skips_in_a_row = 0
         model = state.task.model
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        self._parameter_names = {  # in the order in which each optimizer's state dict numbers them
+            part: [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+            for part, optimizer in by_name(state.task.optimizer).items()
+        }
         # An attention mask may hold -inf on purpose.
-        self._exempt = set(_not_finite(dict(model.named_buffers()) | dict(model.named_parameters())))
+        self._exempt = set(_not_finite(unwrapped(model).state_dict()))
 
     def check_step(self, outcome: Outcome, loss: float, grad_norm: float) -> None:
         """`loss` and `grad_norm` are sums over the ranks."""
@@ -47,19 +54,24 @@ class FiniteGuard:
             logger.warning("%s The step was skipped.", account)
 
     def check_state(self) -> None:
-        """Waits for the device."""
-        task, scaler = self._state.task, self._state.scaler
-        tensors = task.model.state_dict()
-        for optimizer in by_name(task.optimizer).values():
-            for name, parameter in task.model.named_parameters():
-                moments = optimizer.state.get(parameter, {})
-                tensors |= {f"the optimizer's {key} for {name}": value for key, value in moments.items()}
+        """Before an evaluation. Waits for the device."""
+        state = self._state
+        parts = {"model": unwrapped(state.task.model).state_dict(), "scaler": state.scaler.state_dict()}
+        self.check_saved({**parts, **state.schedules.state_dict(), "num_iterations": state.num_iterations})
+
+    def check_saved(self, content: Mapping[str, Any]) -> None:
+        """For a checkpoint's copy of the state. The thread that writes it calls this, so training need not wait."""
+        tensors, saved = dict(content["model"]), content["optimizer"]
+        for part, names in self._parameter_names.items():
+            for number, moments in (saved if part == ONLY else saved[part])["state"].items():
+                if isinstance(number, int):  # some optimizers keep more there
+                    tensors |= {f"the optimizer's {key} for {names[number]}": value for key, value in moments.items()}
         broken = [name for name in _not_finite(tensors) if name not in self._exempt]
-        if scaler.is_enabled() and scaler.get_scale() < _SMALLEST_LOSS_SCALE:
+        if content["scaler"].get("scale", 1) < _SMALLEST_LOSS_SCALE:
             broken.append("the gradient, at any loss scale,")
         if broken:
             raise RunFailure(
-                f"After iteration {self._state.num_iterations}, {abridge(broken, 4)} is not finite. No checkpoint "
+                f"After iteration {content['num_iterations']}, {abridge(broken, 4)} is not finite. No checkpoint "
                 "holds this state. Look at the learning rate and the range of the inputs."
             )
 
@@ -80,6 +92,7 @@ class FiniteGuard:
 
 def _not_finite(values: dict[str, Any]) -> Iterator[str]:
     tensors = {name: v for name, v in values.items() if isinstance(v, torch.Tensor) and v.is_floating_point()}
-    # All are queued before the first is read, so that a GPU is waited for once.
-    verdicts = {name: (t.coalesce().values() if t.is_sparse else t).isfinite().all() for name, t in tensors.items()}
-    return (name for name, finite in verdicts.items() if not finite)
+    tensors = {name: t.coalesce().values() if t.is_sparse else t for name, t in tensors.items()}
+    # A sum is one quick pass, and finite only if its terms are. All are queued first, so a GPU is waited for once.
+    sums = {name: tensor.sum() for name, tensor in tensors.items()}
+    return (name for name, total in sums.items() if not (math.isfinite(total.item()) or tensors[name].isfinite().all()))

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from framework.data.layout import StepLayout
+from framework.distributed.ballot import SEATS, Ballot
 from framework.distributed.context import world
 
 # Runs one micro-batch forward, and returns its part of the step's loss.
@@ -34,8 +35,8 @@ def backward(loss: torch.Tensor) -> None:
 
 
 class DistributedGradients:
-    def __init__(self, model: nn.Module) -> None:
-        self._loss = _Loss(model)
+    def __init__(self, model: nn.Module, ballot: Ballot[Any], ddp_arguments: Mapping[str, Any]) -> None:
+        self._loss, self._ballot, self._ddp_arguments = _Loss(model), ballot, ddp_arguments
         self._parameters = list(model.parameters())
         self._trainable: list[bool] = []
         _spend_unused_parameters_warning()
@@ -44,16 +45,20 @@ class DistributedGradients:
         trainable = [parameter.requires_grad for parameter in self._parameters]
         if trainable != self._trainable:  # DDP would never sync a parameter that thaws after it was built
             self._trainable, self._ddp = trainable, None  # the old one's hooks must go first
-            self._ddp = _wrap(self._loss)
+            self._ddp = _wrap(self._loss, **self._ddp_arguments)
         assert self._ddp is not None
-        self._loss.anchor.grad = None
-        *earlier, last = forwards or [lambda: torch.zeros_like(self._loss.anchor)]
-        with self._ddp.no_sync():
-            for forward in earlier:
-                self._ddp(forward).backward()
-        used = [parameter for parameter in self._parameters if parameter.grad is not None] if earlier else []
-        # Waits for every rank's gradients, bucket by bucket as they become ready.
-        self._ddp(lambda: _Mention.apply(last(), *used) if used else last()).backward()  # type: ignore[no-untyped-call]
+        *earlier, last = forwards or [_no_loss]
+        with self._ballot.riding(self._loss.anchor):
+            with self._ddp.no_sync():
+                for forward in earlier:
+                    self._ddp(forward).backward()
+            used = [parameter for parameter in self._parameters if parameter.grad is not None] if earlier else []
+            # Waits for every rank's gradients, bucket by bucket as they become ready.
+            self._ddp(lambda: _Mention.apply(last(), *used) if used else last()).backward()  # type: ignore[no-untyped-call]
+
+
+def _no_loss() -> torch.Tensor:
+    return torch.zeros((), device=world().device)
 
 
 class _Mention(torch.autograd.Function):
@@ -78,21 +83,23 @@ class _Loss(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        # DDP starts to reduce when a gradient arrives. This zero gets one even on a rank whose loss uses no weight.
-        self.anchor = nn.Parameter(torch.zeros((), device=world().device))
+        # DDP starts to reduce when a gradient arrives. This gets zeros even on a rank whose loss uses no weight.
+        self.anchor = nn.Parameter(torch.zeros(SEATS, dtype=torch.float32, device=world().device))
 
     def forward(self, compute: Forward) -> torch.Tensor:
-        return torch.add(self.anchor, compute(), alpha=world().size)  # DDP averages over the ranks, and we want the sum
+        # DDP averages over the ranks, and we want the sum.
+        return torch.add(self.anchor.dot(self.anchor.detach()), compute(), alpha=world().size)
 
 
-def _wrap(module: nn.Module) -> DistributedDataParallel:
+def _wrap(module: nn.Module, gradient_as_bucket_view: bool = True, **arguments: Any) -> DistributedDataParallel:
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     return DistributedDataParallel(
         module,
         # Also stops DDP from laying its buckets out anew after one step, after which a restarted job would add in
         # another order than the unbroken one.
         find_unused_parameters=True,
-        gradient_as_bucket_view=True,
+        gradient_as_bucket_view=gradient_as_bucket_view,
+        **arguments,
         **{"forward_sync_buffers" if renamed else "broadcast_buffers": False},  # type: ignore[arg-type]
     )
 
@@ -100,11 +107,10 @@ def _wrap(module: nn.Module) -> DistributedDataParallel:
 @functools.cache
 def _spend_unused_parameters_warning() -> None:
     """DDP advises, once and from C++ past any filter, to turn off a flag that we need and the user never set."""
-    loss = _Loss(nn.Identity())
-    ddp, stderr, sink = _wrap(loss), os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    ddp, stderr, sink = _wrap(_Loss(nn.Identity())), os.dup(2), os.open(os.devnull, os.O_WRONLY)
     try:
         os.dup2(sink, 2)
-        output = ddp(lambda: torch.zeros_like(loss.anchor))
+        output = ddp(_no_loss)
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)

@@ -20,6 +20,7 @@ from framework.engine.step import Step
 from framework.errors import Interrupted, RunFailure
 from framework.run_folder.checkpoints import FILE_NAME
 from framework.run_folder.folder import RunFolder
+from framework.tracking.profiling import Profiler
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +29,10 @@ class Loop:
     def __init__(self, state: RunState, step: Step, folder: RunFolder, stop: StopRequest, watchdog: Watchdog) -> None:
         self.state, self.step, self.folder, self.stop, self.watchdog = state, step, folder, stop, watchdog
         self.guard = FiniteGuard(state)
-        self.agenda = Agenda(state, stop, self.guard)
+        self.agenda = Agenda(state, stop, self.guard, step.ballot)
         self.records = Records(state, folder)
-        self.writer = CheckpointWriter(folder, state.settings.checkpoint.keep)
+        self.writer = CheckpointWriter(folder, state.settings.checkpoint.keep, self.guard.check_saved)
+        self.profiler = Profiler(state.settings.train.profile, folder.profile)
         self.steps = state.feed.steps(range(state.num_iterations, state.total_iterations), state.num_samples)
 
     def run(self) -> None:
@@ -42,8 +44,10 @@ class Loop:
             self.evaluate_and_save(Due(evaluate=state.books.evaluation_due, save=True, last_step=at_end))
 
         while not (at_end or state.selection.out_of_patience):
+            self.profiler.before_step(state.num_iterations + 1)
             self.beat("loading data")
-            micro_batches = next(self.steps)
+            with self.records.data_wait:
+                micro_batches = next(self.steps)
             self.beat("in forward, backward or the update")
             outcome = self.step(micro_batches)
             state.finish_step()
@@ -62,13 +66,13 @@ class Loop:
                 self.records.summarize("running")
 
         self.beat("finishing the last save")
+        self.profiler.close()
         self.writer.wait()
         self.records.finish()
         barrier()  # waits for rank 0's files, which after_training and the caller may read
 
     def evaluate_and_save(self, due: Due) -> None:
         state, stop, improved = self.state, due.stop, False
-        self.guard.check_state()
         state.books.evaluation_due = due.evaluate and self.evaluates  # so it stays in the checkpoint, if we must stop
         if (due.evaluate or due.last_step) and self.evaluates and not stop:
             try:
@@ -83,6 +87,7 @@ class Loop:
     def evaluate(self, on_schedule: bool) -> bool:
         """Returns whether it is a new best. Only scheduled evaluations steer the run, so that it can be extended."""
         state, started = self.state, time.perf_counter()
+        self.guard.check_state()
         metrics = evaluate_splits(state, self.folder.train_predictions / state.checkpoint_name, self.pulse)
         state.books.evaluation_due, state.books.evaluated_at = False, state.num_iterations
         point = {"iter": state.num_iterations, "samples": state.num_samples, "checkpoint": state.checkpoint_name}
@@ -103,8 +108,11 @@ class Loop:
                 self.writer.start(content, file, state.selection.protected)
                 logger.debug("Saving %s", file)
             state.weights_file = state.origin = file
+        else:
+            self.guard.check_state()
 
     def leave(self, number: signal.Signals) -> NoReturn:
+        self.profiler.close()
         self.writer.wait()
         self.records.display.close()
         self.records.summarize("stopped")
@@ -126,5 +134,5 @@ class Loop:
 
     def close(self) -> None:
         """However the loop ended. A save under way gets a moment, because it is good whatever came after."""
-        with closing(self.steps), closing(self.records.display), suppress(RunFailure):
+        with closing(self.steps), closing(self.records.display), closing(self.profiler), suppress(RunFailure):
             self.writer.wait(timeout=3)

@@ -10,13 +10,20 @@ from framework.distributed.collectives import barrier
 from framework.distributed.context import world
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
-from framework.engine.checks import check_micro_batches, check_modes, check_optimizers
+from framework.engine.checks import (
+    check_ddp_arguments,
+    check_loss_separates,
+    check_micro_batches,
+    check_modes,
+    check_optimizers,
+)
 from framework.engine.evaluation import Pulse, evaluate_splits
+from framework.engine.fitting import fit_micro_batch, memory_advice
 from framework.engine.loop import Loop
 from framework.engine.session import Session
 from framework.engine.state import EXTRA, RunState
 from framework.engine.step import Step
-from framework.errors import UsageError
+from framework.errors import UsageError, out_of_memory_advice
 from framework.nested import copy_to_host, map_tensors
 from framework.optim.groups import freeze
 from framework.run_folder.checkpoints import run_of
@@ -38,7 +45,8 @@ def train(state: RunState) -> None:
             with StopRequest() as stop:
                 _open_folder(state, session)
                 # A failure is reported from the inside, while signals are still held off.
-                with closing(Loop(state, step, session.folder, stop, watchdog)) as loop, session.reporting():
+                loop = Loop(state, step, session.folder, stop, watchdog)
+                with closing(loop), session.reporting(), out_of_memory_advice(memory_advice(state)):
                     loop.run()
         state.task.after_training()
 
@@ -54,6 +62,11 @@ def _prepare(state: RunState) -> Step:
     task.before_training()
     check_modes(task.model)
     check_optimizers(state)
+    check_ddp_arguments(state)
+    check_loss_separates(state)
+    if state.fits_micro_batch:
+        fit_micro_batch(state)
+    state.seek_data()
     check_micro_batches(state)
     return Step(state)
 

@@ -12,13 +12,16 @@ from framework.distributed.context import world
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def set_determinism(settings: TrainSettings) -> None:
+def set_numerics(settings: TrainSettings) -> None:
     """Before anything is built, because initialising weights does arithmetic too."""
     on_gpu = world().device.type == "cuda"
-    if settings.deterministic or (settings.bitwise and on_gpu):
+    deterministic = settings.deterministic or (settings.bitwise and on_gpu)
+    if on_gpu:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
+        torch.backends.cudnn.benchmark = settings.cudnn_benchmark and not deterministic
+    if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is not repeatable without it
         torch.use_deterministic_algorithms(True)
-        torch.backends.cudnn.benchmark = False
     if settings.bitwise:
         torch.set_num_threads(1)  # a rank's share of the cores depends on the process count, and sums on the threads
 

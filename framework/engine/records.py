@@ -3,6 +3,8 @@
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from framework.config.plain import params_hash
@@ -10,13 +12,16 @@ from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world
 from framework.engine.outcome import Outcome
 from framework.engine.state import RunState
-from framework.engine.tally import Tally, exact_sum
+from framework.engine.tally import Sums, Tally, averages_of, exact_sum
 from framework.run_folder.checkpoints import FILE_NAME
 from framework.run_folder.folder import RunFolder, Status
 from framework.run_folder.json_files import append_row, drop_last_rows, write_json
 from framework.tracking.progress import ProgressDisplay, format_metrics
+from framework.tracking.usage import DataWait, StarvationWarning, peak_memory
 
 logger = logging.getLogger(__name__)
+
+_SUMMARY_PAUSE = 0.2  # seconds. Replacing the file costs more than a small model's step.
 
 
 class Records:
@@ -26,9 +31,11 @@ class Records:
         self._state, self._folder, self._writes = state, folder, world().rank == 0
         self._hash = params_hash(state.config)
         self.display = ProgressDisplay(state.num_iterations, state.total_iterations, state.num_samples, self._writes)
+        self.data_wait, self._starvation = DataWait(world().device), StarvationWarning(state.settings.data.num_workers)
         if self._writes:
             drop_last_rows(folder.metrics, self._will_be_written_again)
             folder.metrics.touch()
+        self._summarized = 0.0
         self.summarize("running")
 
     def _will_be_written_again(self, row: dict[str, Any]) -> bool:
@@ -38,10 +45,16 @@ class Records:
     def step(self, outcome: Outcome) -> None:
         """The values of this step alone. An average since the last row would change with `train.log_every`."""
         state = self._state
+        terms = [(name, float(term)) for micro in outcome.micro_batches for name, term in micro.terms.items()]
+        mine = (terms, _notes(outcome, state.notes), self.data_wait.take(), peak_memory(world().device))
+        all_terms, notes, waits, peaks = zip(*gather_objects(mine), strict=True)  # waits for every rank's step
         norms = {f"grad_norm/{name}".rstrip("/"): float(norm) for name, norm in outcome.grad_norms.items()}
-        values = _losses(outcome) | _notes(outcome, state.notes) | norms | outcome.rates
+        noted = {name: value for name, value in averages_of(notes).items() if name != "loss"}
+        values = _losses(chain.from_iterable(all_terms)) | noted | norms | outcome.rates
         values = {f"train/{name}": value for name, value in values.items()}
-        self._row(values, self.display.line(state.num_iterations, state.num_samples, values))
+        if self._writes:
+            self._starvation.note(max(waits), self.display.window)
+        self._row(values, self.display.line(state.num_iterations, state.num_samples, values, max(waits), max(peaks)))
 
     def evaluation(self, metrics: dict[str, float], started: float, is_best: bool) -> None:
         state = self._state
@@ -55,12 +68,13 @@ class Records:
         if self._writes:
             position = {"iter": state.num_iterations, "samples": state.num_samples, "epoch": state.epoch}
             append_row(self._folder.metrics, position | values | timings)
-        self.summarize("running")
+        if "time/eval" in timings or time.monotonic() - self._summarized > _SUMMARY_PAUSE:
+            self.summarize("running")
 
     def summarize(self, status: Status) -> None:
         if not self._writes:
             return
-        state, best = self._state, self._state.selection.best
+        state, best, self._summarized = self._state, self._state.selection.best, time.monotonic()
         if best is not None:
             file = f"{best['checkpoint']}/{FILE_NAME}"  # relative, so that it stays true when the folder moves
             best = best | {"checkpoint": file if (self._folder.path / file).exists() else None}
@@ -90,21 +104,19 @@ class Records:
             )
 
 
-def _losses(outcome: Outcome) -> dict[str, float]:
-    mine = [(name, float(term)) for micro in outcome.micro_batches for name, term in micro.terms.items()]
+def _losses(terms: Iterable[tuple[str, float]]) -> dict[str, float]:
     parts = defaultdict(list)
-    for theirs in gather_objects(mine):  # waits for every rank's terms
-        for name, value in theirs:
-            parts[name].append(value)
+    for name, value in terms:
+        parts[name].append(value)
     total = exact_sum(value for values in parts.values() for value in values)
     return {"loss": total} | {name: exact_sum(values) for name, values in parts.items() if name != "loss"}
 
 
-def _notes(outcome: Outcome, from_callbacks: dict[str, Any]) -> dict[str, float]:
+def _notes(outcome: Outcome, from_callbacks: dict[str, Any]) -> Sums:
     tally = Tally()
     for micro in outcome.micro_batches:
         for name, value in micro.notes.items():
             tally.add(name, value, micro.size)
     for name, value in from_callbacks.items() if world().rank == 0 else ():
         tally.add(name, value, 1)
-    return {name: value for name, value in tally.averages().items() if name != "loss"}
+    return tally.on_host()

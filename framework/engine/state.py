@@ -52,6 +52,8 @@ class RunState:
         self.num_iterations = self.num_samples = 0
         self.books = Bookkeeping()
         self.selection = Selection(self.settings.eval)
+        self.fits_micro_batch = self.settings.train.micro_batch_size == "auto"
+        self.found_micro_batch_size: int | None = None
         self.scaler = build_scaler(self.settings.train)
         # What the trainer sees of the work in hand.
         self.batch: Batch | None = None
@@ -95,6 +97,13 @@ class RunState:
     def checkpoint_name(self) -> str:
         return folder_name(int(self.epoch), self.num_iterations, self.num_samples)
 
+    def take_micro_batch_size(self, size: int) -> None:
+        """Put it in the place of "auto"."""
+        train = self.settings.train.model_copy(update={"micro_batch_size": size})
+        self.found_micro_batch_size, self.settings = size, self.settings.model_copy(update={"train": train})
+        if "feed" in vars(self):
+            self.feed.cut(size)
+
     def seed_for(self, *place: int | str) -> None:
         seed_generators(derive_key(self.settings.seed, *place), world().device)
 
@@ -117,6 +126,7 @@ class RunState:
             "seed": self.settings.seed,
             "config": self.config,
             "world_size": world().size,
+            "micro_batch_size": self.settings.train.known_micro_batch_size,
             "data": self.feed.state_dict(),
             "books": asdict(self.books),
             "selection": self.selection.state_dict(),
@@ -171,6 +181,8 @@ class RunState:
         self.num_iterations, self.num_samples = int(saved["num_iterations"]), int(saved["num_samples"])
         self.books, self.selection = Bookkeeping(evaluated_at=self.num_iterations), Selection(self.settings.eval)
         self._loaded = {}
+        if self.fits_micro_batch and saved.get("micro_batch_size"):
+            self.take_micro_batch_size(saved["micro_batch_size"])
         if "format" in saved:
             self.books = Bookkeeping(**saved["books"])
             self.selection.load_state_dict(saved["selection"])
@@ -185,17 +197,20 @@ class RunState:
             )
 
     def take_up_position(self) -> None:
-        """Before training goes on from a checkpoint: seek the data, and say what has changed since."""
+        """Before training goes on from a checkpoint: say what has changed since."""
         self.refuse_if_past_end()
         if self.origin is not None:
             logger.info("Resuming from %s, at iteration %d.", self.origin, self.num_iterations)
         if loaded := self._loaded:
             self._refuse_changes_if_finished(loaded["config"])
-            self.feed.load_state_dict(loaded["data"])
             for change in describe_changes(loaded["config"], self.config):
                 logger.info("Changed since the checkpoint: %s", change)
             if loaded["world_size"] != world().size:
                 logger.info("Changed since the checkpoint: processes: %d -> %d", loaded["world_size"], world().size)
+
+    def seek_data(self) -> None:
+        if self._loaded:
+            self.feed.load_state_dict(self._loaded["data"])
         self._loaded = {}
 
     def _refuse_changes_if_finished(self, before: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from framework.data.loading import Batch
 from framework.data.transfer import to_device
+from framework.distributed.ballot import Ballot
 from framework.distributed.collectives import copy_from_rank_zero, sum_over_ranks
 from framework.distributed.context import world
 from framework.engine.bitwise import BitwiseGradients
@@ -22,6 +23,7 @@ from framework.engine.numerics import forward_pass
 from framework.engine.outcome import MicroOutcome, Outcome
 from framework.engine.state import RunState
 from framework.errors import UsageError, suggest
+from framework.optim.fusing import prepare_fused
 from framework.optim.schedules import ONLY, by_name
 
 logger = logging.getLogger(__name__)
@@ -34,7 +36,8 @@ class Step:
         copy_from_rank_zero([*model.parameters(), *buffers.current()])  # waits for rank 0's weights
         state.scaler.scale(torch.zeros((), device=world().device))  # sets it up, on a rank that never gets a loss too
         optimizers = by_name(state.task.optimizer)
-        self._phases = {name: Phase(state, name, optimizer, buffers) for name, optimizer in optimizers.items()}
+        self.ballot = Ballot[Outcome]()
+        self._phases = {name: Phase(state, name, each, buffers, self.ballot) for name, each in optimizers.items()}
 
     def __call__(self, batches: Sequence[Batch]) -> Outcome:
         state, layout = self._state, self._state.feed.layout_at(self._state.num_samples)
@@ -53,10 +56,13 @@ class Step:
 class Phase:
     """One optimizer's part of a step."""
 
-    def __init__(self, state: RunState, name: str, optimizer: Optimizer, buffers: Buffers) -> None:
+    def __init__(
+        self, state: RunState, name: str, optimizer: Optimizer, buffers: Buffers, ballot: Ballot[Outcome]
+    ) -> None:
         self._state, self._name, self._optimizer, self._buffers = state, name, optimizer, buffers
         self._train, self._optim, model = state.settings.train, state.settings.optim.part(name), state.task.model
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self._all_parameters = list(model.parameters())
         self._others = [] if name == ONLY else list(set(model.parameters()) - set(self._parameters))
         self._group_count = len(optimizer.param_groups)
         self._needs_closure = needs_closure(optimizer)
@@ -65,8 +71,10 @@ class Phase:
         self._gradients: Gradients
         if self._train.bitwise:
             self._gradients = BitwiseGradients(model)
+        elif world().size > 1:
+            self._gradients = DistributedGradients(model, ballot, state.settings.distributed.ddp)
         else:
-            self._gradients = DistributedGradients(model) if world().size > 1 else LocalGradients()
+            self._gradients = LocalGradients()
 
     def run(self, batches: Sequence[Batch], outcome: Outcome, turn: int) -> None:
         state, may_skip = self._state, self._train.on_nonfinite == "skip"
@@ -105,7 +113,8 @@ class Phase:
 
     def _compute_gradients(self, work: Sequence[tuple[Batch, Shares]], outcome: Outcome) -> bool:
         """Returns whether any parameter has one."""
-        self._state.task.model.zero_grad()
+        for parameter in self._all_parameters:  # as zero_grad does, without walking the modules each time
+            parameter.grad = None
         self._gradients.accumulate([functools.partial(self._forward, *pair, outcome) for pair in work], outcome.layout)
         self._state.seed_for("update", *self._place)  # from here on, every rank draws alike
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
@@ -151,6 +160,7 @@ class Phase:
             self._compute_gradients(work, again)
             return sum_over_ranks(again.loss().clone())  # waits for every rank's part, so that all search alike
 
+        prepare_fused(self._optimizer)
         self._state.scaler.step(self._optimizer, *[closure] * self._needs_closure)
 
 

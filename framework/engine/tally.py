@@ -10,6 +10,8 @@ import torch
 from framework.distributed.collectives import gather_objects
 from framework.errors import UsageError
 
+Sums = dict[tuple[str, str], list[tuple[float, float]]]  # by name and part: each batch's sum and count
+
 
 class Tally:
     """Keeps each batch's sum and count on its device, until `averages` is asked for."""
@@ -28,18 +30,25 @@ class Tally:
                 total, count = values.sum(), _as_tensor(name, values.numel())
             self._pairs[name, part].append((total, count))
 
+    def on_host(self) -> Sums:
+        return {key: [(float(total), float(count)) for total, count in pairs] for key, pairs in self._pairs.items()}
+
     def averages(self) -> dict[str, float]:
-        """A collective. A value that counted nothing is NaN."""
-        mine = {key: [(float(total), float(count)) for total, count in pairs] for key, pairs in self._pairs.items()}
-        merged: dict[tuple[str, str], list[tuple[float, float]]] = defaultdict(list)
-        for theirs in gather_objects(mine):  # waits for every rank's last batch
-            for key, pairs in theirs.items():
-                merged[key] += pairs
-        means: dict[str, list[float]] = defaultdict(list)
-        for (name, _), pairs in merged.items():
-            total, count = map(exact_sum, zip(*pairs, strict=True))
-            means[name] += [total / count] if count else []
-        return {name: exact_sum(parts) if parts else math.nan for name, parts in means.items()}
+        """A collective."""
+        return averages_of(gather_objects(self.on_host()))  # waits for every rank's last batch
+
+
+def averages_of(by_rank: Iterable[Sums]) -> dict[str, float]:
+    """A value that counted nothing is NaN."""
+    merged: Sums = defaultdict(list)
+    for sums in by_rank:
+        for key, pairs in sums.items():
+            merged[key] += pairs
+    means: dict[str, list[float]] = defaultdict(list)
+    for (name, _), pairs in merged.items():
+        total, count = map(exact_sum, zip(*pairs, strict=True))
+        means[name] += [total / count] if count else []
+    return {name: exact_sum(parts) if parts else math.nan for name, parts in means.items()}
 
 
 def exact_sum(values: Iterable[float]) -> float:

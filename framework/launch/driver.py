@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.config.plain import to_plain
-from framework.config.validation import timeout_of
+from framework.config.validation import group_settings
 from framework.distributed.collectives import barrier, on_rank_zero
 from framework.distributed.context import join, leave, world
 from framework.engine.session import WHOLE_STATE, Session
@@ -20,7 +20,8 @@ _FOR_EVALUATION = {"load_model": True, "load_schedule": True, "load_random": Fal
 
 def drive(trainer_class: type, configs: dict[str, Any], request: Request, overrides: list[str]) -> None:
     ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
-    join(request.device, timeout_of(configs) if ours else 0)
+    group = group_settings(configs if ours else {})
+    join(request.device, group.timeout, group.backend)
     launch = {"config": list(request.config.names.values()), "overrides": overrides, "resume_from": request.resume_from}
     with Session.hold(request.folder.path, launch) as session:
         if remembered := [text for text in overrides if text not in request.overrides]:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from framework.config.settings import OptimSettings
 from framework.errors import UsageError, suggest
+from framework.optim.fusing import can_fuse
 from framework.optim.groups import parameter_groups
 from framework.registry import blamed_on, build_entry, subclasses_in
 
@@ -43,10 +44,13 @@ def build_optimizers(settings: OptimSettings, model: nn.Module) -> Optimizer | d
 
 
 def _build_optimizer(settings: OptimSettings, where: str, model: nn.Module, part: nn.Module) -> Optimizer:
-    optimizer: Optimizer = build_entry(settings.optimizer, where, list(part.parameters()), known=_OPTIMIZERS)
+    entry, parameters = settings.optimizer, list[Any](part.parameters())
+    optimizer: Optimizer = build_entry(entry, where, parameters, known=_OPTIMIZERS)
     if settings.groups:  # the first has shown which options there are, and their defaults
-        groups = parameter_groups(model, part, settings.groups, optimizer.defaults)
-        optimizer = build_entry(settings.optimizer, where, groups, known=_OPTIMIZERS)
+        parameters = parameter_groups(model, part, settings.groups, optimizer.defaults)
+        optimizer = build_entry(entry, where, [dict(group) for group in parameters], known=_OPTIMIZERS)
+    if can_fuse(optimizer, entry, part):
+        optimizer = build_entry(entry | {"fused": True}, where, parameters, known=_OPTIMIZERS)
     return optimizer
 
 

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from framework.config.plain import to_plain
 from framework.errors import UsageError
 from framework.nested import fingerprint
+from framework.optim.fusing import IMPLEMENTATION, match_layouts
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Schedule:
             {
                 "optimizer": type(self.optimizer).__name__,
                 "members": self._members,
-                "groups": self._pristine,
+                "groups": list(map(_without_implementation, self._pristine)),
                 "warmup": self.warmup,
                 "scheduler": self.scheduler and [self._entry, total_steps, self._scheduler_state()],
             }
@@ -92,7 +93,7 @@ class Schedule:
 
     def load_state_dict(self, state: Mapping[str, Any], steps: int) -> None:
         """Go from step 0 to `steps`. If the config has changed, its values beat the saved ones."""
-        saved_groups = state["optimizer"]["param_groups"]
+        saved_groups = list(map(_without_implementation, state["optimizer"]["param_groups"]))
         record = state.get("schedule") or {"recipe": self._unknown_recipe(saved_groups), "scores": []}
         recipe, scores = record["recipe"], [(step, score) for step, score in record["scores"]]
         self._check_same_optimizer(recipe["optimizer"], saved_groups)
@@ -114,6 +115,7 @@ class Schedule:
             then, now = recipe["groups"], self._recipe["groups"]
             groups = list(map(_merge, saved_groups, then, now, self.optimizer.param_groups))
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+        match_layouts(self.optimizer)
 
     def _unknown_recipe(self, saved_groups: list[dict[str, Any]]) -> dict[str, Any]:
         """For a hand-written launcher's checkpoint, which names no optimizer. The commonest mix-up still shows."""
@@ -144,6 +146,10 @@ def _merge(
     """The replayed group, but for what the optimizer itself keeps there (a step count, say) and no change touches."""
     kept = [key for key in now if key in saved and key not in _SCHEDULED and key in then and then[key] == now[key]]
     return replayed | {key: saved[key] for key in (*kept, "params")}
+
+
+def _without_implementation(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in IMPLEMENTATION}
 
 
 def _hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:

@@ -28,6 +28,7 @@ class RunFolder:
         self.train_log = path / "train.txt"
         self.train_config = path / "config_train.yaml"
         self.train_predictions = path / "predictions"
+        self.profile = path / "profile"
         self.eval_rows = path / "eval.jsonl"
         self.eval_log = path / "eval.txt"
         self.eval_config = path / "config_eval.yaml"
@@ -77,7 +78,7 @@ class RunFolder:
         """Move an earlier attempt's files to `attempts/<n>/`. Files that Samerun doesn't write stay where they are."""
         ours = [
             *(folder for folder in self.path.iterdir() if samples_in_name(folder) is not None),
-            *(self.summary, self.metrics, self.train_log, self.train_config, self.train_predictions),
+            *(self.summary, self.metrics, self.train_log, self.train_config, self.train_predictions, self.profile),
             *(self.eval_rows, self.eval_log, self.eval_config, self.eval_predictions),
             self.record,
         ]

@@ -42,6 +42,8 @@ class DetectionTrainer(Trainer):
         if isinstance(evaluation := configs.get("eval", {}), Mapping):
             # One image at a time, as detectron2 evaluates: the padding of a batch changes what is detected.
             configs = {**configs, "eval": {"batch_size": 1, **evaluation}}
+        if isinstance(train := configs.get("train"), Mapping):  # cuDNN would time its kernels again for each image size
+            configs = {**configs, "train": {"cudnn_benchmark": False, **train}}
         super().__init__(configs)
 
     @cached_property

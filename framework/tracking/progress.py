@@ -40,16 +40,26 @@ class ProgressDisplay:
             self._bar.set_postfix_str(speed if loss is None else f"loss {loss:.4g}, {speed}", refresh=False)
             self._bar.update()
 
-    def line(self, iteration: int, samples: int, values: Mapping[str, float]) -> dict[str, float]:
+    @property
+    def window(self) -> float:
+        """The seconds of training since the last line."""
+        return time.perf_counter() - self._window_start
+
+    def line(
+        self, iteration: int, samples: int, values: Mapping[str, float], waited: float, memory: float
+    ) -> dict[str, float]:
         """Log a line, and return the timings since the one before."""
         timings, now = self._timings(iteration, samples), time.perf_counter()
+        timings |= {"time/data_wait": min(waited / self.window, 1), "time/peak_memory": memory}
         left = (now - self._started) / (iteration - self._first) * (self._total - iteration)
         logger.info(
-            "iter %d/%d  %s  %s samples/s  %s left",
+            "iter %d/%d  %s  %s samples/s  data wait %.0f%%  %.1f GiB  %s left",
             iteration,
             self._total,
             format_metrics({name.removeprefix("train/"): value for name, value in values.items()}),
             f"{timings['time/samples_per_second']:,.0f}",
+            100 * timings["time/data_wait"],
+            memory,
             tqdm.format_interval(left),
             extra=None if self._bar.disable else FILE_ONLY,
         )
@@ -67,7 +77,7 @@ class ProgressDisplay:
         self._bar.close()
 
     def _timings(self, iteration: int, samples: int) -> dict[str, float]:
-        seconds = time.perf_counter() - self._window_start
+        seconds = self.window
         return {
             "time/step": seconds / (iteration - self._window_iteration),
             "time/samples_per_second": (samples - self._window_samples) / seconds,

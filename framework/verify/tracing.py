@@ -53,7 +53,8 @@ def _overrides(configs: Mapping[str, Any], variation: Variation) -> Iterator[str
     if variation.other_workers:
         yield f"data.num_workers={0 if settings.data.num_workers else 2}"
     if variation.bitwise_for:
-        size = settings.train.micro_batch_size or math.ceil(settings.train.batch_size.sizes[0] / variation.bitwise_for)
+        share = math.ceil(settings.train.batch_size.sizes[0] / variation.bitwise_for)
+        size = settings.train.known_micro_batch_size or share
         yield from ("train.bitwise=true", f"train.micro_batch_size={size}")
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
 
-from framework.data.datasets.hdf5 import HDF5Dataset
-from framework.data.datasets.idx import IDXDataset
+from framework.data.datasets.arrays import npy_dataset
+from framework.data.datasets.hdf5 import hdf5_dataset
+from framework.data.datasets.idx import idx_dataset
 from framework.data.datasets.image_folder import ImageFolder
 from framework.data.datasets.masks import MaskFolder, MaskHDF5
 from framework.data.datasets.sampling import Mixture, Weighted
@@ -17,11 +18,12 @@ from framework.errors import UsageError
 from framework.registry import build_entry
 
 _BUILT_IN = {
-    "hdf5": HDF5Dataset,
-    "idx": IDXDataset,
+    "hdf5": hdf5_dataset,
+    "idx": idx_dataset,
     "image_folder": ImageFolder,
     "mask_folder": MaskFolder,
     "mask_hdf5": MaskHDF5,
+    "npy": npy_dataset,
     "tokens": TokenWindows,
 }
 

@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.utils.data import Dataset
+import numpy as np
 
-from framework.data.datasets.samples import as_input, as_target, build_transform, check_same_length, locate
+from framework.data.datasets.arrays import ArrayPairs, has_channels_last
+from framework.data.datasets.samples import check_same_length, locate
+from framework.data.stream import Indices
 from framework.errors import UsageError, import_extra, suggest
 
 _READ_WHOLE_UP_TO = 64 * 2**20  # bytes. From memory a row costs a fraction of what it does through h5py.
@@ -37,9 +38,11 @@ class HDF5Array:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice | Indices) -> Any:
         if self._whole is not None:
             return self._whole[index]
+        if isinstance(index, np.ndarray):  # h5py's own way wants them sorted, and is slower
+            return np.stack([self[row] for row in index.tolist()])
         if self._opened is None or self._opened[0] != os.getpid():  # a handle must not cross a fork
             self._opened = os.getpid(), self._open()[self.key]
         try:
@@ -58,41 +61,16 @@ class HDF5Array:
             raise UsageError(f"{self.path} does not open as HDF5 ({error}). Check that it is whole.") from None
 
 
-class HDF5Dataset(Dataset[tuple[Any, torch.Tensor]]):
-    def __init__(
-        self,
-        path: str | Path,
-        inputs: str = "inputs",
-        targets: str = "targets",
-        channels_last: bool | None = None,
-        transform: Any = None,
-        root: str | Path | None = None,
-    ) -> None:
-        file = locate(path, root)
-        self._inputs, self._targets = HDF5Array(file, inputs), HDF5Array(file, targets)
-        check_same_length(str(self._inputs), len(self._inputs), repr(targets), len(self._targets))
-        self._channels_last = has_channels_last(self._inputs) if channels_last is None else channels_last
-        self._transform = build_transform(transform)
-
-    @property
-    def targets(self) -> Any:
-        return self._targets[:]
-
-    def __len__(self) -> int:
-        return len(self._inputs)
-
-    def __getitem__(self, index: int) -> tuple[Any, torch.Tensor]:
-        return self._transform(as_input(self._inputs[index], self._channels_last)), as_target(self._targets[index])
-
-
-def has_channels_last(array: HDF5Array) -> bool:
-    """Whether these are images of bytes stored as height, width, channels."""
-    if array.dtype != "uint8" or len(array.shape) < 4:
-        return False
-    first, last = array.shape[-3] <= 4, array.shape[-1] <= 4
-    if first == last:
-        raise UsageError(
-            f"{array} has shape {array.shape}, and its channels could come first or last. "
-            'Add "channels_last": True or False to its entry.'
-        )
-    return last
+def hdf5_dataset(
+    path: str | Path,
+    inputs: str = "inputs",
+    targets: str = "targets",
+    channels_last: bool | None = None,
+    transform: Any = None,
+    root: str | Path | None = None,
+) -> ArrayPairs:
+    file = locate(path, root)
+    input_rows, target_rows = HDF5Array(file, inputs), HDF5Array(file, targets)
+    check_same_length(str(input_rows), len(input_rows), repr(targets), len(target_rows))
+    channels_last = has_channels_last(input_rows, input_rows) if channels_last is None else channels_last
+    return ArrayPairs(input_rows, target_rows, channels_last, transform)

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-import torch
-from torch.utils.data import Dataset
 
-from framework.data.datasets.samples import as_input, as_target, build_transform, check_same_length, locate
+from framework.data.datasets.arrays import ArrayPairs
+from framework.data.datasets.samples import check_same_length, locate
 from framework.errors import UsageError
 
 # A file starts with two zero bytes and one for the type, then the number of axes and the length of each.
@@ -37,16 +36,9 @@ def read_idx(path: Path) -> npt.NDArray[Any]:
         ) from None
 
 
-class IDXDataset(Dataset[tuple[Any, torch.Tensor]]):
-    def __init__(
-        self, inputs: str | Path, targets: str | Path, transform: Any = None, root: str | Path | None = None
-    ) -> None:
-        self._inputs, self.targets = read_idx(locate(inputs, root)), read_idx(locate(targets, root))
-        check_same_length(str(inputs), len(self._inputs), str(targets), len(self.targets))
-        self._transform = build_transform(transform)
-
-    def __len__(self) -> int:
-        return len(self._inputs)
-
-    def __getitem__(self, index: int) -> tuple[Any, torch.Tensor]:
-        return self._transform(as_input(self._inputs[index])), as_target(self.targets[index])
+def idx_dataset(
+    inputs: str | Path, targets: str | Path, transform: Any = None, root: str | Path | None = None
+) -> ArrayPairs:
+    input_rows, target_rows = read_idx(locate(inputs, root)), read_idx(locate(targets, root))
+    check_same_length(str(inputs), len(input_rows), str(targets), len(target_rows))
+    return ArrayPairs(input_rows, target_rows, False, transform)

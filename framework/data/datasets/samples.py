@@ -42,23 +42,26 @@ def build_transform(spec: Any) -> Transform:
     return apply
 
 
-def as_input(array: Any, channels_last: bool = False) -> torch.Tensor:
-    """Bytes with two or more axes are an image: scaled to [0, 1], channels first. Other numbers keep their values."""
-    array = np.asarray(array)
+def as_inputs(rows: Any, channels_last: bool = False) -> torch.Tensor:
+    """A sample of bytes with two or more axes is an image: scaled to [0, 1], channels first. Others stay as is."""
     if channels_last:
-        array = np.moveaxis(array, -1, -3)
-    tensor = torch.from_numpy(np.array(array, dtype=np.float32, order="C"))
-    if array.dtype == np.uint8 and array.ndim >= 2:
-        return (tensor[None] if array.ndim == 2 else tensor).div_(255)
-    return tensor
+        rows = np.moveaxis(rows, -1, -3)
+    values = np.array(rows, dtype=np.float32, order="C")
+    if rows.dtype == np.uint8 and rows.ndim >= 3:
+        values /= 255
+        return torch.from_numpy(values[:, None] if rows.ndim == 3 else values)
+    return torch.from_numpy(values)
 
 
-def as_target(array: Any) -> torch.Tensor:
+def as_input(array: Any, channels_last: bool = False) -> torch.Tensor:
+    return as_inputs(np.asarray(array)[None], channels_last)[0]
+
+
+def as_targets(rows: Any) -> torch.Tensor:
     """Whole numbers become int64, as torch's losses want them. A column of class numbers counts as a list."""
-    array = np.asarray(array)
-    if array.dtype.kind == "f":
-        return torch.from_numpy(array.astype(np.float32))
-    return torch.from_numpy(array.astype(np.int64).reshape(() if array.shape == (1,) else array.shape))
+    if rows.dtype.kind == "f":
+        return torch.from_numpy(rows.astype(np.float32))
+    return torch.from_numpy((rows[:, 0] if rows.shape[1:] == (1,) else rows).astype(np.int64))
 
 
 def check_same_length(inputs: str, input_rows: int, targets: str, target_rows: int) -> None:

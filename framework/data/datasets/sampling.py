@@ -7,6 +7,7 @@ import numpy as np
 import numpy.typing as npt
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from framework.data.stacking import Stack, stacker
 from framework.data.stream import Indices
 from framework.errors import UsageError
 from framework.seeding import derive_key, random_state, shuffled
@@ -55,6 +56,9 @@ class Weighted(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         return self.dataset[index]
+
+    def _stacker(self) -> Stack | None:
+        return stacker(self.dataset)
 
 
 def _targets(dataset: Any, where: str) -> npt.NDArray[Any]:

@@ -14,7 +14,7 @@ trainer_configs = {
         },
     },
     "optim": {"name": "AdamW", "lr": 2e-3, "weight_decay": 0.05, "warmup": "0.5ep", "scheduler": {"name": "cosine"}},
-    "train": {"batch_size": 128, "micro_batch_size": 64, "epochs": 8, "log_every": 100},
+    "train": {"batch_size": 128, "micro_batch_size": 64, "epochs": 8, "log_every": 100, "channels_last": True},
     "checkpoint": {"every": "1ep", "keep": 2},
     "eval": {"every": "1ep", "batch_size": 250, "monitor": "val/accuracy"},
 }

@@ -1,0 +1,43 @@
+"""The benchmark compares like with like. Its timings are no part of the tests."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from tests.support.groups import forkserver
+from tools.benchmark import contenders, rounds, workloads
+
+
+def train_each(folder):
+    os.chdir(folder)
+    for contender in contenders.CONTENDERS:
+        ticks = []
+        # One batch holds all the samples, so the order in which each contender deals them makes no difference.
+        workload = workloads.Workload(workloads.mlp, lambda: (torch.randn(32, 64), torch.randint(10, (32,))), 32, 1)
+        entry = contenders.Entry(workload, 1, torch.device("cpu"), lambda ticks=ticks: ticks.append(1))
+        contender(entry)
+        torch.save((len(ticks), entry.model.state_dict()), contender.__name__)
+
+
+def test_every_contender_takes_the_same_step(tmp_path):
+    if not (find_spec("lightning") and find_spec("accelerate")):
+        pytest.skip("the benchmark extra is not installed")
+    process = forkserver.Process(target=train_each, args=(tmp_path,))
+    process.start()
+    process.join()
+    for name in ("limit", "lightning", "accelerate", "samerun"):
+        torch.testing.assert_close(torch.load(tmp_path / name), torch.load(tmp_path / "baseline"), atol=1e-4, rtol=0)
+
+
+def test_the_large_models_have_their_published_sizes():
+    with torch.device("meta"):
+        cnn, transformer = (workloads.WORKLOADS[name].model() for name in ("resnet50", "gpt2"))
+        assert workloads.loss_of(cnn, torch.empty(2, 3, 224, 224), torch.empty(2, dtype=torch.long)).shape == ()
+    assert sum(parameter.numel() for parameter in cnn.parameters()) == 25_557_032
+    assert sum(parameter.numel() for parameter in transformer.parameters()) // 10**6 == 124
+
+
+def test_a_ratio_pairs_the_rounds():
+    assert rounds.ratio([2, 20, 600], [1, 10, 100]) == "2.00 (2.00 to 4.00)"

@@ -1,0 +1,49 @@
+"""Prints the figures of docs/speed.md. A ratio is the median over the rounds, with its quartiles. Lower is faster."""
+
+import argparse
+import platform
+from importlib.metadata import version
+
+import torch
+
+from framework.launch.devices import available_cores
+from tools.benchmark import rounds, saving, starts, steps
+
+_ON_THE_CPU = {
+    "bitwise": steps.bitwise,
+    "start": starts.start_up,
+    "save": saving.saving,
+    "resume": starts.resuming,
+    "large": starts.large_datasets,
+}
+_WORKLOADS = {"cpu": ["mlp", "mlp, whole batches", "cnn"], "cuda": ["resnet50", "gpt2"]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
+    parser.add_argument("--device", choices=_WORKLOADS, default="cpu")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--only", nargs="+", choices=[*steps.WORKLOADS, *_ON_THE_CPU], help="default: all for the device"
+    )
+    options = parser.parse_args()
+    on_gpu = options.device == "cuda"
+    if on_gpu != torch.cuda.is_available():
+        parser.error("torch sees no GPU" if on_gpu else "pass --device cuda, or hide the GPUs: CUDA_VISIBLE_DEVICES=")
+    chosen = options.only or _WORKLOADS[options.device] + ([] if on_gpu else list(_ON_THE_CPU))
+    rounds.preload("lightning", "accelerate", "tools.benchmark.__main__")
+
+    gpus = f", {torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if on_gpu else ""
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "accelerate"))
+    print(f"{available_cores()} {platform.machine()} cores{gpus}. Python {platform.python_version()}, {packages}.\n")
+    if names := [name for name in chosen if name in steps.WORKLOADS]:
+        counts = sorted({1, torch.cuda.device_count() if on_gpu else 2})
+        for line in steps.step_table(names, counts, options.device, options.rounds):
+            print(line, flush=True)
+    for name in chosen:
+        for line in _ON_THE_CPU[name](options.rounds) if name in _ON_THE_CPU else ():
+            print(f"\n{line}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
