@@ -6,12 +6,30 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from framework.errors import UsageError
     from framework.registry import build, register, register_task, task_to_trainer
+    from framework.report.frames import read_curves, read_runs
+    from framework.tracking.tracker import Tracker
     from framework.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["Trainer", "UsageError", "build", "register", "register_task", "task_to_trainer"]
+__all__ = [
+    "Tracker",
+    "Trainer",
+    "UsageError",
+    "build",
+    "read_curves",
+    "read_runs",
+    "register",
+    "register_task",
+    "task_to_trainer",
+]
 
-_HOMES = {"Trainer": "trainer", "UsageError": "errors"}
+_HOMES = {
+    "Trainer": "trainer",
+    "UsageError": "errors",
+    "Tracker": "tracking.tracker",
+    "read_curves": "report.frames",
+    "read_runs": "report.frames",
+}
 
 
 def __getattr__(name: str) -> Any:

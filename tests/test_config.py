@@ -7,12 +7,14 @@ import torch
 import yaml
 
 from framework.config.files import ConfigFile
+from framework.config.identity import params_hash
 from framework.config.inheritance import extend
 from framework.config.intervals import Interval
 from framework.config.overrides import apply_overrides, parse_override
-from framework.config.plain import params_hash, to_plain, to_yaml
+from framework.config.plain import for_the_record, to_plain, to_yaml
 from framework.config.validation import parse_settings
 from tests.support import files, toy
+from tests.support.project import Project
 
 
 @pytest.mark.parametrize(
@@ -115,3 +117,33 @@ def test_extending_knows_the_defaults_and_the_shorthand():
     base = {"optim": {"betas": (0.5, 0.9)}, "pretrained": "a.pt"}
     changes = {"optim": {"name": "SGD"}, "pretrained": {"strict": False}}
     assert extend(base, changes) == {"optim": {"name": "SGD"}, "pretrained": {"path": "a.pt", "strict": False}}
+
+
+def test_the_hash_can_be_told_what_to_count():
+    def digest(**changes):
+        return params_hash(to_plain(toy.config(**changes)))
+
+    assert digest(mine=[{"a": 1, "b": 1e3}]) == digest(mine=[{"b": 1000, "a": 1}]) != digest()
+    assert digest(mine={"a": 1}, params_hash={"ignore": "mine"}) == digest()
+    assert digest(seed=1, params_hash={"include": "seed"}) != digest(seed=2, params_hash={"include": "seed"})
+    only = {"params_hash": {"ignore": "*", "include": ["optim.lr"]}}
+    assert digest(train__iters=1, **only) == digest(**only) != digest(optim__lr=1, **only)
+
+
+def test_the_hash_is_the_same_wherever_the_project_lies(tmp_path):
+    def digest(root):
+        with Project(root) as project:
+            project.write_config("trainer_configs = {'vocabulary': __file__ + '.txt'}")
+            return params_hash(to_plain(ConfigFile.find(project.config).load()))
+
+    assert digest(tmp_path / "here") == digest(tmp_path / "there")
+
+
+def test_secrets_are_masked_and_their_lookalikes_are_not():
+    secrets = {"HF_TOKEN": "a", "apiKey": "a", "db-password": 1234, "credentials": {"user": "a"}}
+    others = {"max_tokens": 5, "tokenizer": "gpt2", "pad_token": "<pad>", "cls_token": True, "key": "model"}
+    config = {"hub": [secrets | others], "url": "postgresql://me:a@db/runs"}
+    assert for_the_record(config) == {
+        "hub": [dict.fromkeys(secrets, "***") | others],
+        "url": "postgresql://me:***@db/runs",
+    }

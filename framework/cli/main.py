@@ -1,34 +1,15 @@
 """The `samerun` command. Each subcommand imports what it needs when it runs, so `--help` is instant."""
 
-import argparse
 import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from framework import __version__
-from framework.errors import UsageError, nearest
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        super().__init__(allow_abbrev=False, **options)  # an abbreviation would break when a later flag shares it
-
-    def flag(self, name: str, **options: Any) -> None:
-        self.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See {self.prog} --help.")
-
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        if self._subparsers is None:  # a misspelt flag is the cause, even where it leaves a required one missing
-            for word in args:
-                flag = word.partition("=")[0]
-                if flag.startswith("--") and flag not in self._option_string_actions:
-                    match = nearest(flag, self._option_string_actions)
-                    raise UsageError(f"Unknown flag {flag}. " + (f"Did you mean {match}?" if match else "See --help."))
-        return super().parse_known_args(args, namespace)
+from framework.cli import reading
+from framework.cli.parser import Parser, add_config_flags
+from framework.errors import UsageError
 
 
 def build_parser() -> Parser:
@@ -42,7 +23,7 @@ def build_parser() -> Parser:
         return subparser
 
     sub = command(run, "Train, resume or evaluate a config.")
-    _add_config_flags(sub)
+    add_config_flags(sub)
     sub.flag(
         "trainer_mode",
         default="train_attmpt",
@@ -55,26 +36,13 @@ def build_parser() -> Parser:
     sub.flag("resume_from", metavar="CHECKPOINT", help="go on from this checkpoint instead of the newest")
 
     sub = command(verify, "Check in a scratch folder that a config's own code gives the same run after a stop.")
-    _add_config_flags(sub)
+    add_config_flags(sub)
     sub.flag("steps", type=int, default=8, metavar="N", help="the length of each short run (default: 8)")
 
+    reading.add_commands(command)
     command(new, "Write a small project that trains at once.").add_argument("folder", metavar="DIR", type=Path)
     command(doctor, "Report devices, back ends and optional packages, and try a two-process all-reduce.")
     return parser
-
-
-def _add_config_flags(sub: Parser) -> None:
-    sub.flag("config_file", required=True, metavar="FILE", help="output/<task>/<group>/<name>/<name>.py")
-    sub.flag("nproc", type=int, metavar="N", help="processes to start (default: one for each visible GPU, or 1)")
-    sub.flag("device", choices=("cpu", "cuda"), help="default: cuda, if there is a GPU")
-    sub.flag(
-        "set",
-        dest="overrides",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="change a config key, as in optim.lr=3e-4. May be repeated, and is remembered on resume",
-    )
 
 
 def run(**arguments: Any) -> int:

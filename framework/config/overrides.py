@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from framework.config.secrets import MASK, masked
 from framework.errors import UsageError
 
 _WORDS = {"true": True, "false": False, "null": None}
@@ -21,6 +22,13 @@ def parse_override(text: str) -> tuple[str, Any]:
         return key, ast.literal_eval(value)
     except (ValueError, SyntaxError, TypeError):
         return key, value
+
+
+def show_override(text: str) -> str:
+    """Fit for a log."""
+    key, value = parse_override(text)
+    shown = masked(value, key)
+    return text if shown == value or MASK not in str(shown) else f"{key}={shown}"
 
 
 def merge_overrides(earlier: Iterable[str], later: Iterable[str]) -> list[str]:

@@ -2,9 +2,7 @@
 
 import ast
 import functools
-import hashlib
 import inspect
-import json
 import linecache
 import re
 from collections.abc import Callable, Mapping
@@ -13,12 +11,9 @@ from typing import Any
 
 import yaml
 
+from framework.config.secrets import masked
+
 LAUNCH_KEYS = ("out_dir", "trainer_mode", "eval_ckpts")
-_NOT_IN_HASH = (
-    *LAUNCH_KEYS,
-    *("seed", "group", "config", "checkpoint", "distributed", "track"),
-    *("data.root", "data.num_workers", "data.allow_length_change", "train.log_every", "train.profile"),
-)
 
 
 def to_plain(value: Any) -> Any:
@@ -40,6 +35,11 @@ def to_plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return to_plain(value.tolist())
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def for_the_record(configs: Mapping[str, Any]) -> dict[str, Any]:
+    """The config as logs, checkpoints and trackers get it."""
+    return masked(to_plain(configs))  # type: ignore[no-any-return]
 
 
 def _lambda_source(function: Callable[..., Any]) -> str | None:
@@ -75,13 +75,3 @@ def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> lis
         for key in old | new
         if key not in LAUNCH_KEYS and old.get(key) != new.get(key)
     ]
-
-
-def deciding_keys(plain: Mapping[str, Any]) -> dict[str, Any]:
-    """A config apart from its seed, its place and what doesn't change the result."""
-    ignored = tuple(f"{key}." for key in _NOT_IN_HASH)
-    return {key: value for key, value in flatten(plain).items() if not f"{key}.".startswith(ignored)}
-
-
-def params_hash(plain: Mapping[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(sorted(deciding_keys(plain).items())).encode()).hexdigest()[:12]

@@ -244,6 +244,15 @@ class DistributedSettings(Section):
         return self
 
 
+class HashSettings(Section):
+    include: Patterns = []
+    ignore: Patterns = []
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
+
+
 class Settings(OpenSection):
     train: TrainSettings
     seed: Natural = 0
@@ -255,6 +264,8 @@ class Settings(OpenSection):
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()
     distributed: DistributedSettings = DistributedSettings()
+    track: Annotated[list[Any], BeforeValidator(_as_list)] = []
+    params_hash: HashSettings = HashSettings()
     out_dir: Folder | None = None
     trainer_mode: Literal["train_attmpt", "train", "train_resume", "eval"] = "train_attmpt"
 

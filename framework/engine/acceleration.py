@@ -1,5 +1,8 @@
-"""The options that change how fast the model runs: its memory layout, and torch.compile."""
+"""The options that change how fast the model runs: its memory layout, the allocator, and torch.compile."""
 
+import ctypes
+import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,13 +10,17 @@ import torch
 from torch import nn
 
 from framework.config.settings import TrainSettings
+from framework.distributed.context import world
 from framework.errors import UsageError
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def accelerate(model: nn.Module, settings: TrainSettings) -> None:
     """In place, so the model stays the user's own module."""
+    if world().device.type == "cpu":
+        keep_freed_memory()
     for parameter in model.parameters() if settings.channels_last else ():
         if parameter.ndim in _CHANNELS_LAST:  # a convolution's output follows its weight
             parameter.data = parameter.data.to(memory_format=_CHANNELS_LAST[parameter.ndim])
@@ -23,6 +30,13 @@ def accelerate(model: nn.Module, settings: TrainSettings) -> None:
             model._compiled_call_impl = torch.compile(lambda *a, **k: model._call_impl(*a, **k), **settings.compile)
         except (TypeError, RuntimeError) as error:
             raise UsageError(f"train.compile: torch refuses this: {error}. Correct it, or turn it off.") from None
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a step's activations back to the system, and the next step then faults on each of their pages."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it takes
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 @contextmanager

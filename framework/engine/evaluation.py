@@ -37,9 +37,9 @@ def check_splits(splits: object) -> None:
     if not isinstance(splits, Mapping):
         raise UsageError(f'build_eval_data gave a {type(splits).__name__}. Return a dict, like {{"val": dataset}}.')
     for split, dataset in splits.items():
-        if not isinstance(split, str) or split in ("", ".", "..", "train", "time") or "/" in split:
+        if not isinstance(split, str) or split in ("", ".", "..", "train", "time", "best") or "/" in split:
             raise UsageError(
-                f'An evaluation split cannot be named {split!r}: "train" and "time" are taken in metrics.jsonl, and '
+                f'An evaluation split cannot be named {split!r}: "train", "time" and "best" start other names, and '
                 'the name is a folder\'s too. Choose another, such as "train_eval".'
             )
         check_dataset(dataset, f"The evaluation set {split!r}")

@@ -19,18 +19,17 @@ from framework.engine.state import RunState
 from framework.engine.step import Step
 from framework.errors import Interrupted, RunFailure
 from framework.run_folder.checkpoints import FILE_NAME
-from framework.run_folder.folder import RunFolder
 from framework.tracking.profiling import Profiler
 
 logger = logging.getLogger(__name__)
 
 
 class Loop:
-    def __init__(self, state: RunState, step: Step, folder: RunFolder, stop: StopRequest, watchdog: Watchdog) -> None:
-        self.state, self.step, self.folder, self.stop, self.watchdog = state, step, folder, stop, watchdog
+    def __init__(self, state: RunState, step: Step, records: Records, stop: StopRequest, watchdog: Watchdog) -> None:
+        self.state, self.step, self.records, self.stop, self.watchdog = state, step, records, stop, watchdog
+        self.folder = folder = records.folder
         self.guard = FiniteGuard(state)
         self.agenda = Agenda(state, stop, self.guard, step.ballot)
-        self.records = Records(state, folder)
         self.writer = CheckpointWriter(folder, state.settings.checkpoint.keep, self.guard.check_saved)
         self.profiler = Profiler(state.settings.train.profile, folder.profile)
         self.steps = state.feed.steps(range(state.num_iterations, state.total_iterations), state.num_samples)
@@ -61,7 +60,9 @@ class Loop:
             if due.evaluate or due.save or due.last_step or due.stop:
                 with self.records.display.paused():
                     self.evaluate_and_save(due)
-            self.agenda.restart_clocks(due)
+            if any(due):
+                self.agenda.restart_clocks(due)
+                self.records.release()
             if self.writer.wait(timeout=0):  # raises if a save in the background has failed
                 self.records.summarize("running")
 
@@ -114,8 +115,7 @@ class Loop:
     def leave(self, number: signal.Signals) -> NoReturn:
         self.profiler.close()
         self.writer.wait()
-        self.records.display.close()
-        self.records.summarize("stopped")
+        self.records.end("stopped")
         saved = "Go on with --trainer_mode train_resume." if self.state.origin else "Saving is turned off."
         logger.info("Stopped by %s at iteration %d. %s", number.name, self.state.num_iterations, saved)
         barrier()  # waits until the checkpoint is safe: once one rank exits, the rest are killed
@@ -134,5 +134,5 @@ class Loop:
 
     def close(self) -> None:
         """However the loop ended. A save under way gets a moment, because it is good whatever came after."""
-        with closing(self.steps), closing(self.records.display), closing(self.profiler), suppress(RunFailure):
+        with closing(self.steps), closing(self.records), closing(self.profiler), suppress(RunFailure):
             self.writer.wait(timeout=3)

@@ -20,6 +20,7 @@ from framework.engine.checks import (
 from framework.engine.evaluation import Pulse, evaluate_splits
 from framework.engine.fitting import fit_micro_batch, memory_advice
 from framework.engine.loop import Loop
+from framework.engine.records import Records
 from framework.engine.session import Session
 from framework.engine.state import EXTRA, RunState
 from framework.engine.step import Step
@@ -30,6 +31,7 @@ from framework.run_folder.checkpoints import run_of
 from framework.run_folder.json_files import append_row
 from framework.tracking.banner import log_model
 from framework.tracking.progress import format_metrics
+from framework.tracking.relay import build_trackers
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,7 @@ def train(state: RunState) -> None:
     with Session.hold(_out_dir(state)) as session:
         if not session.launched and session.resumes(state.settings.trainer_mode) and state.origin is None:
             session.load_newest(state.task)
+        trackers = build_trackers(state.settings.track if world().rank == 0 else [])
         step = _prepare(state)
         watchdog = Watchdog(state.settings.distributed.timeout)
         with session.watched_by(watchdog):
@@ -45,7 +48,7 @@ def train(state: RunState) -> None:
             with StopRequest() as stop:
                 _open_folder(state, session)
                 # A failure is reported from the inside, while signals are still held off.
-                loop = Loop(state, step, session.folder, stop, watchdog)
+                loop = Loop(state, step, Records(state, session.folder, trackers), stop, watchdog)
                 with closing(loop), session.reporting(), out_of_memory_advice(memory_advice(state)):
                     loop.run()
         state.task.after_training()
@@ -96,7 +99,7 @@ def _open_folder(state: RunState, session: Session) -> None:
     if state.origin is not None and not session.holds(state.origin):
         best = state.selection.best
         session.adopt(state.origin, state.checkpoint_name, best["checkpoint"] if best else None)
-    session.begin_training(state.config)
+    session.begin_training(state.config, state.num_iterations)
     log_model(state.task.model)
     layout, length = state.feed.layout_at(state.num_samples), state.feed.epoch_length
     logger.info(

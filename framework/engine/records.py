@@ -3,11 +3,11 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
-from framework.config.plain import params_hash
+from framework.config.identity import params_hash
 from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world
 from framework.engine.outcome import Outcome
@@ -17,6 +17,8 @@ from framework.run_folder.checkpoints import FILE_NAME
 from framework.run_folder.folder import RunFolder, Status
 from framework.run_folder.json_files import append_row, drop_last_rows, write_json
 from framework.tracking.progress import ProgressDisplay, format_metrics
+from framework.tracking.relay import Relay
+from framework.tracking.tracker import TrackedRun, Tracker
 from framework.tracking.usage import DataWait, StarvationWarning, peak_memory
 
 logger = logging.getLogger(__name__)
@@ -27,8 +29,8 @@ _SUMMARY_PAUSE = 0.2  # seconds. Replacing the file costs more than a small mode
 class Records:
     """Every rank calls these methods, and rank 0 writes."""
 
-    def __init__(self, state: RunState, folder: RunFolder) -> None:
-        self._state, self._folder, self._writes = state, folder, world().rank == 0
+    def __init__(self, state: RunState, folder: RunFolder, trackers: Sequence[Tracker]) -> None:
+        self._state, self.folder, self._writes = state, folder, world().rank == 0
         self._hash = params_hash(state.config)
         self.display = ProgressDisplay(state.num_iterations, state.total_iterations, state.num_samples, self._writes)
         self.data_wait, self._starvation = DataWait(world().device), StarvationWarning(state.settings.data.num_workers)
@@ -37,6 +39,11 @@ class Records:
             folder.metrics.touch()
         self._summarized = 0.0
         self.summarize("running")
+        name = "/".join(folder.path.parts[-2:])
+        run_id = folder.read_record()["id"] if trackers else ""
+        self._relay = Relay(
+            trackers, TrackedRun(run_id, name, folder.path, state.config, self._hash, state.num_iterations, 0)
+        )
 
     def _will_be_written_again(self, row: dict[str, Any]) -> bool:
         iteration, now = row.get("iter", 0), self._state.num_iterations
@@ -67,9 +74,13 @@ class Records:
         state.books.last |= values
         if self._writes:
             position = {"iter": state.num_iterations, "samples": state.num_samples, "epoch": state.epoch}
-            append_row(self._folder.metrics, position | values | timings)
+            append_row(self.folder.metrics, position | values | timings)
         if "time/eval" in timings or time.monotonic() - self._summarized > _SUMMARY_PAUSE:
             self.summarize("running")
+
+    def release(self) -> None:
+        """Let the trackers have each iteration that will get no further row."""
+        self._relay.send_through(self._state.num_iterations - self._state.books.evaluation_due)
 
     def summarize(self, status: Status) -> None:
         if not self._writes:
@@ -77,7 +88,7 @@ class Records:
         state, best, self._summarized = self._state, self._state.selection.best, time.monotonic()
         if best is not None:
             file = f"{best['checkpoint']}/{FILE_NAME}"  # relative, so that it stays true when the folder moves
-            best = best | {"checkpoint": file if (self._folder.path / file).exists() else None}
+            best = best | {"checkpoint": file if (self.folder.path / file).exists() else None}
         summary = {
             "status": status,
             "iter": state.num_iterations,
@@ -89,15 +100,26 @@ class Records:
             "last": state.books.last,
             "best": best,
         }
-        write_json(self._folder.summary, summary, durable=status != "running")
+        write_json(self.folder.summary, summary, durable=status != "running")
+
+    def end(self, status: Status) -> None:
+        self.display.close()
+        self.summarize(status)
+        self.release()
+        # The other ranks wait meanwhile, and after a signal so does a scheduler that is about to kill the job.
+        self._relay.close(min(60 if status == "finished" else 10, self._state.settings.distributed.timeout / 2))
+
+    def close(self) -> None:
+        """However the loop ended."""
+        self.display.close()
+        self._relay.close(2)
 
     def finish(self) -> None:
         state, best = self._state, self._state.selection.best
-        self.display.close()
-        self.summarize("finished")
+        self.end("finished")
         if state.selection.out_of_patience:
             logger.info("%s has stopped improving, and eval.patience has run out.", state.selection.monitor)
-        logger.info("Finished at iteration %d. The run's files are in %s", state.num_iterations, self._folder.path)
+        logger.info("Finished at iteration %d. The run's files are in %s", state.num_iterations, self.folder.path)
         if best is not None and state.selection.monitor:
             logger.info(
                 "Best %s, at iteration %d:  %s", state.selection.monitor, best["iter"], format_metrics(best["metrics"])

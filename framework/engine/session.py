@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from framework.checkpoint.writing import copy_checkpoint
-from framework.config.plain import params_hash, to_yaml
+from framework.config.identity import params_hash
+from framework.config.plain import to_yaml
 from framework.distributed import trouble
 from framework.distributed.collectives import gather_objects, on_rank_zero
 from framework.distributed.context import world
@@ -41,7 +42,9 @@ class Session:
         self._log_file, self._launch = log_file, launch or {}
         self._training = self._owns_log = False
         self._job = describe_job(gather_objects(torchrun_identity()))  # waits for every rank
-        self.restarted = on_rank_zero(lambda: is_restart(self._job, folder.read_record().get("job", {})))
+        self._earlier = on_rank_zero(folder.read_record)
+        self.restarted = is_restart(self._job, self._earlier.get("job", {}))
+        self._resumes = self._is_same_run = False
 
     @classmethod
     @contextmanager
@@ -105,9 +108,9 @@ class Session:
     def resumes(self, mode: str) -> bool:
         if self.restarted and mode != "train_resume":
             logger.info("This job has been restarted, so it resumes its run.")
-        resumes = self.restarted or mode == "train_resume"
-        self._owns_log = resumes or not self.folder.train_log.exists()
-        return resumes
+        self._resumes = self.restarted or mode == "train_resume"
+        self._owns_log = self._resumes or not self.folder.train_log.exists()
+        return self._resumes
 
     def checkpoints(self) -> list[Path]:
         """Those to resume from, newest first."""
@@ -139,9 +142,14 @@ class Session:
 
     def make_room(self, origin: Path | None, samples: int) -> Path | None:
         """Move aside whatever doesn't lead up to `origin`, the checkpoint to go on from. Returns where it went."""
-        attempt = on_rank_zero(
-            lambda: self.folder.archive_after(samples) if self.holds(origin) else self.folder.archive()
-        )
+        if self.holds(origin):
+            attempt = on_rank_zero(lambda: self.folder.archive_after(samples))
+            went_back = attempt is not None and self._launch.get("resume_from") is not None and not self.restarted
+            self._is_same_run = not went_back
+        else:
+            self._is_same_run = self._resumes and origin is None  # it had died before its first checkpoint
+            self._earlier["launches"] = []
+            attempt = on_rank_zero(lambda: self.folder.archive(with_trackers=not self._is_same_run))
         if attempt is not None:
             logger.info("Moved %s to %s", "later checkpoints" if self.holds(origin) else "earlier files", attempt)
         return attempt
@@ -161,11 +169,13 @@ class Session:
                 copy_checkpoint(source / best_name / FILE_NAME, self.folder.path / best_name / FILE_NAME)
         copy_checkpoint(origin, self.folder.path / name / FILE_NAME)
 
-    def begin_training(self, config: Mapping[str, Any]) -> None:
+    def begin_training(self, config: Mapping[str, Any], iteration: int) -> None:
         def write() -> None:
-            self.folder.write_record(
-                {**self._launch, "host": socket.gethostname(), "pid": os.getpid(), "job": self._job}
-            )
+            launches = [launch for launch in self._earlier.get("launches", []) if launch["iter"] < iteration]
+            launches.append({"iter": iteration, "processes": world().size})
+            run_id = (self._is_same_run and self._earlier.get("id")) or uuid.uuid4().hex[:12]
+            process = {"host": socket.gethostname(), "pid": os.getpid(), "job": self._job}
+            self.folder.write_record({"id": run_id, **self._launch, **process, "launches": launches})
             replace_text(self.folder.train_config, to_yaml(config))
             write_json(self.folder.summary, {"status": "running", "params_hash": params_hash(config)})
 

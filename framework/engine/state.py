@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.reading import FORMAT, read_checkpoint, unwrapped
-from framework.config.plain import deciding_keys, describe_changes, to_plain
+from framework.config.identity import deciding_keys
+from framework.config.plain import describe_changes, for_the_record
 from framework.config.validation import parse_settings
 from framework.data.loading import Batch
 from framework.data.training import Feed, training_feed
@@ -48,7 +49,7 @@ class RunState:
     def __init__(self, task: Task, configs: Mapping[str, Any]) -> None:
         self.task = task
         self.settings = parse_settings(configs)
-        self.config: dict[str, Any] = to_plain(configs)
+        self.config = for_the_record(configs)
         self.num_iterations = self.num_samples = 0
         self.books = Bookkeeping()
         self.selection = Selection(self.settings.eval)

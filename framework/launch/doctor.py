@@ -23,6 +23,10 @@ _OPTIONAL = {
     "safetensors": ("safetensors", "pretrained weights in that format"),
     "torchmetrics": ("torchmetrics", "metrics over a whole set"),
     "transformers": ("transformers", "Hugging Face models"),
+    "tensorboard": ("tensorboard", "that tracker"),
+    "wandb": ("wandb", "that tracker"),
+    "plotly": ("plotly", "samerun report"),
+    "pandas": ("pandas", "runs as tables"),
     "dgl": ("dgl", "the node_classification task"),
     "detectron2": ("detectron2", "the detection task"),
 }

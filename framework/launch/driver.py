@@ -1,10 +1,12 @@
 """Taking a trainer class through the mode that was asked for, whether or not it inherits from ours."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
-from framework.config.plain import to_plain
+from framework.config.overrides import show_override
+from framework.config.plain import for_the_record
 from framework.config.validation import group_settings
 from framework.distributed.collectives import barrier, on_rank_zero
 from framework.distributed.context import join, leave, world
@@ -22,10 +24,17 @@ def drive(trainer_class: type, configs: dict[str, Any], request: Request, overri
     ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
     group = group_settings(configs if ours else {})
     join(request.device, group.timeout, group.backend)
-    launch = {"config": list(request.config.names.values()), "overrides": overrides, "resume_from": request.resume_from}
+    launch = {
+        "config": list(request.config.names.values()),
+        "config_file": os.path.relpath(request.config.path, request.folder.path),
+        "overrides": overrides,
+        "resume_from": request.resume_from,
+    }
     with Session.hold(request.folder.path, launch) as session:
         if remembered := [text for text in overrides if text not in request.overrides]:
-            logger.info("Remembered from the run's earlier launches: --set %s", " --set ".join(remembered))
+            logger.info(
+                "Remembered from the run's earlier launches: --set %s", " --set ".join(map(show_override, remembered))
+            )
         if request.trainer_mode == "eval":
             _evaluate(trainer_class, configs, session, ours)
         else:
@@ -55,7 +64,7 @@ def _train_foreign(
     if origin is None and resumes:
         origin = next(iter(session.checkpoints()), None)
     attempt = session.make_room(origin, (origin and samples_in_name(origin.parent)) or 0)
-    plain = to_plain(configs)
+    plain = for_the_record(configs)
     try:
         trainer = trainer_class(configs=configs)
         if origin is not None:
@@ -65,14 +74,14 @@ def _train_foreign(
         if attempt is not None and world().rank == 0:
             session.folder.unarchive(attempt)
         raise
-    session.begin_training(plain)
+    session.begin_training(plain, 0)
     trainer.train()
     barrier()  # waits for every rank to finish
     on_rank_zero(lambda: session.folder.end_if_running("finished"))
 
 
 def _evaluate(trainer_class: type, configs: dict[str, Any], session: Session, ours: bool) -> None:
-    files, plain = list(configs["eval_ckpts"]), to_plain(configs)
+    files, plain = list(configs["eval_ckpts"]), for_the_record(configs)
     trainer = trainer_class(configs=configs)
     for file in files:
         trainer.load_ckpt(file, **_FOR_EVALUATION)

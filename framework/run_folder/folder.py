@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import logging
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 1
 Status = Literal["running", "finished", "stopped", "failed"]
+_held: set[str] = set()
 
 
 class RunFolder:
@@ -29,6 +31,7 @@ class RunFolder:
         self.train_config = path / "config_train.yaml"
         self.train_predictions = path / "predictions"
         self.profile = path / "profile"
+        self.tracked = path / ".tracked"
         self.eval_rows = path / "eval.jsonl"
         self.eval_log = path / "eval.txt"
         self.eval_config = path / "config_eval.yaml"
@@ -55,7 +58,24 @@ class RunFolder:
                         "a folder of its own with --out_dir."
                     ) from None
                 logger.warning("The file system of %s has no locks, so a second launch cannot be refused.", self.path)
-            yield
+            _held.add(real_path := os.path.realpath(self.path))
+            try:
+                yield
+            finally:
+                _held.discard(real_path)
+
+    def is_held(self) -> bool:
+        """Whether a launch is alive in it, on any machine that shares the folder's locks."""
+        if os.path.realpath(self.path) in _held:  # closing the file would let go of this process's own lock
+            return True
+        try:
+            with (self.path / ".lock").open("rb") as file:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except FileNotFoundError:
+            return False
+        except OSError:  # also where there are no locks, and so no telling
+            return True
+        return False
 
     def read_record(self) -> Row:
         """What the latest training launch noted for the next: its `--set` values and its job."""
@@ -74,13 +94,14 @@ class RunFolder:
             if summary.get("status") == "running":
                 write_json(self.summary, summary | {"status": status})
 
-    def archive(self) -> Path | None:
+    def archive(self, with_trackers: bool) -> Path | None:
         """Move an earlier attempt's files to `attempts/<n>/`. Files that Samerun doesn't write stay where they are."""
         ours = [
             *(folder for folder in self.path.iterdir() if samples_in_name(folder) is not None),
             *(self.summary, self.metrics, self.train_log, self.train_config, self.train_predictions, self.profile),
             *(self.eval_rows, self.eval_log, self.eval_config, self.eval_predictions),
             self.record,
+            *[self.tracked, self.path / "tensorboard", self.path / "wandb"] * with_trackers,
         ]
         return self._move_to_new_attempt(path for path in ours if path.exists())
 

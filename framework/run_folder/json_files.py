@@ -13,10 +13,12 @@ from framework.errors import UsageError
 Row = dict[str, Any]
 
 
-def _strict(value: Any) -> Any:
+def strict(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, Mapping):
-        return {key: _strict(item) for key, item in value.items()}
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(strict, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -35,7 +37,7 @@ def replace_text(path: Path, text: str, durable: bool = True) -> None:
 
 
 def write_json(path: Path, content: Mapping[str, Any], durable: bool = True) -> None:
-    replace_text(path, json.dumps(_strict(content), indent=2, allow_nan=False) + "\n", durable)
+    replace_text(path, json.dumps(strict(content), indent=2, allow_nan=False) + "\n", durable)
 
 
 def read_json(path: Path) -> Row:
@@ -50,7 +52,7 @@ def read_json(path: Path) -> Row:
 
 def append_row(path: Path, row: Mapping[str, Any]) -> None:
     with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(_strict(row), allow_nan=False) + "\n")
+        file.write(json.dumps(strict(row), allow_nan=False) + "\n")
 
 
 def drop_last_rows(path: Path, is_stale: Callable[[Row], bool]) -> None:

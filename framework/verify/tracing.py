@@ -45,7 +45,7 @@ def run_traced(orders: str) -> int:
 
 def _overrides(configs: Mapping[str, Any], variation: Variation) -> Iterator[str]:
     settings = parse_settings(configs)
-    yield from (f"train.iters={variation.steps}", "checkpoint={'every': None, 'keep': 1}")
+    yield from (f"train.iters={variation.steps}", "checkpoint={'every': None, 'keep': 1}", "track=[]")
     if torch.cuda.is_available():
         yield "train.deterministic=true"
     if settings.eval.enabled and configs.get("eval") is not True:

@@ -72,6 +72,10 @@ def baseline(entry: Entry) -> None:
 def limit(entry: Entry) -> None:
     """That loop, with every option that Samerun uses."""
     torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+    if entry.device.type == "cpu":
+        from framework.engine.acceleration import keep_freed_memory
+
+        keep_freed_memory()
     if entry.workload.channels_last:
         entry.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     model = entry.wrapped(gradient_as_bucket_view=True)

@@ -1,0 +1,50 @@
+"""`params_hash`: what runs share when they differ only by seed, by place, and in ways that change no result."""
+
+import hashlib
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from framework.config.files import MODULE_NAME
+from framework.config.intervals import as_whole_number
+from framework.config.plain import LAUNCH_KEYS, flatten
+from framework.config.settings import HashSettings
+from framework.config.validation import parse_section
+
+_IGNORED = (
+    *LAUNCH_KEYS,
+    *("seed", "group", "config", "checkpoint", "distributed", "track", "params_hash"),
+    *("data.root", "data.num_workers", "data.allow_length_change", "train.log_every", "train.profile"),
+)
+
+
+def deciding_keys(plain: Mapping[str, Any], settings: HashSettings | None = None) -> dict[str, Any]:
+    ignore, include = (settings.ignore, settings.include) if settings else ([], [])
+    flat = flatten(plain)
+    return {key: flat[key] for key in flat if _under(key, include) or not _under(key, (*_IGNORED, *ignore))}
+
+
+def _under(key: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*") for pattern in patterns)
+
+
+def params_hash(plain: Mapping[str, Any]) -> str:
+    keys = deciding_keys(plain, parse_section(HashSettings, plain, "params_hash"))
+    return hashlib.sha256(json.dumps(_canonical(keys), sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _canonical(value: Any) -> Any:
+    """1e3 is 1000, and a path is the same wherever the project and the home folder lie."""
+    if isinstance(value, Mapping):
+        return {str(key): _canonical(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_canonical, value))
+    if isinstance(value, str) and value.startswith("/"):
+        config = getattr(sys.modules.get(MODULE_NAME), "__file__", None)
+        for root, name in ((config and Path(config).parents[4], "."), (Path.home(), "~")):
+            if root and Path(value).is_relative_to(root):
+                return f"{name}/{Path(value).relative_to(root)}"
+    return as_whole_number(value)

@@ -1,0 +1,112 @@
+"""`samerun export`: a run's weights as a bare state dict, to load with no Samerun installed."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from framework.checkpoint.frozen import recover_frozen
+from framework.checkpoint.reading import read_checkpoint, unwrapped, without_wrapper_names
+from framework.errors import UsageError, abridge, import_extra
+from framework.launch.project import load_project
+from framework.launch.request import Request
+from framework.run_folder.checkpoints import FILE_NAME, find_checkpoints, run_of
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import read_json, write_json
+
+Weights = dict[str, Any]
+FILES = {"pt": "model.pt", "safetensors": "model.safetensors"}
+
+
+def export(
+    run: Path, output: Path, names: Sequence[str], average: int | None, ema: bool | None, form: str, overwrite: bool
+) -> str:
+    """Returns what was written, in words. With `ema` None, it takes the weights that the run evaluated."""
+    files = choose_checkpoints(run, names, average)
+    if not overwrite and (taken := [output / name for name in FILES.values() if (output / name).exists()]):
+        raise UsageError(f"{taken[0]} exists already. Choose another --output, or pass --overwrite.")
+    config = read_checkpoint(files[-1]).get("config", {})
+    if ema is None:
+        ema = config.get("ema") is not None and config["ema"].get("evaluate", True)
+    weights = _mean(bare_weights(file, ema) for file in files)
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        _save(weights, output / FILES[form])
+        model = config.get("model") or {}
+        write_json(output / "model_config.json", model if isinstance(model, Mapping) else {"name": model})
+        write_json(output / "origin.json", {"checkpoints": list(map(str, files)), "ema": ema, "config": config})
+    except OSError as error:
+        raise UsageError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from None
+    source = abridge((file.parent.name for file in files), 4)
+    what = "the mean of " * (len(files) > 1) + ("the moving average" if ema else "the weights")
+    return f"Wrote {output / FILES[form]}: {what} of {source}."
+
+
+def choose_checkpoints(run: Path, names: Sequence[str], average: int | None) -> list[Path]:
+    files = find_checkpoints(run, "RUN")
+    if average is not None:
+        if names or not 1 <= average <= len(files):
+            raise UsageError(f"--average takes from 1 to the {len(files)} checkpoints of {run}, and no --checkpoint.")
+        return files[-average:]
+    best = read_json(RunFolder(run).summary).get("best")
+    chosen = []
+    for name in names or ["best" if best else "last"]:
+        if name == "best" and not best:
+            raise UsageError(f"{run} has no best checkpoint, because it monitored no metric. Use --checkpoint last.")
+        pattern = rf".*_iter\[{best['iter'] if best and name == 'best' else re.escape(name)}\]_.*"
+        wanted = Path(name.removesuffix(FILE_NAME)).name
+        found = [file for file in files if file.parent.name == wanted or re.fullmatch(pattern, file.parent.name)]
+        if not (found := files[-1:] if name == "last" else found):
+            present = abridge((file.parent.name for file in files), 12)
+            raise UsageError(f"{run} has no checkpoint {name!r} on disk. Give --checkpoint last, or one of: {present}.")
+        chosen += found
+    return chosen
+
+
+def bare_weights(file: Path, ema: bool = False) -> Weights:
+    saved = read_checkpoint(file)
+    if ema and "ema" not in saved:
+        raise UsageError(f'{file} has no moving average. Leave out --ema, or train with "ema" in the config.')
+    weights = saved["ema" if ema else "model"]
+    if saved.get("frozen"):
+        return {**recover_frozen(_rebuild_model(run_of(file) or file.parent), saved["frozen"], file), **weights}
+    return dict(weights if "format" in saved else without_wrapper_names(weights, {}))
+
+
+@functools.cache
+def _rebuild_model(run: Path) -> torch.nn.Module:
+    """The one case that runs the user's code: the checkpoint has left its frozen weights out."""
+    config_file = RunFolder(run).read_record().get("config_file")
+    if config_file is None or not (run / config_file).is_file():
+        raise UsageError(
+            f"{run} was saved without its frozen weights, and its config file, which could build them again, is not "
+            "there. Build the trainer in Python, call its load_ckpt, and save trainer.model.state_dict()."
+        )
+    request = Request(str(run / config_file), "eval", eval_path=str(run), out_dir=str(run))
+    trainer_class, configs = load_project(request, request.all_overrides())
+    return unwrapped(trainer_class(configs=configs).model).cpu()
+
+
+def _mean(all_weights: Iterable[Weights]) -> Weights:
+    """What is no float, such as a count of batches, is the last one's."""
+    sums, count = Weights(), 0
+    for count, weights in enumerate(all_weights, start=1):  # noqa: B007
+        floats = {name: v for name, v in weights.items() if isinstance(v, torch.Tensor) and v.is_floating_point()}
+        sums = {name: sums[name].double() + value for name, value in floats.items()} if sums else floats
+    return weights | {name: (total / count).to(weights[name].dtype) for name, total in sums.items() if count > 1}
+
+
+def _save(weights: Weights, file: Path) -> None:
+    draft = file.with_name(f".{file.name}.tmp")
+    if file.suffix == ".pt":
+        torch.save(weights, draft)
+    else:
+        safetensors = import_extra("safetensors.torch", "safetensors", "--format safetensors")
+        if others := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:
+            raise UsageError(f"safetensors holds tensors only, and {abridge(others, 4)} is none. Use --format pt.")
+        # Each gets memory of its own: the format knows neither tied weights nor strides.
+        safetensors.save_file({n: t.clone(memory_format=torch.contiguous_format) for n, t in weights.items()}, draft)
+    draft.replace(file)

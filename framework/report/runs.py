@@ -1,0 +1,117 @@
+"""Finding the runs below a folder, and what each says of itself."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from framework.config.plain import LAUNCH_KEYS, flatten, to_plain
+from framework.config.secrets import masked
+from framework.errors import UsageError
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import Row, read_json
+
+logger = logging.getLogger(__name__)
+
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where PyYAML was built with it
+_PLACE = (*LAUNCH_KEYS, "group", "config")  # a run's path says that
+_NO_RUNS_INSIDE = {"attempts", "predictions", "eval_predictions", "tensorboard", "wandb", "profile"}
+
+
+@dataclass
+class Run:
+    folder: RunFolder
+    summary: Row
+    config: Row  # by dotted key
+    name: str = ""  # its path from the folder that it shares with the other runs
+
+    @classmethod
+    def read(cls, path: Path) -> "Run":
+        folder = RunFolder(path)
+        summary = read_json(folder.summary)
+        try:
+            config = yaml.load(folder.train_config.read_bytes(), _Loader) if folder.train_config.exists() else {}
+            if summary["status"] == "running" and not folder.is_held():
+                summary = read_json(folder.summary)  # it may have ended since
+                summary["status"] = summary["status"].replace("running", "dead")
+            flat = flatten(masked(to_plain(config)))
+            run = cls(folder, summary, {key: value for key, value in flat.items() if key not in _PLACE})
+            _ = run.metrics, run.progress, str.lower(run.status)
+        except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError) as error:
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            raise UsageError(f"{path} has no whole summary.json and config_train.yaml ({cause}).") from None
+        return run
+
+    @property
+    def status(self) -> str:
+        return self.summary["status"]  # type: ignore[no-any-return]
+
+    @property
+    def monitor(self) -> str | None:
+        return self.summary.get("monitor")
+
+    @cached_property
+    def metrics(self) -> dict[str, float | None]:
+        """At the best evaluation, or else the latest values."""
+        best = self.summary.get("best")
+        values = best["metrics"] if best else self.summary.get("last") or {}
+        return {name: None if value is None else float(value) for name, value in values.items()}
+
+    @property
+    def launches(self) -> list[Row]:
+        try:
+            return self.folder.read_record().get("launches", [])  # type: ignore[no-any-return]
+        except UsageError as error:
+            logger.warning("The resumes of %s are not shown: %s", self.name, error)
+            return []
+
+    @property
+    def progress(self) -> str:
+        done, total = self.summary.get("iter"), self.summary.get("total_iters")
+        return "" if done is None else f"{done:d}/{total:d}" if total else f"{done:d}"
+
+
+def find_runs(folders: Iterable[str | Path]) -> list[Run]:
+    """By path. A broken folder costs one warning."""
+    runs, seen = [], set[tuple[int, int]]()
+    for given in folders:
+        if not (top := Path(given).expanduser()).is_dir():
+            raise UsageError(f"{given} is not a folder. Name a run's folder, or one with runs below it.")
+        for path in _walk(top, seen):
+            try:
+                runs.append(Run.read(path))
+            except (UsageError, OSError) as error:
+                logger.warning("Passing over a run: %s", error)
+    if runs:
+        shared = Path(os.path.commonpath([run.folder.path for run in runs]))
+        shared = shared.parent if any(run.folder.path == shared for run in runs) else shared
+        for run in runs:
+            run.name = str(run.folder.path.relative_to(shared))
+    return runs
+
+
+def _walk(top: Path, seen: set[tuple[int, int]]) -> Iterator[Path]:
+    """Follows links, because output/ often is one."""
+    for path, folders, files in os.walk(os.path.abspath(top), followlinks=True):  # noqa: PTH100
+        stat = Path(path).stat()
+        if (stat.st_dev, stat.st_ino) in seen or "pyvenv.cfg" in files:
+            folders.clear()
+            continue
+        seen.add((stat.st_dev, stat.st_ino))
+        is_run = "summary.json" in files or "config_train.yaml" in files
+        passed_over = _NO_RUNS_INSIDE if is_run else ()
+        kept = [name for name in folders if not name.startswith((".", "epc[")) and name not in passed_over]
+        folders[:] = sorted(kept, key=lambda name: (name.rstrip("0123456789"), len(name), name))  # 2 before 10
+        if is_run:
+            yield Path(path)
+
+
+def differing_keys(runs: list[Run]) -> list[str]:
+    keys = dict.fromkeys(key for run in runs for key in run.config)
+    unset: Any = object()
+    return [key for key in keys if any(run.config.get(key, unset) != runs[0].config.get(key, unset) for run in runs)]

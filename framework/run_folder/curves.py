@@ -1,0 +1,64 @@
+"""Reading metrics.jsonl, also while it grows, and what follows from its rows."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from framework.run_folder.checkpoints import folder_name
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import Row
+
+POSITION = ("iter", "samples", "epoch")
+_PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
+_MOST_PICTURES = 16  # for each split of an evaluation
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """Passes over a line that is torn, as the last one may be while a run writes it."""
+    if path.exists():
+        with path.open("rb") as file:
+            yield from filter(None, map(parse_row, file))
+
+
+def parse_row(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("iter"), int) else None
+
+
+def is_evaluation(row: Row) -> bool:
+    return "time/eval" in row
+
+
+class BestSoFar:
+    """Given a run's rows in order, it adds `best/<split>/<name>` to each evaluation: that value at the best one yet.
+
+    These are not stored, because they depend on how often a run evaluates, and its other values do not.
+    """
+
+    def __init__(self, monitor: str | None, mode: str | None) -> None:
+        self._monitor, self._sign = monitor, 1 if mode == "max" else -1
+        self._best: Row = {}
+
+    def __call__(self, row: Row) -> Row:
+        if not is_evaluation(row):
+            return row
+        score: Any = row.get(self._monitor or "")
+        if score is not None and (
+            not self._best or self._sign * score > self._sign * self._best[f"best/{self._monitor}"]
+        ):
+            self._best = {f"best/{name}": row[name] for name in row if "/" in name and not name.startswith("time/")}
+        return row | self._best
+
+
+def pictures(folder: RunFolder, row: Row) -> dict[str, Path]:
+    """Those that the evaluation of this row wrote, by "<split>/<file's stem>"."""
+    root = folder.train_predictions / folder_name(int(row.get("epoch") or 0), row["iter"], row.get("samples", 0))
+    found: dict[str, Path] = {}
+    for split in sorted(root.glob("*")):
+        files = sorted(file for file in split.glob("*") if file.suffix.lower() in _PICTURE_SUFFIXES)
+        found |= {f"{split.name}/{file.stem}": file for file in files[:_MOST_PICTURES]}
+    return found

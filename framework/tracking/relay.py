@@ -1,0 +1,144 @@
+"""Passing a run's own files on to its trackers.
+
+Each tracker follows metrics.jsonl on a thread of its own. So training never waits for one, nothing piles up in memory
+when one stalls, and whatever one has missed is sent by the next launch.
+"""
+
+import functools
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import IO, Any
+
+from framework.errors import UsageError
+from framework.registry import build_entry
+from framework.run_folder.curves import BestSoFar, is_evaluation, parse_row, pictures
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import Row, read_json, write_json
+from framework.tracking.tensorboard import TensorBoardTracker
+from framework.tracking.tracker import TrackedRun, Tracker
+from framework.tracking.wandb import WandbTracker
+
+logger = logging.getLogger(__name__)
+
+_BUILT_IN = {"tensorboard": TensorBoardTracker, "wandb": WandbTracker}
+_STALL = 120.0  # seconds in one call
+_CATCH_UP = "Training is not affected, and --trainer_mode train_resume sends what it missed."
+
+
+def build_trackers(specs: Sequence[Any]) -> list[Tracker]:
+    trackers = []
+    for number, spec in enumerate(specs):
+        tracker = spec if isinstance(spec, Tracker) else build_entry(spec, f"track.{number}", known=_BUILT_IN)
+        if not all(callable(getattr(tracker, method, None)) for method in ("start", "log", "finish")):
+            raise UsageError(f"track.{number} is a {type(tracker).__name__}. Make it a subclass of framework.Tracker.")
+        trackers.append(tracker)
+    return trackers
+
+
+class Relay:
+    def __init__(self, trackers: Sequence[Tracker], run: TrackedRun) -> None:
+        seen, self._followers = Counter[str](), []
+        for tracker in trackers:
+            seen[kind := type(tracker).__name__] += 1
+            self._followers.append(_Follower(tracker, kind + f"-{seen[kind]}" * (seen[kind] > 1), run))
+
+    def send_through(self, iteration: int) -> None:
+        """The rows up to this iteration are all written."""
+        for follower in self._followers:
+            follower.through, busy_since = iteration, follower.busy_since
+            follower.wake.set()
+            if busy_since is not None and time.monotonic() - busy_since > _STALL:
+                follower.warn(f"has not answered for {_STALL:.0f} s")
+
+    def close(self, patience: float) -> None:
+        """Once summary.json says how the launch ended."""
+        followers, self._followers, deadline = self._followers, [], time.monotonic() + patience
+        for follower in followers:
+            follower.is_last_round = True
+            follower.wake.set()
+        for follower in followers:
+            follower.join(max(deadline - time.monotonic(), 0))
+            if follower.is_alive():
+                follower.warn(f"did not finish within {patience:.0f} s")
+
+
+class _Follower(threading.Thread):
+    def __init__(self, tracker: Tracker, name: str, run: TrackedRun) -> None:
+        super().__init__(name=name, daemon=True)
+        self._tracker, self._run, self._folder = tracker, run, RunFolder(run.folder)
+        self._mark = self._folder.tracked / f"{name}.json"
+        self.through, self.is_last_round, self.wake = 0, False, threading.Event()
+        self.busy_since: float | None = None
+        self._warned = False
+        self._seconds, self._timed = 0.0, {"iter": 0, "epoch": 0.0}  # training time, and the position that it led to
+        self.start()
+
+    def warn(self, trouble: str) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning("The tracker %s %s. %s", self.name, trouble, _CATCH_UP)
+
+    def run(self) -> None:
+        try:
+            self._follow()
+        except (Exception, SystemExit) as error:
+            self.warn(f"failed with {error!r}")
+            logger.debug("Its traceback:", exc_info=True)
+
+    def _follow(self) -> None:
+        mark, summary = read_json(self._mark), read_json(self._folder.summary)
+        delivered = mark["iter"] if mark.get("id") == self._run.id else 0
+        has = self._call(self._tracker.start, replace(self._run, delivered=delivered))
+        has, with_best = delivered if has is None else has, BestSoFar(summary.get("monitor"), summary.get("mode"))
+        self._mark.parent.mkdir(exist_ok=True)
+        with self._folder.metrics.open("rb") as file:
+            while True:
+                self.wake.wait()
+                self.wake.clear()
+                is_last_round = self.is_last_round
+                for iteration, rows in groupby(map(with_best, self._new_rows(file)), itemgetter("iter")):
+                    if iteration > has:
+                        self._deliver(iteration, list(rows))
+                if is_last_round:
+                    break
+        self._call(self._tracker.finish, self._summary())
+
+    def _new_rows(self, file: IO[bytes]) -> Iterator[Row]:
+        through = self.through
+        while line := file.readline():
+            row = parse_row(line)
+            if not line.endswith(b"\n") or (row and row["iter"] > through):
+                file.seek(-len(line), 1)
+                return
+            if row:
+                if "time/step" in row:
+                    self._seconds += row["time/step"] * (row["iter"] - self._timed["iter"])
+                    self._timed = row
+                yield row
+
+    def _deliver(self, iteration: int, rows: list[Row]) -> None:
+        merged = functools.reduce(dict.__or__, rows)
+        values = {name: value for name, value in merged.items() if value is not None and name != "iter"}
+        images: dict[str, Path] = pictures(self._folder, merged) if is_evaluation(merged) else {}
+        self._call(self._tracker.log, iteration, values, images)
+        write_json(self._mark, {"id": self._run.id, "iter": iteration}, durable=False)
+
+    def _summary(self) -> Row:
+        stored = read_json(self._folder.summary)
+        summary = {"status": stored["status"], "params_hash": self._run.params_hash}
+        if best := stored.get("best"):
+            summary |= {"best/iter": best["iter"]} | {f"best/{name}": value for name, value in best["metrics"].items()}
+        return summary | ({"time/epoch": self._seconds / self._timed["epoch"]} if self._timed["epoch"] else {})
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        self.busy_since = time.monotonic()
+        result = method(*arguments)
+        self.busy_since = None
+        return result

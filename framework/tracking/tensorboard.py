@@ -1,0 +1,41 @@
+"""TensorBoard event files."""
+
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from framework.config.plain import to_yaml
+from framework.errors import import_extra
+from framework.tracking.tracker import TrackedRun, Tracker
+
+
+class TensorBoardTracker(Tracker):
+    def __init__(self, log_dir: str | Path | None = None) -> None:
+        """With a `log_dir` that many runs share, each gets a folder there."""
+        import_extra("tensorboard", "tensorboard", 'Tracking with "tensorboard"')
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._open, self._log_dir = SummaryWriter, log_dir
+
+    def start(self, run: TrackedRun) -> int:
+        folder = Path(self._log_dir).expanduser() / f"{run.name}-{run.id}" if self._log_dir else None
+        kept = min(run.delivered, run.iteration)
+        # TensorBoard then forgets what earlier files hold from that step on.
+        self._writer = self._open(folder or run.folder / "tensorboard", purge_step=kept + 1)
+        # Indented, which to TensorBoard's Markdown means: leave it as it is.
+        self._writer.add_text("config", textwrap.indent(to_yaml(run.config), "    "), kept + 1)
+        return kept
+
+    def log(self, iteration: int, values: Mapping[str, float], images: Mapping[str, Path]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, iteration)
+        for name, file in images.items():
+            with import_extra("PIL.Image", "pillow", "Tracking pictures").open(file) as image:
+                self._writer.add_image(name, np.asarray(image.convert("RGB")), iteration, dataformats="HWC")
+        self._writer.flush()  # it counts as delivered once this returns
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        self._writer.close()

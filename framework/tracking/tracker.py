@@ -1,0 +1,31 @@
+"""What a tracker is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    id: str  # the same after a resume
+    name: str
+    folder: Path
+    config: Mapping[str, Any]  # plain data, with secrets masked
+    params_hash: str
+    iteration: int  # where this launch begins
+    delivered: int  # the last iteration that this tracker was given by an earlier launch, or 0
+
+
+class Tracker:
+    """Override what you need. All calls come in order, on a thread of this tracker's own, on rank 0."""
+
+    def start(self, run: TrackedRun) -> int | None:
+        """Returns the last iteration that needs no sending. None stands for `run.delivered`."""
+        return None
+
+    def log(self, iteration: int, values: Mapping[str, float], images: Mapping[str, Path]) -> None:
+        """Once for each iteration that has a row in metrics.jsonl."""
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        """However the launch ends, short of being killed."""
