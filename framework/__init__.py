@@ -7,11 +7,13 @@ if TYPE_CHECKING:
     from framework.errors import UsageError
     from framework.registry import build, register, register_task, task_to_trainer
     from framework.report.frames import read_curves, read_runs
+    from framework.search.function_study import Study
     from framework.tracking.tracker import Tracker
     from framework.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
+    "Study",
     "Tracker",
     "Trainer",
     "UsageError",
@@ -24,6 +26,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Study": "search.function_study",
     "Trainer": "trainer",
     "UsageError": "errors",
     "Tracker": "tracking.tracker",

@@ -20,6 +20,10 @@ class RunFailure(Exception):
     """A failure that its message explains in full, such as a full disk. Exit status 1."""
 
 
+class Diverged(RunFailure):
+    """A loss, a gradient or a weight is not finite."""
+
+
 class Interrupted(SystemExit):
     """A signal ended the run, and its checkpoint is safe. Exit status 128 + signal."""
 

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import sys
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from framework.config.files import MODULE_NAME
+from framework.config.files import loaded_project
 from framework.config.intervals import as_whole_number
 from framework.config.plain import LAUNCH_KEYS, flatten
 from framework.config.settings import HashSettings
@@ -43,8 +42,7 @@ def _canonical(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_canonical, value))
     if isinstance(value, str) and value.startswith("/"):
-        config = getattr(sys.modules.get(MODULE_NAME), "__file__", None)
-        for root, name in ((config and Path(config).parents[4], "."), (Path.home(), "~")):
+        for root, name in ((loaded_project(), "."), (Path.home(), "~")):
             if root and Path(value).is_relative_to(root):
                 return f"{name}/{Path(value).relative_to(root)}"
     return as_whole_number(value)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
+from framework.config.overrides import with_values
+
 DEFAULT_OPTIMIZER = "AdamW"
 
 
@@ -18,7 +20,9 @@ def merge(base: Any, changes: Any) -> Any:
 
 
 def extend(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    base = dict(base)
+    """A dotted key acts as `--set` does."""
+    dotted = {key: value for key, value in changes.items() if "." in str(key)}
+    base, changes = dict(base), {key: value for key, value in changes.items() if key not in dotted}
     if isinstance(optim := base.get("optim"), Mapping) and "name" in (changes.get("optim") or ()):
         base["optim"] = {"name": DEFAULT_OPTIMIZER, **optim}
     if isinstance(base.get("pretrained"), str | PurePath):
@@ -28,4 +32,4 @@ def extend(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     for given, other in (("iters", "epochs"), ("epochs", "iters")):  # a run has one length
         if isinstance(train, Mapping) and train.get(given) and other not in train:
             merged["train"] = {key: value for key, value in merged["train"].items() if key != other}
-    return merged
+    return with_values(merged, dotted.items())

@@ -2,6 +2,7 @@
 
 import numbers
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal
@@ -45,6 +46,17 @@ class Interval:
         raise ValueError(
             'should be a positive number of iterations, a list of iterations, or like "0.5ep", "50000sap" or "10min"'
         )
+
+    @classmethod
+    def parse_length(cls, value: Any) -> "Interval":
+        """A stretch from the start of a run."""
+        with suppress(ValueError):
+            if (length := cls.parse(value)).unit not in ("s", "list"):
+                return length
+        raise ValueError('should be a number of iterations, or like "0.5ep" or "50000sap"')
+
+    def is_reached(self, iteration: int, samples: int, epoch_length: int | None) -> bool:
+        return iteration >= self.amount if self.unit == "iter" else samples >= self.in_samples(epoch_length)
 
     @property
     def timed(self) -> bool:

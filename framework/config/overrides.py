@@ -42,9 +42,17 @@ def merge_overrides(earlier: Iterable[str], later: Iterable[str]) -> list[str]:
 
 
 def apply_overrides(configs: Mapping[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
-    """A config with the overrides applied. What they touch is copied: a config may use one dict in two places."""
+    return with_values(configs, map(parse_override, overrides))
+
+
+def as_overrides(values: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={value!r}" for key, value in values.items()]
+
+
+def with_values(configs: Mapping[str, Any], values: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A config with these values at dotted keys. What they touch is copied: one dict may be used in two places."""
     result = dict(configs)
-    for key, value in map(parse_override, overrides):
+    for key, value in values:
         result = _with_value(result, key.split("."), value, key)
         if key in _RIVALS and value is not None:
             result["train"].pop(_RIVALS[key], None)

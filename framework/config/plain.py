@@ -13,7 +13,7 @@ import yaml
 
 from framework.config.secrets import masked
 
-LAUNCH_KEYS = ("out_dir", "trainer_mode", "eval_ckpts")
+LAUNCH_KEYS = ("out_dir", "trainer_mode", "eval_ckpts", "pause_at")
 
 
 def to_plain(value: Any) -> Any:

@@ -4,15 +4,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from framework.config.batch_sizes import BatchSizes
 from framework.config.inheritance import DEFAULT_OPTIMIZER
@@ -24,6 +16,7 @@ Natural = Annotated[int, BeforeValidator(as_whole_number), Field(ge=0)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Folder = Annotated[Path, Field(strict=False)]
 Every = Annotated[Interval | None, PlainValidator(lambda value: None if value is None else Interval.parse(value))]
+Length = Annotated[Interval | None, PlainValidator(lambda value: Interval.parse_length(value) if value else None)]
 Patterns = Annotated[
     list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Field(strict=False)
 ]
@@ -147,20 +140,12 @@ class GroupSettings(OpenSection):
 class OptimSettings(OpenSection):
     name: Any = DEFAULT_OPTIMIZER
     scheduler: Any = None
-    warmup: Every = None
+    warmup: Length = None
     clip_grad_norm: Positive | None = None
     clip_grad_value: Positive | None = None
     groups: list[GroupSettings] = []
     freeze: Patterns = []
     parts: dict[str, "OptimSettings"] = {}
-
-    @field_validator("warmup", mode="wrap")
-    @classmethod
-    def _check_warmup(cls, value: Any, _: Any) -> Interval | None:
-        warmup = Interval.parse(value) if value else None
-        if warmup and warmup.unit in ("s", "list"):
-            raise ValueError('should be a number of iterations, or like "0.5ep" or "50000sap"')
-        return warmup
 
     @model_validator(mode="after")
     def _check_parts(self) -> "OptimSettings":
@@ -268,6 +253,7 @@ class Settings(OpenSection):
     params_hash: HashSettings = HashSettings()
     out_dir: Folder | None = None
     trainer_mode: Literal["train_attmpt", "train", "train_resume", "eval"] = "train_attmpt"
+    pause_at: Length = None
 
     @property
     def eval_batch_size(self) -> int:
@@ -280,6 +266,7 @@ class Settings(OpenSection):
             "optim.warmup": self.optim.warmup,
             "checkpoint.every": self.checkpoint.interval(None),
             "eval.every": self.eval.interval(None),
+            "--pause_at": self.pause_at,
         }
         keys = ["train.epochs"] if self.train.epochs else []
         keys += [key for key, interval in intervals.items() if interval and interval.unit == "ep"]

@@ -16,7 +16,7 @@ Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 def parse_settings(configs: Mapping[str, Any]) -> Settings:
-    settings = _validate(Settings, dict(configs), ())
+    settings = validate(Settings, dict(configs), ())
     _warn_of_near_misses(settings, "")
     _warn_of_near_misses(settings.data, "data.")
     return settings
@@ -24,29 +24,29 @@ def parse_settings(configs: Mapping[str, Any]) -> Settings:
 
 def parse_section(kind: type[Parsed], configs: Mapping[str, Any], key: str) -> Parsed:
     """A task's own top-level section."""
-    return _validate(kind, configs.get(key, {}), (key,))
+    return validate(kind, configs.get(key, {}), (key,))
 
 
-def _validate(kind: type[Parsed], value: Any, prefix: tuple[str, ...]) -> Parsed:
+def validate(kind: type[Parsed], value: Any, prefix: tuple[str, ...], source: str = "config") -> Parsed:
     try:
         return kind.model_validate(value)
     except ValidationError as error:
         # A misspelt key also makes the right one go missing; the misspelling is the cause.
         problems = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"] or error.errors()
-        raise UsageError("\n".join(_explain(problem, kind, prefix) for problem in problems)) from None
+        raise UsageError("\n".join(_explain(problem, kind, prefix, source) for problem in problems)) from None
 
 
-def _explain(problem: Mapping[str, Any], kind: Any, prefix: tuple[str, ...]) -> str:
+def _explain(problem: Mapping[str, Any], kind: Any, prefix: tuple[str, ...], source: str) -> str:
     place, value = [step for step in problem["loc"] if step != "[key]"], problem["input"]
     path = ".".join(map(str, (*prefix, *place)))
     if problem["type"] == "missing":
         least = 'A config needs at least "train": {"batch_size": 64, "epochs": 10}.'
-        return f"{path} is missing. {least if path.startswith('train') else 'Add it to the config.'}"
+        return f"{path} is missing. {least if path.startswith('train') else f'Add it to the {source}.'}"
     if problem["type"] == "extra_forbidden":
         for step in place[:-1]:
             annotation = kind.model_fields[step].annotation
             kind = next(iter(get_args(annotation)), annotation)  # the section itself, where it may be None
-        return f"Unknown config key {path}. {suggest(place[-1], kind.model_fields)}"
+        return f"Unknown {source} key {path}. {suggest(place[-1], kind.model_fields)}"
     if problem["type"] == "literal_error":
         choices = re.findall("'(.*?)'", problem["ctx"]["expected"])
         return f"{path} cannot be {value!r}. {suggest(value, choices)}"

@@ -1,6 +1,8 @@
 """Ends a job that has stopped making progress, and says where each rank was."""
 
+import ctypes
 import faulthandler
+import functools
 import logging
 import os
 import sys
@@ -21,12 +23,17 @@ logger = logging.getLogger(__name__)
 
 _TICK = 0.25
 _STDERR = 2
-_background = RawValue("Q")  # shared with forked loader workers
+
+
+@functools.cache
+def _background() -> "ctypes.c_ulonglong":
+    """Shared with loader workers that are forked later. Made on first use, so that forked trials each have their own."""
+    return RawValue(ctypes.c_ulonglong)
 
 
 def note_background_progress() -> None:
     """For work that is getting somewhere although no step ends, such as reading a stream up to where it was."""
-    _background.value += 1
+    _background().value += 1
 
 
 class Watchdog:
@@ -34,6 +41,7 @@ class Watchdog:
         self._timeout = timeout
         self._thread_id = threading.get_ident()
         self.beat("starting", 0)
+        _background()
 
     def beat(self, phase: str, iteration: int) -> None:
         """Note progress, and what comes next."""
@@ -62,12 +70,12 @@ class Watchdog:
         faulthandler.register(SHOW_STACKS, file=self._log_descriptor() or _STDERR)
 
     def _watch(self, done: threading.Event) -> None:
-        ticked, background = time.monotonic(), _background.value
+        ticked, background = time.monotonic(), _background().value
         while not done.wait(_TICK):
             was_suspended = time.monotonic() - ticked > 8 * _TICK  # by Ctrl-Z, or by Slurm
-            if was_suspended or background != _background.value:
+            if was_suspended or background != _background().value:
                 self._last = time.monotonic()
-            ticked, background = time.monotonic(), _background.value
+            ticked, background = time.monotonic(), _background().value
             if time.monotonic() - self._last > _TICK and self._in_debugger():
                 self._last = time.monotonic()
                 continue

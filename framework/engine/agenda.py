@@ -15,7 +15,7 @@ class Due(NamedTuple):
     log: bool = False
     evaluate: bool = False
     save: bool = False
-    last_step: bool = False
+    last_step: bool = False  # of the run, or before a pause
     stop: signal.Signals | None = None
 
 
@@ -43,7 +43,7 @@ class Agenda:
         signalled = [number == self._stop.signal for number in STOP_SIGNALS]
         self._ballot.cast(outcome, [outcome.loss(), outcome.grad_norm()], timed + signalled)
         wanted = self._count(counted + [False] * len(STOP_SIGNALS), drain=False)
-        last_step = state.num_iterations == self._total
+        last_step = state.num_iterations == self._total or state.at_pause
         if not (any(wanted) or last_step):
             return Due()
         log, evaluate, save, *stops = self._count(wanted, drain=True)

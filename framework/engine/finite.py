@@ -12,7 +12,7 @@ from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world
 from framework.engine.outcome import Outcome
 from framework.engine.state import RunState
-from framework.errors import RunFailure, abridge
+from framework.errors import Diverged, abridge
 from framework.optim.schedules import ONLY, by_name
 
 logger = logging.getLogger(__name__)
@@ -44,12 +44,12 @@ class FiniteGuard:
             return
         account = self._explain(outcome)
         if not outcome.skipped:
-            raise RunFailure(
+            raise Diverged(
                 f"{account} No checkpoint holds this step. Look at those samples and the learning rate, or pass over "
                 "such steps with --set train.on_nonfinite=skip."
             )
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
-            raise RunFailure(f"{account} That makes {self._skips_in_a_row} steps in a row, so the run has diverged.")
+            raise Diverged(f"{account} That makes {self._skips_in_a_row} steps in a row, so the run has diverged.")
         if world().rank == 0:
             logger.warning("%s The step was skipped.", account)
 
@@ -70,7 +70,7 @@ class FiniteGuard:
         if content["scaler"].get("scale", 1) < _SMALLEST_LOSS_SCALE:
             broken.append("the gradient, at any loss scale,")
         if broken:
-            raise RunFailure(
+            raise Diverged(
                 f"After iteration {content['num_iterations']}, {abridge(broken, 4)} is not finite. No checkpoint "
                 "holds this state. Look at the learning rate and the range of the inputs."
             )

@@ -36,7 +36,7 @@ class Loop:
 
     def run(self) -> None:
         state = self.state
-        at_end = state.num_iterations == state.total_iterations
+        at_end = state.num_iterations == state.total_iterations or state.at_pause
         if state.books.evaluation_due or (
             at_end and self.evaluates and state.books.evaluated_at < state.num_iterations
         ):

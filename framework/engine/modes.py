@@ -51,7 +51,8 @@ def train(state: RunState) -> None:
                 loop = Loop(state, step, Records(state, session.folder, trackers), stop, watchdog)
                 with closing(loop), session.reporting(), out_of_memory_advice(memory_advice(state)):
                     loop.run()
-        state.task.after_training()
+        if state.is_finished:
+            state.task.after_training()
 
 
 def _prepare(state: RunState) -> Step:

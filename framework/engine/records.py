@@ -32,6 +32,7 @@ class Records:
     def __init__(self, state: RunState, folder: RunFolder, trackers: Sequence[Tracker]) -> None:
         self._state, self.folder, self._writes = state, folder, world().rank == 0
         self._hash = params_hash(state.config)
+        self._parameter_count = sum(parameter.numel() for parameter in state.task.model.parameters())
         self.display = ProgressDisplay(state.num_iterations, state.total_iterations, state.num_samples, self._writes)
         self.data_wait, self._starvation = DataWait(world().device), StarvationWarning(state.settings.data.num_workers)
         if self._writes:
@@ -95,6 +96,7 @@ class Records:
             "samples": state.num_samples,
             "total_iters": state.total_iterations,
             "params_hash": self._hash,
+            "parameter_count": self._parameter_count,
             "monitor": state.selection.monitor,
             "mode": state.selection.monitor and state.selection.mode,
             "last": state.books.last,
@@ -116,7 +118,10 @@ class Records:
 
     def finish(self) -> None:
         state, best = self._state, self._state.selection.best
-        self.end("finished")
+        self.end("finished" if state.is_finished else "stopped")
+        if not state.is_finished:
+            logger.info("Paused at iteration %d. Go on with --trainer_mode train_resume.", state.num_iterations)
+            return
         if state.selection.out_of_patience:
             logger.info("%s has stopped improving, and eval.patience has run out.", state.selection.monitor)
         logger.info("Finished at iteration %d. The run's files are in %s", state.num_iterations, self.folder.path)

@@ -19,7 +19,7 @@ from framework.distributed.context import world
 from framework.distributed.job import describe_job, is_restart, torchrun_identity
 from framework.distributed.watchdog import Watchdog
 from framework.engine.protocol import Loadable
-from framework.errors import DamagedCheckpoint, Interrupted, UsageError, abridge
+from framework.errors import DamagedCheckpoint, Diverged, Interrupted, UsageError, abridge
 from framework.logs.capture import capture_logs
 from framework.logs.handlers import FILE_ONLY, LogFile
 from framework.run_folder.checkpoints import FILE_NAME, run_of
@@ -78,7 +78,7 @@ class Session:
         except BaseException as error:
             failed = isinstance(error, Exception) or (isinstance(error, SystemExit) and bool(error.code))
             if self._training:
-                self.folder.end_if_running("failed" if failed else "stopped")
+                self.folder.end_if_running("failed" if failed else "stopped", diverged=isinstance(error, Diverged))
             if failed and not isinstance(error, UsageError):
                 self._open_log_early()
             if failed:  # in a script, Python prints it

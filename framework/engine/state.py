@@ -86,6 +86,15 @@ class RunState:
     def total_iterations(self) -> int:
         return self.settings.train.total_iterations(self.feed.epoch_length, self.num_iterations, self.num_samples)
 
+    @property
+    def at_pause(self) -> bool:
+        pause = self.settings.pause_at
+        return pause is not None and pause.is_reached(self.num_iterations, self.num_samples, self.feed.epoch_length)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.num_iterations >= self.total_iterations or self.selection.out_of_patience
+
     def warmup(self, optimizer_name: str) -> int:
         warmup = self.settings.optim.part(optimizer_name).warmup
         return self.settings.train.in_iterations(warmup, self.feed.epoch_length) if warmup else 0
@@ -216,7 +225,7 @@ class RunState:
 
     def _refuse_changes_if_finished(self, before: dict[str, Any]) -> None:
         """No step would run, and the run's files would then name a config that did not make its results."""
-        if self.num_iterations < self.total_iterations and not self.selection.out_of_patience:
+        if not self.is_finished:
             return
         changes = describe_changes(deciding_keys(before), deciding_keys(self.config))
         length = ("train.iters:", "train.epochs:")

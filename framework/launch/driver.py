@@ -11,6 +11,7 @@ from framework.config.validation import group_settings
 from framework.distributed.collectives import barrier, on_rank_zero
 from framework.distributed.context import join, leave, world
 from framework.engine.session import WHOLE_STATE, Session
+from framework.errors import UsageError
 from framework.launch.request import Request
 from framework.run_folder.checkpoints import samples_in_name
 from framework.trainer import Trainer
@@ -22,6 +23,8 @@ _FOR_EVALUATION = {"load_model": True, "load_schedule": True, "load_random": Fal
 
 def drive(trainer_class: type, configs: dict[str, Any], request: Request, overrides: list[str]) -> None:
     ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
+    if request.pause_at is not None and not ours:
+        raise UsageError("A trainer with its own loop cannot be paused. Leave out --pause_at, or inherit from Trainer.")
     group = group_settings(configs if ours else {})
     join(request.device, group.timeout, group.backend)
     launch = {

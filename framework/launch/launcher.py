@@ -1,6 +1,8 @@
 """Starting a run: in this process, as a rank of a group that exists, or in new processes."""
 
+import functools
 import os
+import signal
 import sys
 from dataclasses import replace
 
@@ -25,8 +27,12 @@ def set_environment() -> None:
         os.environ.setdefault(name, value)
 
 
-def launch(request: Request) -> int:
-    """Returns the exit status."""
+def launch(request: Request, as_job: bool = False) -> int:
+    """Returns the exit status.
+
+    A job of a study is a process that has imported torch and done nothing else. So it forks its ranks, and it tells a
+    killed rank from a failure, for the study to try again.
+    """
     set_environment()
     place = placement()
     if place.launcher is not None:
@@ -37,10 +43,11 @@ def launch(request: Request) -> int:
     request = replace(request, device=device)
     if count == 1:
         return run_worker(request)  # in place, so that pdb works
-    ending = run_ranks(python_command("framework.launch.worker:run_rank", request.to_json()), count)
+    command = python_command("framework.launch.worker:run_rank", request.to_json())
+    ending = run_ranks(functools.partial(run_worker, request) if as_job else command, count)
     if ending.status != 0:
         _note_ending(request.folder, ending)
-    return ending.status
+    return 128 + signal.SIGKILL if as_job and ending.unreported else ending.status
 
 
 def _note_ending(folder: RunFolder, ending: Ending) -> None:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +14,10 @@ from pathlib import Path
 from framework.distributed.placement import STORE_FILE, Placement
 from framework.distributed.signals import SHOW_STACKS, STOP_SIGNALS, die_with_parent
 from framework.launch.devices import share_of_cores
+from framework.launch.forking import Forked
 
 _GRACE = 5.0  # seconds that the other ranks get to end by themselves, once one has
-Process = subprocess.Popen[bytes]
+Process = subprocess.Popen[bytes] | Forked
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,8 @@ def python_command(entry: str, argument: str) -> list[str]:
     return [sys.executable, "-c", code, entry, argument]
 
 
-def run_ranks(command: Sequence[str], count: int, quiet: bool = False) -> Ending:
-    """`quiet` drops the ranks' stdout."""
+def run_ranks(command: Sequence[str] | Callable[[], int], count: int, quiet: bool = False) -> Ending:
+    """Run a command, or fork and call a function. `quiet` drops a command's stdout."""
     ranks: list[Process] = []
     received: list[int] = []
     earlier = {number: signal.signal(number, lambda got, _: received.append(got)) for number in STOP_SIGNALS}
@@ -59,12 +60,14 @@ def run_ranks(command: Sequence[str], count: int, quiet: bool = False) -> Ending
     return Ending(status, ranks[0].pid, unreported, received[0] if received else None)
 
 
-def _start(command: Sequence[str], place: Placement, store: Path, quiet: bool) -> Process:
+def _start(command: Sequence[str] | Callable[[], int], place: Placement, store: Path, quiet: bool) -> Process:
     launcher = os.getpid()
     defaults = {"OMP_NUM_THREADS": str(share_of_cores(place.local_size))}
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # whatever the host's name resolves to
     environment = defaults | dict(os.environ) | place.as_environment() | {STORE_FILE: str(store)}
+    if callable(command):
+        return Forked(command, environment)
 
     def prepare() -> None:
         for number in STOP_SIGNALS:
@@ -72,7 +75,8 @@ def _start(command: Sequence[str], place: Placement, store: Path, quiet: bool) -
         die_with_parent(launcher)
 
     stdin, stdout = subprocess.DEVNULL if place.rank else None, subprocess.DEVNULL if quiet else None
-    return subprocess.Popen(command, env=environment, stdin=stdin, stdout=stdout, preexec_fn=prepare)
+    # Python's own descriptors close anyway. Those left open are GPU leases, which must last as long as any rank does.
+    return subprocess.Popen(command, env=environment, stdin=stdin, stdout=stdout, preexec_fn=prepare, close_fds=False)
 
 
 def _supervise(ranks: list[Process], received: list[int]) -> tuple[int, str | None]:

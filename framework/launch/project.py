@@ -19,6 +19,8 @@ def load_project(request: Request, overrides: list[str]) -> tuple[type, dict[str
         task_to_trainer.update(getattr(importlib.import_module("trainers"), "task_to_trainer", {}))
     configs = apply_overrides(file.load(), overrides)
     configs |= {**file.names, "out_dir": str(request.folder.path), "trainer_mode": request.trainer_mode}
+    if request.pause_at is not None:
+        configs["pause_at"] = request.pause_at
     if request.trainer_mode == "eval":
         configs["eval_ckpts"] = [str(path) for path in request.eval_checkpoints()]
     return _trainer_for(configs["task"]), configs

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from framework.config.files import ConfigFile
 from framework.config.overrides import merge_overrides, parse_override
+from framework.config.plain import LAUNCH_KEYS
 from framework.errors import UsageError, suggest
 from framework.run_folder.checkpoints import find_checkpoints, run_of
 from framework.run_folder.folder import RunFolder
 
 MODES = ("train_attmpt", "train", "train_resume", "eval")
-_FLAG_FOR = {"out_dir": "--out_dir", "trainer_mode": "--trainer_mode", "eval_ckpts": "--eval_path"}
+_FLAG_FOR = {key: f"--{key}" for key in LAUNCH_KEYS} | {"eval_ckpts": "--eval_path"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Request:
     overrides: list[str] = field(default_factory=list)
     out_dir: str | None = None
     resume_from: str | None = None
+    pause_at: int | str | None = None
 
     def check(self) -> None:
         """Everything that can be checked without importing torch or the config."""
@@ -34,6 +36,8 @@ class Request:
             raise UsageError("--eval_path is for evaluating. Add --trainer_mode eval, or leave it out.")
         if self.trainer_mode == "eval" and self.resume_from is not None:
             raise UsageError("--resume_from is for training. Name the checkpoint to evaluate with --eval_path.")
+        if self.trainer_mode == "eval" and self.pause_at is not None:
+            raise UsageError("--pause_at is for training. Leave it out.")
         if self.out_dir is not None and not self.out_dir.strip():
             raise UsageError("--out_dir is empty. Name a folder, or leave it out to use the config's.")
         for key, _ in map(parse_override, self.all_overrides()):

@@ -45,6 +45,19 @@ def capture_logs(rank: int, world_size: int) -> Iterator[LogFile]:
         yield log_file
 
 
+@contextmanager
+def announcing() -> Iterator[None]:
+    """Show Samerun's own records on the console, in a process that runs no training itself."""
+    ours, console = logging.getLogger("framework"), Console("")
+    with ExitStack() as undo:
+        ours.addHandler(console)
+        undo.callback(ours.removeHandler, console)
+        _set_level(ours, logging.INFO, undo)
+        undo.callback(setattr, ours, "propagate", ours.propagate)
+        ours.propagate = False
+        yield
+
+
 def _make_room(root: logging.Logger, undo: ExitStack) -> None:
     """A script's own console handler would repeat our lines, and its other handlers never asked for debug records."""
     for handler in list(root.handlers):

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,25 @@ def parse_row(line: bytes) -> Row | None:
     except ValueError:
         return None
     return row if isinstance(row, dict) and isinstance(row.get("iter"), int) else None
+
+
+class Tail:
+    """Follows a file of rows that a resume may cut back and write again."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._end, self._last_line = path, 0, b""
+        self._rows: list[Row] = []
+
+    def read(self) -> list[Row]:
+        """All its rows. Only what is new is parsed."""
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._end - len(self._last_line))
+            if file.read(len(self._last_line)) != self._last_line:
+                self._end, self._last_line, self._rows = file.seek(0), b"", []
+            for line in takewhile(lambda line: line.endswith(b"\n"), file):
+                self._end, self._last_line = self._end + len(line), line
+                self._rows += filter(None, [parse_row(line)])
+        return self._rows
 
 
 def is_evaluation(row: Row) -> bool:

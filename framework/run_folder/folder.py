@@ -87,12 +87,12 @@ class RunFolder:
     def write_record(self, record: Mapping[str, Any]) -> None:
         write_json(self.record, {"format": FORMAT, **record})
 
-    def end_if_running(self, status: Status) -> None:
+    def end_if_running(self, status: Status, diverged: bool = False) -> None:
         """Note how the run ended, from any process, unless that is noted already."""
         with suppress(OSError, UsageError):  # on an error path, where a full disk must not hide the first cause
             summary = read_json(self.summary)
             if summary.get("status") == "running":
-                write_json(self.summary, summary | {"status": status})
+                write_json(self.summary, summary | {"status": status} | ({"diverged": True} if diverged else {}))
 
     def archive(self, with_trackers: bool) -> Path | None:
         """Move an earlier attempt's files to `attempts/<n>/`. Files that Samerun doesn't write stay where they are."""

@@ -4,10 +4,8 @@ import logging
 import platform
 import socket
 import subprocess
-import sys
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ import torch
 from torch import nn
 
 from framework import __version__
-from framework.config.files import MODULE_NAME
+from framework.config.files import loaded_project
 from framework.config.plain import to_yaml
 from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world
@@ -49,12 +47,10 @@ def log_model(model: nn.Module) -> None:
 
 def _git_commit() -> str:
     """That of the user's project: where the config file lies, or else the working directory."""
-    config = getattr(sys.modules.get(MODULE_NAME), "__file__", None)
     command = ["git", "--no-optional-locks", "describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"]
     try:
-        folder = Path(config).parents[4] if config else None
         return subprocess.run(
-            command, cwd=folder, capture_output=True, text=True, timeout=10, check=True
+            command, cwd=loaded_project(), capture_output=True, text=True, timeout=10, check=True
         ).stdout.strip()
     except (OSError, subprocess.SubprocessError):
         return "none"

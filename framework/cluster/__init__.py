@@ -1,0 +1,1 @@
+"""Where a run gets its hardware: GPUs that are shared with others, forked processes, and Slurm."""

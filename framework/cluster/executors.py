@@ -1,0 +1,95 @@
+"""Running jobs: on this machine, with leased GPUs if it has any, or on Slurm."""
+
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from framework.cluster import gpus, nursery
+from framework.cluster.leases import GpuOptions, GpuPool, Lease
+from framework.cluster.parcel import Parcel
+from framework.cluster.slurm import SlurmQueue, SlurmSettings
+from framework.errors import UsageError
+from framework.launch.devices import plan_processes, share_of_cores
+
+OUTPUT = "output.txt"
+MOST_WORKERS = 1024
+_SLURM_WORKERS = 8
+_OF_A_GROUP = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_RUN_ID")  # ours, which a job must not join
+
+
+@dataclass(frozen=True)
+class Job:
+    work: Callable[[], int]  # returns the exit status
+    folder: Path
+    threads: int | None = None  # for each process. None is a fair share of the cores.
+
+
+class Process(Protocol):
+    def poll(self) -> int | None:
+        """Its exit status, once it has ended. Above 128 if a signal ended it."""
+
+    def stop(self) -> None:
+        """Ask it to save and end."""
+
+    def close(self) -> None: ...
+
+
+class Executor:
+    """Runs `workers` jobs at once, each with `nproc` processes."""
+
+    def __init__(self, nproc: int, workers: int | None, pool: GpuPool | None, queue: SlurmQueue | None) -> None:
+        self.nproc, self._workers, self.pool, self._queue = nproc, workers, pool, queue
+
+    @property
+    def workers(self) -> int:
+        return self._workers or (max(self.pool.capacity, 1) if self.pool else _SLURM_WORKERS if self._queue else 1)
+
+    def reserve(self, undo: ExitStack) -> Lease | None:
+        """Hardware for one job, until `undo` is closed. None if there is none now."""
+        if self.pool is None:
+            return Lease([], [])
+        if lease := self.pool.try_lease():
+            undo.callback(self.pool.release, lease)
+        return lease
+
+    def start(self, job: Job, lease: Lease) -> Process:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        parcel = Parcel.pack(job.work, job.folder / OUTPUT)
+        fixed = {"OMP_NUM_THREADS": str(job.threads)} if job.threads else {}
+        if self._queue is not None:
+            return self._queue.follow(parcel, job.folder, fixed)
+        environment = {"OMP_NUM_THREADS": str(share_of_cores(self.workers * self.nproc))}
+        environment |= {name: value for name, value in os.environ.items() if name not in _OF_A_GROUP}
+        return nursery.Child(parcel, environment | fixed | lease.environment, lease.descriptors)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the user asked for."""
+
+    executor: str = "local"
+    workers: int | None = None
+    gpus: GpuOptions = GpuOptions()  # noqa: RUF009
+    slurm: SlurmSettings = SlurmSettings()  # noqa: RUF009
+
+    def build(self, nproc: int | None, device: str | None) -> Executor:
+        if self.workers is not None and not 1 <= self.workers <= MOST_WORKERS:
+            raise UsageError(f"The number of workers should be from 1 to {MOST_WORKERS}, not {self.workers}.")
+        if self.executor == "slurm" or (self.executor == "auto" and shutil.which("sbatch")):
+            if self.gpus.gpus and self.executor == "slurm":
+                raise UsageError("Slurm chooses the GPUs, so --gpus does not apply. Ask for --gpus_per_node N.")
+            queue = SlurmQueue(self.slurm, nproc)
+            return Executor(self.slurm.nodes * self.slurm.tasks_per_node(nproc), self.workers, None, queue)
+        if self.executor == "local" and self.slurm != SlurmSettings():
+            raise UsageError("Slurm's settings need --executor slurm, or --executor auto. Add one of them.")
+        if self.gpus.gpus and device == "cpu":
+            raise UsageError("--gpus and --device cpu contradict each other. Leave one of them out.")
+        plan_processes(nproc, "cpu")  # checks its range
+        if self.gpus.gpus or (device != "cpu" and gpus.allowed()):
+            pool = GpuPool(self.gpus, nproc)
+            return Executor(pool.each, self.workers, pool, None)
+        return Executor(nproc or 1, self.workers, None, None)

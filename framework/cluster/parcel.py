@@ -1,0 +1,47 @@
+"""A function, packed to be called in another process as it would be in this one."""
+
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from framework.errors import UsageError, import_extra
+
+
+@dataclass(frozen=True)
+class Parcel:
+    work: bytes  # opened last, because that imports the user's modules
+    output: Path | None  # gets stdout and stderr
+    directory: Path
+    import_path: list[str]
+
+    @classmethod
+    def pack(cls, work: Callable[[], int], output: Path | None) -> "Parcel":
+        return cls(dumps(work), output, Path.cwd(), list(sys.path))
+
+    def call(self) -> int:
+        if self.output is not None:
+            descriptor = os.open(self.output, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(descriptor, stream.fileno())
+            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+        os.chdir(self.directory)
+        sys.path[:] = self.import_path
+        try:
+            return int(pickle.loads(self.work)())
+        except UsageError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2
+
+
+def dumps(value: object) -> bytes:
+    """Lambdas, and functions of a notebook or a script, travel by value."""
+    try:
+        return bytes(import_extra("cloudpickle", "cloudpickle", "Running trials").dumps(value))
+    except (TypeError, pickle.PicklingError) as error:
+        raise UsageError(
+            f"A trial runs in a process of its own, and cannot be sent there: {error}. Open files, connections and "
+            "locks inside the trial's function."
+        ) from None
