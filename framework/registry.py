@@ -126,11 +126,17 @@ def _parameters(factory: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(lambda *args, **kwargs: None).parameters
 
 
+def argument_names(factory: Callable[..., Any]) -> list[str] | None:
+    """None if it takes any."""
+    parameters = _parameters(factory).values()
+    return None if any(p.kind is p.VAR_KEYWORD for p in parameters) else [p.name for p in parameters]
+
+
 def _check_arguments(factory: Callable[..., Any], where: str, positional: int, options: Mapping[str, Any]) -> None:
     parameters = list(_parameters(factory).values())
     named = [p for p in parameters[positional:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     names, label = [p.name for p in named], getattr(factory, "__name__", repr(factory))
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters):
+    if argument_names(factory) is not None:
         for option in options:
             if option not in names:
                 raise UsageError(f"{where}.{option}: {label} takes no such argument. {suggest(option, names)}")

@@ -1,15 +1,16 @@
 """The `samerun` command. Each subcommand imports what it needs when it runs, so `--help` is instant."""
 
 import shlex
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from framework import __version__
-from framework.cli import reading
-from framework.cli.parser import Parser, add_config_flags
-from framework.errors import UsageError
+from framework.cli import hardware, reading, searching
+from framework.cli.parser import Parser, add_config_flags, add_run_flags
+from framework.errors import Interrupted, RunFailure, UsageError
 
 
 def build_parser() -> Parser:
@@ -24,22 +25,15 @@ def build_parser() -> Parser:
 
     sub = command(run, "Train, resume or evaluate a config.")
     add_config_flags(sub)
-    sub.flag(
-        "trainer_mode",
-        default="train_attmpt",
-        metavar="MODE",
-        help="train_attmpt (the default) or train: start afresh, and move earlier files to attempts/. "
-        "train_resume: go on from the newest checkpoint. eval: evaluate --eval_path",
-    )
-    sub.flag("eval_path", metavar="PATH", help="a checkpoint file, its folder, or a run's folder for all of them")
-    sub.flag("out_dir", metavar="FOLDER", help="where the run's files go (default: beside the config)")
-    sub.flag("resume_from", metavar="CHECKPOINT", help="go on from this checkpoint instead of the newest")
+    add_run_flags(sub)
+    hardware.add_gpu_flags(sub)
 
     sub = command(verify, "Check in a scratch folder that a config's own code gives the same run after a stop.")
     add_config_flags(sub)
     sub.flag("steps", type=int, default=8, metavar="N", help="the length of each short run (default: 8)")
 
-    reading.add_commands(command)
+    for group in (reading, searching, hardware):
+        group.add_commands(command)
     command(new, "Write a small project that trains at once.").add_argument("folder", metavar="DIR", type=Path)
     command(doctor, "Report devices, back ends and optional packages, and try a two-process all-reduce.")
     return parser
@@ -49,7 +43,12 @@ def run(**arguments: Any) -> int:
     from framework.launch.launcher import launch
     from framework.launch.request import Request
 
-    return launch(Request(**arguments))
+    leasing = {name: arguments.pop(name) for name in ("gpus", "leases", "free_below")}
+    if leasing["gpus"] is None:
+        return launch(Request(**arguments))
+    from framework.cluster.single_runs import launch_on_lease
+
+    return launch_on_lease(Request(**arguments), hardware.take_gpu_options(leasing))
 
 
 def verify(steps: int, **arguments: Any) -> int:
@@ -92,6 +91,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = vars(build_parser().parse_args(argv))
         return int(arguments.pop("action")(**arguments))
-    except UsageError as error:
+    except (UsageError, RunFailure) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, UsageError) else 1
+    except Interrupted as stop:
+        return int(stop.code or 0)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

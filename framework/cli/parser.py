@@ -14,8 +14,8 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)  # an abbreviation would break when a later flag shares it
 
-    def flag(self, name: str, **options: Any) -> None:
-        self.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}")), **options)
+    def flag(self, name: str, *aliases: str, **options: Any) -> None:
+        self.add_argument(*dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}", *aliases)), **options)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
@@ -42,3 +42,18 @@ def add_config_flags(sub: Parser) -> None:
         metavar="KEY=VALUE",
         help="change a config key, as in optim.lr=3e-4. May be repeated, and is remembered on resume",
     )
+
+
+def add_run_flags(sub: Parser) -> None:
+    sub.flag(
+        "trainer_mode",
+        default="train_attmpt",
+        metavar="MODE",
+        help="train_attmpt (the default) or train: start afresh, and move earlier files to attempts/. "
+        "train_resume: go on from the newest checkpoint. eval: evaluate --eval_path",
+    )
+    sub.flag("eval_path", metavar="PATH", help="a checkpoint file, its folder, or a run's folder for all of them")
+    sub.flag("out_dir", metavar="FOLDER", help="where the run's files go (default: beside the config)")
+    sub.flag("resume_from", metavar="CHECKPOINT", help="go on from this checkpoint instead of the newest")
+    pause = "evaluate, save and exit here, like 5000 or 2.5ep. Schedules keep the run's full length"
+    sub.flag("pause_at", type=lambda text: int(text) if text.isdecimal() else text, metavar="POINT", help=pause)

@@ -71,11 +71,12 @@ def report(folders: list[str], output: str, conditions: list[str]) -> int:
     from framework.report.page import render
     from framework.report.runs import find_runs
     from framework.report.tables import select
+    from framework.search.reporting import sections
 
     _print_warnings()
     if not (found := select(find_runs(folders or ["."]), conditions)):
         raise UsageError("There is no run to report. Name a folder with a summary.json in or below it, or filter less.")
-    _write(output, "--output", render(found))
+    _write(output, "--output", render(found, sections(found)))
     print(f"Wrote {output}, with {len(found)} run(s).", file=sys.stderr if output == "-" else sys.stdout)
     return 0
 

@@ -12,12 +12,13 @@ from framework.cluster import gpus, nursery
 from framework.cluster.leases import GpuOptions, GpuPool, Lease
 from framework.cluster.parcel import Parcel
 from framework.cluster.slurm import SlurmQueue, SlurmSettings
-from framework.errors import UsageError
+from framework.errors import UsageError, suggest
 from framework.launch.devices import plan_processes, share_of_cores
 
 OUTPUT = "output.txt"
 MOST_WORKERS = 1024
 _SLURM_WORKERS = 8
+_EXECUTORS = ("local", "slurm", "auto")
 _OF_A_GROUP = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_RUN_ID")  # ours, which a job must not join
 
 
@@ -47,6 +48,10 @@ class Executor:
     @property
     def workers(self) -> int:
         return self._workers or (max(self.pool.capacity, 1) if self.pool else _SLURM_WORKERS if self._queue else 1)
+
+    @property
+    def on_slurm(self) -> bool:
+        return self._queue is not None
 
     def reserve(self, undo: ExitStack) -> Lease | None:
         """Hardware for one job, until `undo` is closed. None if there is none now."""
@@ -79,6 +84,8 @@ class Hardware:
     def build(self, nproc: int | None, device: str | None) -> Executor:
         if self.workers is not None and not 1 <= self.workers <= MOST_WORKERS:
             raise UsageError(f"The number of workers should be from 1 to {MOST_WORKERS}, not {self.workers}.")
+        if self.executor not in _EXECUTORS:
+            raise UsageError(f"There is no executor {self.executor!r}. {suggest(self.executor, _EXECUTORS)}")
         if self.executor == "slurm" or (self.executor == "auto" and shutil.which("sbatch")):
             if self.gpus.gpus and self.executor == "slurm":
                 raise UsageError("Slurm chooses the GPUs, so --gpus does not apply. Ask for --gpus_per_node N.")

@@ -100,13 +100,13 @@ class SlurmQueue:
             setup.append(f"export PYTHONPATH=${{PYTHONPATH:+$PYTHONPATH:}}{shlex.quote(home)}")
         executor = self._submitit.SlurmExecutor(folder / LOGS)
         executor.update_parameters(
-            **dict.fromkeys(("job_name", "nodes", "time", "wckey")),  # none of submitit's own defaults
+            **dict.fromkeys(("job_name", "time", "wckey")),  # none of submitit's own defaults
+            nodes=self._settings.nodes,
             additional_parameters={"job-name": name} | self._options,
             setup=setup,
             stderr_to_stdout=True,
             srun_args=[f"--cpus-per-task={self._settings.cpus}"] if self._settings.cpus else [],  # not always inherited
         )
-        executor.parameters["nodes"] = self._settings.nodes
         try:
             job_id = str(executor.submit(supervise, parcel, folder).job_id)
         except self._submitit.core.utils.FailedJobError as error:

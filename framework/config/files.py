@@ -29,7 +29,7 @@ class ConfigFile:
             beside = [str(file) for file in (path if path.is_dir() else path.parent).glob("*.py")]
             hint = f"Did you mean {match}?" if (match := nearest(path, beside)) else "Check --config_file."
             raise UsageError(f"There is no config file {given}. {hint}")
-        if cls(path)._home.parts[-4:-3] != ("output",) or path.name != f"{path.parent.name}.py":
+        if cls(path).home.parts[-4:-3] != ("output",) or path.name != f"{path.parent.name}.py":
             raise UsageError(
                 f"{given} is not of the form output/<task>/<group>/<name>/<name>.py. The path names the task and "
                 f"the run's folder, so move the file to output/<task>/<group>/{path.stem}/{path.stem}.py."
@@ -37,17 +37,18 @@ class ConfigFile:
         return cls(path)
 
     @property
-    def _home(self) -> Path:
+    def home(self) -> Path:
+        """The folder that names it."""
         of_a_study = self.path.parts[-8::4] == ("output", "studies") and self.path.name == "best.py"
         return self.path.parents[3 if of_a_study else 0]
 
     @property
     def project(self) -> Path:
-        return self._home.parents[3]
+        return self.home.parents[3]
 
     @property
     def names(self) -> dict[str, str]:
-        return dict(zip(("task", "group", "config"), self._home.parts[-3:], strict=True))
+        return dict(zip(("task", "group", "config"), self.home.parts[-3:], strict=True))
 
     def load(self) -> Mapping[str, Any]:
         """Run the file and return its `trainer_configs`, on top of the config that it extends."""

@@ -32,15 +32,15 @@ def _under(key: str, patterns: Iterable[str]) -> bool:
 
 def params_hash(plain: Mapping[str, Any]) -> str:
     keys = deciding_keys(plain, parse_section(HashSettings, plain, "params_hash"))
-    return hashlib.sha256(json.dumps(_canonical(keys), sort_keys=True).encode()).hexdigest()[:12]
+    return hashlib.sha256(json.dumps(canonical(keys), sort_keys=True).encode()).hexdigest()[:12]
 
 
-def _canonical(value: Any) -> Any:
+def canonical(value: Any) -> Any:
     """1e3 is 1000, and a path is the same wherever the project and the home folder lie."""
     if isinstance(value, Mapping):
-        return {str(key): _canonical(item) for key, item in value.items()}
+        return {str(key): canonical(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_canonical, value))
+        return list(map(canonical, value))
     if isinstance(value, str) and value.startswith("/"):
         for root, name in ((loaded_project(), "."), (Path.home(), "~")):
             if root and Path(value).is_relative_to(root):

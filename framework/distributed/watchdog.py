@@ -27,7 +27,7 @@ _STDERR = 2
 
 @functools.cache
 def _background() -> "ctypes.c_ulonglong":
-    """Shared with loader workers that are forked later. Made on first use, so that forked trials each have their own."""
+    """Shared with loader workers that are forked later. Made on first use, so that each forked trial has its own."""
     return RawValue(ctypes.c_ulonglong)
 
 

@@ -27,6 +27,11 @@ _OPTIONAL = {
     "wandb": ("wandb", "that tracker"),
     "plotly": ("plotly", "samerun report"),
     "pandas": ("pandas", "runs as tables"),
+    "optuna": ("optuna", "studies"),
+    "pynvml": ("nvidia-ml-py", "leasing GPUs"),
+    "redis": ("redis", "leases in Redis"),
+    "psycopg": ("psycopg", "searches in PostgreSQL"),
+    "submitit": ("submitit", "Slurm"),
     "dgl": ("dgl", "the node_classification task"),
     "detectron2": ("detectron2", "the detection task"),
 }

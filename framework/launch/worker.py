@@ -1,6 +1,5 @@
 """The entry of every rank, whoever started it."""
 
-import json
 import logging
 import os
 import signal
@@ -23,7 +22,7 @@ Adapter = Callable[[type, dict[str, Any]], tuple[type, dict[str, Any]]]
 
 
 def run_rank(request_as_json: str) -> int:
-    return run_worker(Request(**json.loads(request_as_json)))
+    return run_worker(Request.from_json(request_as_json))
 
 
 def run_worker(request: Request, adapt: Adapter | None = None) -> int:

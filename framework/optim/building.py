@@ -28,8 +28,8 @@ def cosine(optimizer: Optimizer, total_steps: int, min_lr: float = 0.0) -> lr_sc
     )
 
 
-_OPTIMIZERS = subclasses_in(torch.optim, Optimizer)
-_SCHEDULERS = subclasses_in(lr_scheduler, lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+OPTIMIZERS = subclasses_in(torch.optim, Optimizer)
+SCHEDULERS = subclasses_in(lr_scheduler, lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
 
 
 def build_optimizers(settings: OptimSettings, model: nn.Module) -> Optimizer | dict[str, Optimizer]:
@@ -45,12 +45,12 @@ def build_optimizers(settings: OptimSettings, model: nn.Module) -> Optimizer | d
 
 def _build_optimizer(settings: OptimSettings, where: str, model: nn.Module, part: nn.Module) -> Optimizer:
     entry, parameters = settings.optimizer, list[Any](part.parameters())
-    optimizer: Optimizer = build_entry(entry, where, parameters, known=_OPTIMIZERS)
+    optimizer: Optimizer = build_entry(entry, where, parameters, known=OPTIMIZERS)
     if settings.groups:  # the first has shown which options there are, and their defaults
         parameters = parameter_groups(model, part, settings.groups, optimizer.defaults)
-        optimizer = build_entry(entry, where, [dict(group) for group in parameters], known=_OPTIMIZERS)
+        optimizer = build_entry(entry, where, [dict(group) for group in parameters], known=OPTIMIZERS)
     if can_fuse(optimizer, entry, part):
-        optimizer = build_entry(entry | {"fused": True}, where, parameters, known=_OPTIMIZERS)
+        optimizer = build_entry(entry | {"fused": True}, where, parameters, known=OPTIMIZERS)
     return optimizer
 
 
@@ -83,7 +83,7 @@ def _build(spec: Any, where: str, optimizer: Optimizer, steps: int, mode: Callab
     offered = {"T_max": steps}
     if not (isinstance(spec, Mapping) and "steps_per_epoch" in spec):  # OneCycleLR's other way to give its length
         offered["total_steps"] = steps
-    return build_entry(spec, where, optimizer, known={**_SCHEDULERS, **special}, offered=offered)  # type: ignore[dict-item]
+    return build_entry(spec, where, optimizer, known={**SCHEDULERS, **special}, offered=offered)  # type: ignore[dict-item]
 
 
 def _try_out(spec: Any, optimizer: Optimizer, steps: int, mode: Callable[[], str]) -> None:

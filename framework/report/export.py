@@ -2,6 +2,7 @@
 
 import functools
 import re
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,12 +30,11 @@ def export(
     if not overwrite and (taken := [output / name for name in FILES.values() if (output / name).exists()]):
         raise UsageError(f"{taken[0]} exists already. Choose another --output, or pass --overwrite.")
     config = read_checkpoint(files[-1]).get("config", {})
-    if ema is None:
-        ema = config.get("ema") is not None and config["ema"].get("evaluate", True)
+    ema = _evaluates_ema(config) if ema is None else ema
     weights = _mean(bare_weights(file, ema) for file in files)
     try:
         output.mkdir(parents=True, exist_ok=True)
-        _save(weights, output / FILES[form])
+        save_weights(weights, output / FILES[form])
         model = config.get("model") or {}
         write_json(output / "model_config.json", model if isinstance(model, Mapping) else {"name": model})
         write_json(output / "origin.json", {"checkpoints": list(map(str, files)), "ema": ema, "config": config})
@@ -64,6 +64,14 @@ def choose_checkpoints(run: Path, names: Sequence[str], average: int | None) -> 
             raise UsageError(f"{run} has no checkpoint {name!r} on disk. Give --checkpoint last, or one of: {present}.")
         chosen += found
     return chosen
+
+
+def _evaluates_ema(config: Mapping[str, Any]) -> bool:
+    return config.get("ema") is not None and bool(config["ema"].get("evaluate", True))
+
+
+def evaluated_weights(file: Path) -> Weights:
+    return bare_weights(file, _evaluates_ema(read_checkpoint(file).get("config", {})))
 
 
 def bare_weights(file: Path, ema: bool = False) -> Weights:
@@ -99,8 +107,8 @@ def _mean(all_weights: Iterable[Weights]) -> Weights:
     return weights | {name: (total / count).to(weights[name].dtype) for name, total in sums.items() if count > 1}
 
 
-def _save(weights: Weights, file: Path) -> None:
-    draft = file.with_name(f".{file.name}.tmp")
+def save_weights(weights: Weights, file: Path) -> None:
+    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
     if file.suffix == ".pt":
         torch.save(weights, draft)
     else:

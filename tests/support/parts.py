@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import stat
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager
@@ -66,7 +67,7 @@ def two_hosts():
 
 @contextmanager
 def slurm():
-    """A cluster of one node on the loopback address. Yields the environment for its commands."""
+    """A cluster of one node with two pretend GPUs, on the loopback address. Yields the environment for its commands."""
     need_programs("munged", "mungekey", "slurmctld", "slurmd", "sbatch", root=True)
     with ExitStack() as undo:
         home = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
@@ -85,10 +86,19 @@ def slurm():
             "MpiDefault": "none",
             "SlurmdParameters": "config_overrides",
             "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
-            "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=4",
-            "PartitionName": "all Nodes=ALL Default=YES",
+            "SelectType": "select/cons_tres",
+            "SelectTypeParameters": "CR_CPU",
+            "PreemptType": "preempt/partition_prio",
+            "PreemptMode": "REQUEUE",
+            "GresTypes": "gpu",
+            "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=4 RealMemory=8000 Gres=gpu:pretend:2",
         }
-        (home / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+        partitions = ("all Nodes=ALL Default=YES", "urgent Nodes=ALL PriorityTier=2")
+        lines = [*settings.items(), *(("PartitionName", partition) for partition in partitions)]
+        (home / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in lines))
+        for number in range(2):  # Slurm wants a device file for each GPU, and these are copies of /dev/null
+            os.mknod(home / f"gpu{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
+        (home / "gres.conf").write_text(f"Name=gpu Type=pretend File={home}/gpu[0-1]\n")
         env = {"SLURM_CONF": str(home / "slurm.conf")}
 
         def serve(*command):
@@ -113,5 +123,5 @@ def slurm():
         serve("slurmd", "-D")
         wait_for(lambda: ask("sinfo", "--noheader", "--format=%t").strip() == "idle", "Slurm's node")
         undo.callback(wait_for, lambda: not ask("squeue", "--noheader"), "Slurm's jobs to end")
-        undo.callback(ask, "scancel", "--partition=all")
+        undo.callback(ask, "scancel", "--user=root")
         yield env, ask

@@ -7,7 +7,7 @@ from importlib.metadata import version
 import torch
 
 from framework.launch.devices import available_cores
-from tools.benchmark import rounds, saving, starts, steps
+from tools.benchmark import rounds, saving, searches, starts, steps
 
 _ON_THE_CPU = {
     "bitwise": steps.bitwise,
@@ -15,6 +15,7 @@ _ON_THE_CPU = {
     "save": saving.saving,
     "resume": starts.resuming,
     "large": starts.large_datasets,
+    "search": searches.overheads,
 }
 _WORKLOADS = {"cpu": ["mlp", "mlp, whole batches", "cnn"], "cuda": ["resnet50", "gpt2"]}
 

@@ -17,7 +17,7 @@ from framework.data.loading import check_dataset
 from framework.errors import UsageError
 from framework.registry import build_entry
 
-_BUILT_IN = {
+DATASETS = {
     "hdf5": hdf5_dataset,
     "idx": idx_dataset,
     "image_folder": ImageFolder,
@@ -55,7 +55,7 @@ def build_dataset(spec: Any, where: str, root: Path | None, leaf: Callable[[Any,
     def weighted(dataset: Any, weights: Any, epoch_length: int | None = None) -> Weighted:
         return Weighted(inner(dataset, "dataset"), weights, epoch_length, where)
 
-    known = {**_BUILT_IN, "subset": subset, "concat": concat, "weighted": weighted}
+    known = {**DATASETS, "subset": subset, "concat": concat, "weighted": weighted}
     return build_entry(spec, where, known=known, offered={"root": root.expanduser()} if root else {})  # type: ignore[arg-type]
 
 

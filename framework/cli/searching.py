@@ -1,0 +1,134 @@
+"""The subcommands that search: `study` and `pbt`."""
+
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from framework.cli.hardware import add_executor_flags, positive, take_hardware
+from framework.cli.parser import AddCommand, add_config_flags
+from framework.errors import UsageError
+
+if TYPE_CHECKING:
+    from framework.search.folder import StudyFolder
+
+_STORAGE = "like postgresql://user@host/database, for workers on several machines (default: SQLite in the folder)"
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def add_commands(command: AddCommand) -> None:
+    sub = command(study, "Run trials of a config. The same command goes on after any stop, or adds workers.")
+    add_config_flags(sub)
+    sub.flag("study_file", type=_path, metavar="FILE", help="in W&B's sweep format, or a list of experiments")
+    sub.flag("wandb_sweep", metavar="ENTITY/PROJECT/ID", help="run agents for a sweep that W&B hosts instead")
+    sub.flag("storage", metavar="URL", help=_STORAGE)
+    sub.flag("count", type=positive(int), metavar="N", help="the most trials for this command to run")
+    sub.flag("dry_run", action="store_true", help="print the size, what is done, and each trial's command")
+    sub.flag("strict", action="store_true", help="stop at the first trial that fails")
+    sub.flag("retry_failed", action="store_true", help="run the failed points once more, as new trials")
+    sub.flag("best", action="store_true", help="from another terminal: print the best so far")
+    sub.flag("halt", action="store_true", help="from another terminal: start no more trials")
+    sub.flag("add_gpus", metavar="LIST", help="from another terminal: add these to the pool")
+    sub.flag("remove_gpus", metavar="LIST", help="from another terminal: start no more trials on these")
+    add_executor_flags(sub)
+
+    sub = command(pbt, "Tune hyperparameters while training, with a population whose winner can be replayed.")
+    add_config_flags(sub)
+    sub.flag("study_file", type=_path, metavar="FILE", help="metric, parameters, population and interval")
+    sub.flag(
+        "population_id", "-p", metavar="ID", help="join this population, or -1 for the latest (default: a new one)"
+    )
+    sub.flag("replay", metavar="ID", help="train this population's winning schedule as one run")
+    sub.flag("storage", metavar="URL", help=_STORAGE)
+    lapse = "how long the claim of a worker that has died lasts (default: 30)"
+    sub.flag("claim_seconds", type=positive(float), default=30, metavar="SECONDS", help=lapse)
+    sub.flag("exploiter", "-e", action="store_true", help="has no effect: any worker runs the exploit step")
+    add_executor_flags(sub, "-g")
+
+
+def study(
+    study_file: Path | None,
+    wandb_sweep: str | None,
+    storage: str | None,
+    count: int | None,
+    dry_run: bool,
+    strict: bool,
+    retry_failed: bool,
+    **arguments: Any,
+) -> int:
+    from framework.cluster import nursery
+    from framework.launch.request import Request
+    from framework.logs.capture import announcing
+
+    if (study_file is None) == (wandb_sweep is None):
+        raise UsageError("Give either --study_file or --wandb_sweep.")
+    if wandb_sweep and (storage or retry_failed or arguments["best"]):
+        raise UsageError("W&B keeps a hosted sweep's results, so --storage, --retry_failed and --best do not apply.")
+    orders = {name: arguments.pop(name) for name in ("best", "halt", "add_gpus", "remove_gpus")}
+    hardware, request = take_hardware(arguments), Request(**arguments)
+    if not any(orders.values()):
+        nursery.start()  # so that it imports torch while this process imports the rest
+    from framework.search.agents import HostedSweep, sweep_name
+    from framework.search.config_study import ConfigStudy, study_folder
+    from framework.search.trials import Limits
+
+    if any(orders.values()):
+        return _instruct(
+            study_folder(request, study_file.stem if study_file else sweep_name(str(wandb_sweep))), **orders
+        )
+    with announcing():
+        search = (
+            ConfigStudy(request, study_file, storage, retry_failed)
+            if study_file
+            else HostedSweep(request, str(wandb_sweep))
+        )
+        if not dry_run:
+            search.run(hardware, Limits(count, strict))
+            return 0
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
+        for line in search.dry_run(count):
+            print(line)
+    return 0
+
+
+def _instruct(folder: "StudyFolder", best: bool, halt: bool, add_gpus: str | None, remove_gpus: str | None) -> int:
+    from framework.search.orders import give_order
+
+    if not folder.path.is_dir():
+        raise UsageError(
+            f"There is no study in {folder.path}. Give the config and study file that it was started with."
+        )
+    if best:
+        record = folder.read()
+        print(f"Trials: {record.get('tally', 'no trials')}.")
+        print(f"Best: {record['best']}\nIts config: {folder.best}" if record.get("best") else "None has a result yet.")
+    if halt or add_gpus or remove_gpus:
+        give_order(folder.path, halt, add_gpus, remove_gpus)
+        print("Told the commands that are running this study now.")
+    return 0
+
+
+def pbt(
+    study_file: Path | None,
+    population_id: str | None,
+    replay: str | None,
+    storage: str | None,
+    claim_seconds: float,
+    exploiter: bool,
+    **arguments: Any,
+) -> int:
+    from framework.launch.request import Request
+    from framework.logs.capture import announcing
+    from framework.search.pbt import population
+
+    hardware, request = take_hardware(arguments), Request(**arguments)
+    with announcing():
+        if replay is not None:
+            population.replay(request, replay, hardware)
+        elif study_file is not None:
+            population.evolve(request, study_file, population_id, storage, hardware, claim_seconds)
+        else:
+            raise UsageError("--study_file is missing. Give it, or --replay ID.")
+    return 0

@@ -1,0 +1,1 @@
+"""Searching over configs: studies, hosted sweeps and population based training."""

@@ -1,0 +1,132 @@
+"""`samerun study`, for a study file."""
+
+import itertools
+import logging
+import math
+import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from framework.cluster import nursery
+from framework.cluster.executors import Hardware
+from framework.config.overrides import show_override
+from framework.errors import UsageError
+from framework.launch.request import Request
+from framework.search.baseline import Baseline
+from framework.search.bayes import RANDOM_AT_FIRST
+from framework.search.config_trials import ConfigSearch, trial_request
+from framework.search.folder import StudyFolder
+from framework.search.ledger import Ledger
+from framework.search.planning import Capped, Grid, Planner, Retrying, Sampling, Trial, Walk, over_seeds
+from framework.search.results import Results
+from framework.search.study_file import StudyFile, blamed_on_file, read_study_file
+from framework.search.trials import Limits
+
+logger = logging.getLogger(__name__)
+
+_SHOWN_OF_ENDLESS = 10
+
+
+def study_folder(request: Request, name: str) -> StudyFolder:
+    return StudyFolder(request.config.home / "studies" / name)
+
+
+class ConfigStudy:
+    def __init__(self, request: Request, study_file: Path, storage: str | None, retry_failed: bool) -> None:
+        """Checks everything, and writes nothing."""
+        self._base = replace(request, config_file=str(request.config.path))
+        self._storage, self._retry_failed, self.folder = storage, retry_failed, study_folder(request, study_file.stem)
+        nursery.start()
+        self._file = file = read_study_file(study_file)
+        with blamed_on_file(study_file):
+            self._baseline = Baseline.of(self._base, file.examples, file.metric)
+
+    def run(self, hardware: Hardware, limits: Limits) -> None:
+        executor = hardware.build(self._base.nproc, self._base.device)
+        base = replace(self._base, nproc=executor.nproc)
+        with ExitStack() as undo:
+            ledger = self._open(undo)
+            self._note_settings(ledger)
+            search = ConfigSearch(self.folder, ledger, self._planner(ledger.trials()), self._file, base, self._baseline)
+            logger.info("%s Up to %d at once, in %s", self._size(), executor.workers, self.folder.path)
+            search.run(executor, limits)
+        print(f"Results: {self.folder.results}")
+        if self.folder.best.exists():
+            print(f"To train the best: samerun run --config_file {shlex.quote(str(self.folder.best))}")
+
+    def dry_run(self, count: int | None) -> Iterator[str]:
+        """A shell script: comments, and a command for each trial that is still to run."""
+        with ExitStack() as undo:
+            trials = self._open(undo).trials() if self.folder.record.exists() else []
+        yield f"# {self._size()}"
+        yield f"# So far: {Results(trials, None).tally()}."
+        file, upcoming = self._file, self._upcoming(trials)
+        if file.method == "bayes":
+            yield "# Trials after the first, random ones depend on the results, and are not shown."
+            foreseen = RANDOM_AT_FIRST * max(len(file.seeds), 1)
+            upcoming = itertools.takewhile(lambda trial: trial.number < max(foreseen, len(trials)), upcoming)
+        elif count is None and self._total() is None:
+            yield f"# The next {(count := _SHOWN_OF_ENDLESS)} follow."
+        for trial in itertools.islice(upcoming, count):
+            request = trial_request(self._base, self._baseline, trial.values, self.folder.trial(trial.number))
+            flags = ("config_file", "trainer_mode", "out_dir", "nproc", "device")
+            words = [word for f in flags if (value := getattr(request, f)) for word in (f"--{f}", str(value))]
+            words += [word for text in request.overrides for word in ("--set", show_override(text))]
+            yield shlex.join(["samerun", "run", *words])
+
+    def _upcoming(self, trials: list[Trial]) -> Iterator[Trial]:
+        yield from [trial for trial in trials if trial.state == "running"]
+        planner, trials = self._planner(trials), list(trials)
+        while (values := planner.next(trials)) is not None:
+            trials.append(Trial(len(trials), values))
+            yield trials[-1]
+
+    def _open(self, undo: ExitStack) -> Ledger:
+        name = "/".join([*self._base.config.names.values(), self.folder.path.name])
+        goal = self._baseline.metric.goal if self._baseline.metric else "minimize"
+        return self.folder.open_ledger(self._storage, name, goal, undo)
+
+    def _note_settings(self, ledger: Ledger) -> None:
+        metric = self._baseline.metric and self._baseline.metric.model_dump(include={"name", "goal"})
+        with ledger.exclusively():
+            record, scored = self.folder.read(), any(trial.score is not None for trial in ledger.trials())
+            if scored and record["metric"] != metric:
+                raise UsageError(
+                    f"The study's trials were scored to {record['metric']['goal']} {record['metric']['name']}. Put "
+                    "that metric back, or copy the study file to another name for a new study."
+                )
+            if scored and record["params_hash"] != self._baseline.params_hash:
+                logger.warning("The config or --set has changed since the earlier trials, which are not run again.")
+            self.folder.update(metric=metric, params_hash=self._baseline.params_hash, group=self._file.group)
+
+    def _planner(self, trials: list[Trial]) -> Planner:
+        planner = _planner_for(self._file, self._baseline.seed)
+        nothing_has_worked = all(trial.state == "failed" for trial in trials)  # so the cause was not their values
+        return Retrying(planner) if self._retry_failed or nothing_has_worked else planner
+
+    def _points(self) -> int | None:
+        return len(self._file.experiments) or Grid(self._file.parameters).size
+
+    def _total(self) -> int | None:
+        points = self._points()
+        total = min(points * max(len(self._file.seeds), 1) if points else math.inf, self._file.run_cap or math.inf)
+        return None if total == math.inf else int(total)
+
+    def _size(self) -> str:
+        file, points, total = self._file, self._points(), self._total()
+        space = f"{points:,} points" if points else "a continuous space"
+        what = f"{points} experiments" if file.experiments else f"A {file.method} search of {space}"
+        seeds = f", with {len(file.seeds)} seeds each" * bool(file.seeds)
+        return f"{what}{seeds}: " + (f"{total:,} trials." if total else "it has no run_cap, and goes on until halted.")
+
+
+def _planner_for(file: StudyFile, seed: int) -> Planner:
+    planner: Planner
+    if file.method == "grid":
+        planner = Walk([over_seeds(file.experiments or Grid(file.parameters).walk(), file.seeds)])
+    else:
+        cost = file.metric.cost if file.metric and file.method == "bayes" else None
+        planner = Sampling(file.parameters, file.seeds, cost, seed)
+    return Capped(planner, file.run_cap) if file.run_cap else planner

@@ -1,0 +1,118 @@
+"""Trials that are runs of a config."""
+
+import functools
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from framework.cluster.executors import Job
+from framework.config.overrides import as_overrides, parse_override
+from framework.config.secrets import MASK, masked
+from framework.errors import UsageError, suggest
+from framework.launch.request import Request
+from framework.run_folder.curves import POSITION, Tail
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import Row, read_json, replace_text
+from framework.search.baseline import Baseline
+from framework.search.dispatch import train
+from framework.search.folder import StudyFolder
+from framework.search.ledger import Ledger
+from framework.search.planning import Planner, Trial
+from framework.search.pruning import Curve
+from framework.search.results import Results
+from framework.search.study_file import StudyFile
+from framework.search.trials import Search
+
+
+def trial_request(base: Request, baseline: Baseline, values: Row, folder: Path) -> Request:
+    overrides = [*base.overrides, *as_overrides(baseline.monitoring | values)]
+    return replace(base, trainer_mode="train_resume", overrides=overrides, out_dir=str(folder))
+
+
+class ConfigSearch(Search):
+    def __init__(
+        self, folder: StudyFolder, ledger: Ledger, planner: Planner, file: StudyFile, base: Request, baseline: Baseline
+    ) -> None:
+        super().__init__(folder, ledger, planner, baseline.metric)
+        self._file, self._base, self._baseline = file, base, baseline
+        self._tails: dict[int, Tail] = {}
+        self._final_curves: dict[int, Curve] = {}
+        self._judged: dict[int, tuple[int, int]] = {}
+
+    def job(self, trial: Trial) -> Job:
+        folder = self.folder.trial(trial.number)
+        return Job(functools.partial(train, trial_request(self._base, self._baseline, trial.values, folder)), folder)
+
+    def _rows(self, trial: Trial) -> list[Row]:
+        """Those that have the metric."""
+        if self.metric is None:
+            return []
+        tail = self._tails.setdefault(trial.number, Tail(RunFolder(self.folder.trial(trial.number)).metrics))
+        return [row for row in tail.read() if self.metric.name in row]
+
+    def read(self, trial: Trial) -> tuple[float | None, Row]:
+        summary: Row = {}
+        with suppress(UsageError):
+            summary = read_json(RunFolder(self.folder.trial(trial.number)).summary)
+        facts = {key: summary.get(key) for key in ("params_hash", "parameter_count", "iter")}
+        row, score = (summary.get("best") or {}).get("metrics") or summary.get("last") or {}, None
+        if (metric := self.metric) and (rows := self._rows(trial)):
+            row = min(rows, key=lambda row: metric.cost(row[metric.name]))
+            score = row[metric.name]
+        if self._file.metric and score is None and summary.get("status") == "finished":
+            name = self._file.metric.name
+            hint = "" if name in (logged := summary.get("last", {})) else suggest(name, logged)
+            facts["error"] = f"It logged no finite {name}. {hint}".strip()
+        metrics = {name: row[name] for name in row if name not in POSITION and not name.startswith("time/")}
+        return score, facts | {"metrics": metrics}
+
+    def _curve(self, trial: Trial) -> Curve:
+        assert self.metric is not None, "a study file's early_terminate needs one"
+        if trial.number in self._final_curves:
+            return self._final_curves[trial.number]
+        curve = [self.metric.cost(row[self.metric.name]) for row in self._rows(trial)]
+        if trial.state != "running":
+            self._final_curves[trial.number] = curve
+        return curve
+
+    def lags(self, trial: Trial) -> bool:
+        if self._file.pruner is None:
+            return False
+        curve = self._curve(trial)
+        news = (len(curve), len(self._final_curves))
+        if not curve or self._judged.get(trial.number) == news:
+            return False
+        self._judged[trial.number] = news
+        others = [other for other in self.trials if other.number != trial.number]
+        finished = [self._curve(other) for other in others if other.state == "finished"]
+        unfinished = [self._curve(other) for other in others if other.state in ("running", "pruned")]
+        return self._file.pruner.lags(curve, finished, unfinished)
+
+    def results(self, trials: Sequence[Trial]) -> Results:
+        varied = [key for key, distribution in self._file.parameters.items() if distribution.size != 1]
+        return Results(trials, self.metric, varied, bool(self._file.seeds))
+
+    def publish(self, results: Results) -> None:
+        super().publish(results)
+        self._tails = {
+            number: tail for number, tail in self._tails.items() if results.trials[number].state == "running"
+        }
+        if results.best is not None:
+            self.folder.best.parent.mkdir(exist_ok=True)
+            replace_text(self.folder.best, self._as_config(results.best.trial), durable=False)
+
+    def _as_config(self, trial: Trial) -> str:
+        request = trial_request(self._base, self._baseline, trial.values, self.folder.path)
+        values = dict(map(parse_override, request.overrides))
+        secrets = [key for key, value in values.items() if MASK in str(masked(value, key))]
+        extends = os.path.relpath(self._base.config.path, self.folder.best.parent)
+        config = {"extends": extends} | {key: value for key, value in values.items() if key not in secrets}
+        return (
+            f'"""Trial {trial.number}, the best of its study so far. The study writes this file again."""\n\n'
+            + "".join(f"# Give the secret {key!r} with --set.\n" for key in secrets)
+            + "trainer_configs = {\n"
+            + "".join(f"    {key!r}: {value!r},\n" for key, value in config.items())
+            + "}\n"
+        )

@@ -1,0 +1,143 @@
+"""The loop of every search: start work while there is some and hardware for it, watch it, and stop in good order."""
+
+import logging
+import random
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from framework.cluster.executors import OUTPUT, Executor, Job, Process
+from framework.distributed.placement import placement
+from framework.distributed.signals import StopRequest
+from framework.errors import Interrupted, RunFailure
+from framework.launch.launcher import launch
+from framework.launch.request import Request
+
+logger = logging.getLogger(__name__)
+
+MOST_RESTARTS = 2  # of a job that a signal from elsewhere has ended
+_TICK, _IDLE = 0.01, 0.2  # seconds between looks at the jobs, and between questions that were answered no
+_OUTPUT_READ = 20_000  # bytes
+
+
+class Task(Protocol):
+    job: Job
+
+    def should_stop(self) -> bool:
+        """Asked all the time while it runs."""
+
+    def end(self, status: int, stopped: bool) -> None:
+        """`stopped` is whether it was asked to. It may have finished all the same."""
+
+
+class Source(Protocol):
+    def has_work(self) -> bool:
+        """Whether it is worth getting hardware."""
+
+    def claim(self) -> Task | None: ...
+
+    def is_done(self) -> bool:
+        """Asked while nothing runs here and there is no work. False waits for other commands."""
+
+    def refresh(self) -> None:
+        """Called all the time."""
+
+
+@dataclass
+class _Running:
+    task: Task
+    process: Process
+    undo: ExitStack
+    stopped: bool = False
+
+
+def dispatch(source: Source, executor: Executor) -> None:
+    """After a signal, or a RunFailure from a task's end, the jobs save and stop before it is raised."""
+    running: list[_Running] = []
+    failures: list[RunFailure] = []
+    next_try, announced = 0.0, False
+    with StopRequest() as stop, _abandoning(running):
+        while running or not (stop.signal or failures):
+            if stop.signal and not announced:
+                logger.info("Stopping: %d run(s) save first. Ctrl-C again quits at once.", len(running))
+                announced = True
+            source.refresh()
+            for one in list(running):
+                if (status := one.process.poll()) is not None:
+                    running.remove(one)
+                    one.undo.close()
+                    next_try = 0
+                    try:
+                        one.task.end(status, one.stopped or bool(stop.signal))
+                    except RunFailure as failure:
+                        failures.append(failure)
+                elif (one.task.should_stop() or stop.signal or failures) and not one.stopped:
+                    one.stopped = True
+                    one.process.stop()
+            if not (stop.signal or failures) and len(running) < executor.workers and time.monotonic() >= next_try:
+                if source.has_work():
+                    if started := _start(source, executor):
+                        running.append(started)
+                        continue
+                elif not running and source.is_done():
+                    return
+                next_try = time.monotonic() + _IDLE * random.uniform(0.5, 1)  # uneven, so contenders fall out of step
+            time.sleep(_TICK)
+    raise Interrupted(stop.signal) if stop.signal else failures[0]
+
+
+@contextmanager
+def _abandoning(running: list[_Running]) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for one in running:
+            one.undo.close()
+
+
+def _start(source: Source, executor: Executor) -> _Running | None:
+    with ExitStack() as undo:
+        if (lease := executor.reserve(undo)) is None or (task := source.claim()) is None:
+            return None
+        process = executor.start(task.job, lease)
+        undo.callback(process.close)
+        return _Running(task, process, undo.pop_all())
+
+
+def train(request: Request) -> int:
+    """A job's work. The run of a command that has just been killed may take a moment to follow it."""
+    while placement().launcher is None and request.folder.is_held():
+        time.sleep(0.05)
+    return launch(request, as_job=True)
+
+
+def last_words(folder: Path, status: int) -> str:
+    """Why a job failed, in a line."""
+    if status > 128:
+        return f"It was ended by signal {status - 128}."
+    try:
+        with (folder / OUTPUT).open("rb") as file:
+            file.seek(max(file.seek(0, 2) - _OUTPUT_READ, 0))
+            output = file.read().decode(errors="replace")
+    except FileNotFoundError:
+        output = ""
+    report = output.rpartition("error: ")[2].strip().splitlines() or [f"It ended with status {status}."]
+    if "Traceback (most recent call last):" not in report:
+        return report[0] if "error: " in output else report[-1]
+    frames_end = max((n for n, line in enumerate(report[:-1]) if line.startswith("  File ")), default=0)
+    return next((line for line in report[frames_end + 1 :] if line[:1].strip()), report[-1])
+
+
+class Pace:
+    """Lets something happen at most every so many seconds."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._next = seconds, 0.0
+
+    def is_due(self) -> bool:
+        if due := time.monotonic() >= self._next:
+            self._next = time.monotonic() + self._seconds
+        return due

@@ -1,0 +1,77 @@
+"""The folder of one study."""
+
+import uuid
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from framework.errors import UsageError
+from framework.run_folder.json_files import Row, read_json, write_json
+from framework.search.databases import Database
+from framework.search.ledger import Ledger
+
+FORMAT = 1
+RECORD = "study.json"
+
+
+def read_versioned(path: Path, newest: int) -> Row:
+    record = read_json(path)
+    if record.get("format", newest) > newest:
+        raise UsageError(f"{path} has format {record['format']}, from a newer Samerun. Upgrade to open it.")
+    return record
+
+
+class StudyFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.expanduser().absolute()
+        self.record = path / RECORD
+        self.results = path / "results.csv"
+        self.best = path / "best" / "best.py"
+
+    def trial(self, number: int) -> Path:
+        return self.path / f"trial-{number}"
+
+    def read(self) -> Row:
+        return read_versioned(self.record, FORMAT)
+
+    def update(self, **changes: Any) -> None:
+        """Call it within the ledger's `exclusively`."""
+        write_json(self.record, self.read() | changes)
+
+    def open_ledger(self, storage: str | None, name: str, goal: str, undo: ExitStack) -> Ledger:
+        """A new study is known in its database by `name`. Later commands need no `storage`, bar its password."""
+        if not self.record.exists():
+            chosen = Database.choose(storage, self.path / "study.db")
+            if chosen.remembered:
+                chosen.check()
+            self._create({"format": FORMAT, "id": uuid.uuid4().hex, "name": name, "storage": chosen.remembered})
+        record = self.read()
+        database = Database.choose(storage or record["storage"], self.path / "study.db")
+        where = f"in {record['storage']}" if record["storage"] else "in its own study.db"
+        if (database.remembered is None) != (record["storage"] is None):
+            raise UsageError(f"The study {self.path} keeps its trials {where}. Leave out --storage.")
+        begun = [int(number) for path in self.path.glob("trial-*") if (number := path.name[6:]).isdecimal()]
+        ledger = Ledger(database, record["name"], self.path, goal, undo)
+        if not ledger.adopt(record["id"]):
+            raise UsageError(
+                f"The database has a study {record['name']!r} already, from another folder than {self.path}. To work "
+                "on it, share that folder between the machines. For a new study, give it another name."
+            )
+        if max(begun, default=-1) >= len(ledger.trials()):
+            raise UsageError(
+                f"{self.trial(max(begun))} is unknown to the database. The study began {where}: restore or name that "
+                "database, or move the folder away to start afresh."
+            )
+        return ledger
+
+    def _create(self, record: Row) -> None:
+        """Of two commands that start together, one writes the record and both read it."""
+        draft = self.path / f".{uuid.uuid4().hex}.json"
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            write_json(draft, record)
+            with suppress(FileExistsError):
+                self.record.hardlink_to(draft)
+            draft.unlink()
+        except OSError as error:
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. A study needs that folder.") from None

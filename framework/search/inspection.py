@@ -1,0 +1,120 @@
+"""Holding a search's keys against the config, before any trial starts. It imports torch and the user's code."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from torch import nn
+
+from framework.config.identity import params_hash
+from framework.config.overrides import with_values
+from framework.config.plain import flatten, for_the_record, to_plain
+from framework.config.settings import DataSettings, OptimSettings, Settings
+from framework.config.validation import validate
+from framework.data.datasets import DATASETS
+from framework.engine.selection import Selection
+from framework.errors import UsageError, nearest, suggest
+from framework.launch.project import load_project
+from framework.launch.request import Request
+from framework.optim.building import OPTIMIZERS, SCHEDULERS, cosine
+from framework.registry import argument_names, parse_entry, subclasses_in
+from framework.search.baseline import Baseline, Examples
+from framework.search.study_file import Metric
+from framework.trainer import Trainer
+
+_OPEN: dict[str, type[BaseModel]] = {"": Settings, "data": DataSettings, "optim": OptimSettings}
+_CLOSED = ("train", "checkpoint", "eval", "distributed", "ema", "pretrained", "params_hash")  # Settings checks these
+_KNOWN: dict[str, Any] = {**subclasses_in(nn, nn.Module), **OPTIMIZERS, **SCHEDULERS, **DATASETS, "cosine": cosine}
+_MOST_EXAMPLES = 50  # for each key
+
+
+def inspect(request: Request, examples: Examples, metric: Metric | None) -> Baseline:
+    trainer_class, configs = load_project(request, request.overrides)
+    ours, track = issubclass(trainer_class, Trainer), to_plain(configs.get("track"))
+    for key in examples:
+        _check_key(configs, key, examples, ours)
+    if not ours:
+        return Baseline("", None, metric, {}, track)
+    settings, monitoring = _check_values(configs, examples), {}
+    selection, own = Selection(settings.eval), None
+    if selection.monitor and settings.eval.enabled:
+        with suppress(UsageError):  # its name does not say which way is better
+            own = Metric(name=selection.monitor, goal="maximize" if selection.mode == "max" else "minimize")
+    if metric is not None and _is_evaluated(metric.name, settings, trainer_class):
+        differs = own is None or (own.name, own.goal) != (metric.name, metric.goal)
+        monitoring = {"eval.monitor": metric.name, "eval.mode": metric.goal[:3]} if differs else {}
+    return Baseline(params_hash(for_the_record(configs)), configs.get("seed", 0), metric or own, monitoring, track)
+
+
+def _check_key(configs: Mapping[str, Any], key: str, examples: Examples, ours: bool) -> None:
+    """It must be in the config, or be a setting, or an argument of what its entry names."""
+    node: Any = with_values(configs, [(outer, examples[outer][0]) for outer in examples if key.startswith(f"{outer}.")])
+    steps = key.split(".")
+    for depth, step in enumerate(steps):
+        parent = ".".join(steps[:depth])
+        if isinstance(node, list | tuple) and step.isdecimal() and int(step) < len(node):
+            node = node[int(step)]
+        elif isinstance(node, Mapping) and step in node:
+            node = node[step]
+        elif ours and parent in _CLOSED:
+            return
+        elif (allowed := _allowed(node, parent, examples) if ours else set()) is None or step in allowed:
+            node = None
+        else:
+            present = flatten(to_plain(configs))
+            meant = nearest(step, allowed | set(map(str, node if isinstance(node, Mapping) else ())))
+            meant = ".".join([*steps[:depth], meant, *steps[depth + 1 :]]) if meant else nearest(key, present)
+            meant = next((other for other in present if other.endswith(f".{key}")), meant)
+            hint = f"Did you mean {meant}? " if meant else ""
+            raise UsageError(
+                f"The config has no key {key}. {hint}If your code reads it, give it a value in the config."
+            )
+
+
+def _allowed(node: Any, parent: str, examples: Examples) -> set[str] | None:
+    """The keys that this entry may have beyond its own. None for any."""
+    allowed = set(_OPEN[parent].model_fields if parent in _OPEN else ())
+    own_name = node.get("name") if isinstance(node, Mapping) else None
+    names = [own_name or (OptimSettings().name if parent == "optim" else None), *examples.get(f"{parent}.name", ())]
+    for name in filter(None, names if parent else ()):
+        try:
+            arguments = argument_names(parse_entry(name, parent, _KNOWN)[0])
+        except UsageError:  # a name that only its task knows
+            return None
+        if arguments is None:
+            return None
+        allowed |= {"name", *arguments}
+    return allowed
+
+
+def _check_values(configs: Mapping[str, Any], examples: Examples) -> Settings:
+    """Values that merely clash with one another are left to fail in their own trial, unless all do."""
+    first = with_values(configs, [(key, values[0]) for key, values in examples.items()])
+    variants = [with_values(first, [(key, v)]) for key, values in examples.items() for v in values[1:_MOST_EXAMPLES]]
+    sound = []
+    for variant in (first, *variants):
+        try:
+            sound.append(Settings.model_validate(variant))
+        except ValidationError:
+            validate(Settings, variant, ())
+        except UsageError:
+            continue
+    return sound[0] if sound else validate(Settings, dict(configs), ())
+
+
+def _is_evaluated(name: str, settings: Settings, trainer_class: type[Trainer]) -> bool:
+    """Refuses a name that no run can log."""
+    split, slash, _ = name.partition("/")
+    if slash and split in ("train", "time"):
+        return False
+    if not slash:
+        meant = nearest(name, ["train/loss", "val/loss", settings.eval.monitor or "val/accuracy"], cutoff=0)
+        raise UsageError(f"The metric cannot be {name!r}. Name it as metrics.jsonl does, like {meant}.")
+    if not settings.eval.enabled:
+        raise UsageError(f"The metric is {name}, but the config turns evaluation off. Turn it on, or use train/loss.")
+    if trainer_class.build_eval_data is Trainer.build_eval_data and split not in settings.data.splits:
+        raise UsageError(
+            f"The metric is {name}, but the config has no such split. {suggest(split, settings.data.splits)}"
+        )
+    return True

@@ -1,0 +1,40 @@
+"""A member's interval as a job: an ordinary run that resumes, and pauses at the round's end."""
+
+import functools
+from dataclasses import dataclass, replace
+
+from framework.cluster.executors import Job
+from framework.config.overrides import as_overrides
+from framework.errors import RunFailure, suggest
+from framework.launch.request import Request
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import Row, read_json
+from framework.search.dispatch import train
+from framework.search.pbt.evolution import Outcome
+
+
+@dataclass(frozen=True)
+class Members:
+    base: Request
+    fixed: Row  # values that every member has
+    threads: int
+    metric: str
+
+    def job(self, folder: RunFolder, values: Row, pause_at: int | str) -> Job:
+        overrides = [*self.base.overrides, *as_overrides(self.fixed | values)]
+        request = replace(
+            self.base, trainer_mode="train_resume", overrides=overrides, out_dir=str(folder.path), pause_at=pause_at
+        )
+        return Job(functools.partial(train, request), folder.path, self.threads)
+
+    def outcome(self, folder: RunFolder, status: int) -> Outcome | None:
+        """None if it failed, other than by diverging."""
+        summary = read_json(folder.summary)
+        position = summary.get("iter", 0), summary.get("samples", 0)
+        if status != 0:
+            return Outcome(None, *position, finished=False) if summary.get("diverged") else None
+        last = summary["last"]
+        if self.metric not in last:
+            raise RunFailure(f"The members log no {self.metric}. {suggest(self.metric, last)}")
+        losses = [last[name] for name in ("train/loss", f"{self.metric.partition('/')[0]}/loss") if name in last]
+        return Outcome(None if None in losses else last[self.metric], *position, summary["status"] == "finished")

@@ -1,0 +1,136 @@
+"""`samerun pbt`: starting, joining and replaying a population."""
+
+import functools
+import logging
+import os
+import uuid
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from framework.cluster import nursery
+from framework.cluster.executors import Executor, Hardware
+from framework.config.overrides import merge_overrides
+from framework.config.plain import describe_changes, to_plain
+from framework.errors import UsageError, abridge
+from framework.launch.request import Request
+from framework.run_folder.json_files import Row, write_json
+from framework.search.baseline import Baseline
+from framework.search.databases import Database, database_failures
+from framework.search.dispatch import dispatch
+from framework.search.pbt.evolution import first_round
+from framework.search.pbt.file import PbtFile, read_pbt_file
+from framework.search.pbt.folder import FORMAT, PopulationFolder
+from framework.search.pbt.members import Members
+from framework.search.pbt.table import Table
+from framework.search.pbt.winner import Replay, write_winner
+from framework.search.pbt.worker import Worker, describe
+from framework.search.study_file import blamed_on_file
+
+logger = logging.getLogger(__name__)
+
+
+def evolve(
+    request: Request, study_file: Path, population: str | None, storage: str | None, hardware: Hardware, lease: float
+) -> None:
+    nursery.start()
+    file = read_pbt_file(study_file)
+    if population is None:
+        folder = _create(request, file, study_file, storage, hardware)
+    else:
+        folder = PopulationFolder.find(request.config.home, population)
+    record = folder.read()
+    if changes := describe_changes(record["file"], _as_recorded(file)):
+        raise UsageError(
+            f"{study_file} is not the file that population {folder.number} began with: {abridge(changes, 4)}. "
+            "Change it back, or leave out -p to start a new population."
+        )
+    members, executor = _join(folder, request, hardware, check=population is not None)
+    with ExitStack() as undo, database_failures():
+        table = Table(_database(folder, storage), record["id"], undo)
+        if not table.turns():
+            raise UsageError(
+                f"This database does not know population {folder.number}, which began in "
+                f"{record['storage'] or folder.database}. Name that one, with --storage or the PG variables."
+            )
+        logger.info(
+            "Working on %s, %d member(s) at once. Others join with -p %d.", folder.path, executor.workers, folder.number
+        )
+        worker = Worker(folder, table, replace(file, seed=record["seed"]), members, lease)
+        dispatch(worker, executor)
+    assert worker.winner is not None, "dispatch returns only once there is one"
+    write_winner(folder, file, worker.winner, worker.history)
+    print(f"\nThe winner is member {worker.winner.member}: {members.metric} {worker.winner.score:.5g}")
+    print(f"It ended with {describe(worker.winner)}.\nWeights: {folder.weights}\nSchedule: {folder.schedule}")
+
+
+def replay(request: Request, population: str, hardware: Hardware) -> None:
+    nursery.start()
+    folder = PopulationFolder.find(request.config.home, population)
+    Replay(folder, *_join(folder, request, hardware, check=True)).run()
+    print(f"\n{folder.replay} has ended with the winner's weights, bit for bit.")
+
+
+def _as_recorded(file: PbtFile) -> Row:
+    """The order of the parameters decides which draw each gets."""
+    return {key: repr(to_plain(value)) for key, value in file.content.items()}
+
+
+def _check(request: Request, file: PbtFile) -> Row:
+    from framework.search.pbt.checks import check_population
+
+    return check_population(request, file)
+
+
+def _create(request: Request, file: PbtFile, path: Path, storage: str | None, hardware: Hardware) -> PopulationFolder:
+    if storage is None and {"PGHOST", "PGDATABASE", "PGSERVICE"} & os.environ.keys():
+        logger.info("The PG variables are set, so the workers' table is in PostgreSQL.")
+        storage = "postgresql://"
+    if storage is not None:
+        Database.choose(storage, Path()).check()
+    nproc = hardware.build(request.nproc, request.device).nproc
+    with blamed_on_file(path):
+        examples = {key: distribution.examples() for key, distribution in file.parameters.items()}
+        baseline = Baseline.of(request, examples, file.rules.metric)
+        file = replace(file, seed=baseline.seed)
+        fixed = nursery.call(functools.partial(_check, request, file))
+    folder, name = PopulationFolder.create(request.config.home), uuid.uuid4().hex
+    database = Database.choose(storage, folder.database)
+    with ExitStack() as undo, database_failures():
+        Table(database, name, undo).add_round(first_round(file))
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    record = {
+        **{"format": FORMAT, "id": name, "storage": database.remembered, "file": _as_recorded(file)},
+        **{"metric": file.rules.metric.name, "params_hash": baseline.params_hash, "seed": baseline.seed},
+        **{"overrides": request.overrides, "fixed": fixed | baseline.monitoring},
+        **{"processes": nproc, "threads": int(threads) if threads.isdecimal() else 1},
+    }
+    write_json(folder.record, record)
+    return folder
+
+
+def _join(folder: PopulationFolder, request: Request, hardware: Hardware, check: bool) -> tuple[Members, Executor]:
+    """Everything that decides a bit of the result is as the population began."""
+    record = folder.read()
+    overrides = merge_overrides(record["overrides"], request.overrides)
+    base = replace(request, config_file=str(request.config.path), overrides=overrides, nproc=record["processes"])
+    executor = hardware.build(request.nproc or record["processes"] // hardware.slurm.nodes, request.device)
+    if executor.nproc != base.nproc:
+        raise UsageError(
+            f"Population {folder.number} trains each member on {base.nproc} process(es). Ask for the same."
+        )
+    if check:
+        baseline = Baseline.of(base, {}, None)
+        if (baseline.params_hash, baseline.seed) != (record["params_hash"], record["seed"]):
+            raise UsageError(
+                f"The config or --set has changed since population {folder.number} began. Change it back (a member's "
+                "config_train.yaml shows how it was), or start a new population."
+            )
+    return Members(base, record["fixed"], record["threads"], record["metric"]), executor
+
+
+def _database(folder: PopulationFolder, storage: str | None) -> Database:
+    remembered = folder.read()["storage"]
+    if storage is not None and remembered is None:
+        raise UsageError(f"Population {folder.number} keeps its table in {folder.database}. Leave out --storage.")
+    return Database.choose(storage or remembered, folder.database)

@@ -1,0 +1,176 @@
+"""Which point to try next. A planner is shown all trials so far, whoever started them, and repeats none of them."""
+
+import itertools
+import json
+import math
+import random
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, Literal, Protocol
+
+from framework.config.identity import canonical
+from framework.run_folder.json_files import Row
+from framework.search import bayes
+from framework.search.distributions import Distribution, draw, generator_for
+
+Method = Literal["grid", "random", "bayes"]
+State = Literal["running", "finished", "pruned", "failed"]
+
+_DRAWS = 200  # that all hit tried points, before the rest of a finite space is walked
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    values: Row  # by dotted key
+    state: State = "running"
+    score: float | None = None
+    facts: Row = field(default_factory=dict)  # what else is known of it, once it has ended
+
+
+class Planner(Protocol):
+    def next(self, trials: Sequence[Trial]) -> Row | None:
+        """The values for a new trial. `trials` only ever grows."""
+
+
+def identity(values: Mapping[str, Any]) -> str:
+    return json.dumps(canonical(values), sort_keys=True)
+
+
+class Grid:
+    """Every combination, with the last key changing fastest."""
+
+    def __init__(self, axes: Mapping[str, Distribution]) -> None:
+        self._axes = axes
+        sizes = [axis.size for axis in axes.values()]
+        self.size = None if None in sizes else math.prod(filter(None, sizes))
+
+    def walk(self, shuffle: random.Random | None = None) -> Iterator[Row]:
+        size = self.size or 0
+        return map(self._point, range(size) if shuffle is None else _shuffled(size, shuffle))
+
+    def _point(self, number: int) -> Row:
+        values = {}
+        for key, axis in reversed(list(self._axes.items())):
+            number, place = divmod(number, axis.size or 1)
+            values[key] = axis.nth(place)
+        return dict(reversed(values.items()))
+
+
+def _shuffled(size: int, generator: random.Random) -> Iterator[int]:
+    """Fisher and Yates's shuffle, which keeps only the places that it has touched."""
+    moved: dict[int, int] = {}
+    for place in range(size):
+        pick = generator.randrange(place, size)
+        yield moved.get(pick, pick)
+        moved[pick] = moved.pop(place, place)
+
+
+class Census:
+    """Counts the trials of each point. It reads each trial once."""
+
+    def __init__(self, point_of: Callable[[Row], str] = identity) -> None:
+        self.point_of, self._counts, self._read = point_of, Counter[str](), 0
+
+    def of(self, trials: Sequence[Trial]) -> Counter[str]:
+        self._counts.update(self.point_of(trial.values) for trial in trials[self._read :])
+        self._read = len(trials)
+        return self._counts
+
+
+class Walk:
+    """Goes through passes of points in order, and offers each until it has had a trial for this pass."""
+
+    def __init__(self, passes: Iterable[Iterable[Row]], point_of: Callable[[Row], str] = identity) -> None:
+        self._ahead = ((turn, point) for turn, points in enumerate(passes) for point in points)
+        self._here, self._census = next(self._ahead, None), Census(point_of)
+
+    def next(self, trials: Sequence[Trial]) -> Row | None:
+        counts = self._census.of(trials)
+        while self._here and counts[self._census.point_of(self._here[1])] > self._here[0]:
+            self._here = next(self._ahead, None)
+        return self._here[1] if self._here else None
+
+
+def over_seeds(points: Iterable[Row], seeds: Sequence[int]) -> Iterable[Row]:
+    return (point | {"seed": seed} for point in points for seed in seeds) if seeds else points
+
+
+def without_seed(values: Row) -> Row:
+    return {key: value for key, value in values.items() if key != "seed"}
+
+
+class Sampling:
+    """Draws a new point, which then gets all its seeds. With a `cost` for scores, the draw learns from them."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Distribution],
+        seeds: Sequence[int],
+        cost: Callable[[float | None], float] | None,
+        seed: int,
+    ) -> None:
+        self._parameters, self._seeds, self._cost, self._seed = parameters, seeds, cost, seed
+        self._census, self._rest = Census(), Grid(parameters).walk()
+        self._last_resort = next(self._rest, None)
+
+    def next(self, trials: Sequence[Trial]) -> Row | None:
+        tried = self._census.of(trials)
+        begun = [without_seed(trial.values) for trial in trials[-1:] if self._seeds]
+        points = itertools.chain(filter(self._is_ours, begun), self._draws(trials), self._remaining())
+        return next((values for values in over_seeds(points, self._seeds) if identity(values) not in tried), None)
+
+    def _is_ours(self, point: Row) -> bool:
+        """The file may have changed since."""
+        ours = self._parameters
+        return point.keys() == ours.keys() and all(ours[key].place(point[key]) is not None for key in ours)
+
+    def _draws(self, trials: Sequence[Trial]) -> Iterator[Row]:
+        generator = generator_for(self._seed, len(trials))
+        if self._cost is not None:
+            yield from bayes.suggestions(self._parameters, self._evidence(trials, self._cost), generator)
+        for _ in range(_DRAWS):
+            yield draw(self._parameters, generator)
+
+    def _remaining(self) -> Iterator[Row]:
+        while self._last_resort is not None:
+            yield self._last_resort
+            self._last_resort = next(self._rest, None)
+
+    def _evidence(self, trials: Sequence[Trial], cost: Callable[[float | None], float]) -> list[bayes.Evidence]:
+        """Each point with its mean cost over seeds. A failure costs most, and a point that still runs has no cost."""
+        points, costs = {}, defaultdict(list)
+        for trial in trials:
+            point = without_seed(trial.values) if self._seeds else trial.values
+            points[name := identity(point)] = point
+            if trial.state != "running":
+                costs[name].append(cost(None if trial.state == "failed" else trial.score))
+        return [(point, fmean(costs[name]) if costs[name] else None) for name, point in points.items()]
+
+
+class Capped:
+    """Plans nothing once `cap` different trials exist."""
+
+    def __init__(self, planner: Planner, cap: int) -> None:
+        self._planner, self._cap, self._census = planner, cap, Census()
+
+    def next(self, trials: Sequence[Trial]) -> Row | None:
+        return self._planner.next(trials) if len(self._census.of(trials)) < self._cap else None
+
+
+class Retrying:
+    """First plans once more what has only failed by the time of its first call."""
+
+    def __init__(self, planner: Planner) -> None:
+        self._planner, self._earlier = planner, 0
+        self._again: Walk | None = None
+
+    def next(self, trials: Sequence[Trial]) -> Row | None:
+        if self._again is None:
+            sound = {identity(trial.values) for trial in trials if trial.state != "failed"}
+            failed = {name: trial.values for trial in trials if (name := identity(trial.values)) not in sound}
+            self._again, self._earlier = Walk([failed.values()]), len(trials)
+        again = self._again.next(trials[self._earlier :])
+        return self._planner.next(trials) if again is None else again

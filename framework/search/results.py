@@ -1,0 +1,98 @@
+"""A study's trials as a table, and the best of them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from framework.config.secrets import masked
+from framework.report.formats import as_csv, columns_of, show
+from framework.run_folder.json_files import Row, replace_text
+from framework.search.folder import StudyFolder
+from framework.search.planning import Trial, identity, without_seed
+from framework.search.study_file import Metric
+
+_FACTS = ("trial", "state", "params_hash", "parameter_count", "iter", "error")
+
+
+@dataclass(frozen=True)
+class Best:
+    trial: Trial
+    score: float  # the mean of its point's seeds
+    seeds: int
+
+
+class Results:
+    def __init__(
+        self, trials: Sequence[Trial], metric: Metric | None, varied: Sequence[str] = (), repeats: bool = False
+    ) -> None:
+        """`varied` are keys to show even while all trials agree on them."""
+        self.trials, self.metric, self._varied, self._repeats = trials, metric, varied, repeats
+
+    @cached_property
+    def keys(self) -> list[str]:
+        """The parameters that vary."""
+        first = self.trials[0].values if self.trials else {}
+        return [
+            key
+            for key in columns_of([trial.values for trial in self.trials])
+            if key in self._varied or any(trial.values.get(key, ...) != first.get(key, ...) for trial in self.trials)
+        ]
+
+    @cached_property
+    def best(self) -> Best | None:
+        """Among finished trials. With repeats it is the best mean, of the points that have the most seeds."""
+        if (metric := self.metric) is None:
+            return None
+        points = defaultdict(list)
+        for trial in self.trials:
+            if trial.state == "finished" and trial.score is not None:
+                points[identity(without_seed(trial.values)) if self._repeats else trial.number].append(trial)
+        found = [
+            Best(min(same, key=lambda trial: metric.cost(trial.score)), fmean(t.score or 0 for t in same), len(same))
+            for same in points.values()
+        ]
+        return min(found, key=lambda best: (-best.seeds, metric.cost(best.score)), default=None)
+
+    def values(self, trial: Trial) -> Row:
+        """Those that vary, by their columns."""
+        taken = {*_FACTS, *trial.facts.get("metrics", ())}
+        shown = {key: masked(trial.values[key], key) for key in self.keys if key in trial.values}
+        return {f"config.{key}" if key in taken else key: value for key, value in shown.items()}
+
+    def row(self, trial: Trial) -> Row:
+        facts, score = trial.facts, {self.metric.name: trial.score} if self.metric else {}
+        return {
+            "trial": trial.number,
+            "state": trial.state,
+            "params_hash": facts.get("params_hash"),
+            **self.values(trial),
+            **score,
+            **{f"outcome.{k}" if k in _FACTS else k: value for k, value in facts.get("metrics", {}).items()},
+            **{name: facts.get(name) for name in _FACTS[3:]},
+        }
+
+    def tally(self) -> str:
+        counts = Counter(trial.state for trial in self.trials)
+        return ", ".join(f"{count} {state}" for state, count in sorted(counts.items())) or "no trials"
+
+    def describe_best(self) -> str | None:
+        if self.best is None or self.metric is None:
+            return None
+        values = self.values(self.best.trial)
+        seeds = f", the mean of {self.best.seeds} seeds" * self._repeats
+        where = "".join(f", {key}={show(value)}" for key, value in values.items())
+        return f"{self.metric.name} {self.best.score:.5g}{seeds} (trial {self.best.trial.number}{where})"
+
+    def write(self, folder: StudyFolder) -> None:
+        """results.csv, and the same in study.json for a report."""
+        rows = list(map(self.row, self.trials))
+        first = [*_FACTS[:3], *columns_of(list(map(self.values, self.trials)))]
+        names = [*dict.fromkeys([*first, *(name for name in columns_of(rows) if name not in _FACTS)]), *_FACTS[3:]]
+        replace_text(folder.results, as_csv(rows, names), durable=False)
+        trials = [
+            {"trial": trial.number, "state": trial.state, "values": self.values(trial), "score": trial.score}
+            for trial in self.trials
+        ]
+        folder.update(best=self.describe_best(), tally=self.tally(), trials=trials)

@@ -1,0 +1,184 @@
+"""Running a study's trials: claiming, resuming and recording them. What a trial is, a subclass says."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from framework.cluster.executors import OUTPUT, Executor, Job
+from framework.cluster.locks import Lock
+from framework.errors import RunFailure
+from framework.run_folder.json_files import Row
+from framework.search.databases import database_failures
+from framework.search.dispatch import MOST_RESTARTS, Pace, dispatch, last_words
+from framework.search.display import Display
+from framework.search.folder import StudyFolder
+from framework.search.ledger import Ledger
+from framework.search.orders import Orders
+from framework.search.planning import Planner, State, Trial
+from framework.search.results import Results
+from framework.search.study_file import Metric
+
+logger = logging.getLogger(__name__)
+
+FIRST_FEW = 3
+
+
+@dataclass(frozen=True)
+class Limits:
+    count: int | None = None  # of trials for this command
+    strict: bool = False
+
+
+class Search(ABC):
+    """The source of work for `dispatch`."""
+
+    def __init__(self, folder: StudyFolder, ledger: Ledger, planner: Planner, metric: Metric | None) -> None:
+        self.folder, self.ledger, self.planner, self.metric = folder, ledger, planner, metric
+        self.trials = ledger.trials()
+
+    @abstractmethod
+    def job(self, trial: Trial) -> Job: ...
+
+    @abstractmethod
+    def read(self, trial: Trial) -> tuple[float | None, Row]:
+        """Its score and other facts, from its folder, also while it runs. An "error" among them fails it."""
+
+    def prepare(self, number: int, values: Row) -> Row:
+        """Make a new trial of what the planner gave. Returns the values to record."""
+        return values
+
+    def lags(self, trial: Trial) -> bool:
+        return False
+
+    def results(self, trials: Sequence[Trial]) -> Results:
+        return Results(trials, self.metric)
+
+    def publish(self, results: Results) -> None:
+        results.write(self.folder)
+
+    def run(self, executor: Executor, limits: Limits) -> None:
+        self._executor, self._limits, self._orders = executor, limits, Orders(self.folder.path)
+        self._started, self._halted, self._waits = 0, False, False
+        self._ended: list[int] = []
+        self._restarts, self._refreshes, self._published = Counter[int](), Pace(1), dict[int, object]()
+        self._planned: tuple[int, Row | None] = (-1, None)
+        with Display() as self._display, database_failures():
+            try:
+                dispatch(self, executor)
+            finally:
+                self._display.finish(self._publish())
+        self._fail_if_none_worked(1)
+
+    def _fail_if_none_worked(self, enough: int) -> None:
+        if len(self._ended) >= enough and not any(trial.state in ("finished", "pruned") for trial in self.trials):
+            last = self.trials[self._ended[-1]]
+            raise RunFailure(
+                f"No trial has worked. Fix the cause and start the study again, which retries them. "
+                f"The last one's output is in {self.folder.trial(last.number) / OUTPUT}\n{last.facts['error']}"
+            )
+
+    @property
+    def _may_start(self) -> bool:
+        return not self._halted and self._started < (math.inf if self._limits.count is None else self._limits.count)
+
+    def has_work(self) -> bool:
+        self._halted |= self._orders.obey(self._executor.pool)
+        if not self._may_start:
+            return False
+        if found := self._claim_interrupted():
+            found[1].release()
+        return bool(found) or self._plan() is not None
+
+    def claim(self) -> "_Task | None":
+        with self.ledger.exclusively():
+            if not (found := self._claim_interrupted()) and (values := self._plan()) is not None:
+                self.ledger.add(self.prepare(len(self.trials), values))
+                found = self._claim_interrupted()
+        if not found:
+            return None
+        self._started += 1
+        resumes = (self.folder.trial(found[0].number) / OUTPUT).exists()
+        self._display.started(found[0], resumes)
+        return _Task(self, *found, self.job(found[0]))
+
+    def _claim_interrupted(self) -> tuple[Trial, Lock] | None:
+        self.trials = self.ledger.trials()
+        for trial in self.trials:
+            if trial.state == "running" and (lock := self.ledger.claim(trial.number)):
+                if self.ledger.trials()[trial.number].state == "running":  # and has not just been ended
+                    return trial, lock
+                lock.release()
+        return None
+
+    def _plan(self) -> Row | None:
+        if self.metric and (target := self.metric.target) is not None:
+            costs = (self.metric.cost(trial.score) for trial in self.trials if trial.state == "finished")
+            if min(costs, default=math.inf) <= self.metric.cost(target):
+                return None
+        news = len(self.trials) + sum(trial.state != "running" for trial in self.trials)
+        if self._planned[0] != news:
+            self._planned = news, self.planner.next(self.trials)
+        return self._planned[1]
+
+    def is_done(self) -> bool:
+        """Not while another command runs a trial: it may die, and leave that to us."""
+        others = [trial.number for trial in self.trials if trial.state == "running"] if self._may_start else []
+        if others and not self._waits:
+            logger.info("Waiting for %d trial(s) that other commands are running.", len(others))
+        self._waits = bool(others)
+        return not others
+
+    def refresh(self) -> None:
+        if self._refreshes.is_due():
+            self._halted |= self._orders.obey(self._executor.pool)
+            self._display.update(self._publish())
+
+    def _publish(self) -> Results:
+        with self.ledger.exclusively():  # or an older table could overwrite a newer one
+            self.trials = self.ledger.trials()
+            now = [self._as_it_stands(trial) if trial.state == "running" else trial for trial in self.trials]
+            results = self.results(now)
+            if self._published != (published := {trial.number: (trial.state, trial.facts) for trial in now}):
+                self.publish(results)
+                self._published = dict(published)
+        return results
+
+    def _as_it_stands(self, trial: Trial) -> Trial:
+        score, facts = self.read(trial)
+        return replace(trial, score=score, facts=facts)
+
+    def conclude(self, trial: Trial, status: int, stopped: bool, pruned: bool) -> None:
+        if status > 128 and not pruned and (stopped or self._restarts[trial.number] < MOST_RESTARTS):
+            self._restarts[trial.number] += 1
+            self._started -= 1
+            return  # it stays running, to be resumed
+        state: State = "finished" if status == 0 else "pruned" if pruned else "failed"
+        score, facts = self.read(trial)
+        error = last_words(self.folder.trial(trial.number), status) if state == "failed" else facts.get("error")
+        state = "failed" if error else state
+        self.ledger.end(trial.number, state, score, facts | {"error": error})
+        self.trials = self.ledger.trials()
+        self._ended.append(trial.number)
+        self._display.ended(self.trials[trial.number], self.results(self.trials))
+        if state == "failed" and self._limits.strict:
+            raise RunFailure(f"Trial {trial.number} failed. See {self.folder.trial(trial.number) / OUTPUT}\n{error}")
+        self._fail_if_none_worked(FIRST_FEW)
+
+
+class _Task:
+    def __init__(self, search: Search, trial: Trial, lock: Lock, job: Job) -> None:
+        self._search, self._trial, self._lock, self.job = search, trial, lock, job
+        self._pruned, self._looks = False, Pace(0.03)
+
+    def should_stop(self) -> bool:
+        self._pruned = self._pruned or (self._looks.is_due() and self._search.lags(self._trial))
+        return self._pruned
+
+    def end(self, status: int, stopped: bool) -> None:
+        try:
+            self._search.conclude(self._trial, status, stopped, self._pruned)
+        finally:
+            self._lock.release()
