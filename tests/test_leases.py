@@ -127,7 +127,8 @@ def test_a_study_shares_its_gpus_among_small_trials_and_takes_orders(project, en
 
 def test_a_function_gets_its_gpus(project, env):
     code = (
-        "import os, framework; study = framework.Study(lambda _: os.environ['CUDA_VISIBLE_DEVICES'], {}, gpus='auto:2')\n"
+        "import os, framework\n"
+        "study = framework.Study(lambda _: os.environ['CUDA_VISIBLE_DEVICES'], {}, gpus='auto:2')\n"
         "study.run(); print(study.outcomes['outcome'][0])"
     )
     pytest.importorskip("optuna")

@@ -87,7 +87,7 @@ def test_kills_during_training_and_the_exploit_step_change_nothing(pbt, project,
 def test_ctrl_c_gives_a_member_back_and_a_sleeper_cannot_overwrite_its_result(pbt, project):
     hold = project.write("hold 6", "")
     leaver = pbt.start("--claim_seconds=600")
-    [folder] = wait_for(pbt.held, "the second round")
+    wait_for(pbt.held, "the second round")
     leaver.process.send_signal(signal.SIGINT)
     wait_for(lambda: "Stopping" in leaver.read()[0], "it to notice")
     hold.unlink()
@@ -95,7 +95,7 @@ def test_ctrl_c_gives_a_member_back_and_a_sleeper_cannot_overwrite_its_result(pb
 
     hold = project.write("hold 10", "")
     sleeper = pbt.start("-p", "1", "--claim_seconds=1")
-    [folder] = wait_for(lambda: [folder for folder in pbt.held() if "round-2" in folder.name], "the third round")
+    wait_for(lambda: [folder for folder in pbt.held() if "round-2" in folder.name], "the third round")
     family = sleeper.descendants()
     for process in (*family, sleeper.process):
         process.send_signal(signal.SIGSTOP)

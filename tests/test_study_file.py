@@ -158,7 +158,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         ("# é\n".encode("latin-1") + WANDB.encode(), "Save it as UTF-8"),
         ("a: !!python/object/apply:os.getcwd []", "is not YAML"),
         ("a: &a [*a]", "holds itself"),
-        pytest.param(BOMB, "aliases stand for more", id="aliases"),
+        pytest.param(BOMB, "stands for more", id="aliases"),
         pytest.param("#" * 2**21, "larger than 1 MiB", id="large"),
         ("", "has no keys"),
     ],

@@ -101,9 +101,10 @@ class Study:
     def results_df(self) -> "DataFrame":
         """Each trial's state, covariates, outcome and error."""
         trials = self._trials()
-        states, errors = [{"state": t.state} for t in trials], [{"error": t.facts.get("error")} for t in trials]
-        table = _by_trial(states).join(self._covariates(trials), rsuffix="_config")
-        return table.join(self._outcomes(trials), rsuffix="_outcome").join(_by_trial(errors), lsuffix="_outcome")
+        table = _by_trial([{"state": trial.state} for trial in trials])
+        for kind, part in (("config", self._covariates(trials)), ("outcome", self._outcomes(trials))):
+            table = table.join(part.rename(columns={name: f"{kind}.{name}" for name in (*table, "error")}))
+        return table.assign(error=[trial.facts.get("error") for trial in trials])
 
     def _trials(self) -> list[Trial]:
         if not self._folder.record.exists():

@@ -12,7 +12,7 @@ import yaml
 from framework.errors import UsageError, nearest
 
 _LARGEST_FILE = 2**20  # bytes
-_MOST_VALUES = 10**6  # once its aliases are written out
+_MOST_VALUES = 100_000  # once its aliases are written out
 
 
 class _Loader(yaml.SafeLoader):
@@ -60,7 +60,7 @@ def read_yaml(path: Path) -> dict[Any, Any]:
 def _check_values(content: Any) -> None:
     for count, value in enumerate(islice(_values(content), _MOST_VALUES + 1)):
         if count == _MOST_VALUES:
-            raise UsageError(f"its aliases stand for more than {_MOST_VALUES:,} values, the limit. Use fewer.")
+            raise UsageError(f"it stands for more than {_MOST_VALUES:,} values, the limit. Give ranges instead.")
         if isinstance(value, bytes | set | tuple) or (isinstance(value, float) and not math.isfinite(value)):
             raise UsageError(f"{value!r:.40} cannot be a config's value. Use finite numbers, text, lists and dicts.")
 

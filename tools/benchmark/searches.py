@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import statistics
 import tempfile
 from collections.abc import Iterator
@@ -53,5 +54,5 @@ def overheads(rounds: int) -> Iterator[str]:
             starts = sorted(map(float, config.with_name("times").read_text().split()))[-38:][
                 :: 2 if "--nproc=2" in flags else 1
             ]
-        gaps = [later - earlier for earlier, later in zip(starts, starts[1:], strict=False)]
+        gaps = [later - earlier for earlier, later in itertools.pairwise(starts)]
         yield f"{what}, from its start to the next one's: {statistics.median(gaps):.2f} s, at most {max(gaps):.2f} s"
