@@ -68,6 +68,12 @@ def abridge(items: Iterable[object], limit: int) -> str:
     return ", ".join(words[:limit]) + (f" and {len(words) - limit} more" if len(words) > limit else "")
 
 
+def import_for_search(module: str) -> ModuleType:
+    """One of the `study` extra's packages. Its command installs them all, so that nobody is sent back for each."""
+    packages = "cloudpickle nvidia-ml-py optuna pandas rich scipy sqlalchemy threadpoolctl"
+    return import_extra(module, module.partition(".")[0], "A search", f"pip install {packages}")
+
+
 def import_extra(module: str, package: str, purpose: str, command: str | None = None) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     if importlib.util.find_spec(module.partition(".")[0]) is None:

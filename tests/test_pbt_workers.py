@@ -40,8 +40,10 @@ def die(connection, cursor, statement, parameters, *_):
     if statement.startswith("INSERT INTO {NAME}"):
         if sys.argv[1] == "uncommitted":
             cursor.execute("BEGIN")
-        cursor.execute(statement, parameters)
-        os.kill(os.getpid(), 9)
+        try:
+            cursor.execute(statement, parameters)
+        finally:
+            os.kill(os.getpid(), 9)
 
 sys.exit(main(sys.argv[2:]))
 """
@@ -63,7 +65,7 @@ def assert_same_as_one_undisturbed_worker(pbt):
 
 
 def test_kills_during_training_and_the_exploit_step_change_nothing(pbt, project, storage):  # noqa: F811
-    holds, flags = [project.write(f"hold {iteration}", "") for iteration in (4, 6)], ["--claim_seconds=3", *storage]
+    hold, flags = project.write("hold 4", ""), ["--claim_seconds=3", *storage]
     first = pbt.start(*flags)
     wait_for(pbt.held, "the first worker to train")
     doomed = [
@@ -72,10 +74,9 @@ def test_kills_during_training_and_the_exploit_step_change_nothing(pbt, project,
     ]
     wait_for(lambda: len(pbt.held()) == 3, "three workers to train")
     first.process.kill()
-    holds[0].unlink()
+    hold.unlink()
     for worker in doomed:
         worker.ends_with(-9)
-    holds[1].unlink()
 
     last = [pbt.start("-p", "1", "--workers=2", *flags)]
     last.append(pbt.run("-p", "1", *flags))

@@ -20,7 +20,7 @@ from typing import TypeVar
 
 from framework.cluster.parcel import Parcel
 from framework.distributed.signals import STOP_SIGNALS
-from framework.errors import RunFailure, UsageError, import_extra
+from framework.errors import RunFailure, UsageError, import_for_search
 from framework.launch.forking import Forked
 from framework.launch.launcher import set_environment
 from framework.launch.processes import python_command
@@ -70,8 +70,8 @@ def start() -> socket.socket:
 
 @functools.cache
 def _connect(_: int) -> tuple[socket.socket, subprocess.Popen[bytes]]:
-    import_extra("threadpoolctl", "threadpoolctl", "Running trials")
-    import_extra("cloudpickle", "cloudpickle", "Running trials")
+    import_for_search("threadpoolctl")
+    import_for_search("cloudpickle")
     set_environment()
     ours, theirs = socket.socketpair()
     with theirs:

@@ -26,7 +26,8 @@ def launch_on_lease(request: Request, options: GpuOptions) -> int:
         )
         raise UsageError(f"--gpus does not go with {cause}. Leave one of them out.")
     with announcing():
-        lease = GpuPool(options, request.nproc, alone=True).wait_for_lease()
+        pool = GpuPool(options, request.nproc, alone=True)  # in a variable, because Redis hangs up when it is collected
+        lease = pool.wait_for_lease()
     for descriptor in lease.descriptors:
         os.set_inheritable(descriptor, True)
     os.environ.update(lease.environment)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from framework.errors import import_extra
+from framework.errors import import_for_search
 from framework.run_folder.json_files import Row
 from framework.search.distributions import Choice, Distribution
 
@@ -20,7 +20,7 @@ _ATTEMPTS = 5
 
 @contextmanager
 def quiet_optuna() -> Iterator[ModuleType]:
-    optuna = import_extra("optuna", "optuna", "A study", "pip install 'samerun[study]'")
+    optuna = import_for_search("optuna")
     level = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:

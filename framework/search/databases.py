@@ -9,13 +9,13 @@ from types import ModuleType
 from typing import Any
 
 from framework.config.secrets import masked
-from framework.errors import RunFailure, UsageError, import_extra
+from framework.errors import RunFailure, UsageError, import_extra, import_for_search
 
 _PATIENCE = 60  # seconds that SQLite waits for another writer
 
 
 def sqlalchemy() -> ModuleType:
-    return import_extra("sqlalchemy", "sqlalchemy", "A search", "pip install 'samerun[study]'")
+    return import_for_search("sqlalchemy")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Database:
                 f"--storage cannot be {masked(storage)!r}. Give it like postgresql://user@host/database or "
                 "sqlite:///file.db."
             )
-        import_extra("psycopg", "psycopg", "PostgreSQL", "pip install 'samerun[postgresql]'")
+        import_extra("psycopg", "psycopg", "PostgreSQL", "pip install 'psycopg[binary]'")
         public = url._replace(drivername="postgresql", password=None).difference_update_query(["password"])
         options = {"pool_pre_ping": True, "connect_args": {"connect_timeout": 10}}
         return cls(url.set(drivername="postgresql+psycopg").render_as_string(False), options, str(public))
