@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 MAIN = [sys.executable, str(ROOT / "tools/main.py")]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 # Every wait ends here at the latest. It is no claim about speed: the machine may be busy.
-PATIENCE = 60
+PATIENCE = 180
 
 TOY = """
 from framework import register_task

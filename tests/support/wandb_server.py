@@ -53,6 +53,9 @@ class Sweep:
     def RunResumeStatus(self, _):
         return {"model": {"id": "1", "name": "cells", "entity": {"id": "1", "name": "lab"}, "bucket": None}}
 
+    def CreateRunFiles(self, variables):
+        return {"createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": []}}
+
     def stream(self, run, body):
         self.history[run] += map(json.loads, body.get("files", {}).get("wandb-history.jsonl", {}).get("content", []))
         if body.get("complete"):
