@@ -158,6 +158,7 @@ def test_a_failure_stops_the_worker_and_loses_nothing(pbt, project):
         ("optim.amsgrad: {values: [true, false]}", "seed=0", "optimizer's state"),
         ("optim.lr: {min: 0.1, max: 0.2}", "optim.scheduler={'name': 'OneCycleLR', 'max_lr': 1}", "the scheduler"),
         ("train.batch_size: {values: [8, 16]}", "train.epochs=3", "end in different rounds"),
+        ("optim.betas.0: {min: 0.9, max: 1.0}", "optim.betas=[0.9, 0.99]", "its bound 1.0"),
         ("optim.rl: {min: 0.1, max: 0.2}", "seed=0", "no key optim.rl"),
     ],
 )

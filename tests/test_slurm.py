@@ -62,7 +62,7 @@ def test_a_job_saves_and_requeues_at_its_limit_and_when_preempted(project, capsy
         assert 0 <= files.summary(project.folder)["iter"] - int(hold.name[5:]) <= 3
         assert files.summary(project.folder)["status"] == "stopped"
         hold.unlink(), (project.folder / "held").unlink()
-        ask("scontrol", "update", "job", job, "TimeLimit=120", "StartTime=now")
+        ask("scontrol", "update", "job", job, "TimeLimit=120", "StartTime=now+2")  # within the second, Slurm refuses it
     wait_for(lambda: not ask("squeue", "--noheader"), "the job to end")
     assert "JobState=COMPLETED" in ask("scontrol", "show", "job", job)
     assert files.log(project.folder).count("has been restarted") == 2

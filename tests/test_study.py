@@ -54,8 +54,9 @@ def test_a_dry_run_writes_nothing_and_its_commands_are_the_trials(study, project
     study.run("--count=1")
     later = study.run("--dry_run").splitlines()
     assert "1 finished" in later[1] and later[2:] == lines[3:]
-    assert project.call(*shlex.split(lines[2])[4:], "--out_dir=by_hand")[0] == 0
-    files.assert_same_run(project.root / "by_hand", study.folder / "trial-0")
+    assert project.call(*shlex.split(lines[3])[4:])[0] == 0
+    study.run("--count=1")
+    files.assert_same_run(study.folder / "by-hand/trial-1", study.folder / "trial-1")
 
 
 def test_experiments_with_repeats_are_ranked_by_their_mean(study):
@@ -103,6 +104,32 @@ def test_it_stops_early_if_nothing_works_and_then_skips_no_point(study):
     assert study.column("state") == ["failed"] * 3
     study.run("--workers=2")
     assert len({(row["optim.lr"], row["model.width"]) for row in study.rows() if row["state"] == "finished"}) == 4
+
+
+def test_a_second_command_gets_past_first_points_that_really_fail(study):
+    study.write(CRASHING.replace("{}, {2: crash}, {3: SIGKILL}", "{1: crash}, {2: crash}, {3: crash}"))
+    study.run("--set=events={}", status=1)
+    study.run("--set=events={}")
+    assert study.column("state") == ["failed"] * 6 + ["finished"]
+
+
+def test_quick_failures_do_not_stop_a_slow_first_trial(study, project):
+    project.write_config(HELD)
+    hold = project.write("hold 5", "")
+    study.write(CRASHING.replace("SIGKILL", "crash").replace("99", "4"))
+    job = study.start("--set=events={}", "--workers=2")
+    wait_for(lambda: study.column("state") == ["running"] + ["failed"] * 3, "the failures")
+    hold.unlink()
+    assert job.wait().status == 0 and study.column("state")[0] == "finished"
+
+
+def test_the_best_follows_the_default_monitor_and_keeps_its_own_overrides(study):
+    second = "- optim.scheduler: {name: StepLR, step_size: 3}\n  optim.lr: 1e-6\n"
+    study.write(f"experiments:\n- optim.scheduler: cosine\n{second}")
+    study.run("--count=1", "--set=eval.monitor=None", "--set=train.iters=15")
+    study.run("--set=eval.monitor=None")
+    assert study.column("iter") == ["15", "12"] and "val/loss" in study.run("--best")
+    assert "'train.iters': 15" in (study.folder / "best/best.py").read_text()
 
 
 def test_reaching_the_target_ends_it(study):

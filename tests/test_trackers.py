@@ -54,7 +54,7 @@ def at_best(folder, name):
 
 def test_a_users_tracker_gets_each_iteration_once_across_stops(tmp_path):
     folder, notes = tmp_path / "run", tmp_path / "notes"
-    changes = {"track": {"name": Notebook, "file": notes}, "optim__lr": 0.3, **WITH_TEST}
+    changes = {"track": {"name": Notebook, "file": notes}, "optim__lr": 0.8, **WITH_TEST}
     for events, status in (({2: "crash"}, 1), ({"eval 6": "SIGTERM"}, 143), ({11: "crash"}, 1), ({}, 0)):
         assert toy.resume(folder, Drawing, events=events, **changes) == status
     rows = {row["iter"]: row for row in noted(notes, "iter")}

@@ -63,8 +63,9 @@ class GpuPool:
 
     @property
     def capacity(self) -> int:
-        """The runs that fit at once."""
-        return len(self.members) * self._options.trials_per_gpu // self.each if len(self.members) >= self.each else 0
+        """The runs that fit at once, with those still on GPUs that have been removed."""
+        places = len(self.members) * self._options.trials_per_gpu if len(self.members) >= self.each else 0
+        return (places + sum(runs for gpu, runs in self._runs.items() if gpu not in self.members)) // self.each
 
     def try_lease(self) -> Lease | None:
         """All that a run needs or none, because two that each kept a part would wait for each other."""

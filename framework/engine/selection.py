@@ -11,7 +11,7 @@ from framework.errors import UsageError, suggest
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_MONITOR = "val/loss"
+DEFAULT_MONITOR = "val/loss"
 _LOWER = {"loss", "error", "err", "mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl", "wer", "cer", "fid", "bpc"}
 _HIGHER = {
     *("accuracy", "acc", "top", "precision", "recall", "f", "auc", "auroc", "ap", "map", "iou", "miou", "dice"),
@@ -39,7 +39,7 @@ class Selection:
 
     @property
     def mode(self) -> str:
-        return self._settings.mode or infer_mode(self.monitor or _DEFAULT_MONITOR)
+        return self._settings.mode or infer_mode(self.monitor or DEFAULT_MONITOR)
 
     @property
     def out_of_patience(self) -> bool:
@@ -47,8 +47,8 @@ class Selection:
 
     def settle(self, produced: Collection[str], plateau: bool) -> None:
         """Choose or check the monitored metric, given the names that an evaluation produces."""
-        if self.monitor is None and _DEFAULT_MONITOR in produced:
-            self.monitor = _DEFAULT_MONITOR
+        if self.monitor is None and DEFAULT_MONITOR in produced:
+            self.monitor = DEFAULT_MONITOR
         if self.monitor is not None and self.monitor not in produced:
             hint = suggest(self.monitor, produced) if produced else "No split is evaluated: see data.evaluate."
             raise UsageError(f"eval.monitor is {self.monitor!r}, which nothing produces. {hint}")

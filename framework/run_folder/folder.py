@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 1
 Status = Literal["running", "finished", "stopped", "failed"]
+_TAKEN = (errno.EACCES, errno.EAGAIN)  # any other error of a lock means that the file system has none
 _held: set[str] = set()
 
 
@@ -52,7 +53,7 @@ class RunFolder:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not inherited by loader workers
             except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
+                if error.errno in _TAKEN:
                     raise UsageError(
                         f"{self.path} is in use by another launch. Wait for it to end, stop it, or give this one "
                         "a folder of its own with --out_dir."
@@ -64,8 +65,8 @@ class RunFolder:
             finally:
                 _held.discard(real_path)
 
-    def is_held(self) -> bool:
-        """Whether a launch is alive in it, on any machine that shares the folder's locks."""
+    def is_held(self, without_locks: bool = True) -> bool:
+        """Whether a launch is alive in it, on any machine that shares the folder's locks. Without any, a guess."""
         if os.path.realpath(self.path) in _held:  # closing the file would let go of this process's own lock
             return True
         try:
@@ -73,8 +74,8 @@ class RunFolder:
                 os.lockf(file.fileno(), os.F_TEST, 0)
         except FileNotFoundError:
             return False
-        except OSError:  # also where there are no locks, and so no telling
-            return True
+        except OSError as error:
+            return error.errno in _TAKEN or without_locks
         return False
 
     def read_record(self) -> Row:

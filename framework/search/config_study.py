@@ -22,7 +22,7 @@ from framework.search.ledger import Ledger
 from framework.search.planning import Capped, Grid, Planner, Retrying, Sampling, Trial, Walk, over_seeds
 from framework.search.results import Results
 from framework.search.study_file import StudyFile, blamed_on_file, read_study_file
-from framework.search.trials import Limits
+from framework.search.trials import Limits, began_badly
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class ConfigStudy:
         elif count is None and self._total() is None:
             yield f"# The next {(count := _SHOWN_OF_ENDLESS)} follow."
         for trial in itertools.islice(upcoming, count):
-            request = trial_request(self._base, self._baseline, trial.values, self.folder.trial(trial.number))
+            request = trial_request(self._base, self._baseline, trial.values, self.folder.by_hand(trial.number))
             flags = ("config_file", "trainer_mode", "out_dir", "nproc", "device")
             words = [word for f in flags if (value := getattr(request, f)) for word in (f"--{f}", str(value))]
             words += [word for text in request.overrides for word in ("--set", show_override(text))]
@@ -103,8 +103,7 @@ class ConfigStudy:
 
     def _planner(self, trials: list[Trial]) -> Planner:
         planner = _planner_for(self._file, self._baseline.seed)
-        nothing_has_worked = all(trial.state == "failed" for trial in trials)  # so the cause was not their values
-        return Retrying(planner) if self._retry_failed or nothing_has_worked else planner
+        return Retrying(planner) if self._retry_failed or began_badly(trials) else planner
 
     def _points(self) -> int | None:
         return len(self._file.experiments) or Grid(self._file.parameters).size

@@ -105,7 +105,8 @@ class ConfigSearch(Search):
 
     def _as_config(self, trial: Trial) -> str:
         request = trial_request(self._base, self._baseline, trial.values, self.folder.path)
-        values = dict(map(parse_override, request.overrides))
+        record = RunFolder(self.folder.trial(trial.number)).read_record()  # it may be from a command with other --set
+        values = dict(map(parse_override, record.get("overrides", request.overrides)))
         secrets = [key for key, value in values.items() if MASK in str(masked(value, key))]
         extends = os.path.relpath(self._base.config.path, self.folder.best.parent)
         config = {"extends": extends} | {key: value for key, value in values.items() if key not in secrets}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from framework.cluster.executors import OUTPUT, Executor, Job, Process
+from framework.cluster.slurm_task import LOGS
 from framework.distributed.placement import placement
 from framework.distributed.signals import StopRequest
 from framework.errors import Interrupted, RunFailure
@@ -109,13 +110,15 @@ def _start(source: Source, executor: Executor) -> _Running | None:
 
 def train(request: Request) -> int:
     """A job's work. The run of a command that has just been killed may take a moment to follow it."""
-    while placement().launcher is None and request.folder.is_held():
+    while placement().launcher is None and request.folder.is_held(without_locks=False):
         time.sleep(0.05)
     return launch(request, as_job=True)
 
 
 def last_words(folder: Path, status: int) -> str:
     """Why a job failed, in a line."""
+    if (folder / LOGS).exists() and not (folder / OUTPUT).exists():
+        return f"Its Slurm job ended before the run began. Slurm's own output is in {folder / LOGS}."
     if status > 128:
         return f"It was ended by signal {status - 128}."
     try:

@@ -36,6 +36,9 @@ class Choice:
     def examples(self) -> list[Any]:
         return list(self.values)
 
+    def extremes(self) -> list[Any]:
+        return []
+
     def nudge(self, value: Any, factor: float) -> Any:
         """Its neighbour in the list."""
         place = (self.place(value) or 0) + (factor > 1) - (factor < 1)
@@ -79,6 +82,10 @@ class Number:
     def examples(self) -> list[float]:
         margin = 0.01  # a bound itself is never drawn from a continuous range, and may be no valid value
         return [self.at(margin), self.at(1 - margin)]
+
+    def extremes(self) -> list[float]:
+        """The bounds that `nudge` can end on. No factor makes a zero."""
+        return [self.settle(bound) for bound in (self.low, self.high) if bound and math.isfinite(bound)]
 
     def nudge(self, value: float, factor: float) -> float:
         """Times the factor, and by a whole step where that would round back to the same value."""

@@ -31,6 +31,10 @@ class StudyFolder:
     def trial(self, number: int) -> Path:
         return self.path / f"trial-{number}"
 
+    def by_hand(self, number: int) -> Path:
+        """For a trial that the user runs, which the study must not mistake for its own."""
+        return self.path / "by-hand" / self.trial(number).name
+
     def read(self) -> Row:
         return read_versioned(self.record, FORMAT)
 

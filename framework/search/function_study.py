@@ -21,7 +21,7 @@ from framework.search.function_trials import OUTCOME, FunctionSearch, config_fil
 from framework.search.planning import Planner, Retrying, Trial
 from framework.search.results import Results
 from framework.search.study_file import dotted
-from framework.search.trials import Limits
+from framework.search.trials import Limits, began_badly
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -79,7 +79,7 @@ class Study:
         planner: Planner = spec.planner(-num_trials if num_trials < 0 else None, self._shuffle)
         with announcing(), ExitStack() as undo:
             ledger = self._folder.open_ledger(self._storage, self.name, "minimize", undo)
-            if retry_failed or all(trial.state == "failed" for trial in ledger.trials()):
+            if retry_failed or began_badly(ledger.trials()):
                 planner = Retrying(planner)
             search = FunctionSearch(self._folder, ledger, planner, self.perform_trial, spec)
             search.run(executor, Limits(None if num_trials < 0 else num_trials, strict))

@@ -13,7 +13,7 @@ from framework.config.plain import flatten, for_the_record, to_plain
 from framework.config.settings import DataSettings, OptimSettings, Settings
 from framework.config.validation import validate
 from framework.data.datasets import DATASETS
-from framework.engine.selection import Selection
+from framework.engine.selection import DEFAULT_MONITOR, Selection
 from framework.errors import UsageError, nearest, suggest
 from framework.launch.project import load_project
 from framework.launch.request import Request
@@ -38,9 +38,10 @@ def inspect(request: Request, examples: Examples, metric: Metric | None) -> Base
         return Baseline("", None, metric, {}, track)
     settings, monitoring = _check_values(configs, examples), {}
     selection, own = Selection(settings.eval), None
-    if selection.monitor and settings.eval.enabled:
+    monitor = selection.monitor or (DEFAULT_MONITOR if "val" in settings.data.splits else None)
+    if monitor and settings.eval.enabled:
         with suppress(UsageError):  # its name does not say which way is better
-            own = Metric(name=selection.monitor, goal="maximize" if selection.mode == "max" else "minimize")
+            own = Metric(name=monitor, goal="maximize" if selection.mode == "max" else "minimize")
     if metric is not None and _is_evaluated(metric.name, settings, trainer_class):
         differs = own is None or (own.name, own.goal) != (metric.name, metric.goal)
         monitoring = {"eval.monitor": metric.name, "eval.mode": metric.goal[:3]} if differs else {}
@@ -90,8 +91,10 @@ def _allowed(node: Any, parent: str, examples: Examples) -> set[str] | None:
 
 def _check_values(configs: Mapping[str, Any], examples: Examples) -> Settings:
     """Values that merely clash with one another are left to fail in their own trial, unless all do."""
-    first = with_values(configs, [(key, values[0]) for key, values in examples.items()])
-    variants = [with_values(first, [(key, v)]) for key, values in examples.items() for v in values[1:_MOST_EXAMPLES]]
+    first = configs
+    for key, values in examples.items():
+        first = _with_if_it_fits(first, key, values[0])
+    variants = [_with_if_it_fits(first, key, v) for key, values in examples.items() for v in values[1:_MOST_EXAMPLES]]
     sound = []
     for variant in (first, *variants):
         try:
@@ -101,6 +104,13 @@ def _check_values(configs: Mapping[str, Any], examples: Examples) -> Settings:
         except UsageError:
             continue
     return sound[0] if sound else validate(Settings, dict(configs), ())
+
+
+def _with_if_it_fits(configs: Mapping[str, Any], key: str, value: Any) -> Mapping[str, Any]:
+    """One experiment may set an entry as a whole, and another a key inside it."""
+    with suppress(UsageError):
+        return with_values(configs, [(key, value)])
+    return configs
 
 
 def _is_evaluated(name: str, settings: Settings, trainer_class: type[Trainer]) -> bool:

@@ -26,6 +26,15 @@ logger = logging.getLogger(__name__)
 FIRST_FEW = 3
 
 
+def none_has_worked(trials: Sequence[Trial]) -> bool:
+    return not any(trial.state in ("finished", "pruned") for trial in trials)
+
+
+def began_badly(trials: Sequence[Trial]) -> bool:
+    """Then the cause was probably not the trials' values, and they deserve another try."""
+    return none_has_worked(trials) and all(trial.state == "failed" for trial in trials[:FIRST_FEW])
+
+
 @dataclass(frozen=True)
 class Limits:
     count: int | None = None  # of trials for this command
@@ -62,7 +71,9 @@ class Search(ABC):
     def run(self, executor: Executor, limits: Limits) -> None:
         self._executor, self._limits, self._orders = executor, limits, Orders(self.folder.path)
         self._started, self._halted, self._waits = 0, False, False
+        self._begun: list[int] = []
         self._ended: list[int] = []
+        self._patience = FIRST_FEW + 2 * len(self.trials)  # each command gets further, in case the values are the cause
         self._restarts, self._refreshes, self._published = Counter[int](), Pace(1), dict[int, object]()
         self._planned: tuple[int, Row | None] = (-1, None)
         with Display() as self._display, database_failures():
@@ -70,13 +81,13 @@ class Search(ABC):
                 dispatch(self, executor)
             finally:
                 self._display.finish(self._publish())
-        self._fail_if_none_worked(1)
+        self._fail_if_none_worked()
 
-    def _fail_if_none_worked(self, enough: int) -> None:
-        if len(self._ended) >= enough and not any(trial.state in ("finished", "pruned") for trial in self.trials):
+    def _fail_if_none_worked(self) -> None:
+        if self._ended and none_has_worked(self.trials):
             last = self.trials[self._ended[-1]]
             raise RunFailure(
-                f"No trial has worked. Fix the cause and start the study again, which retries them. "
+                f"No trial has worked. Fix the cause and start the study again, which retries them and goes further. "
                 f"The last one's output is in {self.folder.trial(last.number) / OUTPUT}\n{last.facts['error']}"
             )
 
@@ -100,6 +111,7 @@ class Search(ABC):
         if not found:
             return None
         self._started += 1
+        self._begun += [found[0].number] * (found[0].number not in self._begun)
         resumes = (self.folder.trial(found[0].number) / OUTPUT).exists()
         self._display.started(found[0], resumes)
         return _Task(self, *found, self.job(found[0]))
@@ -165,7 +177,9 @@ class Search(ABC):
         self._display.ended(self.trials[trial.number], self.results(self.trials))
         if state == "failed" and self._limits.strict:
             raise RunFailure(f"Trial {trial.number} failed. See {self.folder.trial(trial.number) / OUTPUT}\n{error}")
-        self._fail_if_none_worked(FIRST_FEW)
+        first = self._begun[: self._patience]  # not the first to end, because failures end soonest
+        if len(first) == self._patience and set(first) <= set(self._ended):
+            self._fail_if_none_worked()
 
 
 class _Task:

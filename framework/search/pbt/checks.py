@@ -75,6 +75,11 @@ def check_population(request: Request, file: PbtFile) -> Row:
                 raise _refusal(key, reason)
             if key.startswith("optim.") and _resumes(trainer, trainer) and not _resume_each_other(trainer, other):
                 raise _refusal(key, f"the optimizer's state for {first[key]!r} does not fit {value!r}")
+        for bound in file.parameters[key].extremes():
+            try:
+                trainer_class(configs=with_values(on_the_cpu, [(key, bound)]))
+            except Exception as error:
+                raise UsageError(f"{key} can be pushed to its bound {bound}, so narrow its range: {error}") from None
     saves = configs.get("checkpoint")
     every = {"every": saves["every"]} if isinstance(saves, dict) and "every" in saves else {}
     patience = {"eval.patience": None} if settings.eval.patience else {}
