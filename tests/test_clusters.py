@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import files, toy
 from tests.support.parts import free_ports, slurm, two_hosts
-from tests.support.project import MAIN, TORCHRUN, TOY, sets, wait_for
+from tests.support.project import MAIN, ROOT, TORCHRUN, TOY, sets, wait_for
 
 BITWISE = {"train__bitwise": True, "train__micro_batch_size": 4, "train__iters": 30}
 
@@ -105,17 +105,19 @@ def test_srun_tasks_form_a_group_and_a_requeued_job_resumes(project):
     project.write_config(TOY + HELD)
     hold = project.write("hold 2", "")
     command = shlex.join(["srun", *MAIN, "--config_file", str(project.config), *sets(**changes)])
-    script = project.write("job.sh", f"#!/bin/sh\nexport MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo\n{command}\n")
+    requeue = next(line for line in (ROOT / "docs/hardware.md").read_text().splitlines() if "scontrol requeue" in line)
+    loopback = "export MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo"
+    script = project.write("job.sh", f"#!/bin/sh\n{loopback}\n{command}\n{requeue}\n")
     with slurm() as (env, ask):
         job = (
             project.spawn(["sbatch", "--parsable", "--ntasks=2", "--requeue", script], env=env).ends_with(0).out.strip()
         )
         wait_for(lambda: files.summary(project.folder).get("iter", 0) > 6, "training")
-        ask("scontrol", "requeue", job)
+        ask("scancel", "--signal=USR1", job)  # as --signal does before the time limit
         wait_for(lambda: ask("squeue", "--noheader", "--format=%T").strip() == "PENDING", "the job to be requeued")
         assert files.summary(project.folder)["status"] == "stopped"
         hold.unlink()
-        ask("scontrol", "update", "job", job, "StartTime=now")
+        ask("scontrol", "update", "job", job, "StartTime=now+2")  # within the second, Slurm refuses it
         wait_for(lambda: not ask("squeue", "--noheader"), "the job to end")
     assert "has been restarted" in files.log(project.folder) and "2 x CPU" in files.log(project.folder)
     files.assert_same_run(project.folder, project.root / "unbroken")

@@ -26,7 +26,7 @@ def render(runs: list[Run], sections: Mapping[str, Sequence[Figure]] | None = No
     template = jinja.Template(_asset("page.html"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page: str = template.render(
         runs=list_runs(runs).brief,
-        groups=groups if len(groups) < len(runs) else [],
+        groups=groups if len(groups) < len(runs) and "seed" in differing else [],
         drawn=min(len(runs), _MOST_DRAWN),
         sections={**(sections or {}), **curve_charts(runs[:_MOST_DRAWN], headline_metrics(runs))},
         galleries=[gallery for run in runs[:_MOST_WITH_PICTURES] if (gallery := _gallery(run))],
