@@ -1,5 +1,6 @@
 """The `samerun` command. Each subcommand imports what it needs when it runs, so `--help` is instant."""
 
+import io
 import shlex
 import signal
 import sys
@@ -88,6 +89,8 @@ def doctor() -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text may not fit the locale
     try:
         arguments = vars(build_parser().parse_args(argv))
         return int(arguments.pop("action")(**arguments))

@@ -7,7 +7,7 @@ from importlib.metadata import version
 import torch
 
 from framework.launch.devices import available_cores
-from tools.benchmark import rounds, saving, searches, starts, steps
+from tools.benchmark import reading, rounds, saving, searches, starts, steps
 
 _ON_THE_CPU = {
     "bitwise": steps.bitwise,
@@ -16,6 +16,7 @@ _ON_THE_CPU = {
     "resume": starts.resuming,
     "large": starts.large_datasets,
     "search": searches.overheads,
+    "reading": reading.tables_and_reports,
 }
 _WORKLOADS = {"cpu": ["mlp", "mlp, whole batches", "cnn"], "cuda": ["resnet50", "gpt2"]}
 
