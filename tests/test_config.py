@@ -1,5 +1,6 @@
 import functools
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -128,6 +129,37 @@ def test_the_hash_can_be_told_what_to_count():
     assert digest(seed=1, params_hash={"include": "seed"}) != digest(seed=2, params_hash={"include": "seed"})
     only = {"params_hash": {"ignore": "*", "include": ["optim.lr"]}}
     assert digest(train__iters=1, **only) == digest(**only) != digest(optim__lr=1, **only)
+
+
+def test_the_hash_tells_apart_an_empty_section_objects_and_closures():
+    class Noise:
+        def __init__(self, strength):
+            self.strength = strength
+
+    def times(factor):
+        return lambda x: x * factor
+
+    def digests():
+        values = [None, {}, Noise(0.1), Noise(0.9), times(2), times(3)]
+        return [params_hash(to_plain(config)) for config in ({}, *({"ema": value} for value in values))]
+
+    assert digests() == digests() and len(set(digests())) == 7
+
+
+@pytest.mark.parametrize(
+    ("value", "recorded"),
+    [
+        (SimpleNamespace(api_key="a b", repo="x"), "namespace(api_key='***', repo='x')"),
+        ("https://hub/x?token=a&page=2", "https://hub/x?token=***&page=2"),
+        ("https://a@hub/x", "https://***@hub/x"),
+        ("host=db password=a", "host=db password=***"),
+        ("redis://me:a/b@c@db", "redis://me:***@db"),
+        ("http://hub:80/model@main", "http://hub:80/model@main"),
+        ("Options(token=None, new_token='<cat>')", "Options(token=None, new_token='<cat>')"),
+    ],
+)
+def test_secrets_inside_a_text(value, recorded):
+    assert for_the_record({"hub": value, "new_token": "[CAT]"}) == {"hub": recorded, "new_token": "[CAT]"}
 
 
 def test_the_hash_is_the_same_wherever_the_project_lies(tmp_path):

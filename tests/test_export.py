@@ -46,6 +46,7 @@ def test_the_chosen_weights_load_strictly(run, tmp_path, capsys, flags, iteratio
     )
     toy.Net().load_state_dict(weights, strict=True)
     torch.testing.assert_close(weights["head.weight"], sum(each["head.weight"] for each in stored) / len(stored))
+    assert weights._metadata == toy.Net().state_dict()._metadata
     assert weights["body.1.num_batches_tracked"] == iterations[-1]
     assert json.loads((tmp_path / "model_config.json").read_text()) == {"name": "tests.support.toy.Net"}
 
@@ -56,6 +57,8 @@ def test_the_default_is_what_the_run_evaluated(tmp_path, capsys):
     best = files.load(tmp_path, files.summary(tmp_path)["best"]["iter"])
     files.assert_same_bits(torch.load(tmp_path / "out/model.pt", weights_only=True), best["ema"])
     assert "--overwrite" in samerun(capsys, "export", tmp_path, "--output", tmp_path / "out", status=2)
+    samerun(capsys, "export", tmp_path, "--output", tmp_path / "out", "--overwrite", "--format=safetensors")
+    assert [file.name for file in tmp_path.glob("out/model.*")] == ["model.safetensors"]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import inspect
 import linecache
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
@@ -31,10 +32,28 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, functools.partial):
         return to_plain({"name": value.func, **({"args": value.args} if value.args else {}), **value.keywords})
     if isinstance(value, type) or inspect.isroutine(value):
-        return _lambda_source(value) or f"{getattr(value, '__module__', '')}.{value.__qualname__}"
+        name = _lambda_source(value) or f"{getattr(value, '__module__', '')}.{value.__qualname__}"
+        return name + _particulars(_closure(value))
     if hasattr(value, "tolist"):
         return to_plain(value.tolist())
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+    attributes = getattr(value, "__dict__", {}) if repr(value) == object.__repr__(value) else {}
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value)) + _particulars(attributes)
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    variables = {}
+    if inspect.isfunction(function):
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it has no value yet
+                variables[name] = cell.cell_contents
+    return variables
+
+
+def _particulars(variables: Mapping[str, Any]) -> str:
+    """What tells it from another of its name. Only numbers: the rest may be a secret, or a whole data set."""
+    numbers = {name: value for name, value in variables.items() if type(value) in (bool, int, float)}
+    shown = [f"{name}={numbers[name]}" for name in sorted(numbers) if not name.startswith("_")]
+    return f" with {', '.join(shown)}" if shown else ""
 
 
 def for_the_record(configs: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,10 +79,11 @@ def to_yaml(plain: Mapping[str, Any]) -> str:
 
 
 def flatten(plain: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """The values by their dotted keys."""
+    """The values by their dotted keys. An empty dict is one: "ema": {} turns the average on."""
     flat: dict[str, Any] = {}
     for key, value in plain.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        is_branch = isinstance(value, Mapping) and len(value) > 0
+        flat |= flatten(value, f"{prefix}{key}.") if is_branch else {f"{prefix}{key}": value}
     return flat
 
 

@@ -7,27 +7,40 @@ from typing import Any
 
 MASK = "***"
 _SECRET = re.compile(
-    r"(^|_)(pass(word|wd|phrase)|secrets?|credentials?|authorization|(api|access|secret|private|wandb)_?key)$"
+    r"(^|_)(pass(word|wd|phrase)|secrets?|credentials?|authorization|(api|access|secret|private|wandb)_?keys?)$"
 )
 _TOKEN = re.compile(r"(^|_)token$")
 _OF_A_TOKENIZER = re.compile(r"(^|_)(pad|eos|bos|eot|unk|mask|cls|sep|start|end|stop|blank|image|special)_token$")
-_PASSWORD_IN_URL = re.compile(r"(?<=://)([^/:@\s]*):[^/@\s]+@")
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
+_PASSWORD_IN_URL = re.compile(r"(?<=://)([^/:@\s]*):(?!\d+/)\S+@")
+_TOKEN_IN_URL = re.compile(r"(?<=https://)[^/:@\s]+@")
+_ASSIGNMENT = re.compile(r"""\b(\w+)=(?='([^']*)'|"([^"]*)"|([^\s&,;)]+))""")
 
 
 def masked(value: Any, key: str = "") -> Any:
-    """Plain data, with a mask in the place of each value whose key looks like a secret's, and of a URL's password."""
+    """Plain data, with a mask in the place of each value whose key looks like a secret's, also inside a text."""
     if value is None or isinstance(value, bool):
         return value
-    if _is_secret(key, isinstance(value, str)):
+    if _is_secret(key, isinstance(value, str) and not _SPECIAL_TOKEN.fullmatch(value)):
         return MASK
     if isinstance(value, Mapping):
         return {name: masked(item, str(name)) for name, item in value.items()}
     if isinstance(value, list | tuple):
         return [masked(item) for item in value]
-    return _PASSWORD_IN_URL.sub(rf"\1:{MASK}@", value) if isinstance(value, str) and "@" in value else value
+    return _masked_text(value) if isinstance(value, str) and ("@" in value or "=" in value) else value
 
 
-@functools.cache
+def _masked_text(text: str) -> str:
+    """A URL, a connection string or an object's repr."""
+    text = _TOKEN_IN_URL.sub(f"{MASK}@", _PASSWORD_IN_URL.sub(rf"\1:{MASK}@", text))
+    for match in reversed(list(_ASSIGNMENT.finditer(text))):
+        start, end = match.span(match.lastindex or 0)
+        if text[start:end] not in ("None", "True", "False") and masked(text[start:end], match[1]) == MASK:
+            text = text[:start] + MASK + text[end:]
+    return text
+
+
+@functools.lru_cache(4096)
 def _is_secret(key: str, is_text: bool) -> bool:
     words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", key).lower()
     return bool(_SECRET.search(words) or (is_text and _TOKEN.search(words) and not _OF_A_TOKENIZER.search(words)))

@@ -14,6 +14,7 @@ from framework.distributed.context import world
 from framework.errors import UsageError
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -30,6 +31,15 @@ def accelerate(model: nn.Module, settings: TrainSettings) -> None:
             model._compiled_call_impl = torch.compile(lambda *a, **k: model._call_impl(*a, **k), **settings.compile)
         except (TypeError, RuntimeError) as error:
             raise UsageError(f"train.compile: torch refuses this: {error}. Correct it, or turn it off.") from None
+
+
+def check_accumulation(settings: TrainSettings) -> None:
+    """For a rank with several micro-batches. A CUDA graph writes each one's gradient over that of the one before."""
+    if world().device.type == "cuda" and (mode := (settings.compile or {}).get("mode")) in _WITH_CUDA_GRAPHS:
+        raise UsageError(
+            f"train.compile's mode {mode} uses CUDA graphs, which cannot add up several micro-batches on one GPU. "
+            "Use default or max-autotune-no-cudagraphs, or raise train.micro_batch_size."
+        )
 
 
 def keep_freed_memory() -> None:

@@ -77,11 +77,12 @@ def _try_out(state: RunState, size: int) -> None:
     """Forward and backward twice, because a later micro-batch runs beside the first one's gradients."""
     reserved = torch.empty(_yet_to_come(state), dtype=torch.uint8, device=world().device)
     batch = state.feed.trial_batch(size)
-    state.batch, data = batch, to_device(batch.data, world().device)
+    count = math.ceil(max(state.settings.train.batch_size.sizes) / world().size / size)
+    state.batch, data = batch, [to_device(batch.data, world().device) for _ in range(count)]  # a step uploads them all
     for name in [*by_name(state.task.optimizer)] * 2:
         state.phase = name or None
         with forward_pass(state.settings.train):
-            terms = named_terms(state.task.compute_loss(data))
+            terms = named_terms(state.task.compute_loss(data[0]))
         backward(torch.stack(list(terms.values())).sum())
     del reserved
 

@@ -15,6 +15,7 @@ from framework.data.transfer import to_device
 from framework.distributed.ballot import Ballot
 from framework.distributed.collectives import copy_from_rank_zero, sum_over_ranks
 from framework.distributed.context import world
+from framework.engine.acceleration import check_accumulation
 from framework.engine.bitwise import BitwiseGradients
 from framework.engine.buffers import Buffers
 from framework.engine.gradients import DistributedGradients, Gradients, LocalGradients
@@ -32,6 +33,8 @@ logger = logging.getLogger(__name__)
 class Step:
     def __init__(self, state: RunState) -> None:
         self._state, model = state, state.task.model
+        if any(len(layout.micro_batches) > world().size for layout in state.feed.layouts.values()):
+            check_accumulation(state.settings.train)
         buffers = Buffers(model)
         copy_from_rank_zero([*model.parameters(), *buffers.current()])  # waits for rank 0's weights
         state.scaler.scale(torch.zeros((), device=world().device))  # sets it up, on a rank that never gets a loss too

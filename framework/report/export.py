@@ -3,6 +3,7 @@
 import functools
 import re
 import uuid
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 
 from framework.checkpoint.frozen import recover_frozen
 from framework.checkpoint.reading import read_checkpoint, unwrapped, without_wrapper_names
+from framework.config.secrets import MASK
 from framework.errors import UsageError, abridge, import_extra
 from framework.launch.project import load_project
 from framework.launch.request import Request
@@ -34,7 +36,9 @@ def export(
     weights = _mean(bare_weights(file, ema) for file in files)
     try:
         output.mkdir(parents=True, exist_ok=True)
-        save_weights(weights, output / FILES[form])
+        save_weights(weights, output / FILES[form], files[-1])
+        for other in FILES.keys() - {form}:  # an earlier export's, which the files beside it no longer describe
+            (output / FILES[other]).unlink(missing_ok=True)
         model = config.get("model") or {}
         write_json(output / "model_config.json", model if isinstance(model, Mapping) else {"name": model})
         write_json(output / "origin.json", {"checkpoints": list(map(str, files)), "ema": ema, "config": config})
@@ -42,7 +46,8 @@ def export(
         raise UsageError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from None
     source = abridge((file.parent.name for file in files), 4)
     what = "the mean of " * (len(files) > 1) + ("the moving average" if ema else "the weights")
-    return f"Wrote {output / FILES[form]}: {what} of {source}."
+    caveat = f"\nmodel_config.json has {MASK} for what looks like a secret. Fill it in." * (MASK in str(model))
+    return f"Wrote {output / FILES[form]}: {what} of {source}.{caveat}"
 
 
 def choose_checkpoints(run: Path, names: Sequence[str], average: int | None) -> list[Path]:
@@ -107,10 +112,12 @@ def _mean(all_weights: Iterable[Weights]) -> Weights:
     return weights | {name: (total / count).to(weights[name].dtype) for name, total in sums.items() if count > 1}
 
 
-def save_weights(weights: Weights, file: Path) -> None:
+def save_weights(weights: Weights, file: Path, checkpoint: Path) -> None:
     draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
     if file.suffix == ".pt":
-        torch.save(weights, draft)
+        state = OrderedDict(weights)  # with its modules' versions, without which some refuse to load
+        vars(state)["_metadata"] = getattr(read_checkpoint(checkpoint)["model"], "_metadata", None)
+        torch.save(state, draft)
     else:
         safetensors = import_extra("safetensors.torch", "safetensors", "--format safetensors")
         if others := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:

@@ -60,7 +60,7 @@ class DetectionTrainer(Trainer):
             ) from error
         cfg.MODEL.DEVICE = str(self.device)
         try:
-            cfg.merge_from_list([item for pair in flatten(options).items() for item in pair])
+            cfg.merge_from_list([item for pair in flatten(options).items() if pair[1] != {} for item in pair])
         except (AssertionError, KeyError, ValueError) as error:
             raise UsageError(f"model: detectron2 refuses this: {error}. Spell keys as its config files do.") from None
         return cfg

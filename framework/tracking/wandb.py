@@ -26,6 +26,8 @@ class WandbTracker(Tracker):
         for option in options.keys() - known:
             hint = "Samerun sets it, to keep one run across resumes." if option in _OURS else suggest(option, known)
             raise UsageError(f'track: "wandb" takes no option {option!r}. {hint}')
+        if isinstance(given := options.get("settings"), self._wandb.Settings):
+            options["settings"] = {key: getattr(given, key) for key in given.model_fields_set}
         self._name, self._options = run_name, options
 
     def start(self, run: TrackedRun) -> int:

@@ -74,6 +74,7 @@ def under_a_memory_limit():
 
 
 def compiled_like_eager(mode):
+    train = {"tf32": False, "log_every": 1, "micro_batch_size": 16 if mode == "default" else None}
     for name, choice in (("eager", False), ("compiled", mode)):
-        ClassificationTrainer(config(name, compile=choice, tf32=False, log_every=1)).train()
+        ClassificationTrainer(config(name, compile=choice, **train)).train()
     assert files.curve("compiled", "train/loss") == pytest.approx(files.curve("eager", "train/loss"), abs=0.02)

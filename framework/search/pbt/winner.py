@@ -39,7 +39,7 @@ def write_winner(folder: PopulationFolder, file: PbtFile, winner: Turn, history:
 def _write_weights(checkpoint: Path, file: Path) -> None:
     from framework.report.export import evaluated_weights, save_weights
 
-    save_weights(evaluated_weights(checkpoint), file)
+    save_weights(evaluated_weights(checkpoint), file, checkpoint)
 
 
 def _are_same(checkpoint: Path, file: Path) -> bool:
