@@ -55,7 +55,8 @@ def test_an_elastic_job_loses_a_host_gains_one_and_keeps_its_bits(hosts, project
             lambda: files.log(project.folder).rpartition("Devices")[2].partition(": ")[2][:1] == str(processes),
             "a start",
         )
-        project.wait_for_iteration(survivor, max(files.summary(project.folder).get("iter", 0), 5) + 5)
+        goal = max(files.summary(project.folder).get("iter", 0), 5) + 5
+        wait_for(lambda: files.summary(project.folder).get("iter", 0) >= goal, f"iteration {goal}")
 
     survivor, doomed = (start_on(project, hosts, number, *sets(**changes)) for number in (0, 1))
     trains_on(2)

@@ -60,7 +60,7 @@ def test_what_is_no_interval(every):
 
 
 def test_a_timed_interval_comes_round(tmp_path):
-    toy.train(tmp_path, pause=0.01, eval=False, checkpoint__every="0.001s", train__log_every="1h", train__iters=3)
+    toy.train(tmp_path, nap=0.01, eval=False, checkpoint__every="0.001s", train__log_every="1h", train__iters=3)
     assert (list(files.checkpoints(tmp_path)), len(files.rows(tmp_path))) == ([1, 2, 3], 1)
 
 

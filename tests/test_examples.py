@@ -43,8 +43,9 @@ def test_fashion_mnist_says_how_to_get_its_data(project):
 
 
 def test_a_short_chaos_run(project):
-    job = project.spawn([sys.executable, ROOT / "tools/chaos.py", "--kills=4"]).ends_with(0)
-    assert "bit for bit" in job.out
+    job = project.spawn([sys.executable, ROOT / "tools/chaos.py", "--kills=4"])
+    job.process.wait(900)  # six launches, on up to four processes
+    assert "bit for bit" in job.ends_with(0).out
 
 
 def test_the_core_on_the_oldest_versions(project):

@@ -80,7 +80,7 @@ def test_sitting_in_the_debugger_is_no_hang(project):
 def fail_then_train(folder):
     with pytest.raises(Exception, match="not finite"):
         toy.train(folder / "first", data__train__poison=3)
-    return toy.train(folder / "second", train__iters=1, pause=4)
+    return toy.train(folder / "second", train__iters=1, nap=4)
 
 
 def test_a_script_may_go_on_after_a_run_has_failed(tmp_path):
@@ -104,7 +104,7 @@ def test_trouble_as_a_resume_starts_is_logged(project, event, account):
 
 
 def test_being_suspended_is_no_hang(project):
-    job = project.start(*sets(train__iters=100, pause=0.02, distributed__timeout=3))
+    job = project.start(*sets(train__iters=100, nap=0.02, distributed__timeout=3))
     project.wait_for_iteration(job, 3)
     job.process.send_signal(signal.SIGSTOP)
     with pytest.raises(subprocess.TimeoutExpired):

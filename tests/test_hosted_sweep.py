@@ -12,7 +12,7 @@ from tests.support.wandb_server import Sweep, serving
 pytest.importorskip("wandb")
 
 CONFIG = "method: grid\nparameters:\n  optim.lr: {values: [0.01, 0.03, 0.05]}\n  train.iters: {values: [12, 1000000]}\n"
-POINTS = [{"optim.lr": 0.01}, {"optim.lr": 0.03, "train.iters": 10**6, "pause": 0.1}, {"optim.lr": 0.05}]
+POINTS = [{"optim.lr": 0.01}, {"optim.lr": 0.03, "train.iters": 10**6, "nap": 0.1}, {"optim.lr": 0.05}]
 
 
 def test_agents_take_runs_report_them_and_obey_a_stop(project):

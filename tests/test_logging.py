@@ -94,7 +94,7 @@ def test_the_runs_files(talked):
 def test_a_terminal_gets_a_bar_and_colour(project, no_color):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 120, 0, 0))
-    job = project.start(*sets(pause=0.03), stdout=theirs, stderr=theirs, env={"NO_COLOR": no_color, "TERM": "xterm"})
+    job = project.start(*sets(nap=0.03), stdout=theirs, stderr=theirs, env={"NO_COLOR": no_color, "TERM": "xterm"})
     os.close(theirs)
     screen = b""
     with suppress(OSError):  # how a terminal says that the other side has closed

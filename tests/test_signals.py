@@ -10,7 +10,7 @@ from tests.support import files, toy
 from tests.support.groups import in_group
 from tests.support.project import MAIN, TORCHRUN, have_ended, sets, wait_for
 
-LONG = {"train__iters": 100_000, "train__log_every": 1, "data__num_workers": 1, "pause": 0.01}
+LONG = {"train__iters": 100_000, "train__log_every": 1, "data__num_workers": 1, "nap": 0.01}
 QUIET = {"eval__every": None, "checkpoint__every": None}
 
 
@@ -104,7 +104,7 @@ def test_a_closed_pipe_does_not_cost_the_checkpoint(project):
     job = project.start(*sets(**LONG, **QUIET), stdout=subprocess.PIPE)
     project.wait_for_iteration(job, 3)
     job.process.stdout.close()
-    project.wait_for_iteration(job, files.summary(project.folder)["iter"] + 2)
+    project.wait_for_iteration(job, (project.folder / "metrics.jsonl").read_text().count("\n") + 2)
     job.process.send_signal(signal.SIGINT)
     job.ends_with(130)
     assert files.checkpoints(project.folder)

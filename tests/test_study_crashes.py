@@ -41,7 +41,7 @@ def test_two_commands_race_on_a_grid_and_one_is_killed(study, project, storage):
 def test_the_same_command_goes_on_after_a_blow(study, project, blow):
     study.run("--count=1")
     first, hold = files.contents(study.folder / "trial-0"), project.write("hold 7", "")
-    job = study.start("--set=pause=0.02")
+    job = study.start("--set=nap=0.02")
     wait_for(study.held, "a trial to be under way")
     family = job.descendants()
     job.process.send_signal(blow)

@@ -44,11 +44,19 @@ def use(project, name):
 
 def stop_and_resume(project, python=sys.executable, **changes):
     """Returns the latest metrics."""
-    flags, options = sets(**FEW_STEPS | changes), {"before": [python, MAIN[1], "--nproc", 2]}
-    project.run(*flags, "--out_dir=unbroken", **options)
-    project.run(*flags, status=143, env={"STOP": "yes"}, **options)
+
+    def run(*flags, status=0, env=None):
+        if python == sys.executable:
+            ended, _, error = project.call("--nproc=2", *flags, env=env, fork_ranks=True)
+            assert ended == status, error
+        else:
+            project.run(*flags, status=status, env=env, before=[python, MAIN[1], "--nproc=2"])
+
+    flags = sets(**FEW_STEPS | changes)
+    run(*flags, "--out_dir=unbroken")
+    run(*flags, status=143, env={"STOP": "yes"})
     assert files.summary(project.folder)["iter"] < files.summary(project.root / "unbroken")["iter"]
-    project.run("--trainer_mode=train_resume", *sets(data__num_workers=1), **options)
+    run("--trainer_mode=train_resume", *sets(data__num_workers=1))
     files.assert_same_run(project.folder, project.root / "unbroken")
     return files.summary(project.folder)["last"]
 

@@ -24,6 +24,7 @@ from framework.errors import RunFailure, UsageError, import_for_search
 from framework.launch.forking import Forked
 from framework.launch.launcher import set_environment
 from framework.launch.processes import python_command
+from framework.launch.worker import lasting_imports
 
 Result = TypeVar("Result")
 
@@ -112,11 +113,10 @@ def _answer(function: Callable[[], object], file: Path) -> int:
 
 
 def serve(descriptor: str) -> int:
-    signal.pthread_sigmask(
-        signal.SIG_BLOCK, STOP_SIGNALS
-    )  # a scheduler signals all, and the jobs must have time to save
-    for module in _PRELOADED:
-        importlib.import_module(module)
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # a scheduler signals all, and the jobs need time to save
+    with lasting_imports():
+        for module in _PRELOADED:
+            importlib.import_module(module)
     door, jobs = socket.socket(fileno=int(descriptor)), dict[Connection, Forked]()
     while True:
         for ready in wait([door, *jobs], timeout=0.005 if jobs else None):

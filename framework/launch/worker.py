@@ -1,11 +1,12 @@
 """The entry of every rank, whoever started it."""
 
+import gc
 import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -39,12 +40,13 @@ def run_worker(request: Request, adapt: Adapter | None = None) -> int:
         try:
             request.check()
             overrides = request.all_overrides()
-            trainer_class, configs = load_project(request, overrides)
+            with lasting_imports():
+                trainer_class, configs = load_project(request, overrides)  # first: it may set torch's variables
+                import torch._dynamo  # noqa: F401  # every optimizer would
+
+                from framework.launch.driver import drive
             if adapt is not None:
                 trainer_class, configs = adapt(trainer_class, configs)
-
-            from framework.launch.driver import drive
-
             drive(trainer_class, configs, request, overrides)
             return 0
         except Interrupted as stop:
@@ -56,6 +58,17 @@ def run_worker(request: Request, adapt: Adapter | None = None) -> int:
     if place.size > 1:
         _exit_now(status)  # tearing down a group that has lost a rank can hang
     return status
+
+
+@contextmanager
+def lasting_imports() -> Iterator[None]:
+    """The collector would search torch's objects again and again, for a third of a short process's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _quit(number: int, _: FrameType | None) -> None:

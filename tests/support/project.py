@@ -1,5 +1,7 @@
 """A user's project in a temporary folder, and its command line."""
 
+import functools
+import json
 import os
 import subprocess
 import sys
@@ -133,24 +135,28 @@ class Project:
     def wait_for_iteration(self, job, iteration):
         def reached():
             assert job.process.poll() is None, job.wait().err
-            return files.summary(self.folder).get("iter", 0) >= iteration
+            lines = (self.folder / "metrics.jsonl").read_text().split("\n")[:-1]  # the summary may lag behind a hang
+            return bool(lines) and json.loads(lines[-1])["iter"] >= iteration
 
         wait_for(reached, f"iteration {iteration}")
 
-    def call(self, *flags, env=None):
+    def call(self, *flags, env=None, fork_ranks=False):
         """The command line in a process that has imported torch already. Returns its status, stdout and stderr."""
         arguments = ["run", "--config_file", str(self.config), *map(str, flags)]
         with tempfile.TemporaryDirectory() as scratch:
-            process = forkserver.Process(target=_call, args=(arguments, self.root, env or {}, scratch))
+            process = forkserver.Process(target=_call, args=(arguments, self.root, env or {}, scratch, fork_ranks))
             process.start()
             process.join(PATIENCE)
             process.kill()
             return process.exitcode, Path(scratch, "1").read_text(), Path(scratch, "2").read_text()
 
 
-def _call(arguments, cwd, env, scratch):
+def _call(arguments, cwd, env, scratch, fork_ranks):
     from framework.cli.main import main
+    from framework.launch import launcher
 
+    if fork_ranks:  # as a study's trial does, which spares each rank the import of torch
+        launcher.launch = functools.partial(launcher.launch, as_job=True)
     os.chdir(cwd)
     os.environ.update(env)
     for descriptor in (1, 2):

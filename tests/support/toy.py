@@ -126,7 +126,7 @@ class Toy(Trainer):
 
     def after_step(self):
         self.heat *= 0.9
-        time.sleep(self.configs.get("pause", 0))
+        time.sleep(self.configs.get("nap", 0))
         self.happen(self.num_iterations)
 
     def happen(self, moment):

@@ -48,7 +48,7 @@ def _are_same(checkpoint: Path, file: Path) -> bool:
     from framework.nested import fingerprint
     from framework.report.export import evaluated_weights
 
-    return fingerprint(evaluated_weights(checkpoint)) == fingerprint(torch.load(file, weights_only=True))
+    return fingerprint(evaluated_weights(checkpoint)) == fingerprint(dict(torch.load(file, weights_only=True)))
 
 
 class Replay:

@@ -1,0 +1,1 @@
+"""Programs for working on Samerun, and main.py, which runs a config."""
