@@ -13,7 +13,6 @@ from pathlib import Path
 
 import psutil
 
-from tests.support import files
 from tests.support.groups import forkserver
 
 ROOT = Path(__file__).parents[2]
