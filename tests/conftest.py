@@ -23,6 +23,15 @@ def project(tmp_path):
         yield made
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the longest tests, as CI does")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not (item.config.getoption("slow") or os.environ.get("CI") == "true"):
+        pytest.skip("slow: CI runs it, and so does make test PYTEST_ARGS=--slow")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """CI installs every part, so there a skip means that a test has stopped running."""

@@ -21,6 +21,7 @@ def train_each(folder):
         torch.save((len(ticks), entry.model.state_dict()), contender.__name__)
 
 
+@pytest.mark.slow
 def test_every_contender_takes_the_same_step(tmp_path):
     if not (find_spec("lightning") and find_spec("accelerate")):
         pytest.skip("the benchmark extra is not installed")

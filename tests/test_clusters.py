@@ -44,6 +44,7 @@ def start_on(project, hosts, number, *flags, nodes="1:2", processes=1, first=())
     return project.start(*flags, before=before, env=env)
 
 
+@pytest.mark.slow
 def test_an_elastic_job_loses_a_host_gains_one_and_keeps_its_bits(hosts, project):
     changes = BITWISE | {"train__iters": 400}
     toy.train(project.root / "unbroken", **changes)
@@ -88,6 +89,7 @@ if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_resume_but_a_new_torchrun_starts_afresh(project):
     project.write_config(TOY + CRASHES_ONCE)
     toy.train(project.root / "unbroken", **BITWISE)
@@ -100,6 +102,7 @@ def test_torchrun_restarts_resume_but_a_new_torchrun_starts_afresh(project):
     assert (files.summary(project.folder)["iter"], files.summary(project.folder / "attempts/1")["iter"]) == (2, 30)
 
 
+@pytest.mark.slow
 def test_srun_tasks_form_a_group_and_a_requeued_job_resumes(project):
     changes = BITWISE | {"train__iters": 200}
     toy.train(project.root / "unbroken", **changes)

@@ -42,6 +42,7 @@ def test_fashion_mnist_says_how_to_get_its_data(project):
     assert (status, "apt-get install dataset-fashion-mnist" in error) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_short_chaos_run(project):
     job = project.spawn([sys.executable, ROOT / "tools/chaos.py", "--kills=4"])
     job.process.wait(900)  # six launches, on up to four processes

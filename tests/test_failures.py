@@ -40,6 +40,7 @@ def test_an_exception_on_one_rank(project, before):
     ],
     ids=["killed", "exited", "torchrun"],
 )
+@pytest.mark.slow
 def test_a_dead_rank(project, before, event, account):
     assert account in failed_log(project, project.start(*sets(**LONG, events={5: event}), before=before))
 
@@ -61,6 +62,7 @@ def test_a_hang_gives_every_ranks_step_phase_and_stack(project):
     assert "Rank 1 is at step 4, in forward, backward or the update" in log and "in hang_in_python" in log
 
 
+@pytest.mark.slow
 def test_a_hang_that_holds_the_gil(project):
     job = project.start("--nproc", 2, *sets(**LONG, events={5: "hog@1"}, distributed__timeout=4))
     log = failed_log(project, job)
@@ -103,6 +105,7 @@ def test_trouble_as_a_resume_starts_is_logged(project, event, account):
     assert account in files.log(project.folder)
 
 
+@pytest.mark.slow
 def test_being_suspended_is_no_hang(project):
     job = project.start(*sets(train__iters=100, nap=0.02, distributed__timeout=3))
     project.wait_for_iteration(job, 3)

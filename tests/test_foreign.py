@@ -49,6 +49,7 @@ def foreign(project):
     return project
 
 
+@pytest.mark.slow
 def test_all_three_modes_on_two_processes(foreign):
     foreign.run("--nproc", 2)
     foreign.run("--nproc", 2, "--trainer_mode", "train_resume")

@@ -15,6 +15,7 @@ CONFIG = "method: grid\nparameters:\n  optim.lr: {values: [0.01, 0.03, 0.05]}\n 
 POINTS = [{"optim.lr": 0.01}, {"optim.lr": 0.03, "train.iters": 10**6, "nap": 0.1}, {"optim.lr": 0.05}]
 
 
+@pytest.mark.slow
 def test_agents_take_runs_report_them_and_obey_a_stop(project):
     sweep = Sweep(CONFIG, POINTS)
     with serving(sweep, project.root / "wandb") as env:

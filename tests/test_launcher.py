@@ -68,6 +68,7 @@ trainer_configs["model"] = {"name": Wide}
     assert "at iteration 12" in files.log(project.folder)
 
 
+@pytest.mark.slow
 def test_launches_side_by_side_and_under_torchrun_are_the_same_run(project):
     jobs = [project.start("--nproc", 2, "--out_dir", name) for name in "ab"]
     jobs.append(project.start("--out_dir", "c", before=[*TORCHRUN, "--standalone", "--nproc-per-node=2", MAIN[1]]))

@@ -48,6 +48,7 @@ def test_from_the_wheel_a_new_project_trains_at_once(project, source):
     assert "exists already" in project.spawn([programs / "samerun", "new", "my lab"], env=AWAY).ends_with(2).err
 
 
+@pytest.mark.slow
 def test_from_a_git_url_the_doctor_finds_all_well(project, source):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "copy"]):

@@ -64,6 +64,7 @@ def assert_same_as_one_undisturbed_worker(pbt):
     assert len(list(pbt.folder.glob(".round-*"))) == 4
 
 
+@pytest.mark.slow
 def test_kills_during_training_and_the_exploit_step_change_nothing(pbt, project, storage):  # noqa: F811
     hold, flags = project.write("hold 4", ""), ["--claim_seconds=3", *storage]
     first = pbt.start(*flags)
@@ -85,6 +86,7 @@ def test_kills_during_training_and_the_exploit_step_change_nothing(pbt, project,
     assert_same_as_one_undisturbed_worker(pbt)
 
 
+@pytest.mark.slow
 def test_ctrl_c_gives_a_member_back_and_a_sleeper_cannot_overwrite_its_result(pbt, project):
     hold = project.write("hold 6", "")
     leaver = pbt.start("--claim_seconds=600")

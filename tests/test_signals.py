@@ -64,6 +64,7 @@ def test_a_signal_cuts_a_long_evaluation_short(project):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.slow
 def test_a_second_ctrl_c_quits_without_waiting_for_the_step(project, processes):
     job = project.start("--nproc", processes, *sets(events={3: "hang"}, data__num_workers=1))
     project.wait_for_iteration(job, 2)
@@ -80,6 +81,7 @@ def test_a_second_ctrl_c_quits_without_waiting_for_the_step(project, processes):
 
 
 @pytest.mark.parametrize("launcher", ["ours", "torchrun"])
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_launcher(project, launcher):
     before = [*MAIN, "--nproc", 2] if launcher == "ours" else [*TORCHRUN, "--standalone", "--nproc-per-node=2", MAIN[1]]
     job = project.start(*sets(**LONG, **QUIET, events={4: "hang"}), before=before)

@@ -40,6 +40,7 @@ def submit(project, capsys, *flags):
     return re.search(r"job (\d+)", samerun(capsys, "submit", "--config_file", project.config, *flags))[1]
 
 
+@pytest.mark.slow
 def test_a_job_saves_and_requeues_at_its_limit_and_when_preempted(project, capsys, ask):
     toy.train(project.root / "unbroken", **BITWISE)
     holds = [project.write(f"hold {iteration}", "") for iteration in (7, 20)]

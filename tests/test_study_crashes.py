@@ -19,6 +19,7 @@ def study(project, capsys):
     return Search(project, capsys).write(f"{LOSS}method: grid\nparameters:\n  optim.lr: {{values: {RATES}}}\n")
 
 
+@pytest.mark.slow
 def test_two_commands_race_on_a_grid_and_one_is_killed(study, project, storage):  # noqa: F811
     hold = project.write("hold 7", "")
     doomed, survivor = (study.start("--workers=2", *storage) for _ in range(2))

@@ -116,6 +116,7 @@ def test_language_model(project, monkeypatch):
     assert 1 < last["val/perplexity"] < 65
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model(project):
     root = data_set("shakespeare")  # first, so that nothing is downloaded for a test that then skips
     hub_model("distilbert/distilgpt2")
@@ -180,6 +181,7 @@ MASK_RCNN = {
 
 
 @pytest.mark.parametrize("model", [RETINANET, MASK_RCNN], ids=["RetinaNet on VOC", "Mask R-CNN on COCO"])
+@pytest.mark.slow
 def test_detection_resumes_and_scores_as_detectron2_does(project, cells, model):
     python = oldest_python()
     use(project, "detection/bccd/retinanet")

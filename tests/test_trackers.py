@@ -112,6 +112,7 @@ def test_a_slip_in_track(tmp_path, track, message):
         toy.train(tmp_path, track=track)
 
 
+@pytest.mark.slow
 def test_tensorboard_and_wandb_have_one_curve_after_a_kill(project):
     if not (find_spec("tensorboard") and find_spec("wandb")):
         pytest.skip("tensorboard and wandb are not both installed")

@@ -46,6 +46,7 @@ def test_sound_code_passes_and_its_folder_is_not_touched(project):
     ],
     ids=["private generator", "unsaved state", "rank"],
 )
+@pytest.mark.slow
 def test_a_flaw_is_found_with_its_likely_cause(project, flaw, findings):
     project.write_config(TOY + flaw)
     job = project.run(before=VERIFY, status=1)

@@ -87,6 +87,7 @@ def evaluate_with_torchmetrics(folder, batch_size):
 
 
 @pytest.mark.parametrize(("processes", "batch_size"), [(1, 50), (2, 50), (3, 200)])
+@pytest.mark.slow
 def test_torchmetrics_count_each_sample_once(tmp_path, processes, batch_size):
     for metrics, scores, labels in in_group(processes, evaluate_with_torchmetrics, tmp_path, batch_size):
         ordered_pairs = (scores[labels == 1][:, None] > scores[labels == 0]).double().mean().item()
