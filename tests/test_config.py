@@ -152,6 +152,7 @@ def test_the_hash_tells_apart_an_empty_section_objects_and_closures():
         (SimpleNamespace(api_key="a b", repo="x"), "namespace(api_key='***', repo='x')"),
         ("https://hub/x?token=a&page=2", "https://hub/x?token=***&page=2"),
         ("https://a@hub/x", "https://***@hub/x"),
+        pytest.param("part=1/" * 99, "part=1/" * 99, id="a long path"),
         ("host=db password=a", "host=db password=***"),
         ("redis://me:a/b@c@db", "redis://me:***@db"),
         ("http://hub:80/model@main", "http://hub:80/model@main"),

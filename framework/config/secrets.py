@@ -35,7 +35,8 @@ def _masked_text(text: str) -> str:
     text = _TOKEN_IN_URL.sub(f"{MASK}@", _PASSWORD_IN_URL.sub(rf"\1:{MASK}@", text))
     for match in reversed(list(_ASSIGNMENT.finditer(text))):
         start, end = match.span(match.lastindex or 0)
-        if text[start:end] not in ("None", "True", "False") and masked(text[start:end], match[1]) == MASK:
+        value = text[start:end]
+        if value not in ("None", "True", "False") and _is_secret(match[1], not _SPECIAL_TOKEN.fullmatch(value)):
             text = text[:start] + MASK + text[end:]
     return text
 
