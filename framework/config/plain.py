@@ -36,8 +36,9 @@ def to_plain(value: Any) -> Any:
         return name + _particulars(_closure(value))
     if hasattr(value, "tolist"):
         return to_plain(value.tolist())
-    attributes = getattr(value, "__dict__", {}) if repr(value) == object.__repr__(value) else {}
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(value)) + _particulars(attributes)
+    text = repr(value)
+    attributes = getattr(value, "__dict__", {}) if text == object.__repr__(value) else {}
+    return re.sub(r" at 0x[0-9a-f]+", "", text) + _particulars(attributes)
 
 
 def _closure(function: Any) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def export(
     weights = _mean(bare_weights(file, ema) for file in files)
     try:
         output.mkdir(parents=True, exist_ok=True)
-        save_weights(weights, output / FILES[form], files[-1])
+        save_weights(weights, output / FILES[form])
         for other in FILES.keys() - {form}:  # an earlier export's, which the files beside it no longer describe
             (output / FILES[other]).unlink(missing_ok=True)
         model = config.get("model") or {}
@@ -85,8 +85,12 @@ def bare_weights(file: Path, ema: bool = False) -> Weights:
         raise UsageError(f'{file} has no moving average. Leave out --ema, or train with "ema" in the config.')
     weights = saved["ema" if ema else "model"]
     if saved.get("frozen"):
-        return {**recover_frozen(_rebuild_model(run_of(file) or file.parent), saved["frozen"], file), **weights}
-    return dict(weights if "format" in saved else without_wrapper_names(weights, {}))
+        weights = {**recover_frozen(_rebuild_model(run_of(file) or file.parent), saved["frozen"], file), **weights}
+    elif "format" not in saved:
+        weights = without_wrapper_names(weights, {})
+    state = OrderedDict(weights)  # with its modules' versions, without which some refuse to load
+    vars(state)["_metadata"] = getattr(saved["model"], "_metadata", None)
+    return state
 
 
 @functools.cache
@@ -109,15 +113,14 @@ def _mean(all_weights: Iterable[Weights]) -> Weights:
     for count, weights in enumerate(all_weights, start=1):  # noqa: B007
         floats = {name: v for name, v in weights.items() if isinstance(v, torch.Tensor) and v.is_floating_point()}
         sums = {name: sums[name].double() + value for name, value in floats.items()} if sums else floats
-    return weights | {name: (total / count).to(weights[name].dtype) for name, total in sums.items() if count > 1}
+    weights.update({name: (total / count).to(weights[name].dtype) for name, total in sums.items() if count > 1})
+    return weights
 
 
-def save_weights(weights: Weights, file: Path, checkpoint: Path) -> None:
+def save_weights(weights: Weights, file: Path) -> None:
     draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
     if file.suffix == ".pt":
-        state = OrderedDict(weights)  # with its modules' versions, without which some refuse to load
-        vars(state)["_metadata"] = getattr(read_checkpoint(checkpoint)["model"], "_metadata", None)
-        torch.save(state, draft)
+        torch.save(weights, draft)
     else:
         safetensors = import_extra("safetensors.torch", "safetensors", "--format safetensors")
         if others := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:

@@ -111,7 +111,8 @@ class Search(ABC):
         if not found:
             return None
         self._started += 1
-        self._begun += [found[0].number] * (found[0].number not in self._begun)
+        if found[0].number not in self._begun:
+            self._begun.append(found[0].number)
         resumes = (self.folder.trial(found[0].number) / OUTPUT).exists()
         self._display.started(found[0], resumes)
         return _Task(self, *found, self.job(found[0]))

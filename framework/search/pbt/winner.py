@@ -39,7 +39,7 @@ def write_winner(folder: PopulationFolder, file: PbtFile, winner: Turn, history:
 def _write_weights(checkpoint: Path, file: Path) -> None:
     from framework.report.export import evaluated_weights, save_weights
 
-    save_weights(evaluated_weights(checkpoint), file, checkpoint)
+    save_weights(evaluated_weights(checkpoint), file)
 
 
 def _are_same(checkpoint: Path, file: Path) -> bool:
@@ -48,7 +48,7 @@ def _are_same(checkpoint: Path, file: Path) -> bool:
     from framework.nested import fingerprint
     from framework.report.export import evaluated_weights
 
-    return fingerprint(evaluated_weights(checkpoint)) == fingerprint(dict(torch.load(file, weights_only=True)))
+    return fingerprint(evaluated_weights(checkpoint)) == fingerprint(torch.load(file, weights_only=True))
 
 
 class Replay:
