@@ -34,5 +34,5 @@ wheel: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[all,test,lint,benchmark]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[all,test,compatibility,lint,benchmark]'
 	touch $@

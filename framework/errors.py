@@ -1,6 +1,7 @@
 """The ways a run ends early, and the wording that they share."""
 
 import difflib
+import errno
 import importlib
 import importlib.util
 from collections.abc import Iterable, Iterator
@@ -24,11 +25,23 @@ class Diverged(RunFailure):
     """A loss, a gradient or a weight is not finite."""
 
 
+class FolderLost(RunFailure):
+    """The run's folder is no longer its own, and must not be written to."""
+
+
 class Interrupted(SystemExit):
     """A signal ended the run, and its checkpoint is safe. Exit status 128 + signal."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def explain_full_disk(error: OSError) -> str:
+    return f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room on its disk, and try again."
 
 
 def is_out_of_memory(error: BaseException) -> bool:

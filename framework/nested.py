@@ -1,8 +1,9 @@
 """Walking the nested state that a checkpoint holds."""
 
 import hashlib
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+import random
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,13 @@ import torch
 from framework.errors import UsageError
 
 _LEAVES = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile's, and activation checkpointing's
+
+
+def plain_name(path: str) -> str:
+    """A module's or tensor's path, as it would be with no wrapper on the way."""
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 
 
 def map_tensors(value: Any, convert: Callable[[torch.Tensor, str], Any], path: str = "") -> Any:
@@ -37,6 +45,23 @@ def map_tensors(value: Any, convert: Callable[[torch.Tensor, str], Any], path: s
         f"{path} is of type {type(value).__name__}, which a checkpoint cannot hold, because it must open without "
         "running code. Convert it to tensors, numbers, strings, lists, tuples and dicts."
     )
+
+
+def leaves(value: Any, depth: int = 6) -> Iterator[Any]:
+    """The tensors, arrays and plain values within any object. A generator gives its state, and an image its pixels."""
+    if isinstance(value, torch.Tensor | str | bytes | int | float | None):
+        yield value
+    elif isinstance(value, GENERATORS):
+        getter = getattr(value, "get_state", None) or getattr(value, "getstate", None)
+        state = getter() if getter else value.bit_generator.state  # type: ignore[union-attr]
+        yield _digest(state.numpy().tobytes() if isinstance(state, torch.Tensor) else repr(state).encode())
+    elif hasattr(type(value), "__array_interface__"):
+        array = np.asarray(value)
+        yield from leaves(array.tolist(), depth - 1) if array.dtype.kind in "OSU" else [array]
+    elif depth > 0:
+        members = value if isinstance(value, Mapping | list | tuple | deque) else getattr(value, "__dict__", {})
+        for member in members.values() if isinstance(members, Mapping) else members:
+            yield from leaves(member, depth - 1)
 
 
 def copy_to_host(value: Any, path: str = "") -> Any:

@@ -141,6 +141,11 @@ def _check_arguments(factory: Callable[..., Any], where: str, positional: int, o
             if option not in names:
                 raise UsageError(f"{where}.{option}: {label} takes no such argument. {suggest(option, names)}")
     for parameter in named:
+        value = options.get(parameter.name)
+        if type(parameter.default) is float and type(value) is tuple and len(value) == 1:
+            raise UsageError(
+                f"{where}.{parameter.name} should be a number, not the tuple {value}. Take away the comma after it."
+            )
         if parameter.default is parameter.empty and parameter.name not in options:
             raise UsageError(f"{where}.{parameter.name} is missing, and {label} needs it. Add it to the config.")
 

@@ -15,6 +15,10 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from framework import device as devices
+
+_latest_key = 0
+
 
 def derive_key(seed: int, *place: int | str) -> int:
     """A 64-bit key for one place in a run. Hashed, because with `seed + epoch` neighbouring seeds share their draws."""
@@ -34,17 +38,41 @@ def position_keys(key: int, start: int, stop: int) -> npt.NDArray[np.uint64]:
 
 def seed_generators(key: int, device: torch.device | None = None) -> None:
     """Seed the global generators of Python, NumPy and torch, that of a GPU if one is given, and DGL's if in use."""
+    global _latest_key
+    _latest_key = key
     # Each gets a seed of its own: with the same one, torch and NumPy draw the same integers.
     digest = hashlib.blake2b(key.to_bytes(8, "little"), digest_size=28).digest()
     for_python, for_torch, for_device, for_numpy = struct.unpack("<QQQI", digest)
     random.seed(for_python)
     np.random.seed(for_numpy)
     torch.default_generator.manual_seed(for_torch)  # torch.manual_seed visits every back end, at 100 times the cost
-    if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(for_device)
+    if device is not None and device.type != "cpu":
+        devices.generator(device).manual_seed(for_device)
     if dgl := sys.modules.get("dgl"):  # its samplers have a generator of their own
         _make_first_for_dgl()
         dgl.seed(for_device >> 33)
+
+
+@contextmanager
+def generators_kept(device: torch.device) -> Iterator[None]:
+    """For work that happens on first use, and must not change the draws of the code that happened to ask for it."""
+    of_torch = (
+        [torch.default_generator] if device.type == "cpu" else [torch.default_generator, devices.generator(device)]
+    )
+    key, python, numpy, states = (
+        _latest_key,
+        random.getstate(),
+        np.random.get_state(),
+        [g.get_state() for g in of_torch],
+    )
+    try:
+        yield
+    finally:
+        seed_generators(key)  # for DGL's, whose state cannot be read
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in zip(of_torch, states, strict=True):
+            generator.set_state(state)
 
 
 @functools.cache

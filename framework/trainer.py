@@ -25,6 +25,7 @@ from framework.engine.weights import Weights
 from framework.errors import UsageError
 from framework.optim.building import build_optimizers, build_scheduler
 from framework.optim.schedules import by_name
+from framework.optim.step_counts import in_steps
 from framework.registry import build_entry, subclasses_in
 from framework.run_folder.checkpoints import followed
 
@@ -43,7 +44,7 @@ class Trainer:
         self.configs = configs
         self._run = run = RunState(self, configs)
         self.device, self.rank = world().device, world().rank
-        set_numerics(run.settings.train)
+        set_numerics(run.settings.train, run.token)
         # To evaluate, training data that the config describes need not be there.
         if run.settings.trainer_mode != "eval" or type(self).build_train_data is not Trainer.build_train_data:
             check_dataset(self.train_data, "The training set")
@@ -54,7 +55,7 @@ class Trainer:
         self.model = self.build_model()
         if not isinstance(self.model, nn.Module):
             raise UsageError(f"The model is a {type(self.model).__name__}. Make it a torch.nn.Module.")
-        if any(map(nn.parameter.is_lazy, self.model.parameters())):
+        if any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers()))):
             raise UsageError("The model has lazy layers with no shape yet. Call it once in build_model, on a sample.")
         self.model.to(self.device)
         run.weights = Weights(self.model, run.settings)
@@ -90,7 +91,12 @@ class Trainer:
         run = self._run
         name = next(name for name, candidate in by_name(self.optimizer).items() if candidate is optimizer)
         steps = max(run.total_iterations - run.warmup(name), 1)
-        return build_scheduler(run.settings.optim.part(name).scheduler, optimizer, steps, lambda: run.selection.mode)
+        entry = in_steps(
+            run.settings.optim.part(name).scheduler,
+            lambda length: run.settings.train.in_iterations(length, run.feed.epoch_length, after=run.warmup(name)),
+            "optim.scheduler",
+        )
+        return build_scheduler(entry, optimizer, steps, lambda: run.selection.mode)
 
     def build_evaluators(self, split: str) -> Mapping[str, Any]:
         """Metrics over a whole split, from torchmetrics or detectron2. `eval_step` feeds them in `self.evaluators`."""
@@ -137,7 +143,10 @@ class Trainer:
         return gather_rows(tensor) if self._run.eval_dir is None else tensor
 
     def log(self, name: str, value: Any) -> None:
-        """Record a training value as "train/<name>", in any form that `eval_step` may give, without optimising it."""
+        """Record a value without optimising it, in any form that `eval_step` may give.
+
+        It appears as "train/<name>", or from within an evaluation as "<split>/<name>".
+        """
         self._run.notes[name] = value.detach() if isinstance(value, torch.Tensor) else value
 
     # State of your own, to be checkpointed.
@@ -162,7 +171,7 @@ class Trainer:
         """`num_iterations` counts the step already. Logging, evaluation and saving come next."""
 
     def after_evaluation(self, metrics: dict[str, float]) -> None:
-        """After each evaluation during training, and before the save that may follow."""
+        """After each evaluation during training but that of a pause, and before the save that may follow."""
 
     def after_training(self) -> None:
         """The run has finished, and its last checkpoint is on disk."""
@@ -171,8 +180,8 @@ class Trainer:
 
     @cached_property
     def train_data(self) -> Any:
-        self._run.seed_for("build", "train_data")
-        return self.build_train_data()
+        with self._run.seeded_aside("build", "train_data"):
+            return self.build_train_data()
 
     @property
     def scheduler(self) -> Any:
@@ -212,8 +221,8 @@ class Trainer:
         """A folder for the files of this evaluation and split, shared by the ranks."""
         if self._run.eval_dir is None:
             raise UsageError("self.eval_dir exists only during an evaluation. Use it in eval_step.")
-        self._run.eval_dir.mkdir(parents=True, exist_ok=True)
-        return self._run.eval_dir
+        (folder := self._run.eval_dir()).mkdir(parents=True, exist_ok=True)
+        return folder
 
     # To call. This is all that the launcher asks of a trainer.
 

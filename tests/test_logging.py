@@ -1,6 +1,8 @@
 import builtins
 import fcntl
+import functools
 import logging
+import logging.config
 import os
 import pty
 import struct
@@ -12,8 +14,10 @@ import pytest
 import torch
 import yaml
 
+from framework import UsageError
 from tests.support import files, toy
-from tests.support.project import TOY, Project, sets
+from tests.support.groups import in_group
+from tests.support.project import MAIN, TOY, Project, sets
 
 TALKATIVE = """
 import io, logging, sys, warnings
@@ -105,6 +109,70 @@ def test_a_terminal_gets_a_bar_and_colour(project, no_color):
     assert all(part in screen for part in (b"%|", b"loss ", b"samples/s", b" left"))
     assert (b"\x1b[" in screen, b"seed\x1b[" in screen) == (not no_color, not no_color)
     assert "\x1b" not in files.log(project.folder)
+
+
+def force(**options):
+    logging.basicConfig(force=True, **options)
+
+
+def configure_by_dict():
+    handlers = {"console": {"class": "logging.StreamHandler"}}
+    logging.config.dictConfig(
+        {"version": 1, "handlers": handlers, "root": {"handlers": ["console"], "level": "WARNING"}}
+    )
+
+
+def train_after(set_up, folder):
+    class Noisy(toy.Toy):
+        def after_step(self):
+            if self.num_iterations == 2:
+                set_up()
+                logging.warning("said at once")
+
+    toy.train(folder, Noisy)
+
+
+@pytest.mark.parametrize("set_up", [force, functools.partial(force, level=logging.WARNING), configure_by_dict])
+def test_the_log_outlives_the_users_own_set_up(tmp_path, set_up):
+    in_group(1, train_after, set_up, tmp_path)
+    log = files.log(tmp_path)
+    assert (log.count("samples/s"), log.count("said at once"), log.count("Finished")) == (12, 1, 1)
+
+
+OWN_LOOP = """
+import logging
+@register_task("toy")
+class OwnLoop:
+    def __init__(self, configs): ...
+    def train(self):
+        logging.debug("own debug 0")
+"""
+
+
+@pytest.mark.parametrize(("source", "flags"), [(TALKATIVE, ["--verbose"]), (OWN_LOOP, [])], ids=["verbose", "own loop"])
+def test_the_console_can_show_the_users_debug_records(project, source, flags):
+    project.write_config(TOY + source)
+    status, output, _ = project.call(*flags)
+    assert (status, "own debug 0" in output) == (0, True)
+    assert not any(text in output for text in ("library chatter", "STREAM", "Saving"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("redirection", "warnings"), [(">&-", 1), ("| head -n 1", 0), ("> /dev/full", 0)])
+def test_a_run_goes_on_with_no_stdout(project, redirection, warnings):
+    project.write_config(TOY + "Toy.after_evaluation = lambda self, metrics: print(metrics, flush=True)")
+    job = project.run("--nproc", 2, before=["bash", "-o", "pipefail", "-c", f'"$@" {redirection}', "bash", *MAIN])
+    assert (len(job.err.splitlines()), job.err.count("Standard output is closed")) == (warnings, warnings)
+    assert files.summary(project.folder)["status"] == "finished"
+
+
+def test_a_batch_that_a_worker_cannot_send_is_explained(tmp_path):
+    class Lazy(toy.Toy):
+        def collate(self, samples):
+            return super().collate(samples) | {"later": lambda: None}
+
+    with pytest.raises(UsageError, match=r"cannot send its batch: .*lambda.*data\.num_workers to 0"):
+        toy.train(tmp_path, Lazy, data__num_workers=1)
 
 
 def test_a_script_gets_its_logging_and_print_back(tmp_path):

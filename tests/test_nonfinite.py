@@ -78,3 +78,17 @@ def test_skipping_passes_over_the_step_on_all_ranks(tmp_path):
 def test_skipping_does_not_go_on_for_ever(tmp_path):
     changes = {"data__train": {"name": toy.Points, "size": 2, "poison": 1}, "train__batch_size": 2, "eval": False}
     assert "100 steps in a row" in failure(tmp_path, train__on_nonfinite="skip", train__iters=500, **changes)
+
+
+def test_a_skip_says_which_optimizers_had_stepped(tmp_path):
+    class Late(toy.Toy):
+        def compute_loss(self, batch):
+            return super().compute_loss(batch)["fit"] * (
+                torch.nan if (self.num_iterations, self.phase) == (1, "head") else 1
+            )
+
+    parts = {name: {} for name in ("body", "head", "rare", "never")}
+    toy.train(tmp_path, Late, optim__parts=parts, train__on_nonfinite="skip", train__iters=2, checkpoint__every=1)
+    before, after = (files.load(tmp_path, iteration)["model"] for iteration in (1, 2))
+    assert [torch.equal(before[name], after[name]) for name in ("body.0.weight", "head.weight")] == [False, True]
+    assert "The update of body came before that and stays, and the rest was skipped" in files.log(tmp_path)

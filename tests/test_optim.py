@@ -90,3 +90,34 @@ def test_gradients_are_clipped_by_value(tmp_path):
     fit(tmp_path, "SGD", lr=1.0, clip_grad_value=1e-3)
     moved = files.load(tmp_path, 4)["model"]["weight"] - files.load(tmp_path, 3)["model"]["weight"]
     torch.testing.assert_close(moved.abs(), torch.full((8, 2), 1e-3))
+
+
+def rates(folder, scheduler, **changes):
+    toy.train(folder, optim={"name": "SGD", "lr": 0.1, "scheduler": scheduler}, eval=False, **changes)
+    return files.curve(folder, "train/lr")
+
+
+def in_sequence(milestone, length):
+    parts = [{"name": "LinearLR", "total_iters": length}, {"name": "CosineAnnealingWarmRestarts", "T_0": length}]
+    return {"name": "SequentialLR", "schedulers": parts, "milestones": [milestone]}
+
+
+@pytest.mark.parametrize(
+    ("with_units", "in_steps", "changes"),
+    [
+        (
+            {"name": "MultiStepLR", "milestones": ["1ep", 7, "240sap"]},
+            {"name": "MultiStepLR", "milestones": [3, 7, 10]},
+            {},
+        ),
+        (in_sequence("2ep", "48sap"), in_sequence(5, 2), {}),
+        (
+            {"name": "StepLR", "step_size": "1ep"},
+            {"name": "StepLR", "step_size": 5},
+            {"optim__warmup": 1, "train__batch_size": {0: 60, 60: 12}},
+        ),
+    ],
+)
+def test_a_schedulers_step_counts_take_units(tmp_path, with_units, in_steps, changes):
+    expected = rates(tmp_path / "steps", in_steps, **changes)
+    assert rates(tmp_path / "units", with_units, **changes) == expected and len(set(expected.values())) > 2

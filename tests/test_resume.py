@@ -108,7 +108,7 @@ def test_a_resume_reads_only_the_samples_still_to_come(tmp_path):
     reads = tmp_path / "reads"
     toy.train(tmp_path, data__train__reads=reads, events={7: "SIGTERM"})
     toy.resume(tmp_path, data__train__reads=reads)
-    assert len(reads.read_text().split()) == 12 * 24
+    assert len(reads.read_text().split()) == (12 + 1) * 24  # the stop reads one step, for the resume check
 
 
 def test_a_resume_at_step_one_million_does_no_work_for_the_steps_before(tmp_path):
@@ -139,6 +139,7 @@ def test_a_dataset_of_another_length_is_named(tmp_path):
         toy.resume(tmp_path, data__train__size=61)
     assert toy.resume(tmp_path, data__train__size=61, data__allow_length_change=True) == 0
     assert "has 61 now" in files.log(tmp_path)
+    assert files.deviations(tmp_path) == [(5, "data_length")]
 
 
 def test_a_finished_run_is_left_as_it_is_or_extended(tmp_path):
@@ -175,13 +176,17 @@ def test_a_change_that_cannot_take_effect_is_refused(tmp_path, unbroken, change,
     assert files.contents(tmp_path) == files.contents(unbroken)
 
 
-def test_a_format_1_run_folder_resumes(tmp_path):
-    """The toy run with this test's checkpoint setting, stopped after step 6. The fixture is never to be rewritten."""
-    fixture = Path(__file__).parent / "fixtures/format_1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_folder_resumes(tmp_path, version):
+    """The toy run with this test's checkpoint setting, stopped after step 6. The fixtures are never to be rewritten."""
+    fixture = Path(__file__).parent / f"fixtures/format_{version}"
     shutil.copytree(fixture / "stopped", tmp_path, dirs_exist_ok=True)
-    assert files.load(tmp_path)["format"] == 1
+    assert files.load(tmp_path)["format"] == version
     assert toy.resume(tmp_path, checkpoint={"every": None, "keep": 1}) == 0
     assert "Replaying" not in files.log(tmp_path)
+    assert ("Resume check passed" in files.log(tmp_path), files.deviations(tmp_path)) == (version > 1, [])
     # Not bit for bit, which is promised on one kind of hardware only. Any other sample or mask would be far off.
-    for row, expected in zip(files.rows(tmp_path), files.rows(fixture, "unbroken.jsonl"), strict=True):
+    for row, expected in zip(
+        files.rows(tmp_path), files.rows(fixture.with_name("format_1"), "unbroken.jsonl"), strict=True
+    ):
         assert row == pytest.approx(expected, rel=1e-3)

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -23,6 +24,7 @@ QUIET = {"eval__every": None, "checkpoint__every": None}
         (signal.SIGTERM, "group", 2),
         (signal.SIGUSR1, "group", 1),
         (signal.SIGINT, "group", 1),
+        (signal.SIGHUP, "group", 2),
     ],
 )
 def test_a_signal_saves_and_exits(project, number, target, processes):
@@ -34,6 +36,31 @@ def test_a_signal_saves_and_exits(project, number, target, processes):
     summary = files.summary(project.folder)
     assert (summary["status"], list(files.checkpoints(project.folder))) == ("stopped", [summary["iter"]])
     assert have_ended(family)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 2])
+def test_under_nohup_a_hang_up_changes_nothing(project, processes):
+    job = project.start("--nproc", processes, *sets(**LONG, **QUIET), before=["nohup", *MAIN])
+    project.wait_for_iteration(job, 3)
+    os.killpg(job.pid, signal.SIGHUP)
+    project.wait_for_iteration(job, files.rows(project.folder)[-1]["iter"] + 20)
+    job.process.terminate()
+    job.ends_with(143)
+
+
+STUCK_SCRIPT = """
+from tests.support import toy
+toy.train("output/toy/group/run", events={3: "hang"}, distributed__timeout=2)
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_hangs_does_not_outlive_sigterm(project):
+    job = project.spawn([sys.executable, project.write("script.py", STUCK_SCRIPT)])
+    project.wait_for_iteration(job, 2)
+    job.process.terminate()
+    assert "hang_in_python" in job.ends_with(1).err
 
 
 def stop_from_each_rank(folder):

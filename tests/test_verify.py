@@ -23,11 +23,29 @@ RANK_DEPENDENT = """
 loss = Toy.compute_loss
 Toy.compute_loss = lambda self, batch: loss(self, batch)["fit"] * (1 + self.rank)
 """
+# Truncated backpropagation through time: each row of the batch carries its state on, in the rank that has the row.
+HIDDEN_STATE = """
+import torch
+@register_task("toy")
+class Recurrent(Toy):
+    def __init__(self, configs):
+        super().__init__(configs)
+        self.hidden = {}
+    def compute_loss(self, batch):
+        row = self._run.batch.number
+        self.hidden[row] = 0.5 * self.hidden.get(row, 0) + batch["x"]
+        return super().compute_loss(batch | {"x": self.hidden[row]})
+    def state_dict(self):
+        return super().state_dict() | {"hidden": self.hidden}
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.hidden = state["hidden"]
+"""
 
 
 def test_sound_code_passes_and_its_folder_is_not_touched(project):
     job = project.run(before=VERIFY)
-    assert [line.split()[0] for line in job.out.splitlines()] == ["same"] * 4
+    assert [line.split()[0] for line in job.out.splitlines()] == ["same"] * 5
     assert list(files.contents(project.folder)) == ["run.py"]
 
 
@@ -43,8 +61,9 @@ def test_sound_code_passes_and_its_folder_is_not_touched(project):
             ["differs  Stopped", "loss of micro-batch 0 size", "isn't checkpointed", "self.heat"],
         ),
         (RANK_DEPENDENT, ["differs  On 1 and 2 processes", "loss of micro-batch 1", "depends on the rank"]),
+        (HIDDEN_STATE, ["same     On 1 and 2", "differs  Stopped on 2 processes and resumed on 1", "hidden state"]),
     ],
-    ids=["private generator", "unsaved state", "rank"],
+    ids=["private generator", "unsaved state", "rank", "hidden state"],
 )
 @pytest.mark.slow
 def test_a_flaw_is_found_with_its_likely_cause(project, flaw, findings):

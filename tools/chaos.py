@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -117,11 +118,15 @@ def main() -> None:
         blows = Counter(kill_once(stormy, iterations, target, dice) for target in targets)
         finish(launch(stormy, iterations, 2, 1), {0})
         (expected, expected_rows), (tensors, rows) = outcome(calm, iterations), outcome(stormy, iterations)
+        deviations, log = read(stormy / "summary.json")["deviations"], (stormy / "train.txt").read_text()
     print(f"{arguments.kills} kills in {iterations} iterations: {dict(blows)}")
     if differing := [name for name in expected if expected[name].numpy().tobytes() != tensors[name].numpy().tobytes()]:
         sys.exit(f"These differ from the unbroken run's: {', '.join(differing)}")
     if rows != expected_rows:
         sys.exit("metrics.jsonl differs from the unbroken run's.")
+    if deviations:
+        sys.exit(f"The run is the same, but has recorded deviations: {deviations}")
+    print(f"No deviation. Resume checks: {dict(Counter(re.findall('Resume check (passed|not made|left open)', log)))}")
     print(f"All {len(tensors)} tensors and {len(rows)} rows of metrics equal the unbroken run's, bit for bit.")
 
 

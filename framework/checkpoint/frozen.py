@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from framework.checkpoint.names import with_plain_names
 from framework.errors import UsageError, abridge
-from framework.nested import fingerprint
+from framework.nested import fingerprint, plain_name
 from framework.seeding import position_keys
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
@@ -21,7 +22,7 @@ class FrozenWeights:
 
     def __init__(self, model: nn.Module) -> None:
         named = model.named_parameters(remove_duplicate=False)
-        self._as_built = {name: (fingerprint(p), _checksum(p)) for name, p in named if not p.requires_grad}
+        self._as_built = {plain_name(name): (fingerprint(p), _checksum(p)) for name, p in named if not p.requires_grad}
 
     def split(self, weights: dict[str, Any]) -> dict[str, str]:
         """Take out of `weights` those that are still as built, and return their fingerprints.
@@ -49,7 +50,7 @@ def _weights(device: torch.device) -> torch.Tensor:
 
 def recover_frozen(model: nn.Module, fingerprints: Mapping[str, str], path: Path) -> dict[str, Any]:
     """The weights that a checkpoint left out, from the model, provided that they are the very same."""
-    present = model.state_dict()
+    present = with_plain_names(model.state_dict())
     if wrong := [
         name for name in fingerprints if name not in present or fingerprint(present[name]) != fingerprints[name]
     ]:

@@ -8,23 +8,28 @@ import torch
 from torch import nn
 
 from framework.checkpoint.frozen import recover_frozen
-from framework.checkpoint.reading import describe_mismatch, read_file, unwrapped, without_wrapper_names
+from framework.checkpoint.names import named_like, unwrapped, with_plain_names
+from framework.checkpoint.reading import describe_mismatch, read_file
+from framework.checkpoint.structure import reshape_buffers
 from framework.config.settings import PretrainedSettings
 from framework.errors import UsageError, import_extra, suggest
+from framework.nested import plain_name
 from framework.run_folder.checkpoints import find_checkpoints
 
 
 def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> str:
     """Returns an account of what was loaded, and what was not."""
     path = find_checkpoints(settings.path, "pretrained.path")[-1]
-    modules = dict(unwrapped(model).named_modules())
-    if settings.into not in modules:
+    modules = {plain_name(name): module for name, module in unwrapped(model).named_modules()}
+    if plain_name(settings.into) not in modules:
         raise UsageError(f"pretrained.into: the model has no {settings.into!r}. {suggest(settings.into, modules)}")
-    target, prefix = modules[settings.into], f"{settings.take}." if settings.take else ""
-    expected = target.state_dict()
-    weights, left_out = _read_weights(path, settings.key)
-    weights = without_wrapper_names(weights, expected)
+    target, prefix = modules[plain_name(settings.into)], f"{plain_name(settings.take)}." if settings.take else ""
+    weights, ours = _read_weights(path, settings.key)
+    weights, left_out = named_like(weights, with_plain_names(target.state_dict())), ours.get("frozen", {})
     weights = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+    changed = [key.removeprefix(prefix) for key in ours.get("changed_buffers", ()) if key.startswith(prefix)]
+    reshape_buffers(target, weights, changed)
+    expected, left_out = with_plain_names(target.state_dict()), with_plain_names(left_out)
     frozen = {key.removeprefix(prefix): digest for key, digest in left_out.items() if key.startswith(prefix)}
     weights |= recover_frozen(target, frozen, path)  # with "strict" off too: they would silently stay random
     fitting = {key: value for key, value in weights.items() if key in expected and _same_shape(value, expected[key])}
@@ -32,13 +37,13 @@ def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> str:
     loaded = {expected[key].data_ptr() for key in fitting if isinstance(expected[key], torch.Tensor)}
     needed = {k: v for k, v in expected.items() if k in weights or not (torch.is_tensor(v) and v.data_ptr() in loaded)}
     # Nor are counters missed, such as BatchNorm's num_batches_tracked, which older files lack.
-    counters = {name for name, buffer in target.named_buffers() if buffer.ndim == 0 and name not in weights}
+    counters = {plain_name(name) for name, buffer in target.named_buffers() if buffer.ndim == 0} - weights.keys()
     needed = {key: value for key, value in needed.items() if key not in counters}
     mismatch = describe_mismatch(needed, weights, limit=8 if settings.strict else 200)
     if not fitting or (mismatch and settings.strict):
         fix = 'To load what fits, set "strict": False.' if fitting else 'To line the names up, set "take" or "into".'
         raise UsageError(f"The weights in {path} do not fit the model: {describe_mismatch(needed, weights, 8)}. {fix}")
-    target.load_state_dict(fitting, strict=False)
+    target.load_state_dict(named_like(fitting, target.state_dict()), strict=False)
     return f"Starting from {len(fitting)} tensors of {path}." + (f" Not loaded: {mismatch}." if mismatch else "")
 
 
@@ -46,8 +51,8 @@ def _same_shape(first: Any, second: Any) -> bool:
     return getattr(first, "shape", None) == getattr(second, "shape", None)
 
 
-def _read_weights(path: Path, key: str | None) -> tuple[Mapping[str, Any], Mapping[str, str]]:
-    """The state dict, and the fingerprints of any frozen weights that a checkpoint of ours has left out."""
+def _read_weights(path: Path, key: str | None) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """The state dict, and the whole checkpoint if it is one of ours."""
     if path.suffix == ".safetensors":
         safetensors = import_extra("safetensors.torch", "safetensors", f"Reading {path.name}")
         try:
@@ -60,9 +65,9 @@ def _read_weights(path: Path, key: str | None) -> tuple[Mapping[str, Any], Mappi
     )
     if key is not None and key not in parts:
         raise UsageError(f"pretrained.key: {path} has no {key!r}. {suggest(key, parts)}")
-    left_out = content["frozen"] if "frozen" in parts and "format" in content else {}
+    ours = content if "model" in parts and "format" in content else {}
     if key := key or next((name for name in ("model", "state_dict") if name in parts), None):
         content = content[key]
     if not isinstance(content, Mapping) or not any(map(torch.is_tensor, content.values())):
         raise UsageError(f"{path} holds no state dict. If it lies under a key, name that in pretrained.key: {parts}.")
-    return content, left_out
+    return content, ours

@@ -2,7 +2,8 @@
 
 import pickle
 import re
-from collections.abc import Mapping
+import zipfile
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from framework.checkpoint.names import named_like, unwrapped, with_plain_names
 from framework.checkpoint.seal import check_seal
+from framework.checkpoint.structure import reshape_buffers
 from framework.errors import DamagedCheckpoint, UsageError, abridge
+from framework.nested import plain_name
 
-FORMAT = 1
+FORMAT = 2
 _READS_NUMPY = torch.__version__ >= "2.6"  # TorchVersion compares as a version
-_WRAPPER_NAMES = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
 def read_file(path: Path) -> Any:
@@ -47,6 +50,24 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise UsageError(f'{path} is not a checkpoint: it should be a dict with the weights under "model".')
     if content.get("format", 0) not in range(FORMAT + 1):
         raise UsageError(f"{path} has format {content['format']!r}, and this Samerun reads up to {FORMAT}. Upgrade it.")
+    return _with_plain_keys(content) if content.get("format") == 1 else content
+
+
+def peek_at_checkpoint(path: Path) -> dict[str, Any]:
+    """The content without reading its tensors, and so without checking them. Empty if the rest is damaged."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))  # checks its CRC
+        return dict(torch.load(str(path), map_location="cpu", weights_only=True, mmap=True))
+    except Exception:  # whoever loads it in full says what is wrong
+        return {}
+
+
+def _with_plain_keys(content: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has the wrappers of compiled submodules in its keys."""
+    content |= {key: with_plain_names(content[key]) for key in ("model", "ema", "frozen") if key in content}
+    if "ema_state" in content:
+        content["ema_state"]["names"] = list(map(plain_name, content["ema_state"]["names"]))
     return content
 
 
@@ -64,22 +85,11 @@ def _numpy_allowed() -> AbstractContextManager[Any]:
     return torch.serialization.safe_globals([entry for entry in allowed if entry not in already])
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The module inside `torch.compile`'s wrapper, whose name must stay out of a checkpoint's keys."""
-    return getattr(model, "_orig_mod", model)
-
-
-def without_wrapper_names(weights: Mapping[str, Any], expected: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A hand-written launcher may have saved DDP's wrapper."""
-    if weights.keys() == expected.keys():
-        return weights
-    return {key if key in expected else _WRAPPER_NAMES.sub("", key): value for key, value in weights.items()}
-
-
-def load_weights(model: nn.Module, weights: Mapping[str, Any], path: Path) -> None:
+def load_weights(model: nn.Module, weights: Mapping[str, Any], path: Path, changed_buffers: Iterable[str] = ()) -> None:
     model = unwrapped(model)
+    reshape_buffers(model, weights, changed_buffers)
     expected = model.state_dict()
-    weights = without_wrapper_names(weights, expected)
+    weights = named_like(weights, expected)
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:

@@ -15,6 +15,9 @@ from framework.errors import RunFailure
 from framework.nested import map_tensors
 from framework.run_folder.checkpoints import FILE_NAME
 from framework.run_folder.folder import RunFolder
+from framework.run_folder.journal import JOURNAL
+
+_DRAFT = ".saving"  # always the same name, so that kills leave one draft at most
 
 
 class Snapshot:
@@ -54,10 +57,10 @@ class CheckpointWriter:
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
 
-    def start(self, state: Mapping[str, Any], file: Path, protected: Collection[str]) -> None:
+    def start(self, state: Mapping[str, Any], name: str, protected: Collection[str]) -> None:
         """Returns as soon as `state` may change again. Pruning spares the folders named in `protected`."""
         self.wait()
-        arguments = (self._snapshot.take(state), file, protected)
+        arguments = (self._snapshot.take(state), name, protected)
         self._thread = threading.Thread(target=self._write, args=arguments, name="checkpoint", daemon=True)
         self._thread.start()
 
@@ -73,7 +76,7 @@ class CheckpointWriter:
             raise self._failure
         return True
 
-    def _write(self, state: Any, file: Path, protected: Collection[str]) -> None:
+    def _write(self, state: Any, name: str, protected: Collection[str]) -> None:
         def write(draft: BinaryIO) -> None:
             torch.save(state, draft)
             seal(draft)
@@ -82,12 +85,13 @@ class CheckpointWriter:
             self._check(state)
             if self._folder.metrics.exists():
                 _sync(self._folder.metrics)  # a resume counts on the rows up to here
-            publish(file, write)
+            publish(self._folder, name, write)
             self._prune(protected)
         except RunFailure as failure:
             self._failure = failure
         except Exception as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch.save wraps it
+            file = self._folder.given_path / name / FILE_NAME
             self._failure = RunFailure(
                 f"Could not save {file}: {cause}. Earlier checkpoints are whole. Make room or mend the disk "
                 "(checkpoint.keep limits how many stay), then go on with --trainer_mode train_resume."
@@ -97,33 +101,35 @@ class CheckpointWriter:
         for file in self._folder.checkpoints()[: -self._keep] if self._keep else ():
             if file.parent.name not in protected:
                 file.unlink()
+                file.with_name(JOURNAL).unlink(missing_ok=True)
                 with suppress(OSError):  # whatever else the user put in the folder stays
                     file.parent.rmdir()
 
 
-def copy_checkpoint(source: Path, file: Path) -> None:
+def copy_checkpoint(source: Path, folder: RunFolder, name: str) -> None:
     with source.open("rb") as original:
-        publish(file, lambda draft: shutil.copyfileobj(original, draft))
+        publish(folder, name, lambda draft: shutil.copyfileobj(original, draft))
+    with suppress(FileNotFoundError):
+        shutil.copyfile(source.with_name(JOURNAL), folder.path / name / JOURNAL)
 
 
-def publish(file: Path, write: Callable[[BinaryIO], None]) -> None:
+def publish(folder: RunFolder, name: str, write: Callable[[BinaryIO], None]) -> None:
     """Make a checkpoint appear whole or not at all, whenever the process is killed or the power fails."""
-    run = file.parent.parent
-    draft = run / ".saving" / FILE_NAME  # always the same name, so that kills leave one draft at most
-    draft.parent.mkdir(exist_ok=True)
+    (folder.path / _DRAFT).mkdir(exist_ok=True)
     try:
-        with draft.open("w+b") as opened:
+        with (folder.path / _DRAFT / FILE_NAME).open("w+b") as opened:
             write(opened)
             opened.flush()
             os.fsync(opened.fileno())
-        if file.parent.exists():
-            draft.replace(file)
+        run = folder.path  # asked again, because it may have been renamed during a long write
+        if (run / name).exists():
+            (run / _DRAFT / FILE_NAME).replace(run / name / FILE_NAME)
         else:
-            draft.parent.rename(file.parent)
-        _sync(file.parent)
+            (run / _DRAFT).rename(run / name)
+        _sync(run / name)
         _sync(run)
     finally:
-        shutil.rmtree(draft.parent, ignore_errors=True)
+        shutil.rmtree(folder.path / _DRAFT, ignore_errors=True)
 
 
 def _sync(path: Path) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from framework.cli.parser import AddCommand, Parser, add_config_flags, add_run_flags
+from framework.cli.parser import AddCommand, Parser, add_config_flags, add_run_flags, add_snapshot_flag, take_request
 
 if TYPE_CHECKING:
     from framework.cluster.executors import Hardware
@@ -49,6 +49,7 @@ def add_slurm_flags(sub: Parser, *aliases_for_gpus: str) -> None:
 
 
 def add_executor_flags(sub: Parser, *aliases_for_gpus: str) -> None:
+    add_snapshot_flag(sub)
     sub.flag("workers", type=int, metavar="N", help="runs at once (default: what the GPUs hold, 1 without, 8 on Slurm)")
     add_gpu_flags(sub, *aliases_for_gpus)
     sub.flag("trials_per_gpu", type=positive(int), default=1, metavar="N", help="let small runs share a GPU")
@@ -86,14 +87,14 @@ def add_commands(command: AddCommand) -> None:
     sub = command(submit, "Send a run to Slurm. It saves and requeues itself at the time limit, or when preempted.")
     add_config_flags(sub)
     add_run_flags(sub)
+    add_snapshot_flag(sub)
     add_slurm_flags(sub, "--gpus")
 
 
 def submit(**arguments: Any) -> int:
     from framework.cluster.single_runs import submit_run
-    from framework.launch.request import Request
 
     settings = take_slurm_settings(arguments)
-    job, log = submit_run(Request(**arguments), settings)
+    job, log = submit_run(take_request(arguments), settings)
     print(f"Submitted job {job}. Its output goes to {log}")
     return 0

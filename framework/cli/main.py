@@ -11,7 +11,8 @@ from typing import Any
 from framework import __version__
 from framework.cli import hardware, reading, searching
 from framework.cli.parser import Parser, add_config_flags, add_run_flags
-from framework.errors import Interrupted, RunFailure, UsageError
+from framework.errors import Interrupted, RunFailure, UsageError, explain_full_disk, is_disk_full
+from framework.logs.streams import reopen_closed_streams
 
 
 def build_parser() -> Parser:
@@ -89,6 +90,7 @@ def doctor() -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
+    reopen_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' text may not fit the locale
     try:
@@ -97,6 +99,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UsageError, RunFailure) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        print(f"error: {explain_full_disk(error)}", file=sys.stderr)
+        return 1
     except Interrupted as stop:
         return int(stop.code or 0)
     except KeyboardInterrupt:

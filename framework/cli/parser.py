@@ -2,9 +2,12 @@
 
 import argparse
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from framework.errors import UsageError, nearest
+
+if TYPE_CHECKING:
+    from framework.launch.request import Request
 
 # Adds a subcommand, named as its action is, with a summary.
 AddCommand = Callable[[Callable[..., int], str], "Parser"]
@@ -57,3 +60,19 @@ def add_run_flags(sub: Parser) -> None:
     sub.flag("resume_from", metavar="CHECKPOINT", help="go on from this checkpoint instead of the newest")
     pause = "evaluate, save and exit here, like 5000 or 2.5ep. Schedules keep the run's full length"
     sub.flag("pause_at", type=lambda text: int(text) if text.isdecimal() else text, metavar="POINT", help=pause)
+    sub.flag("verbose", action="store_true", help="show your own code's logging.debug records on the console too")
+
+
+def add_snapshot_flag(sub: Parser) -> None:
+    sub.flag("snapshot", action="store_true", help="run from a copy of the project's Python files, taken now")
+
+
+def take_request(arguments: dict[str, Any]) -> "Request":
+    """From the flags that are left once the others have been taken."""
+    from framework.launch.request import Request
+
+    wants_snapshot = arguments.pop("snapshot")
+    request = Request(**arguments)
+    if wants_snapshot:
+        request.check()
+    return request.with_snapshot() if wants_snapshot else request

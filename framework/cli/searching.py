@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from framework.cli.hardware import add_executor_flags, positive, take_hardware
-from framework.cli.parser import AddCommand, add_config_flags
+from framework.cli.parser import AddCommand, add_config_flags, take_request
 from framework.errors import UsageError
 
 if TYPE_CHECKING:
@@ -59,7 +59,6 @@ def study(
     **arguments: Any,
 ) -> int:
     from framework.cluster import nursery
-    from framework.launch.request import Request
     from framework.logs.capture import announcing
 
     if (study_file is None) == (wandb_sweep is None):
@@ -67,7 +66,8 @@ def study(
     if wandb_sweep and (storage or retry_failed or arguments["best"]):
         raise UsageError("W&B keeps a hosted sweep's results, so --storage, --retry_failed and --best do not apply.")
     orders = {name: arguments.pop(name) for name in ("best", "halt", "add_gpus", "remove_gpus")}
-    hardware, request = take_hardware(arguments), Request(**arguments)
+    arguments["snapshot"] &= not (dry_run or any(orders.values()))  # which run nothing, and so write nothing
+    hardware, request = take_hardware(arguments), take_request(arguments)
     if not any(orders.values()):
         nursery.start()  # so that it imports torch while this process imports the rest
     from framework.search.agents import HostedSweep, sweep_name
@@ -104,6 +104,8 @@ def _instruct(folder: "StudyFolder", best: bool, halt: bool, add_gpus: str | Non
         record = folder.read()
         print(f"Trials: {record.get('tally', 'no trials')}.")
         print(f"Best: {record['best']}\nIts config: {folder.best}" if record.get("best") else "None has a result yet.")
+        if record.get("edits"):
+            print(record["edits"])
     if halt or add_gpus or remove_gpus:
         give_order(folder.path, halt, add_gpus, remove_gpus)
         print("Told the commands that are running this study now.")
@@ -119,11 +121,10 @@ def pbt(
     exploiter: bool,
     **arguments: Any,
 ) -> int:
-    from framework.launch.request import Request
     from framework.logs.capture import announcing
     from framework.search.pbt import population
 
-    hardware, request = take_hardware(arguments), Request(**arguments)
+    hardware, request = take_hardware(arguments), take_request(arguments)
     with announcing():
         if replay is not None:
             population.replay(request, replay, hardware)

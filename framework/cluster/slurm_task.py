@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from framework.cluster.parcel import Parcel
-from framework.distributed.signals import STOP_SIGNALS
+from framework.distributed.signals import heeded_signals
 from framework.launch.forking import Forked
 from framework.run_folder.checkpoints import list_checkpoints
 from framework.run_folder.json_files import replace_text
@@ -21,7 +21,7 @@ def supervise(parcel: Parcel, folder: Path) -> NoReturn:
     """submitit's own handler would requeue at once, before the save."""
     received: list[int] = []
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
-    for number in STOP_SIGNALS:
+    for number in heeded_signals():
         signal.signal(number, lambda got, _: received.append(got))
     began_at, work = list_checkpoints(folder)[-1:], Forked(parcel.call)
     while work.wait(0.1) is None and not received:

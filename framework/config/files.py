@@ -11,6 +11,7 @@ from typing import Any
 from framework.config.inheritance import extend
 from framework.errors import UsageError, nearest
 from framework.registry import task_to_trainer
+from framework.source.snapshot import read_source, source_exists
 
 MODULE_NAME = "samerun_config"
 
@@ -67,7 +68,7 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Mapping[str, Any]:
     module.__file__ = str(path)
     tasks_before = dict(task_to_trainer)
     # Not through the import system, whose cache misses an edit made within the same second.
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    exec(compile(read_source(path), path, "exec"), vars(module))
     if not hasattr(module, "trainer_configs"):
         found = nearest("trainer_configs", vars(module))
         hint = f"Rename {found!r} to that." if found else "Add: trainer_configs = {...}"
@@ -78,7 +79,7 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Mapping[str, Any]:
     if "extends" not in configs:
         return configs
     base = Path(os.path.normpath(path.parent / Path(str(configs.pop("extends"))).expanduser()))
-    if not base.is_file():
+    if not source_exists(base):
         raise UsageError(f'{path} extends {base}, which is no file. Give "extends" a path from this config\'s folder.')
     if base in (path, *extended_by):
         raise UsageError(f'{path} extends {base}, which leads back to it. Take "extends" out of one of them.')

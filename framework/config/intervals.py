@@ -21,7 +21,7 @@ _WITH_UNIT = re.compile(rf"\s*(\d+\.?\d*|\.\d+)\s*({'|'.join(_UNITS)})\s*")
 
 def as_whole_number(value: Any) -> Any:
     """Let `1e5` and NumPy's integers count as integers. Anything else is returned as it is."""
-    is_whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value).is_integer()
+    is_whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
     return int(value) if is_whole else value
 
 

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from framework.config.plain import MOST_LEVELS
 from framework.config.secrets import MASK, masked
 from framework.errors import UsageError
 
@@ -16,12 +17,18 @@ def parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not all(key.split(".")):
         raise UsageError(f"--set {text!r} is not of the form key.path=value. For example: --set optim.lr=3e-4")
+    _check_depth(key)
     if value in _WORDS:
         return key, _WORDS[value]
     try:
         return key, ast.literal_eval(value)
-    except (ValueError, SyntaxError, TypeError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # the last two are the parser's limits
         return key, value
+
+
+def _check_depth(key: str) -> None:
+    if key.count(".") >= MOST_LEVELS:
+        raise UsageError(f"The key {key[:40]}... is nested more than {MOST_LEVELS} deep. Give a shorter one.")
 
 
 def show_override(text: str) -> str:
@@ -53,6 +60,7 @@ def with_values(configs: Mapping[str, Any], values: Iterable[tuple[str, Any]]) -
     """A config with these values at dotted keys. What they touch is copied: one dict may be used in two places."""
     result = dict(configs)
     for key, value in values:
+        _check_depth(key)
         result = _with_value(result, key.split("."), value, key)
         if key in _RIVALS and value is not None:
             result["train"].pop(_RIVALS[key], None)

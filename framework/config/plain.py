@@ -13,8 +13,25 @@ from typing import Any
 import yaml
 
 from framework.config.secrets import masked
+from framework.errors import UsageError
 
 LAUNCH_KEYS = ("out_dir", "trainer_mode", "eval_ckpts", "pause_at")
+MOST_LEVELS = 100
+
+
+def check_depth(configs: Mapping[str, Any]) -> None:
+    level: list[tuple[str, Any]] = [(str(key), value) for key, value in configs.items()]
+    for _ in range(MOST_LEVELS):
+        branches = {id(value): (key, value) for key, value in level if isinstance(value, Mapping | list | tuple)}
+        level = [(key, item) for key, branch in branches.values() for item in _items(branch)]
+    if level:
+        raise UsageError(
+            f"The config's {level[0][0]} is nested more than {MOST_LEVELS} deep, or holds itself. Flatten it."
+        )
+
+
+def _items(branch: Any) -> Any:
+    return branch.values() if isinstance(branch, Mapping) else branch
 
 
 def to_plain(value: Any) -> Any:

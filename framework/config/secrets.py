@@ -15,6 +15,35 @@ _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 _PASSWORD_IN_URL = re.compile(r"(?<=://)([^/:@\s]*):(?!\d+/)\S+@")
 _TOKEN_IN_URL = re.compile(r"(?<=https://)[^/:@\s]+@")
 _ASSIGNMENT = re.compile(r"""\b(\w+)=(?='([^']*)'|"([^"]*)"|([^\s&,;)]+))""")
+_LITERAL = r"""[bfru]{0,2}(?:"{3}(?s:.*?)"{3}|'{3}(?s:.*?)'{3}|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')"""
+# name = "...", name: str = "...", name="...", "name": "...", ["name"] = "...", and getenv("name", "...")
+_LITERAL_FOR_NAME = re.compile(
+    rf"""(?:\b(\w+)(?:["']\]?)?(?:\s*:[\w\[\] |]{{1,40}}(?==))?\s*[:=]\s*\(?\s*|"""
+    rf"""\b(?:getenv|get|setdefault|putenv)\(\s*["'](\w+)["']\s*,\s*)(?=({_LITERAL}|\d+\b))"""
+)
+_LOGIN = re.compile(rf"(\blogin\(\s*(?:key\s*=\s*)?){_LITERAL}")
+_KNOWN_TOKEN = re.compile(
+    r"\b(hf_|gh[pousr]_|github_pat_|sk-|xox[abp]-|wandb_v1_)(?=[\w-]*[A-Z\d])[\w-]{24,}|\bAKIA[A-Z\d]{16}\b"
+)
+
+
+def masked_source(source: str) -> str:
+    """Python source, with a mask for each literal that is given a secret's name or has a well-known token's form."""
+    pieces, done = [], 0
+    for match in _LITERAL_FOR_NAME.finditer(source):
+        text = match[3].lstrip("bfru").strip("\"'")
+        is_text = not match[3].isdecimal() and not _SPECIAL_TOKEN.fullmatch(text)
+        if match.start(3) >= done and text and _is_secret(match[1] or match[2], is_text):
+            pieces += [source[done : match.start(3)], f'"{MASK}"']
+            done = match.end(3)
+    source = _LOGIN.sub(rf'\1"{MASK}"', _KNOWN_TOKEN.sub(MASK, "".join(pieces) + source[done:]))
+    return re.sub(rf"{_LITERAL}|#.*", lambda match: _masked_literal(match[0]), source)
+
+
+def _masked_literal(literal: str) -> str:
+    """A URL or a connection string, in a literal or a comment."""
+    inside = literal.rstrip("\"'")
+    return _masked_text(inside) + literal[len(inside) :]
 
 
 def masked(value: Any, key: str = "") -> Any:

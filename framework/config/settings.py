@@ -1,5 +1,6 @@
 """The config dict as frozen, typed settings, so that nothing deeper digs in dicts."""
 
+import math
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -21,6 +22,7 @@ Patterns = Annotated[
     list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Field(strict=False)
 ]
 
+_MOST_MICRO_BATCHES = 10**6
 EACH_EPOCH = Interval.parse("1ep")
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _DDP_ARGUMENTS_TAKEN = {
@@ -83,6 +85,7 @@ class TrainSettings(Section):
     deterministic: bool = False
     bitwise: bool = False
     on_nonfinite: Literal["stop", "skip"] = "stop"
+    on_deviation: Literal["warn", "stop"] = "warn"
 
     @model_validator(mode="after")
     def _check_together(self) -> "TrainSettings":
@@ -92,6 +95,11 @@ class TrainSettings(Section):
             raise UsageError(
                 f"train.micro_batch_size ({self.micro_batch_size}) is larger than train.batch_size "
                 f"({max(self.batch_size.sizes)}), the global batch that micro-batches are cut from. Lower it."
+            )
+        if max(self.batch_size.sizes) > _MOST_MICRO_BATCHES * (self.known_micro_batch_size or math.inf):
+            raise UsageError(
+                f"train.batch_size ({max(self.batch_size.sizes):,}) would be cut into more than "
+                f"{_MOST_MICRO_BATCHES:,} micro-batches. Lower it, or raise train.micro_batch_size."
             )
         if self.bitwise and self.micro_batch_size is None:
             raise UsageError(
@@ -112,11 +120,14 @@ class TrainSettings(Section):
         assert epoch_length is not None, "Settings.check_without_epochs refuses this"
         return iterations_done + self.batch_size.steps(samples_done, Fraction(str(self.epochs)) * epoch_length)
 
-    def in_iterations(self, length: Interval, epoch_length: int | None) -> int:
-        """The steps that a stretch at the start of the run takes."""
-        return (
-            int(length.amount) if length.unit == "iter" else self.batch_size.steps(0, length.in_samples(epoch_length))
-        )
+    def in_iterations(self, length: Interval, epoch_length: int | None, after: int = 0) -> int:
+        """The steps that a stretch takes, which starts `after` so many steps of the run."""
+        if length.unit == "iter":
+            return int(length.amount)
+        if length.unit == "ep" and epoch_length is None:
+            raise UsageError("The training set has no length, so a schedule cannot count in epochs. Give iterations.")
+        start = self.batch_size.samples_after(after)
+        return self.batch_size.steps(start, start + length.in_samples(epoch_length))
 
 
 class DataSettings(OpenSection):
@@ -218,7 +229,7 @@ class EmaSettings(Section):
 
 
 class DistributedSettings(Section):
-    timeout: Positive = 600
+    timeout: Annotated[Positive, Field(le=10**9)] = 600  # beyond that, the back ends' clocks overflow
     backend: Literal["nccl", "gloo"] | None = None
     ddp: dict[str, Any] = {}
 

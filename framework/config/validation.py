@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from framework.config.plain import check_depth
 from framework.config.settings import DistributedSettings, OpenSection, Settings
 from framework.errors import UsageError, nearest, suggest
 
@@ -16,6 +17,7 @@ Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 def parse_settings(configs: Mapping[str, Any]) -> Settings:
+    check_depth(configs)
     settings = validate(Settings, dict(configs), ())
     _warn_of_near_misses(settings, "")
     _warn_of_near_misses(settings.data, "data.")

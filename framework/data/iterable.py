@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from framework.data.loading import Batch, Collate, Request
+from framework.data.loading import Batch, Collate, Request, fingerprints_of
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
 from framework.seeding import derive_key, one_thread, seed_generators
@@ -131,8 +131,10 @@ class IterableSource:
             if not has_shards(self._dataset):
                 reader.skip_to(request.start)
             samples = reader.take(request.stop - request.start)
+        fingerprints = fingerprints_of(samples, request)
         seed_generators(request.collate_key)
-        return Batch(request.number, len(samples), self._collate(samples) if samples else None, cursor=reader.cursor)
+        data = self._collate(samples) if samples else None
+        return Batch(request.number, len(samples), data, cursor=reader.cursor, fingerprints=fingerprints)
 
     def _open(self, worker: int) -> Reader:
         dataset, name, key = self._dataset, self._name, self._key

@@ -2,12 +2,15 @@
 
 import functools
 import os
+import pickle
 from collections.abc import Callable, Generator, Iterable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from framework.data.fingerprints import Fingerprint, fingerprint_sample
 from framework.data.stacking import stacker
 from framework.data.stream import Indices
 from framework.distributed.context import world
@@ -26,6 +29,7 @@ class Request(NamedTuple):
     stop: int
     collate_key: int
     indices: Indices | None = None
+    fingerprinted: int = 0  # how many of its first samples
 
 
 class Batch(NamedTuple):
@@ -34,6 +38,7 @@ class Batch(NamedTuple):
     data: Any
     indices: Indices | None = None  # in the dataset, if it has random access
     cursor: Any = None  # where an IterableDataset's reader stands afterwards
+    fingerprints: dict[str, Fingerprint] | None = None  # by a sample's place in the batch, or for the whole of it
 
 
 class Source(Protocol):
@@ -51,7 +56,9 @@ class IndexedSource:
     def fetch(self, request: Request) -> Batch:
         assert request.indices is not None
         if self._stack is not None:
-            return Batch(request.number, len(request.indices), self._stack(request.indices), request.indices)
+            columns, size = self._stack(request.indices), len(request.indices)
+            first = [[column[row] for column in columns] for row in range(min(request.fingerprinted, size))]
+            return Batch(request.number, size, columns, request.indices, None, fingerprints_of(first, request))
         return self._fetch_seeded(request)
 
     @one_thread()
@@ -61,10 +68,13 @@ class IndexedSource:
         # On the class: a wrapper that passes unknown attributes on to its inner dataset has not opted in.
         if hasattr(type(self._dataset), "fetch_batch"):
             seed_generators(request.collate_key)
-            return Batch(request.number, len(keys), self._dataset.fetch_batch(request.indices, keys), request.indices)
+            data = self._dataset.fetch_batch(request.indices, keys)
+            whole = {f"all {len(keys)}": fingerprint_sample(data)} if request.fingerprinted else None
+            return Batch(request.number, len(keys), data, request.indices, None, whole)
         samples = [self._sample(*pair) for pair in zip(request.indices.tolist(), keys.tolist(), strict=True)]
+        fingerprints = fingerprints_of(samples, request)
         seed_generators(request.collate_key)
-        return Batch(request.number, len(samples), self._collate(samples), request.indices)
+        return Batch(request.number, len(samples), self._collate(samples), request.indices, None, fingerprints)
 
     def _sample(self, index: int, key: int) -> Any:
         seed_generators(key)
@@ -74,6 +84,13 @@ class IndexedSource:
             raise
         except Exception as error:
             raise RuntimeError(f"Sample {index} of {type(self._dataset).__name__} failed to load: {error!r}") from error
+
+
+def fingerprints_of(samples: list[Any], request: Request) -> dict[str, Fingerprint] | None:
+    """Before they are collated, so that they do not depend on how the step is cut into micro-batches."""
+    if not request.fingerprinted:
+        return None
+    return {str(place): fingerprint_sample(sample) for place, sample in enumerate(samples[: request.fingerprinted])}
 
 
 def check_dataset(dataset: Any, name: str) -> int | None:
@@ -99,7 +116,7 @@ def load(source: Source, requests: Iterable[Request], num_workers: int) -> Gener
         _InWorker(source),
         batch_size=None,
         sampler=requests,
-        collate_fn=lambda batch: batch,
+        collate_fn=_PickledOrExplained,
         num_workers=num_workers,
         pin_memory=world().device.type == "cuda",
         worker_init_fn=functools.partial(_start_worker, os.getpid()),
@@ -125,6 +142,23 @@ class _InWorker(Dataset[Batch | UsageError]):
             return self._source.fetch(request)
         except UsageError as error:
             return error  # if raised, torch would fold a traceback into its message
+
+
+class _PickledOrExplained:
+    """A worker pickles its result on a thread that only prints a failure, and the rank would then wait for ever."""
+
+    def __init__(self, result: Any) -> None:
+        self._result = result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return pickle.loads, (bytes(ForkingPickler.dumps(self._result)),)
+        except Exception as error:
+            is_memory = "shared memory" in str(error) or "shm" in str(error) or isinstance(error, OSError)
+            fix = "Give /dev/shm more room" if is_memory else "Keep lambdas, generators and open files out of a batch"
+            return UsageError, (
+                f"A loader worker cannot send its batch: {error}. {fix}, or set data.num_workers to 0.",
+            )
 
 
 def _start_worker(parent: int, _: int) -> None:

@@ -1,8 +1,7 @@
 """The training data: this rank's micro-batches, step after step, from any position."""
 
-import logging
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -18,9 +17,11 @@ from framework.errors import UsageError
 from framework.nested import copy_to_host
 from framework.seeding import derive_key
 
-logger = logging.getLogger(__name__)
-
 _NAME = "The training set"
+# The samples of a step that get a fingerprint. Workers read ahead of a save that nobody can foresee, so there every
+# step has a few.
+_FINGERPRINTS, _FINGERPRINTS_IN_CASE = 8, 2
+Deviate = Callable[[str, str], None]  # takes a deviation's kind and message
 
 
 def training_feed(dataset: Any, settings: Settings, collate: Collate, epoch_indices: EpochIndices) -> "Feed":
@@ -35,6 +36,7 @@ class Feed:
         self.length = self.epoch_length = check_dataset(dataset, _NAME)
         self._key = derive_key(settings.seed, "sample")
         self.cut(settings.train.known_micro_batch_size)
+        self.fingerprinted: int | None = None  # the iteration, from 0, whose first samples need fingerprints
 
     def cut(self, micro_batch_size: int | None) -> None:
         sizes = self._settings.train.batch_size.sizes
@@ -68,7 +70,18 @@ class Feed:
                     position + layout.micro_batches[number].stop,
                 )
                 key = derive_key(self._settings.seed, "collate", iteration, number)
-                yield Request(number, start, stop, key, self.indices(start, stop))
+                fingerprinted = self._fingerprints_for(iteration) if number == 0 else 0
+                yield Request(number, start, stop, key, self.indices(start, stop), fingerprinted)
+
+    def _fingerprints_for(self, iteration: int) -> int:
+        if iteration == self.fingerprinted:
+            return _FINGERPRINTS
+        return _FINGERPRINTS_IN_CASE if self._settings.data.num_workers and self._settings.checkpoint.enabled else 0
+
+    @contextmanager
+    def position_kept(self) -> Iterator[None]:
+        """The batches that are read in here count as not read."""
+        yield
 
     def indices(self, start: int, stop: int) -> Indices | None:
         """The dataset indices at these positions, if the dataset has indices."""
@@ -87,7 +100,7 @@ class Feed:
         """A collective."""
         return {"length": self.length, "epoch_length": self.epoch_length}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], deviate: Deviate) -> None:
         for what, before, now in (
             (_NAME, state["length"], self.length),
             ("An epoch", state["epoch_length"], self.epoch_length),
@@ -99,8 +112,7 @@ class Feed:
                 )
                 if not self._settings.data.allow_length_change:
                     raise UsageError(f"{change} Restore the data, or accept it: --set data.allow_length_change=true")
-                if world().rank == 0:
-                    logger.warning(change)
+                deviate("data_length", change)
                 return
 
 
@@ -172,8 +184,17 @@ class IterableFeed(Feed):
         readers = gather_objects({"turn": self._turn, "cursors": cursors})  # waits for every rank's cursors
         return super().state_dict() | {"readers": readers, "num_shards": self._num_shards}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
+    @contextmanager
+    def position_kept(self) -> Iterator[None]:
+        cursors, turn = list(self._cursors), self._turn
+        try:
+            with left_as_found(self.dataset):
+                yield
+        finally:
+            self._cursors, self._turn = cursors, turn
+
+    def load_state_dict(self, state: Mapping[str, Any], deviate: Deviate) -> None:
+        super().load_state_dict(state, deviate)
         if "readers" not in state:
             raise UsageError("The training set has become an IterableDataset since the checkpoint. Start a new run.")
         by_rank = [[Cursor(**cursor) for cursor in rank["cursors"]] for rank in state["readers"]]
@@ -184,9 +205,9 @@ class IterableFeed(Feed):
             self._cursors, self._turn = by_rank[world().rank], state["readers"][world().rank]["turn"]
         else:
             self._cursors = [Cursor(epoch=furthest.epoch + 1)] * self._workers
-            if world().rank == 0:
-                logger.warning(
-                    "The training set was sharded for %d process(es) with %d reader(s) each. With other numbers it "
-                    "cannot go on where it was, so it starts a new pass, and this is no longer exactly the same run.",
-                    *(len(by_rank), len(by_rank[0])),
-                )
+            deviate(
+                "stream",
+                f"The training set was sharded for {len(by_rank)} process(es) with {len(by_rank[0])} reader(s) each. "
+                "With other numbers it cannot go on where it was, so it starts a new pass, and this is no longer "
+                "exactly the same run.",
+            )

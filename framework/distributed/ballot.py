@@ -10,9 +10,10 @@ import torch
 
 from framework.distributed.collectives import sum_over_ranks
 from framework.distributed.context import world
+from framework.distributed.signals import STOP_SIGNALS
 
 Tag = TypeVar("Tag")
-SEATS = 8  # the numbers that a rank casts
+SEATS = 7 + len(STOP_SIGNALS)  # the numbers that a rank casts
 
 
 class Ballot(Generic[Tag]):

@@ -11,9 +11,14 @@ from types import FrameType, TracebackType
 
 from framework.distributed.placement import placement
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 SHOW_STACKS = signal.SIGURG  # ignored by a process that has not asked for it
 _PR_SET_PDEATHSIG = 1
+
+
+def heeded_signals() -> list[signal.Signals]:
+    """The stop signals to set a handler for. Under nohup, SIGHUP is ignored, and stays so in every process."""
+    return [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
 
 
 class StopRequest:
@@ -23,7 +28,7 @@ class StopRequest:
         self.signal: signal.Signals | None = None
 
     def __enter__(self) -> "StopRequest":
-        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        numbers = heeded_signals() if threading.current_thread() is threading.main_thread() else ()
         self._earlier = {number: signal.signal(number, self._note) for number in numbers}
         return self
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from framework.distributed.placement import placement
-from framework.errors import RunFailure, UsageError, abridge
+from framework.errors import RunFailure, UsageError, abridge, explain_full_disk, is_disk_full
 
 _BROKEN_CONNECTION = re.compile(
     r"gloo.*(Connection closed|Connection reset|Broken pipe|Read error)|NCCL.*remote process exit", re.DOTALL
@@ -86,6 +86,8 @@ def describe(error: BaseException) -> str:
     """The message alone where it says it all. Otherwise the traceback, from the first frame that isn't ours."""
     if isinstance(error, UsageError | RunFailure):
         return str(error)
+    if isinstance(error, OSError) and is_disk_full(error):
+        return explain_full_disk(error)
     start = error.__traceback__
     while start is not None and _is_plumbing(start.tb_frame.f_code.co_filename):
         start = start.tb_next

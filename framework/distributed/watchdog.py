@@ -39,6 +39,7 @@ def note_background_progress() -> None:
 class Watchdog:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
+        self.is_armed: Callable[[], bool] = lambda: True
         self._thread_id = threading.get_ident()
         self.beat("starting", 0)
         _background()
@@ -81,7 +82,7 @@ class Watchdog:
                 continue
             self._answer_without_gil()  # again, because the log may have been opened since
             idle = time.monotonic() - self._last
-            if idle > self._timeout or self._others_say("stalled", idle):
+            if (idle > self._timeout and self.is_armed()) or self._others_say("stalled", idle):
                 self._report_stall(idle)
             if self._others_say("alive", idle):
                 with suppress(RuntimeError):

@@ -4,11 +4,13 @@ import signal
 import time
 from typing import NamedTuple
 
-from framework.distributed.ballot import Ballot
 from framework.distributed.signals import STOP_SIGNALS, StopRequest
 from framework.engine.finite import FiniteGuard
 from framework.engine.outcome import Outcome
 from framework.engine.state import RunState
+from framework.engine.step import Step
+from framework.errors import abridge
+from framework.run_folder.folder import RunFolder
 
 
 class Due(NamedTuple):
@@ -17,13 +19,15 @@ class Due(NamedTuple):
     save: bool = False
     last_step: bool = False  # of the run, or before a pause
     stop: signal.Signals | None = None
+    moved: bool = False  # the run's folder has been renamed
 
 
 class Agenda:
     """Counted intervals need no agreement. Clocks, signals and the loss differ by rank, and go through the ballot."""
 
-    def __init__(self, state: RunState, stop: StopRequest, guard: FiniteGuard, ballot: Ballot[Outcome]) -> None:
-        self._state, self._stop, self._guard, self._ballot = state, stop, guard, ballot
+    def __init__(self, state: RunState, stop: StopRequest, guard: FiniteGuard, step: Step, folder: RunFolder) -> None:
+        self._state, self._stop, self._guard, self._folder = state, stop, guard, folder
+        self._ballot, self._buffers = step.ballot, step.buffers
         settings, epoch_length = state.settings, state.feed.epoch_length
         evaluations = settings.eval.interval(epoch_length) if state.task.eval_data else None
         self._intervals = (settings.train.log_every, evaluations, settings.checkpoint.interval(epoch_length))
@@ -41,14 +45,21 @@ class Agenda:
             for interval, last in zip(self._intervals, self._last_done, strict=True)
         ]
         signalled = [number == self._stop.signal for number in STOP_SIGNALS]
-        self._ballot.cast(outcome, [outcome.loss(), outcome.grad_norm()], timed + signalled)
-        wanted = self._count(counted + [False] * len(STOP_SIGNALS), drain=False)
+        news = [self._folder.has_moved, self._buffers.has_unexpected, *signalled]
+        self._ballot.cast(outcome, [outcome.loss(), outcome.grad_norm()], timed + news)
+        wanted = self._count(counted + [False] * len(news), drain=False)
         last_step = state.num_iterations == self._total or state.at_pause
         if not (any(wanted) or last_step):
             return Due()
-        log, evaluate, save, *stops = self._count(wanted, drain=True)
+        log, evaluate, save, moved, has_new_buffers, *stops = self._count(wanted, drain=True)
+        if has_new_buffers and (names := self._buffers.take_in_unexpected()):
+            state.deviate(
+                "buffers",
+                f"The model has made {abridge(names, 4)} during training, and the ranks had their own for a few "
+                "steps. Register such a buffer in __init__, as None, and they agree on it at once.",
+            )
         stop = next((number for number, asked in zip(STOP_SIGNALS, stops, strict=True) if asked), None)
-        return Due(log, evaluate, save, last_step, stop)
+        return Due(log, evaluate, save, last_step, stop, moved)
 
     def restart_clocks(self, due: Due) -> None:
         """Once the work is done, so that an evaluation longer than its interval still leaves time to train."""

@@ -1,69 +1,173 @@
-"""Buffers move once a step."""
+"""Buffers move once a step, and alike on every rank, even those that the model makes or resizes as it runs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 
-from framework.distributed.collectives import copy_from_rank_zero
+from framework.distributed.collectives import copy_from_rank_zero, gather_objects, largest, on_rank_zero
+from framework.distributed.context import world
+from framework.nested import fingerprint
+
+Slot = tuple[str, str]  # a module's path, and a buffer's name in it
+Layout = dict[Slot, tuple[torch.Size, torch.dtype] | None]
 
 
 class Buffers:
+    """A model's persistent buffers. Those that stay out of the state dict are caches."""
+
+    def __init__(self, model: nn.Module, with_caches: bool = False) -> None:
+        """`with_caches`, a snapshot also puts back each cache that a module has replaced."""
+        self.modules, self._with_caches = dict(model.named_modules()), with_caches
+
+    def caches(self) -> dict[Slot, torch.Tensor | None]:
+        modules = self.modules.items() if self._with_caches else ()
+        return {
+            (path, name): module._buffers[name]
+            for path, module in modules
+            for name in module._non_persistent_buffers_set
+            if name in module._buffers
+        }
+
+    def current(self) -> dict[Slot, torch.Tensor | None]:
+        return {
+            (path, name): buffer
+            for path, module in self.modules.items()
+            if module._buffers
+            for name, buffer in module._buffers.items()
+            if name not in module._non_persistent_buffers_set
+        }
+
+    def layout(self) -> Layout:
+        return {slot: _shape_and_dtype(buffer) for slot, buffer in self.current().items()}
+
+    @contextmanager
+    def unchanged(self) -> Iterator["BufferSnapshot"]:
+        snapshot = BufferSnapshot(self)
+        try:
+            yield snapshot
+        finally:
+            snapshot.restore()
+
+
+class BufferSnapshot:
+    """A module that makes or resizes a buffer often notes so in a plain attribute, so those go back with it."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers, self._tensors, self._caches = buffers, buffers.current(), buffers.caches()
+        self._values = {slot: tensor.detach().clone() for slot, tensor in self._tensors.items() if tensor is not None}
+        self._attributes = {path: vars(module).copy() for path, module in buffers.modules.items()}
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        modules, now = self._buffers.modules, self._buffers.current()
+        reshaped = set()
+        caches = self._buffers.caches()
+        for path, name in (now.keys() | caches.keys()) - self._tensors.keys() - self._caches.keys():
+            del modules[path]._buffers[name]
+            reshaped.add(path)
+        for (path, name), cache in self._caches.items():
+            if caches.get((path, name)) is not cache:
+                modules[path]._buffers[name] = cache
+                reshaped.add(path)
+        for slot, tensor in self._tensors.items():
+            (path, name), value = slot, self._values.get(slot)
+            if _shape_and_dtype(now.get(slot)) != _shape_and_dtype(value):
+                reshaped.add(path)
+            modules[path]._buffers[name] = tensor
+            if tensor is not None and value is not None:
+                if tensor.shape == value.shape:
+                    tensor.copy_(value)
+                else:  # it was resized in place
+                    tensor.data = value.clone()
+        for path in reshaped:
+            vars(modules[path]).clear()
+            vars(modules[path]).update(self._attributes[path])
+
+
+class StepBuffers:
     """Every micro-batch starts from the step's buffers, and all ranks keep micro-batch 0's result.
 
-    Otherwise BatchNorm's statistics would depend on the process count. Buffers that stay out of the state dict are
-    caches, and are left alone.
+    Otherwise BatchNorm's statistics would depend on the process count.
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._slots = [
-            (module, name)
-            for module in model.modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        ]
+        self._buffers = Buffers(model)
+        self._layout: Layout = {}  # as the ranks last agreed on it
+        # Comparing layouts takes a message. After the first step, a model whose only buffers are those of torch's
+        # normalisation layers is spared it, until `has_unexpected` says otherwise.
+        self._compares = True
+        self._steps_with_unexpected = 0
+        self._copy_from_rank_zero()
 
     def begin_step(self, will_rewind: bool) -> None:
-        self._at_start = self._copies() if will_rewind else []
-        self._first_result: list[torch.Tensor] = []
+        self._at_start = BufferSnapshot(self._buffers) if will_rewind else None
+        self._first_result: BufferSnapshot | None = None
         self._passes = 0
 
     def before_forward(self) -> None:
         if self._passes == 1:
-            self._first_result = self._copies()
+            self._first_result = BufferSnapshot(self._buffers)
         if self._passes >= 1:
-            self._restore(self._at_start)
+            self.undo_step()
         self._passes += 1
 
     def end_step(self) -> None:
-        if self._passes > 1:
-            self._restore(self._first_result)
-        copy_from_rank_zero(self.current())  # waits for rank 0, which has micro-batch 0
+        if self._first_result is not None:
+            self._first_result.restore()
+        self._copy_from_rank_zero()
+        if self._compares:
+            owners = (self._buffers.modules[path] for path, _ in self._layout)
+            self._compares = not all(isinstance(owner, nn.modules.batchnorm._NormBase) for owner in owners)
 
     def undo_step(self) -> None:
-        self._restore(self._at_start)
+        assert self._at_start is not None, "begin_step was told that the step would not be rewound"
+        self._at_start.restore()
 
-    @contextmanager
-    def unchanged(self) -> Iterator[None]:
-        """Some modules update their buffers in eval mode too. How often a run evaluates must not change it."""
-        before = self._copies()
-        try:
-            yield
-        finally:
-            self._restore(before)
+    @property
+    def has_unexpected(self) -> bool:
+        return self._steps_with_unexpected > 0
 
-    def current(self) -> list[torch.Tensor]:
-        return [getattr(module, name) for module, name in self._slots]  # looked up anew: a module may rebind one
+    def take_in_unexpected(self) -> list[str]:
+        """A collective, once some rank `has_unexpected`. Returns the new buffers on which steps have differed."""
+        mine = {slot: fingerprint(value) for slot, value in self._buffers.current().items() if slot not in self._layout}
+        by_rank = gather_objects(mine)  # waits for every rank's new buffers
+        [is_late] = largest(self._steps_with_unexpected > 1)
+        self._compares = True
+        self._copy_from_rank_zero()
+        differing = {slot for theirs in by_rank for slot, _ in theirs.items() ^ by_rank[0].items()}
+        return sorted(".".join(filter(None, slot)) for slot in differing if is_late)
 
-    def _copies(self) -> list[torch.Tensor]:
-        return [buffer.detach().clone() for buffer in self.current()]
+    def _copy_from_rank_zero(self) -> None:
+        if world().size == 1:
+            return
+        if self._compares and largest(self._buffers.layout() != self._layout)[0]:  # waits for every rank's forward
+            self._take_layout_of_rank_zero()
+        current = self._buffers.current()
+        self._steps_with_unexpected = self._steps_with_unexpected + 1 if len(current) > len(self._layout) else 0
+        # Waits for rank 0, which has micro-batch 0.
+        copy_from_rank_zero(buffer for slot in self._layout if (buffer := current.get(slot)) is not None)
 
-    @torch.no_grad()
-    def _restore(self, values: list[torch.Tensor]) -> None:
-        for (module, name), value in zip(self._slots, values, strict=True):
-            buffer = getattr(module, name)
-            if buffer.shape == value.shape:
-                buffer.copy_(value)
-            else:
-                setattr(module, name, value.clone())
+    def _take_layout_of_rank_zero(self) -> None:
+        modules, mine = self._buffers.modules, self._buffers.layout()
+        by_rank = gather_objects(mine)  # waits for every rank's layout
+        self._layout = by_rank[0]
+        paths = {path for theirs in by_rank for (path, _), _ in theirs.items() ^ self._layout.items()}
+        attributes = on_rank_zero(lambda: {path: _numbers(modules[path]) for path in paths})
+        for path, name in mine.keys() - self._layout.keys():
+            del modules[path]._buffers[name]
+        for (path, name), wanted in self._layout.items() - mine.items():
+            empty = wanted and torch.empty(wanted[0], dtype=wanted[1], device=world().device)
+            modules[path]._buffers[name] = empty
+        for path in paths:
+            vars(modules[path]).update(attributes[path])
+
+
+def _shape_and_dtype(tensor: torch.Tensor | None) -> tuple[torch.Size, torch.dtype] | None:
+    return None if tensor is None else (tensor.shape, tensor.dtype)
+
+
+def _numbers(module: nn.Module) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if type(value) in (bool, int, float)}

@@ -2,9 +2,13 @@
 
 import inspect
 import logging
+from collections.abc import Iterator
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world
 from framework.engine.state import RunState
 from framework.engine.step import needs_closure
@@ -15,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_optimizers(state: RunState) -> None:
-    unclaimed = set(state.task.model.parameters())
+    unclaimed = set(state.weights.trained.parameters())
     for optimizer in by_name(state.task.optimizer).values():
         parameters = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         if not parameters <= unclaimed:
@@ -46,12 +50,65 @@ def check_ddp_arguments(state: RunState) -> None:
 
 def check_modes(model: nn.Module) -> None:
     """A pretrained backbone arrives in eval mode, and inside the user's module it would train with no dropout."""
-    dropouts = {name for name, module in model.named_modules() if isinstance(module, nn.Dropout) and module.p}
+    dropouts = {
+        f"{name}."
+        for name, module in model.named_modules()
+        if (isinstance(module, nn.Dropout) and module.p) or vars(module).get("gradient_checkpointing") is True
+    }
     for name, module in model.named_modules():
         trains = not module.training and any(parameter.requires_grad for parameter in module.parameters())
         if trains and any(dropout.startswith(f"{name}.") for dropout in dropouts) and world().rank == 0:
-            logger.warning("%s trains in eval mode, with no dropout. If that is not meant, call its .train().", name)
+            logger.warning(
+                "%s trains in eval mode, with no dropout and no gradient checkpointing. If that is not meant, call "
+                "its .train().",
+                name,
+            )
             return
+
+
+def check_stray_parameters(state: RunState) -> None:
+    """After a launch's first step: a loss or a head that the trainer keeps beside its model would never train."""
+    held = vars(state.task)
+    known = set(state.weights.trained.parameters())
+    for optimizer in (value for value in held.values() if isinstance(value, Optimizer)):  # one that it steps itself
+        known.update(parameter for group in optimizer.param_groups for parameter in group["params"])
+    for name, value in held.items():
+        parameters = value.parameters() if isinstance(value, nn.Module) else [value]
+        if any(isinstance(p, nn.Parameter) and p.grad is not None and p not in known for p in parameters):
+            logger.warning(
+                "self.%s gets gradients, but is no part of the model, so it is neither trained nor saved. Make it a "
+                "part of what build_model returns, or freeze it with requires_grad_(False).",
+                name,
+            )
+
+
+def check_resumable(state: RunState) -> Iterator[str]:
+    """At a save: what a resume from it could not bring back."""
+    if names := state.weights.built.changed_parameters():
+        yield (
+            f"The model's parameters have changed since it was built ({abridge(names, 4)}), as they do when it is "
+            "pruned or grown. A resume builds it anew, and will refuse this checkpoint. Give the model its final "
+            "parameters in build_model (torch.nn.utils.prune.identity does that), and change only their values later."
+        )
+    for account in state.unsaved_optimizers():
+        yield f"{account}, so a resume would be another run. Add that to its state_dict and load_state_dict."
+
+
+@torch.no_grad()
+def check_ranks_agree(state: RunState) -> None:
+    """A collective. A checkpoint has rank 0's parameters, and the ranks are only ever sent gradients."""
+    parameters = {p: name for p, name in state.weights.parameter_names().items() if p.is_floating_point()}
+    if world().size == 1 or not parameters:
+        return
+    norms = torch.stack([norm.double() for norm in torch._foreach_norm(list(parameters))]).cpu().nan_to_num()
+    first, *others = gather_objects(norms.tolist())  # waits for every rank's norms
+    agree = torch.isclose(torch.tensor(others), torch.tensor(first), rtol=1e-5, atol=0).all(0).tolist()
+    if names := [name for name, same in zip(parameters.values(), agree, strict=True) if not same]:
+        state.deviate(
+            "ranks",
+            f"The ranks have different values of {abridge(names, 4)}, so the result depends on the process count. "
+            "Change parameters only from what all ranks share, and keep what a forward pass updates in a buffer.",
+        )
 
 
 def check_loss_separates(state: RunState) -> None:

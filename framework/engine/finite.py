@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from framework.checkpoint.reading import unwrapped
+from framework.checkpoint.names import with_plain_names
 from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world
 from framework.engine.outcome import Outcome
@@ -27,14 +27,13 @@ class FiniteGuard:
     def __init__(self, state: RunState) -> None:
         self._state = state
         self._skips_in_a_row = 0
-        model = state.task.model
-        names = {parameter: name for name, parameter in model.named_parameters()}
+        names = state.weights.parameter_names()
         self._parameter_names = {  # in the order in which each optimizer's state dict numbers them
             part: [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
             for part, optimizer in by_name(state.task.optimizer).items()
         }
         # An attention mask may hold -inf on purpose.
-        self._exempt = set(_not_finite(unwrapped(model).state_dict()))
+        self._exempt = set(_not_finite(with_plain_names(state.task.model.state_dict())))
 
     def check_step(self, outcome: Outcome, loss: float, grad_norm: float) -> None:
         """`loss` and `grad_norm` are sums over the ranks."""
@@ -50,20 +49,25 @@ class FiniteGuard:
             )
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
             raise Diverged(f"{account} That makes {self._skips_in_a_row} steps in a row, so the run has diverged.")
-        if world().rank == 0:
+        if world().rank == 0 and outcome.updated:
+            stepped = abridge(dict.fromkeys(outcome.updated), 8)
+            logger.warning(
+                "%s The update of %s came before that and stays, and the rest was skipped.", account, stepped
+            )
+        elif world().rank == 0:
             logger.warning("%s The step was skipped.", account)
 
     def check_state(self) -> None:
         """Before an evaluation. Waits for the device."""
         state = self._state
-        parts = {"model": unwrapped(state.task.model).state_dict(), "scaler": state.scaler.state_dict()}
+        parts = {"model": with_plain_names(state.task.model.state_dict()), "scaler": state.scaler.state_dict()}
         self.check_saved({**parts, **state.schedules.state_dict(), "num_iterations": state.num_iterations})
 
     def check_saved(self, content: Mapping[str, Any]) -> None:
         """For a checkpoint's copy of the state. The thread that writes it calls this, so training need not wait."""
         tensors, saved = dict(content["model"]), content["optimizer"]
         for part, names in self._parameter_names.items():
-            for number, moments in (saved if part == ONLY else saved[part])["state"].items():
+            for number, moments in (saved if part == ONLY else saved[part]).get("state", {}).items():
                 if isinstance(number, int):  # some optimizers keep more there
                     tensors |= {f"the optimizer's {key} for {names[number]}": value for key, value in moments.items()}
         broken = [name for name in _not_finite(tensors) if name not in self._exempt]

@@ -15,9 +15,8 @@ from framework.engine.buffers import Buffers
 from framework.engine.gradients import backward
 from framework.engine.losses import named_terms
 from framework.engine.numerics import forward_pass
-from framework.engine.state import EXTRA, RunState
+from framework.engine.state import RunState
 from framework.errors import RunFailure, is_out_of_memory
-from framework.nested import copy_to_host
 from framework.optim.schedules import by_name
 
 logger = logging.getLogger(__name__)
@@ -30,11 +29,8 @@ def fit_micro_batch(state: RunState) -> None:
     train, recorded = state.settings.train, state.found_micro_batch_size
     share = min(recorded or math.ceil(max(train.batch_size.sizes) / world().size), max(train.batch_size.sizes))
     sizes = sorted({math.ceil(share / parts) for parts in range(1, share + 1)}, reverse=True)
-    extra = copy_to_host(state.task.state_dict(), EXTRA)
-    # The first on its own, because it mostly fits.
-    mine = 0 if _fits(state, share) else bisect_left(sizes, True, lo=1, key=lambda size: _fits(state, size))
-    if extra:
-        state.task.load_state_dict(extra)  # the trials must leave no trace
+    with state.own_state_kept():  # the first on its own, because it mostly fits
+        mine = 0 if _fits(state, share) else bisect_left(sizes, True, lo=1, key=lambda size: _fits(state, size))
     [place] = largest(mine)  # waits for every rank's search
     if place == len(sizes):
         raise RunFailure(
@@ -45,7 +41,9 @@ def fit_micro_batch(state: RunState) -> None:
         change = f"The run's micro-batch size of {recorded} does not fit in this device's memory"
         if train.bitwise:
             raise RunFailure(f"{change}, and train.bitwise needs it. Move the run, or set train.micro_batch_size.")
-        logger.warning("%s. With %d, dropout masks and BatchNorm's batches change.", change, sizes[place])
+        state.deviate(
+            "micro_batch_size", f"{change}. With {sizes[place]}, dropout masks and BatchNorm's batches change."
+        )
     logger.info("Micro-batch size: %d, %s.", sizes[place], "as before" if recorded and not place else "found by trial")
     state.take_micro_batch_size(sizes[place])
 
@@ -58,7 +56,7 @@ def memory_advice(state: RunState) -> str:
 
 def _fits(state: RunState, size: int) -> bool:
     try:
-        with Buffers(state.task.model).unchanged(), uncompiled(state.task.model):
+        with Buffers(state.weights.trained, with_caches=True).unchanged(), uncompiled(state.task.model):
             _try_out(state, size)
     except RuntimeError as error:
         if not is_out_of_memory(error):
@@ -67,8 +65,8 @@ def _fits(state: RunState, size: int) -> bool:
     else:
         return True
     finally:
-        state.batch, state.phase, state.notes = None, None, {}
-        state.task.model.zero_grad()
+        state.batch, state.phase = None, None
+        state.weights.trained.zero_grad()
         gc.collect()
         torch.cuda.empty_cache()
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -85,6 +85,10 @@ class _Loss(nn.Module):
         self.model = model
         # DDP starts to reduce when a gradient arrives. This gets zeros even on a rank whose loss uses no weight.
         self.anchor = nn.Parameter(torch.zeros(SEATS, dtype=torch.float32, device=world().device))
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        """None. DDP's constructor would overwrite each rank's caches with rank 0's, whatever their sizes."""
+        return iter(())
 
     def forward(self, compute: Forward) -> torch.Tensor:
         # DDP averages over the ranks, and we want the sum.

@@ -1,7 +1,7 @@
 """From the mean losses of micro-batches to the mean over the global batch."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -61,9 +61,16 @@ class LossWeights:
         self._names: list[str] | None = None
         self._checked_names = False
 
-    def shares(self, batches: Sequence[Batch], layout: StepLayout) -> list[Shares]:
+    def counts(self, batches: Sequence[Batch], seed_for: Callable[[Batch], None]) -> list[dict[str, Any]]:
+        counts = []
+        for batch in batches:
+            if self._names != []:  # a trainer that counts nothing is spared the seeding
+                seed_for(batch)
+            counts.append(_named_counts(self._task.loss_count(batch.data)))
+        return counts
+
+    def shares(self, batches: Sequence[Batch], counts: Sequence[dict[str, Any]], layout: StepLayout) -> list[Shares]:
         """For each of this rank's micro-batches. A collective, if the trainer counts items of its own."""
-        counts = [_named_counts(self._task.loss_count(batch.data)) for batch in batches]
         if self._names is None:  # waits for rank 0, once: a rank with no micro-batch cannot know the names
             self._names = on_rank_zero(lambda: sorted(counts[0]))
         by_samples: list[Shares] = [{_EVERY_TERM: batch.size / layout.batch_size} for batch in batches]

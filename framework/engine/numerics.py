@@ -1,29 +1,89 @@
 """Precision and determinism."""
 
+import functools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import platform
+import re
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from framework import device as devices
 from framework.config.settings import TrainSettings
 from framework.distributed.context import world
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
+# These are torch's settings for the whole process, and a script may have several trainers.
+_in_force: object = None
+_undo: list[Callable[[], None]] = []
 
-def set_numerics(settings: TrainSettings) -> None:
-    """Before anything is built, because initialising weights does arithmetic too."""
-    on_gpu = world().device.type == "cuda"
+
+def set_numerics(settings: TrainSettings, trainer: object) -> None:
+    """Before anything is built, because initialising weights does arithmetic too, and again before any work."""
+    global _in_force
+    if _in_force is trainer:
+        return
+    while _undo:
+        _undo.pop()()
+    _in_force, on_gpu = trainer, world().device.type == "cuda"
     deterministic = settings.deterministic or (settings.bitwise and on_gpu)
     if on_gpu:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
         torch.backends.cudnn.benchmark = settings.cudnn_benchmark and not deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is not repeatable without it
-        torch.use_deterministic_algorithms(True)
-    if settings.bitwise:
-        torch.set_num_threads(1)  # a rank's share of the cores depends on the process count, and sums on the threads
+        _set(torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, True)
+    if settings.bitwise:  # a rank's share of the cores depends on the process count, and sums on the threads
+        _set(torch.get_num_threads, torch.set_num_threads, 1)
+
+
+def _set(get: Callable[[], Any], put: Callable[[Any], None], value: Any) -> None:
+    def undo() -> None:
+        if get() == value:  # or else the user has set it since
+            put(before)
+
+    if (before := get()) != value:
+        put(value)
+        _undo.append(undo)
+
+
+def is_repeatable(settings: TrainSettings) -> bool:
+    """Whether the same step gives the same bits, under the same conditions."""
+    return world().device.type == "cpu" or settings.deterministic or settings.bitwise
+
+
+def describe_conditions(settings: TrainSettings) -> dict[str, Any]:
+    """What the promise of the same bits takes for granted."""
+    device, size = world().device, world().size
+    conditions = {
+        "device": platform.machine() if device.type == "cpu" else devices.name(device),
+        "processor": _processor(),
+        "torch": torch.__version__,
+        "threads": torch.get_num_threads(),
+        "processes": None if settings.bitwise else size,
+    }
+    if device.type != "cpu" and size > 2 and not settings.bitwise:  # the order of a ring's sums follows the hardware
+        job = os.environ.get("SLURM_JOB_NODELIST"), os.environ.get("CUDA_VISIBLE_DEVICES")
+        conditions["placement"] = f"{socket.gethostname()} {job}"
+    return conditions
+
+
+@functools.cache
+def _processor() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as file:
+        model = re.search(r"model name.*: (.*)", file.read(4096))
+        return f"{model and model[1]} {torch.backends.cpu.get_cpu_capability()}"
+    return platform.processor()
+
+
+def rounding_tolerance(settings: TrainSettings) -> float:
+    """How far one loss can move, as a share, through rounding alone. A GPU may round fp32 to TF32's ten bits."""
+    return 5e-2 if settings.precision != "fp32" else 1e-4 if world().device.type == "cpu" else 1e-2
 
 
 @contextmanager
@@ -34,9 +94,8 @@ def forward_pass(settings: TrainSettings) -> Iterator[None]:
     differently. On a GPU that is a trade against speed, like the others that `train.deterministic` settles.
     """
     device = world().device.type
-    repeatable = device == "cpu" or settings.deterministic or settings.bitwise
     with (
-        torch.jit.optimized_execution(False) if repeatable else nullcontext(),
+        torch.jit.optimized_execution(False) if is_repeatable(settings) else nullcontext(),
         torch.autocast(device, _DTYPES[settings.precision]) if settings.precision in _DTYPES else nullcontext(),
     ):
         yield

@@ -27,16 +27,21 @@ class Outcome:
     rates: dict[str, float]
     micro_batches: list[MicroOutcome] = field(default_factory=list)
     grad_norms: dict[str, torch.Tensor] = field(default_factory=dict)  # by optimizer
+    first_terms: list[torch.Tensor] = field(default_factory=list)  # of this rank's first forward pass, not weighted
+    updated: list[str] = field(default_factory=list)  # the optimizers that have stepped
     skipped: bool = False
 
     def loss(self) -> torch.Tensor:
         """This rank's part."""
-        return _total([term for micro in self.micro_batches for term in micro.terms.values()])
+        return total([term for micro in self.micro_batches for term in micro.terms.values()])
+
+    def first_loss(self) -> torch.Tensor:
+        return total(self.first_terms)
 
     def grad_norm(self) -> torch.Tensor:
-        return _total(list(self.grad_norms.values()))
+        return total(list(self.grad_norms.values()))
 
 
-def _total(values: Sequence[torch.Tensor]) -> torch.Tensor:
+def total(values: Sequence[torch.Tensor]) -> torch.Tensor:
     """In one dtype, whatever this rank happens to have, because the ranks add these up."""
     return functools.reduce(torch.add, values).float() if values else torch.zeros((), device=world().device)

@@ -12,10 +12,13 @@ from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world
 from framework.engine.outcome import Outcome
 from framework.engine.state import RunState
-from framework.engine.tally import Sums, Tally, averages_of, exact_sum
+from framework.engine.tally import Sums, Tally, averages_of, averages_of_notes, exact_sum
+from framework.errors import abridge
 from framework.run_folder.checkpoints import FILE_NAME
+from framework.run_folder.curves import PAUSED
+from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.folder import RunFolder, Status
-from framework.run_folder.json_files import append_row, drop_last_rows, write_json
+from framework.run_folder.json_files import append_row, drop_last_rows, extend_last_row, write_json
 from framework.tracking.progress import ProgressDisplay, format_metrics
 from framework.tracking.relay import Relay
 from framework.tracking.tracker import TrackedRun, Tracker
@@ -39,11 +42,12 @@ class Records:
             drop_last_rows(folder.metrics, self._will_be_written_again)
             folder.metrics.touch()
         self._summarized = 0.0
+        self._logged_at_launch = averages_of_notes(state.notes) if self._writes else {}  # waits for the first row
         self.summarize("running")
         name = "/".join(folder.path.parts[-2:])
         run_id = folder.read_record()["id"] if trackers else ""
         self._relay = Relay(
-            trackers, TrackedRun(run_id, name, folder.path, state.config, self._hash, state.num_iterations, 0)
+            trackers, TrackedRun(run_id, name, folder.path, state.config, self._hash, state.num_iterations, 0), folder
         )
 
     def _will_be_written_again(self, row: dict[str, Any]) -> bool:
@@ -57,18 +61,28 @@ class Records:
         mine = (terms, _notes(outcome, state.notes), self.data_wait.take(), peak_memory(world().device))
         all_terms, notes, waits, peaks = zip(*gather_objects(mine), strict=True)  # waits for every rank's step
         norms = {f"grad_norm/{name}".rstrip("/"): float(norm) for name, norm in outcome.grad_norms.items()}
-        noted = {name: value for name, value in averages_of(notes).items() if name != "loss"}
+        noted, self._logged_at_launch = self._logged_at_launch | averages_of(notes), {}
+        noted.pop("loss", None)
         values = _losses(chain.from_iterable(all_terms)) | noted | norms | outcome.rates
         values = {f"train/{name}": value for name, value in values.items()}
         if self._writes:
             self._starvation.note(max(waits), self.display.window)
         self._row(values, self.display.line(state.num_iterations, state.num_samples, values, max(waits), max(peaks)))
 
-    def evaluation(self, metrics: dict[str, float], started: float, is_best: bool) -> None:
+    def evaluation(self, metrics: dict[str, float], started: float, is_best: bool, paused: bool) -> None:
         state = self._state
         best = "  (best so far)" if is_best else ""
         logger.info("iter %d, epoch %.4g:  %s%s", state.num_iterations, state.epoch, format_metrics(metrics), best)
-        self._row(metrics, {"time/eval": time.perf_counter() - started})
+        self._row(metrics, {"time/eval": time.perf_counter() - started} | ({PAUSED: True} if paused else {}))
+
+    def add_notes(self) -> None:
+        """What the trainer has logged since the last row joins that row."""
+        values = {f"train/{name}": value for name, value in averages_of_notes(self._state.notes).items()}
+        values.pop("train/loss", None)
+        if values and self._writes and self.folder.metrics.stat().st_size:
+            self._state.books.last |= values
+            extend_last_row(self.folder.metrics, values)
+            self.summarize(self._status)
 
     def _row(self, values: dict[str, float], timings: dict[str, float]) -> None:
         state = self._state
@@ -84,6 +98,7 @@ class Records:
         self._relay.send_through(self._state.num_iterations - self._state.books.evaluation_due)
 
     def summarize(self, status: Status) -> None:
+        self._status = status
         if not self._writes:
             return
         state, best, self._summarized = self._state, self._state.selection.best, time.monotonic()
@@ -101,6 +116,7 @@ class Records:
             "mode": state.selection.monitor and state.selection.mode,
             "last": state.books.last,
             "best": best,
+            "deviations": state.deviations.found,
         }
         write_json(self.folder.summary, summary, durable=status != "running")
 
@@ -126,8 +142,18 @@ class Records:
             logger.info("%s has stopped improving, and eval.patience has run out.", state.selection.monitor)
         logger.info("Finished at iteration %d. The run's files are in %s", state.num_iterations, self.folder.path)
         if best is not None and state.selection.monitor:
+            is_gone = (
+                state.settings.checkpoint.enabled and not (self.folder.path / best["checkpoint"] / FILE_NAME).exists()
+            )
             logger.info(
-                "Best %s, at iteration %d:  %s", state.selection.monitor, best["iter"], format_metrics(best["metrics"])
+                "Best %s, at iteration %d%s:  %s",
+                *(state.selection.monitor, best["iter"], ", whose checkpoint is no longer on disk" if is_gone else ""),
+                format_metrics(best["metrics"]),
+            )
+        if kinds := self._writes and deviation_kinds({"deviations": state.deviations.found}):
+            logger.warning(
+                "This is not the run that its config describes. See deviations in summary.json: %s.",
+                abridge(kinds, 8),
             )
 
 

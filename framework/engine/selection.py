@@ -34,6 +34,8 @@ class Selection:
         self.monitor = settings.monitor
         self.best: dict[str, Any] | None = None
         self._former: list[str] = []  # checkpoints that were best by a metric that is monitored no more
+        # Patience follows the scheduled evaluations alone, so that a run that is made longer goes on as if it had been.
+        self._to_beat: float | None = None
         self._without_gain = 0  # evaluations in a row
         self._criterion: list[str] | None = None  # the monitor and mode that `best` was chosen by
 
@@ -64,7 +66,7 @@ class Selection:
             if self.best is not None:
                 logger.info("The monitored metric has changed, so the search for the best evaluation starts again.")
                 self._former = self.protected
-            self.best, self._without_gain, self._criterion = None, 0, criterion
+            self.best, self._to_beat, self._without_gain, self._criterion = None, None, 0, criterion
 
     @property
     def protected(self) -> list[str]:
@@ -76,19 +78,21 @@ class Selection:
 
     def update(self, metrics: Mapping[str, float], point: Mapping[str, Any], counts_for_patience: bool) -> bool:
         """Returns whether this is a new best. A tie is not, and neither is a score that is not finite."""
-        sign, score = 1 if self.mode == "max" else -1, self.score(metrics)
-        improved = math.isfinite(score) and (
-            self.best is None or sign * score > sign * self.score(self.best["metrics"])
-        )
-        if improved:
-            self.best, self._without_gain = {**point, "metrics": dict(metrics)}, 0
-        elif counts_for_patience:
-            self._without_gain += 1
+        score = self.score(metrics)
+        if counts_for_patience:
+            gains = self._beats(score, self._to_beat)
+            self._to_beat, self._without_gain = (score, 0) if gains else (self._to_beat, self._without_gain + 1)
+        if improved := self._beats(score, self.score(self.best["metrics"]) if self.best else None):
+            self.best = {**point, "metrics": dict(metrics)}
         return improved
+
+    def _beats(self, score: float, other: float | None) -> bool:
+        return math.isfinite(score) and (other is None or (score > other if self.mode == "max" else score < other))
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "best": self.best,
+            "to_beat": self._to_beat,
             "without_gain": self._without_gain,
             "criterion": self._criterion,
             "former": self._former,
@@ -97,3 +101,5 @@ class Selection:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.best, self._without_gain, self._criterion = state["best"], state["without_gain"], state["criterion"]
         self._former = state["former"]
+        of_format_1 = self.best["metrics"][state["criterion"][0]] if self.best else None
+        self._to_beat = state.get("to_beat", of_format_1)

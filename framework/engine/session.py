@@ -3,28 +3,32 @@
 import logging
 import os
 import shutil
+import signal
 import socket
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
 from framework.checkpoint.writing import copy_checkpoint
 from framework.config.identity import params_hash
+from framework.config.overrides import show_override
 from framework.config.plain import to_yaml
 from framework.distributed import trouble
 from framework.distributed.collectives import gather_objects, on_rank_zero
 from framework.distributed.context import world
 from framework.distributed.job import describe_job, is_restart, torchrun_identity
+from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
 from framework.engine.protocol import Loadable
-from framework.errors import DamagedCheckpoint, Diverged, Interrupted, UsageError, abridge
+from framework.errors import DamagedCheckpoint, Diverged, FolderLost, Interrupted, UsageError, abridge
 from framework.logs.capture import capture_logs
 from framework.logs.handlers import FILE_ONLY, LogFile
 from framework.run_folder.checkpoints import FILE_NAME, run_of
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import replace_text, write_json
+from framework.source.record import Code
 from framework.tracking.banner import log_setting
 
 logger = logging.getLogger(__name__)
@@ -33,7 +37,7 @@ WHOLE_STATE = {"load_model": True, "load_schedule": True, "load_random": True, "
 
 
 class Session:
-    """Nothing that an earlier run wrote is touched before `make_room` or a `begin_` method. All ranks call each."""
+    """Nothing that an earlier run wrote is touched before `room_made` or a `begin_` method. All ranks call each."""
 
     _current: ClassVar["Session | None"] = None
 
@@ -54,13 +58,14 @@ class Session:
         In a plain script the trainer opens its own.
         """
         folder = RunFolder(out_dir)
-        if cls._current is not None and cls._current.folder.path == folder.path:
+        if cls._current is not None and cls._current.folder.given_path == folder.path:
             yield cls._current
             return
         with ExitStack() as stack:
             log_file = stack.enter_context(capture_logs(world().rank, world().size))
             on_rank_zero(lambda: stack.enter_context(folder.locked()))
             _check_shared(folder)
+            stack.enter_context(folder.followed())
             stack.callback(setattr, cls, "_current", cls._current)
             if launch is None:
                 stack.callback(trouble.forget)
@@ -90,9 +95,16 @@ class Session:
         if cls._current is not None and cls._current._training:
             cls._current.folder.end_if_running("stopped")
 
-    def watched_by(self, watchdog: Watchdog) -> AbstractContextManager[None]:
+    @property
+    def overrides(self) -> list[str] | None:
+        return list(map(show_override, self._launch["overrides"])) if self.launched else None
+
+    def watched_by(self, watchdog: Watchdog, stop: StopRequest | None) -> AbstractContextManager[None]:
         if not self.launched and world().size == 1:
-            return nullcontext()  # ending the process would take the user's notebook with it
+            if stop is None:
+                return nullcontext()
+            # Ending the process would take the user's notebook with it, so only if a signal has asked for that.
+            watchdog.is_armed = lambda: stop.signal not in (None, signal.SIGINT)
         return watchdog.watching(lambda: self._log_file.descriptor, self._note_stall)
 
     def _note_stall(self) -> None:
@@ -103,7 +115,8 @@ class Session:
     def _open_log_early(self) -> None:
         """A failure before training begins belongs in train.txt too, unless that is still an earlier attempt's."""
         if self._owns_log and self._log_file.descriptor is None:
-            self._log_file.open(self.folder.train_log)
+            with suppress(OSError, FolderLost):  # which must not hide the failure
+                self._log_file.open(self.folder.train_log)
 
     def resumes(self, mode: str) -> bool:
         if self.restarted and mode != "train_resume":
@@ -117,6 +130,10 @@ class Session:
         files = on_rank_zero(self.folder.checkpoints)[::-1]
         if not files:
             logger.info("%s has no checkpoint yet, so the run starts afresh.", self.folder.path)
+            earlier = [file.parents[1] for file in self.folder.path.glob(f"attempts/*/epc*/{FILE_NAME}")]
+            if earlier and world().rank == 0:
+                latest = max(earlier, key=lambda attempt: (len(attempt.name), attempt.name))
+                logger.warning("An earlier attempt has checkpoints. To go on with that, give --resume_from %s", latest)
         return files
 
     def load_newest(self, trainer: Loadable) -> None:
@@ -140,8 +157,23 @@ class Session:
                 "with --trainer_mode train, which keeps these files under attempts/."
             )
 
-    def make_room(self, origin: Path | None, samples: int) -> Path | None:
-        """Move aside whatever doesn't lead up to `origin`, the checkpoint to go on from. Returns where it went."""
+    @contextmanager
+    def room_made(self, origin: Path | None, samples: int, needed: int) -> Iterator[Path | None]:
+        """Move aside whatever doesn't lead up to `origin`, the checkpoint to go on from. Gives where it went.
+
+        The disk must have `needed` bytes free. If the launch fails in here all the same, the files come back.
+        """
+        on_rank_zero(lambda: self.folder.check_room(needed))
+        attempt = self._make_room(origin, samples)
+        try:
+            yield attempt
+        except Exception:
+            if attempt is not None and world().rank == 0:
+                self._training = False
+                self.folder.unarchive(attempt)
+            raise
+
+    def _make_room(self, origin: Path | None, samples: int) -> Path | None:
         if self.holds(origin):
             attempt = on_rank_zero(lambda: self.folder.archive_after(samples))
             went_back = attempt is not None and self._launch.get("resume_from") is not None and not self.restarted
@@ -166,11 +198,12 @@ class Session:
             if RunFolder(source).metrics.exists():
                 shutil.copyfile(RunFolder(source).metrics, self.folder.metrics)
             if best_name and best_name != name and (source / best_name / FILE_NAME).exists():
-                copy_checkpoint(source / best_name / FILE_NAME, self.folder.path / best_name / FILE_NAME)
-        copy_checkpoint(origin, self.folder.path / name / FILE_NAME)
+                copy_checkpoint(source / best_name / FILE_NAME, self.folder, best_name)
+        copy_checkpoint(origin, self.folder, name)
 
-    def begin_training(self, config: Mapping[str, Any], iteration: int) -> None:
+    def begin_training(self, config: Mapping[str, Any], iteration: int, code: Callable[[], Code]) -> None:
         def write() -> None:
+            code().write(self.folder, iteration)
             launches = [launch for launch in self._earlier.get("launches", []) if launch["iter"] < iteration]
             launches.append({"iter": iteration, "processes": world().size})
             run_id = (self._is_same_run and self._earlier.get("id")) or uuid.uuid4().hex[:12]

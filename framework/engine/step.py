@@ -5,6 +5,7 @@ import inspect
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,11 +18,11 @@ from framework.distributed.collectives import copy_from_rank_zero, sum_over_rank
 from framework.distributed.context import world
 from framework.engine.acceleration import check_accumulation
 from framework.engine.bitwise import BitwiseGradients
-from framework.engine.buffers import Buffers
+from framework.engine.buffers import StepBuffers
 from framework.engine.gradients import DistributedGradients, Gradients, LocalGradients
 from framework.engine.losses import LossWeights, Shares, named_terms
 from framework.engine.numerics import forward_pass
-from framework.engine.outcome import MicroOutcome, Outcome
+from framework.engine.outcome import MicroOutcome, Outcome, total
 from framework.engine.state import RunState
 from framework.errors import UsageError, suggest
 from framework.optim.fusing import prepare_fused
@@ -32,11 +33,11 @@ logger = logging.getLogger(__name__)
 
 class Step:
     def __init__(self, state: RunState) -> None:
-        self._state, model = state, state.task.model
+        self._state, model = state, state.weights.trained
         if any(len(layout.micro_batches) > world().size for layout in state.feed.layouts.values()):
             check_accumulation(state.settings.train)
-        buffers = Buffers(model)
-        copy_from_rank_zero([*model.parameters(), *buffers.current()])  # waits for rank 0's weights
+        copy_from_rank_zero(model.parameters())  # waits for rank 0's weights
+        self.buffers = buffers = StepBuffers(model)
         state.scaler.scale(torch.zeros((), device=world().device))  # sets it up, on a rank that never gets a loss too
         optimizers = by_name(state.task.optimizer)
         self.ballot = Ballot[Outcome]()
@@ -45,25 +46,44 @@ class Step:
     def __call__(self, batches: Sequence[Batch]) -> Outcome:
         state, layout = self._state, self._state.feed.layout_at(self._state.num_samples)
         outcome = Outcome(state.num_iterations + 1, state.num_samples, layout, state.schedules.rates())
-        if world().device.type != "cpu":
-            batches = [batch._replace(data=to_device(batch.data, world().device)) for batch in batches]
-        for turn, name in enumerate([ONLY] if ONLY in self._phases else state.task.phases()):
-            if name not in self._phases:
-                raise UsageError(f"phases() gave {name!r}, which is no optimizer. {suggest(name, self._phases)}")
-            self._phases[name].run(batches, outcome, turn)
+        state.notes, batches = {}, _on_device(batches)
+        for turn, phase in enumerate(self._phases_of_this_step()):
+            phase.run(batches, outcome, turn)
         if not outcome.skipped:
             state.weights.after_update()
         return outcome
+
+    def first_loss(self, batches: Sequence[Batch]) -> float | None:
+        """What the next step's `Outcome.first_loss` will be, with no backward pass and no callback."""
+        phases = self._phases_of_this_step()
+        return phases[0].first_loss(_on_device(batches)) if phases and batches else None
+
+    def _phases_of_this_step(self) -> list["Phase"]:
+        if ONLY in self._phases:
+            return [self._phases[ONLY]]
+        self._state.seed_for("phases", self._state.num_iterations)
+        names = list(self._state.task.phases())
+        for name in names:
+            if name not in self._phases:
+                raise UsageError(f"phases() gave {name!r}, which is no optimizer. {suggest(name, self._phases)}")
+        return [self._phases[name] for name in names]
+
+
+def _on_device(batches: Sequence[Batch]) -> Sequence[Batch]:
+    device = world().device
+    return (
+        batches if device.type == "cpu" else [batch._replace(data=to_device(batch.data, device)) for batch in batches]
+    )
 
 
 class Phase:
     """One optimizer's part of a step."""
 
     def __init__(
-        self, state: RunState, name: str, optimizer: Optimizer, buffers: Buffers, ballot: Ballot[Outcome]
+        self, state: RunState, name: str, optimizer: Optimizer, buffers: StepBuffers, ballot: Ballot[Outcome]
     ) -> None:
         self._state, self._name, self._optimizer, self._buffers = state, name, optimizer, buffers
-        self._train, self._optim, model = state.settings.train, state.settings.optim.part(name), state.task.model
+        self._train, self._optim, model = state.settings.train, state.settings.optim.part(name), state.weights.trained
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._all_parameters = list(model.parameters())
         self._others = [] if name == ONLY else list(set(model.parameters()) - set(self._parameters))
@@ -88,19 +108,28 @@ class Phase:
             )
         self._place = (state.num_iterations, f"turn {turn}") if turn else (state.num_iterations,)
         with self._alone():
-            work = list(zip(batches, self._loss_weights.shares(batches, outcome.layout), strict=True))
+            counts = self._loss_weights.counts(batches, self._seed_for)
+            work = list(zip(batches, self._loss_weights.shares(batches, counts, outcome.layout), strict=True))
             self._buffers.begin_step(will_rewind=len(batches) > 1 or may_skip or self._needs_closure)
             has_gradient = self._compute_gradients(work, outcome)
             skip = may_skip and not self._is_finite(outcome)
+            if skip:
+                self._buffers.undo_step()
+                outcome.skipped = True
+            else:
+                self._buffers.end_step()
             if has_gradient and not skip:
                 state.task.before_update()
                 self._update(work, outcome)
+                outcome.updated.append(self._name)
         if has_gradient:
             state.scaler.update()
-        self._buffers.end_step()
-        if skip:
-            self._buffers.undo_step()
-            outcome.skipped = True
+
+    def first_loss(self, batches: Sequence[Batch]) -> float:
+        self._place = (self._state.num_iterations,)
+        with self._alone():
+            self._loss_weights.counts(batches, self._seed_for)  # a step calls it first, and it may prepare the batch
+            return total(list(self._compute_loss(batches[0], {}).values())).item()
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -130,17 +159,29 @@ class Phase:
         return bool(gradients)
 
     def _forward(self, batch: Batch, shares: Shares, outcome: Outcome) -> torch.Tensor:
-        state = self._state
         self._buffers.before_forward()
-        state.seed_for("forward", *self._place, batch.number)
-        state.batch, state.notes = batch, {}
-        with forward_pass(self._train):
-            terms = named_terms(state.task.compute_loss(batch.data), self._name or "loss")
+        notes: dict[str, Any] = {}
+        terms = self._compute_loss(batch, notes)
+        if not outcome.micro_batches:
+            outcome.first_terms = [term.detach() for term in terms.values()]
         terms = self._loss_weights.apply(terms, shares)
         detached = {name: term.detach() for name, term in terms.items()}
-        outcome.micro_batches.append(MicroOutcome(batch.number, batch.size, detached, state.notes))
-        state.batch, state.notes = None, {}
-        return state.scaler.scale(functools.reduce(torch.add, terms.values()))
+        outcome.micro_batches.append(MicroOutcome(batch.number, batch.size, detached, notes))
+        return self._state.scaler.scale(functools.reduce(torch.add, terms.values()))
+
+    def _compute_loss(self, batch: Batch, notes: dict[str, Any]) -> dict[str, torch.Tensor]:
+        """`notes` takes what the trainer logs meanwhile."""
+        state, notes_of_step = self._state, self._state.notes
+        self._seed_for(batch)
+        state.batch, state.notes = batch, notes
+        try:
+            with forward_pass(self._train):
+                return named_terms(state.task.compute_loss(batch.data), self._name or "loss")
+        finally:
+            state.batch, state.notes = None, notes_of_step
+
+    def _seed_for(self, batch: Batch) -> None:
+        self._state.seed_for("forward", *self._place, batch.number)
 
     def _clip(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         """Returns the norm before clipping, which also tells whether the gradient is finite."""
@@ -164,7 +205,11 @@ class Phase:
             return sum_over_ranks(again.loss().clone())  # waits for every rank's part, so that all search alike
 
         prepare_fused(self._optimizer)
-        self._state.scaler.step(self._optimizer, *[closure] * self._needs_closure)
+        if self._needs_closure:
+            self._state.scaler.step(self._optimizer, closure)
+            self._buffers.end_step()
+        else:
+            self._state.scaler.step(self._optimizer)
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

@@ -51,6 +51,14 @@ def averages_of(by_rank: Iterable[Sums]) -> dict[str, float]:
     return {name: exact_sum(parts) if parts else math.nan for name, parts in means.items()}
 
 
+def averages_of_notes(notes: Mapping[str, Any]) -> dict[str, float]:
+    """For what this rank has logged outside any batch."""
+    tally = Tally()
+    for name, value in notes.items():
+        tally.add(name, value, 1)
+    return averages_of([tally.on_host()])
+
+
 def exact_sum(values: Iterable[float]) -> float:
     """Rounded once, so the order makes no difference."""
     try:

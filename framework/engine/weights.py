@@ -1,20 +1,25 @@
 """The model's weights through a run: where they start, their average, and what a checkpoint keeps of them."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from framework.checkpoint.frozen import FrozenWeights, recover_frozen
+from framework.checkpoint.names import named_like, unwrapped, with_plain_names
 from framework.checkpoint.pretrained import load_pretrained
-from framework.checkpoint.reading import load_weights, unwrapped
+from framework.checkpoint.reading import load_weights
+from framework.checkpoint.structure import BuiltStructure
 from framework.config.settings import Settings
 from framework.errors import UsageError
+from framework.nested import plain_name
 from framework.optim.averaging import MovingAverage
 from framework.optim.groups import freeze
+from framework.optim.schedule_free import ScheduleFree
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +36,28 @@ class Weights:
         freeze(self._model, settings.optim.freeze)
         self._frozen = None if settings.checkpoint.save_frozen else FrozenWeights(self._model)
         self._average = MovingAverage(self._model, settings.ema) if settings.ema else None
+        self._built: BuiltStructure | None = None
+        self.criterion: nn.Module | None = None  # a task's, if it has parameters. They train beside the model's.
+        self.schedule_free = ScheduleFree()
+
+    @property
+    def trained(self) -> nn.Module:
+        """All that training changes."""
+        return (
+            self._model
+            if self.criterion is None
+            else nn.ModuleDict({"model": self._model, "criterion": self.criterion})
+        )
+
+    def parameter_names(self) -> dict[torch.Tensor, str]:
+        beside = self.criterion.named_parameters("(criterion)") if self.criterion is not None else ()
+        return {parameter: name for name, parameter in (*beside, *self._model.named_parameters())}
+
+    @property
+    def built(self) -> BuiltStructure:
+        """As of the first load or the start of training, because a subclass's constructor may still change it."""
+        self._built = self._built or BuiltStructure(self._model)
+        return self._built
 
     def announce(self) -> None:
         """Once the log is there to take it: where the weights come from, unless a checkpoint has replaced them."""
@@ -47,20 +74,57 @@ class Weights:
         if self._average:
             self._average.update()
 
-    def for_evaluation(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def for_evaluation(self) -> Iterator[None]:
         averaged = self._settings.ema and self._settings.ema.evaluate
-        return self._average.swapped_in() if self._average and averaged else nullcontext()
+        with (
+            self.schedule_free.evaluated(),
+            self._average.swapped_in() if self._average and averaged else nullcontext(),
+        ):
+            yield
 
     def state_dict(self) -> dict[str, Any]:
-        weights = self._model.state_dict()
-        frozen = {"frozen": self._frozen.split(weights)} if self._frozen else {}
-        return {"model": weights, **frozen, **(self._average.state_dict(weights) if self._average else {})}
+        """For a schedule-free optimizer, "model" has the weights to use, and "training_weights" those to train."""
+        with self.schedule_free.evaluated() as moved:
+            evaluated = {parameter: parameter.detach().clone() for parameter in moved}
+        weights, names = _state_of(self._model, evaluated), self.parameter_names()
+        content = {"model": weights, "changed_buffers": self.built.changed_buffers()}
+        if self._frozen:
+            content["frozen"] = self._frozen.split(weights)
+        if self.criterion is not None:
+            content["criterion"] = _state_of(self.criterion, evaluated)
+        if evaluated:
+            content["training_weights"] = {plain_name(names[p]): p.detach() for p in evaluated}
+        return content | (self._average.state_dict(weights) if self._average else {})
 
     def load_state_dict(self, saved: Mapping[str, Any], path: Path) -> None:
+        _ = self.built
+        self.schedule_free.eval()
         if saved.get("frozen"):
             self._check_pretrained_exists()
             saved["model"].update(recover_frozen(self._model, saved["frozen"], path))
-        load_weights(self._model, saved["model"], path)
+        load_weights(self._model, saved["model"], path, saved.get("changed_buffers", ()))
+        if self.criterion is not None and "criterion" in saved:
+            load_weights(self.criterion, saved["criterion"], path)
         self._awaits_checkpoint, self._account = False, None
         if self._average:
             self._average.load_state_dict(saved)
+
+    @torch.no_grad()
+    def load_training_weights(self, saved: Mapping[str, Any]) -> None:
+        for parameter, name in self.parameter_names().items() if "training_weights" in saved else ():
+            parameter.copy_(saved["training_weights"].get(plain_name(name), parameter))
+
+    def retyped_since(self, saved: Mapping[str, Any]) -> set[nn.Parameter]:
+        """The parameters that have another dtype in the checkpoint."""
+        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        weights = named_like(saved["model"], parameters)
+        return {p for name, p in parameters.items() if name in weights and weights[name].dtype != p.dtype}
+
+
+def _state_of(module: nn.Module, replaced: Mapping[torch.Tensor, torch.Tensor]) -> dict[str, Any]:
+    state = with_plain_names(module.state_dict())
+    for name, parameter in module.named_parameters(remove_duplicate=False) if replaced else ():
+        if parameter in replaced and plain_name(name) in state:
+            state[plain_name(name)] = replaced[parameter]
+    return state

@@ -9,11 +9,13 @@ from framework.config.overrides import show_override
 from framework.config.plain import for_the_record
 from framework.config.validation import group_settings
 from framework.distributed.collectives import barrier, on_rank_zero
-from framework.distributed.context import join, leave, world
+from framework.distributed.context import join, leave
 from framework.engine.session import WHOLE_STATE, Session
 from framework.errors import UsageError
 from framework.launch.request import Request
+from framework.logs.capture import show_debug_records
 from framework.run_folder.checkpoints import samples_in_name
+from framework.source.record import Code
 from framework.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -25,6 +27,8 @@ def drive(trainer_class: type, configs: dict[str, Any], request: Request, overri
     ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
     if request.pause_at is not None and not ours:
         raise UsageError("A trainer with its own loop cannot be paused. Leave out --pause_at, or inherit from Trainer.")
+    if not ours:  # such a trainer often has no other way to show its progress
+        show_debug_records()
     group = group_settings(configs if ours else {})
     join(request.device, group.timeout, group.backend)
     launch = {
@@ -66,18 +70,13 @@ def _train_foreign(
     """Its checkpoint is chosen by name. Its constructor may write to the folder, so room is made first."""
     if origin is None and resumes:
         origin = next(iter(session.checkpoints()), None)
-    attempt = session.make_room(origin, (origin and samples_in_name(origin.parent)) or 0)
     plain = for_the_record(configs)
-    try:
+    with session.room_made(origin, (origin and samples_in_name(origin.parent)) or 0, needed=0):
         trainer = trainer_class(configs=configs)
         if origin is not None:
             logger.info("Resuming from %s", origin)
             trainer.load_ckpt(str(origin), **WHOLE_STATE)
-    except Exception:
-        if attempt is not None and world().rank == 0:
-            session.folder.unarchive(attempt)
-        raise
-    session.begin_training(plain, 0)
+        session.begin_training(plain, 0, Code.of_this_process)
     trainer.train()
     barrier()  # waits for every rank to finish
     on_rank_zero(lambda: session.folder.end_if_running("finished"))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.distributed.placement import STORE_FILE, Placement
-from framework.distributed.signals import SHOW_STACKS, STOP_SIGNALS, die_with_parent
+from framework.distributed.signals import SHOW_STACKS, STOP_SIGNALS, die_with_parent, heeded_signals
 from framework.launch.devices import share_of_cores
 from framework.launch.forking import Forked
 
@@ -44,7 +44,7 @@ def run_ranks(command: Sequence[str] | Callable[[], int], count: int, quiet: boo
     """Run a command, or fork and call a function. `quiet` drops a command's stdout."""
     ranks: list[Process] = []
     received: list[int] = []
-    earlier = {number: signal.signal(number, lambda got, _: received.append(got)) for number in STOP_SIGNALS}
+    earlier = {number: signal.signal(number, lambda got, _: received.append(got)) for number in heeded_signals()}
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
         try:
             for rank in range(count):
@@ -70,7 +70,7 @@ def _start(command: Sequence[str] | Callable[[], int], place: Placement, store: 
         return Forked(command, environment)
 
     def prepare() -> None:
-        for number in STOP_SIGNALS:
+        for number in heeded_signals():
             signal.signal(number, signal.SIG_DFL)
         die_with_parent(launcher)
 

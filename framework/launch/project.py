@@ -2,28 +2,48 @@
 
 import importlib
 import sys
+from pathlib import Path
 from typing import Any
 
-from framework.config.overrides import apply_overrides
+from framework.config.overrides import apply_overrides, merge_overrides
+from framework.config.plain import check_depth
 from framework.errors import UsageError, suggest
 from framework.launch.request import Request
 from framework.registry import task_to_trainer
+from framework.source.imported import imported_sources
+from framework.source.snapshot import source_exists, use_snapshot
 from framework.tasks import BUILT_IN, built_in_trainer
 
 
-def load_project(request: Request, overrides: list[str]) -> tuple[type, dict[str, Any]]:
-    """The trainer class and its config. For one task name, the config module beats `trainers`, which beats ours."""
+def load_project(request: Request) -> tuple[type, dict[str, Any], list[str]]:
+    """The trainer class, its config, and all the --set values that went into that.
+
+    For one task name, the config module beats `trainers`, which beats ours.
+    """
     file = request.config
+    if request.snapshot is not None:
+        use_snapshot(file.project, Path(request.snapshot))
     sys.path.insert(0, str(file.project))
-    if (file.project / "trainers").is_dir() or (file.project / "trainers.py").is_file():
+    if (file.project / "trainers").is_dir() or source_exists(file.project / "trainers.py"):
         task_to_trainer.update(getattr(importlib.import_module("trainers"), "task_to_trainer", {}))
-    configs = apply_overrides(file.load(), overrides)
+    as_written = file.load()
+    imported_sources(file.project)  # now, before anybody can edit them
+    trainer_class = _trainer_for(file.names["task"])
+
+    # These import torch, whose variables the config may set.
+    from framework.launch.remembered import remembered_overrides
+    from framework.trainer import Trainer
+
+    ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
+    overrides = merge_overrides(remembered_overrides(request, opens_checkpoints=ours), request.overrides)
+    configs = apply_overrides(as_written, overrides)
+    check_depth(configs)
     configs |= {**file.names, "out_dir": str(request.folder.path), "trainer_mode": request.trainer_mode}
     if request.pause_at is not None:
         configs["pause_at"] = request.pause_at
     if request.trainer_mode == "eval":
         configs["eval_ckpts"] = [str(path) for path in request.eval_checkpoints()]
-    return _trainer_for(configs["task"]), configs
+    return trainer_class, configs, overrides
 
 
 def _trainer_for(task: str) -> type:

@@ -1,15 +1,16 @@
 """What the user asked for on the command line."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from framework.config.files import ConfigFile
-from framework.config.overrides import merge_overrides, parse_override
+from framework.config.overrides import parse_override
 from framework.config.plain import LAUNCH_KEYS
 from framework.errors import UsageError, suggest
-from framework.run_folder.checkpoints import find_checkpoints, run_of
+from framework.run_folder.checkpoints import find_checkpoints
 from framework.run_folder.folder import RunFolder
+from framework.source.snapshot import take_snapshot
 
 MODES = ("train_attmpt", "train", "train_resume", "eval")
 _FLAG_FOR = {key: f"--{key}" for key in LAUNCH_KEYS} | {"eval_ckpts": "--eval_path"}
@@ -26,6 +27,9 @@ class Request:
     out_dir: str | None = None
     resume_from: str | None = None
     pause_at: int | str | None = None
+    verbose: bool = False
+    snapshot: str | None = None  # the folder with a copy of the project's code
+    remembers: bool = True  # whether the --set values of the checkpoint apply too
 
     def check(self) -> None:
         """Everything that can be checked without importing torch or the config."""
@@ -40,7 +44,11 @@ class Request:
             raise UsageError("--pause_at is for training. Leave it out.")
         if self.out_dir is not None and not self.out_dir.strip():
             raise UsageError("--out_dir is empty. Name a folder, or leave it out to use the config's.")
-        for key, _ in map(parse_override, self.all_overrides()):
+        if self.trainer_mode == "eval":
+            self.eval_checkpoints()
+        elif self.resume_from is not None and not self.has_gone_past_origin():
+            self.origin()
+        for key, _ in map(parse_override, self.overrides):
             if key in _FLAG_FOR:
                 raise UsageError(f"--set cannot change {key}, which the launcher gives. Use {_FLAG_FOR[key]}.")
 
@@ -64,21 +72,15 @@ class Request:
         """The checkpoint that --resume_from names: of a run's folder, the newest."""
         return find_checkpoints(self.resume_from or "", "--resume_from")[-1]
 
-    def all_overrides(self) -> list[str]:
-        """The --set values, after those that the run being resumed or evaluated was trained with."""
-        own = self.folder
-        if self.trainer_mode == "eval":
-            run = run_of(self.eval_checkpoints()[0])
-        elif self.resume_from is None:
-            run = own.path if self.trainer_mode == "train_resume" else None
-        elif own.read_record().get("resume_from") == self.resume_from and not Path(self.resume_from).exists():
-            run = own.path  # a restarted job, whose starting point has been pruned since
-        else:
-            run = run_of(self.origin())
-        record = RunFolder(run).read_record() if run else {}
-        # Values that were set on another config, in another folder, may mean nothing on this one.
-        applies = run and (run.resolve() == own.path.resolve() or record.get("config") == [*self.config.names.values()])
-        return merge_overrides(record.get("overrides", []) if applies else [], self.overrides)
+    def has_gone_past_origin(self) -> bool:
+        """Whether this is a restarted job, whose --resume_from has been pruned since."""
+        recorded = self.folder.read_record().get("resume_from")
+        return recorded is not None and recorded == self.resume_from and not Path(recorded).exists()
+
+    def with_snapshot(self) -> "Request":
+        """The same request, to run from a copy of the project's code that is taken now."""
+        config = self.config
+        return replace(self, snapshot=str(take_snapshot(config.project, config.path, config.home / ".snapshots")))
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from framework.distributed import trouble
 from framework.distributed.placement import placement
-from framework.distributed.signals import STOP_SIGNALS, die_with_parent
+from framework.distributed.signals import die_with_parent, heeded_signals
 from framework.errors import Interrupted
 from framework.launch.project import load_project
 from framework.launch.request import Request
@@ -28,20 +28,21 @@ def run_rank(request_as_json: str) -> int:
 
 def run_worker(request: Request, adapt: Adapter | None = None) -> int:
     """Returns the exit status. `adapt` may replace the trainer class and its config."""
-    from framework.logs.capture import capture_logs  # these imports wait until here, to keep the launcher light
+    from framework.logs.capture import capture_logs, show_debug_records  # late, to keep the launcher light
 
     place = placement()
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent(os.getppid())
     if place.launcher != "samerun":  # there a signal simply kills the rank, and the launcher does the rest
-        for number in STOP_SIGNALS:
+        for number in heeded_signals():
             signal.signal(number, _quit)
     with capture_logs(place.rank, place.size):
+        if request.verbose:
+            show_debug_records()
         try:
             request.check()
-            overrides = request.all_overrides()
             with lasting_imports():
-                trainer_class, configs = load_project(request, overrides)  # first: it may set torch's variables
+                trainer_class, configs, overrides = load_project(request)  # first: it may set torch's variables
                 import torch._dynamo  # noqa: F401  # every optimizer would
 
                 from framework.launch.driver import drive

@@ -14,6 +14,8 @@ from pygments.lexers.data import YamlLexer
 from termcolor import colored
 from tqdm import tqdm
 
+from framework.logs.streams import forget_if_unread
+
 # For the `extra` argument of a logging call.
 FILE_ONLY = {"file_only": True}
 AS_YAML = {"as_yaml": True}
@@ -36,10 +38,11 @@ class Console(logging.Handler):
         super().__init__(logging.INFO)
         self.rank_tag = rank_tag
         self.addFilter(lambda record: not getattr(record, "file_only", False))
+        self.addFilter(lambda record: record.levelno > logging.DEBUG or not record.name.startswith("framework."))
 
     def emit(self, record: logging.LogRecord) -> None:
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         try:
-            stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
             text = self.format(record).rstrip()
             if not wants_colour(stream):
                 text = _COLOUR_CODES.sub("", text)
@@ -52,10 +55,9 @@ class Console(logging.Handler):
             with tqdm.external_write_mode(stream, nolock=True):
                 stream.write(f"{clock} {text}\n")  # in one piece, so that ranks don't mix their lines
                 stream.flush()
-        except BrokenPipeError:
-            pass  # the reader has gone (`| tee`, after Ctrl-C), and the run still has a checkpoint to save
-        except Exception:
-            self.handleError(record)
+        except Exception as error:
+            if not forget_if_unread(stream, error):
+                self.handleError(record)
 
 
 class LogFile(logging.Handler):

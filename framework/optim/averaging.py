@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from framework.config.settings import EmaSettings
+from framework.nested import plain_name
 
 
 class MovingAverage:
@@ -15,7 +16,7 @@ class MovingAverage:
 
     def __init__(self, model: nn.Module, settings: EmaSettings) -> None:
         self._model, self._settings = model, settings
-        self._parameters = dict(model.named_parameters())
+        self._parameters = {plain_name(name): parameter for name, parameter in model.named_parameters()}
         self._averages: dict[str, torch.Tensor] = {}
         self._updates = 0
 
@@ -51,7 +52,7 @@ class MovingAverage:
         """Under "ema" are the model's `weights` with the averages in their places, ready for `load_state_dict`."""
         averages = {self._parameters[name]: average for name, average in self._averages.items()}
         named = self._model.named_parameters(remove_duplicate=False)
-        averaged = {name: averages[parameter] for name, parameter in named if parameter in averages}
+        averaged = {plain_name(name): averages[parameter] for name, parameter in named if parameter in averages}
         return {"ema": {**weights, **averaged}, "ema_state": {"names": list(self._averages), "updates": self._updates}}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 
 from framework.config.settings import GroupSettings
 from framework.errors import UsageError, suggest
+from framework.nested import plain_name
 
 
 def select(model: nn.Module, patterns: Sequence[str], where: str) -> set[nn.Parameter]:
@@ -17,7 +18,8 @@ def select(model: nn.Module, patterns: Sequence[str], where: str) -> set[nn.Para
     for path, module in model.named_modules(remove_duplicate=False):
         for leaf, parameter in module.named_parameters(recurse=False):
             parts = [*path.split("."), leaf] if path else [leaf]
-            for name in (*(".".join(parts[: n + 1]) for n in range(len(parts))), f"{type(module).__name__}.{leaf}"):
+            paths = [".".join(parts[: n + 1]) for n in range(len(parts))]
+            for name in (*paths, *filter(None, map(plain_name, paths)), f"{type(module).__name__}.{leaf}"):
                 by_name[name].add(parameter)
     chosen: set[nn.Parameter] = set()
     for pattern in patterns:
@@ -28,15 +30,21 @@ def select(model: nn.Module, patterns: Sequence[str], where: str) -> set[nn.Para
     return chosen
 
 
+def frozen_by(model: nn.Module, patterns: Sequence[str]) -> set[nn.Parameter | nn.Module]:
+    """The parameters that `optim.freeze` names, and the layers whose running statistics then stand still too."""
+    if not patterns:
+        return set()
+    frozen = select(model, patterns, "optim.freeze")
+    tracking = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+    return {*frozen, *(module for module in tracking if set() < set(module.parameters(recurse=False)) <= frozen)}
+
+
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    """A frozen layer's running statistics stand still too."""
-    frozen = select(model, patterns, "optim.freeze") if patterns else set()
-    for parameter in frozen:
-        parameter.requires_grad_(False)
-    for module in model.modules() if frozen else ():
-        own = set(module.parameters(recurse=False))
-        if own and own <= frozen and getattr(module, "track_running_stats", False):
-            module.eval()
+    for part in frozen_by(model, patterns):
+        if isinstance(part, nn.Module):
+            part.eval()
+        else:
+            part.requires_grad_(False)
 
 
 def parameter_groups(

@@ -3,7 +3,7 @@
 import copy
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -11,8 +11,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from framework.config.plain import to_plain
 from framework.errors import UsageError
-from framework.nested import fingerprint
+from framework.nested import fingerprint, plain_name
 from framework.optim.fusing import IMPLEMENTATION, match_layouts
+from framework.optim.saved_state import undo_casts
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,9 @@ class Schedule:
     def __init__(self, optimizer: Optimizer, warmup: int, entry: Any, names: Mapping[Any, str]) -> None:
         """`entry` is the scheduler's config, and `names` are the parameters'. They tell a resume what has changed."""
         self.optimizer, self.warmup, self._entry = optimizer, warmup, entry
-        self._members = fingerprint([[names.get(p) for p in group["params"]] for group in optimizer.param_groups])
+        members = [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
+        self._members = fingerprint([[name and plain_name(name) for name in group] for group in members])
+        self._members_in_format_1 = fingerprint(members)  # which kept the names of wrappers
         self.scheduler: Any = None
         self._pristine = _hyperparameters(optimizer)
 
@@ -91,12 +94,17 @@ class Schedule:
             "schedule": {"recipe": self._recipe, "scores": self._scores},
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], steps: int) -> None:
-        """Go from step 0 to `steps`. If the config has changed, its values beat the saved ones."""
+    def load_state_dict(self, state: Mapping[str, Any], steps: int, retyped: Collection[Any]) -> None:
+        """Go from step 0 to `steps`. If the config has changed, its values beat the saved ones.
+
+        `retyped` are the parameters that had another dtype in the checkpoint.
+        """
         saved_groups = list(map(_without_implementation, state["optimizer"]["param_groups"]))
         record = state.get("schedule") or {"recipe": self._unknown_recipe(saved_groups), "scores": []}
         recipe, scores = record["recipe"], [(step, score) for step, score in record["scores"]]
         self._check_same_optimizer(recipe["optimizer"], saved_groups)
+        if recipe.get("members") == self._members_in_format_1:
+            recipe = recipe | {"members": self._members}
         if recipe.get("members", self._members) != self._members:
             raise UsageError(
                 "The optimizer's groups hold other parameters than the checkpoint's, so its state does not fit. "
@@ -115,6 +123,7 @@ class Schedule:
             then, now = recipe["groups"], self._recipe["groups"]
             groups = list(map(_merge, saved_groups, then, now, self.optimizer.param_groups))
         self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
+        undo_casts(self.optimizer, state["optimizer"], retyped)
         match_layouts(self.optimizer)
 
     def _unknown_recipe(self, saved_groups: list[dict[str, Any]]) -> dict[str, Any]:

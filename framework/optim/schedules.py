@@ -1,7 +1,7 @@
 """The schedules of a run's one or several optimizers, as one."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -50,11 +50,11 @@ class Schedules(dict[str, Schedule]):
         keys = ("optimizer", "scheduler", "schedule")
         return {key: self.shaped({name: state[key] for name, state in states.items()}) for key in keys}
 
-    def load_state_dict(self, state: Mapping[str, Any], steps: int) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], steps: int, retyped: Collection[Any] = ()) -> None:
         saved = [ONLY] if "param_groups" in state["optimizer"] else sorted(state["optimizer"])
         if saved != sorted(self):
             before, now = (" and ".join(names) or "the whole model" for names in (saved, sorted(self)))
             raise UsageError(f"The checkpoint optimizes {before}, and the config {now}. Change optim.parts back.")
         for name, schedule in self.items():
             mine = {key: state[key] for key in ("optimizer", "scheduler", "schedule") if state.get(key)}
-            schedule.load_state_dict(mine if name == ONLY else {key: mine[key][name] for key in mine}, steps)
+            schedule.load_state_dict(mine if name == ONLY else {key: mine[key][name] for key in mine}, steps, retyped)

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from framework.report.runs import Run
-from framework.run_folder.curves import POSITION, BestSoFar, read_rows
+from framework.run_folder.curves import PAUSED, POSITION, BestSoFar, read_rows
 
 Figure = dict[str, Any]
 Curve = npt.NDArray[np.float64]  # a row for each point: its iteration and its value
@@ -55,7 +55,7 @@ def read_thinned(run: Run, most: int) -> dict[str, Curve]:
     points: dict[str, array[float]] = defaultdict(lambda: array("d"))
     for row in map(BestSoFar(run.monitor, run.summary.get("mode")), read_rows(run.folder.metrics)):
         for name, value in row.items():
-            if name not in POSITION and isinstance(value, int | float):
+            if name not in (*POSITION, PAUSED) and isinstance(value, int | float):
                 points[name].extend((row["iter"], value))
     return {name: thin(np.asarray(values).reshape(-1, 2), most) for name, values in points.items()}
 

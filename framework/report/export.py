@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from framework.checkpoint.frozen import recover_frozen
-from framework.checkpoint.reading import read_checkpoint, unwrapped, without_wrapper_names
+from framework.checkpoint.names import named_like, unwrapped
+from framework.checkpoint.reading import read_checkpoint
 from framework.config.secrets import MASK
 from framework.errors import UsageError, abridge, import_extra
 from framework.launch.project import load_project
@@ -87,7 +88,7 @@ def bare_weights(file: Path, ema: bool = False) -> Weights:
     if saved.get("frozen"):
         weights = {**recover_frozen(_rebuild_model(run_of(file) or file.parent), saved["frozen"], file), **weights}
     elif "format" not in saved:
-        weights = without_wrapper_names(weights, {})
+        weights = named_like(weights, {})
     state = OrderedDict(weights)  # with its modules' versions, without which some refuse to load
     vars(state)["_metadata"] = getattr(saved["model"], "_metadata", None)
     return state
@@ -103,7 +104,7 @@ def _rebuild_model(run: Path) -> torch.nn.Module:
             "there. Build the trainer in Python, call its load_ckpt, and save trainer.model.state_dict()."
         )
     request = Request(str(run / config_file), "eval", eval_path=str(run), out_dir=str(run))
-    trainer_class, configs = load_project(request, request.all_overrides())
+    trainer_class, configs, _ = load_project(request)
     return unwrapped(trainer_class(configs=configs).model).cpu()
 
 

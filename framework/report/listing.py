@@ -21,8 +21,10 @@ def list_runs(runs: list[Run], sort: str | None = None, reverse: bool = False) -
     keys, metrics = differing_keys(runs), headline_metrics(runs)
     if sort and sort not in metrics and any(sort in run.metrics for run in runs):
         metrics.append(sort)
+    any_deviates = any(run.deviations for run in runs)
     brief = [
         {"run": run.name, "status": run.status, "progress": run.progress}
+        | ({"deviations": run.deviations} if any_deviates else {})
         | {name: run.metrics.get(name) for name in metrics}
         | {column(key): run.config.get(key) for key in keys}
         for run in runs
@@ -44,7 +46,7 @@ def list_groups(runs: list[Run], sort: str | None = None, reverse: bool = False)
 
 
 def _brief_group(row: Row, metrics: Sequence[str], every_metric: set[str]) -> Row:
-    brief = {name: row[name] for name in ("params_hash", "count", "finished")}
+    brief: Row = {name: row[name] for name in ("params_hash", "count", "finished", "deviated") if name in row}
     for name in metrics:
         deviation, count = row.get(f"{name} std"), row.get(f"{name} count", row["count"])
         brief[name] = show(row.get(name)) + (f" ± {deviation:.2g}" if deviation is not None else "")

@@ -26,6 +26,7 @@ def render(runs: list[Run], sections: Mapping[str, Sequence[Figure]] | None = No
     template = jinja.Template(_asset("page.html"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page: str = template.render(
         runs=list_runs(runs).brief,
+        deviations={run.name: run.summary["deviations"] for run in runs if run.deviations},
         groups=groups if len(groups) < len(runs) and "seed" in differing else [],
         drawn=min(len(runs), _MOST_DRAWN),
         sections={**(sections or {}), **curve_charts(runs[:_MOST_DRAWN], headline_metrics(runs))},

@@ -13,6 +13,7 @@ import yaml
 from framework.config.plain import LAUNCH_KEYS, flatten, to_plain
 from framework.config.secrets import masked
 from framework.errors import UsageError
+from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json
 
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where PyYAML was built with it
 _PLACE = (*LAUNCH_KEYS, "group", "config")  # a run's path says that
-_NO_RUNS_INSIDE = {"attempts", "predictions", "eval_predictions", "tensorboard", "wandb", "profile"}
+_NO_RUNS_INSIDE = {"attempts", "predictions", "eval_predictions", "tensorboard", "wandb", "profile", "code"}
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Run:
                 summary["status"] = summary["status"].replace("running", "dead")
             flat = flatten(masked(to_plain(config)))
             run = cls(folder, summary, {key: value for key, value in flat.items() if key not in _PLACE})
-            _ = run.metrics, run.progress, str.lower(run.status)
+            _ = run.metrics, run.progress, run.deviations, str.lower(run.status)
         except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError) as error:
             cause = " ".join(f"{type(error).__name__}: {error}".split())
             raise UsageError(f"{path} has no whole summary.json and config_train.yaml ({cause}).") from None
@@ -54,6 +55,11 @@ class Run:
     @property
     def monitor(self) -> str | None:
         return self.summary.get("monitor")
+
+    @property
+    def deviations(self) -> str | None:
+        """Their kinds."""
+        return " ".join(deviation_kinds(self.summary)) or None
 
     @cached_property
     def metrics(self) -> dict[str, float | None]:

@@ -21,7 +21,7 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 
 def column(key: str) -> str:
     """A config key's name in a table."""
-    return f"config.{key}" if key in (*_FACTS, "run", "progress", "count") else key
+    return f"config.{key}" if key in (*_FACTS, "run", "progress", "count", "deviations") else key
 
 
 def as_row(run: Run, keys: Iterable[str] | None = None) -> Row:
@@ -29,7 +29,8 @@ def as_row(run: Run, keys: Iterable[str] | None = None) -> Row:
     best_iter = (run.summary.get("best") or {}).get("iter")
     known = run.summary | {"path": str(run.folder.path), "best_iter": best_iter}
     config = {column(key): run.config.get(key) for key in (run.config if keys is None else keys)}
-    return {fact: known.get(fact) for fact in _FACTS} | run.metrics | config
+    marks = {"deviations": run.deviations} if run.deviations else {}
+    return {fact: known.get(fact) for fact in _FACTS} | run.metrics | config | marks
 
 
 def headline_metrics(runs: Sequence[Run]) -> list[str]:
@@ -103,6 +104,8 @@ def seed_groups(runs: list[Run]) -> list[Row]:
     for digest, members in groups.items():
         row: Row = {"params_hash": digest, "count": len(members)}
         row["finished"] = sum(run.status == "finished" for run in members)
+        if any(run.deviations for run in runs):
+            row["deviated"] = sum(bool(run.deviations) for run in members)
         for name in dict.fromkeys(name for run in members for name in run.metrics):
             if values := [value for run in members if (value := run.metrics.get(name)) is not None]:
                 deviation = statistics.stdev(values) if len(values) > 1 else None

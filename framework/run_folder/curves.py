@@ -12,6 +12,7 @@ from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row
 
 POSITION = ("iter", "samples", "epoch")
+PAUSED = "paused"  # true in the row of an evaluation that only a pause brought about
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 _MOST_PICTURES = 16  # for each split of an evaluation
 
@@ -54,6 +55,15 @@ def is_evaluation(row: Row) -> bool:
     return "time/eval" in row
 
 
+def evaluated(row: Row) -> Row:
+    """The metrics of the splits."""
+    return {name: row[name] for name in row if "/" in name and not name.startswith(("time/", "train/"))}
+
+
+def checkpoint_name(row: Row) -> str:
+    return folder_name(int(row.get("epoch") or 0), row["iter"], row.get("samples", 0))
+
+
 class BestSoFar:
     """Given a run's rows in order, it adds `best/<split>/<name>` to each evaluation: that value at the best one yet.
 
@@ -67,17 +77,17 @@ class BestSoFar:
     def __call__(self, row: Row) -> Row:
         if not is_evaluation(row):
             return row
-        score: Any = row.get(self._monitor or "")
+        score: Any = None if row.get(PAUSED) else row.get(self._monitor or "")
         if score is not None and (
             not self._best or self._sign * score > self._sign * self._best[f"best/{self._monitor}"]
         ):
-            self._best = {f"best/{name}": row[name] for name in row if "/" in name and not name.startswith("time/")}
+            self._best = {f"best/{name}": value for name, value in evaluated(row).items()}
         return row | self._best
 
 
 def pictures(folder: RunFolder, row: Row) -> dict[str, Path]:
     """Those that the evaluation of this row wrote, by "<split>/<file's stem>"."""
-    root = folder.train_predictions / folder_name(int(row.get("epoch") or 0), row["iter"], row.get("samples", 0))
+    root = folder.train_predictions / checkpoint_name(row)
     found: dict[str, Path] = {}
     for split in sorted(root.glob("*")):
         files = sorted(file for file in split.glob("*") if file.suffix.lower() in _PICTURE_SUFFIXES)

@@ -7,36 +7,90 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-from framework.errors import UsageError
+from framework.errors import FolderLost, UsageError, is_disk_full
 from framework.run_folder.checkpoints import list_checkpoints, samples_in_name
 from framework.run_folder.json_files import Row, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
+CODE_INDEX = "samerun-code.json"
 Status = Literal["running", "finished", "stopped", "failed"]
 _TAKEN = (errno.EACCES, errno.EAGAIN)  # any other error of a lock means that the file system has none
+_PROBE = 2**16  # bytes
 _held: set[str] = set()
 
 
+class _Name:
+    """A path in the folder, wherever that is now."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, folder: "RunFolder", owner: type) -> Path:
+        return folder.path / self._name
+
+
 class RunFolder:
+    record = _Name("run.json")
+    summary = _Name("summary.json")
+    metrics = _Name("metrics.jsonl")
+    train_log = _Name("train.txt")
+    train_config = _Name("config_train.yaml")
+    train_predictions = _Name("predictions")
+    profile = _Name("profile")
+    tracked = _Name(".tracked")
+    eval_rows = _Name("eval.jsonl")
+    eval_log = _Name("eval.txt")
+    eval_config = _Name("config_eval.yaml")
+    eval_predictions = _Name("eval_predictions")
+
     def __init__(self, path: Path) -> None:
-        self.path = path = path.expanduser().absolute()
-        self.record = path / "run.json"
-        self.summary = path / "summary.json"
-        self.metrics = path / "metrics.jsonl"
-        self.train_log = path / "train.txt"
-        self.train_config = path / "config_train.yaml"
-        self.train_predictions = path / "predictions"
-        self.profile = path / "profile"
-        self.tracked = path / ".tracked"
-        self.eval_rows = path / "eval.jsonl"
-        self.eval_log = path / "eval.txt"
-        self.eval_config = path / "config_eval.yaml"
-        self.eval_predictions = path / "eval_predictions"
+        self.given_path = self._path = path.expanduser().absolute()
+        self._descriptor: int | None = None  # of the folder, while it is `followed`
+        self._lock: os.stat_result | None = None
+
+    @property
+    def path(self) -> Path:
+        """A folder that is `followed` is found again after a rename, so that nothing goes to what took its place."""
+        if self._descriptor is not None:
+            if not _is_at(self._path, os.fstat(self._descriptor)):
+                self._path = self._find_again(self._descriptor)
+            if self._lock and (self._path / ".lock").exists() and not _is_at(self._path / ".lock", self._lock):
+                raise FolderLost(f"Another launch has taken over {self._path}, so this one ends and leaves it alone.")
+        return self._path
+
+    def _find_again(self, descriptor: int) -> Path:
+        with suppress(OSError):
+            if (now := Path(f"/proc/self/fd/{descriptor}").readlink()).is_dir():  # a deleted one has a name that is not
+                return self._path if now == self._path.resolve() else now  # a mounted bucket may renumber its folders
+        raise FolderLost(f"{self._path} has been deleted or moved out of reach, so the run cannot go on in it.")
+
+    @property
+    def has_moved(self) -> bool:
+        """As of the last use of `path`."""
+        return self._path is not self.given_path
+
+    @contextmanager
+    def followed(self) -> Iterator[None]:
+        self._descriptor = os.open(self._path, os.O_RDONLY)
+        try:
+            yield
+        finally:
+            descriptor, self._descriptor = self._descriptor, None
+            os.close(descriptor)
+
+    @property
+    def code(self) -> Path:
+        """`code/`, unless the user has something of that name."""
+        homes = (self.path / ("code" if n == 0 else f"code-samerun{f'-{n}' if n > 1 else ''}") for n in count())
+        if (ours := next(self.path.glob(f"code-samerun*/{CODE_INDEX}"), None)) is not None:
+            return ours.parent
+        return next(home for home in homes if (home / CODE_INDEX).is_file() or not os.path.lexists(home))
 
     def checkpoints(self) -> list[Path]:
         return list_checkpoints(self.path)
@@ -48,7 +102,8 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / ".lock").open("a")
         except OSError as error:
-            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out_dir.") from None
+            fix = "Make room, or choose" if is_disk_full(error) else "Choose"
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. {fix} another --out_dir.") from None
         with file:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, not inherited by loader workers
@@ -60,9 +115,11 @@ class RunFolder:
                     ) from None
                 logger.warning("The file system of %s has no locks, so a second launch cannot be refused.", self.path)
             _held.add(real_path := os.path.realpath(self.path))
+            self._lock = os.fstat(file.fileno())
             try:
                 yield
             finally:
+                self._lock = None
                 _held.discard(real_path)
 
     def is_held(self, without_locks: bool = True) -> bool:
@@ -90,10 +147,30 @@ class RunFolder:
 
     def end_if_running(self, status: Status, diverged: bool = False) -> None:
         """Note how the run ended, from any process, unless that is noted already."""
-        with suppress(OSError, UsageError):  # on an error path, where a full disk must not hide the first cause
+        with suppress(
+            OSError, UsageError, FolderLost
+        ):  # on an error path, where a full disk must not hide the first cause
             summary = read_json(self.summary)
             if summary.get("status") == "running":
                 write_json(self.summary, summary | {"status": status} | ({"diverged": True} if diverged else {}))
+
+    def check_room(self, needed: int) -> None:
+        """Before any file is moved. A quota shows only to a write, so a little is written too."""
+        probe, usage = self.path / ".room", shutil.disk_usage(self.path)
+        try:
+            if usage.total and usage.free < needed:  # a mounted bucket may give no figures
+                raise OSError(
+                    0, f"a checkpoint needs {needed / 2**20:,.1f} MiB, and {usage.free / 2**20:,.1f} are free"
+                )
+            with probe.open("wb") as file:
+                file.write(bytes(_PROBE))
+        except OSError as error:
+            raise UsageError(
+                f"There is no room in {self.path}: {error.strerror}. Nothing has been changed. Make room, or choose "
+                "another --out_dir."
+            ) from None
+        finally:
+            probe.unlink(missing_ok=True)
 
     def archive(self, with_trackers: bool) -> Path | None:
         """Move an earlier attempt's files to `attempts/<n>/`. Files that Samerun doesn't write stay where they are."""
@@ -101,16 +178,19 @@ class RunFolder:
             *(folder for folder in self.path.iterdir() if samples_in_name(folder) is not None),
             *(self.summary, self.metrics, self.train_log, self.train_config, self.train_predictions, self.profile),
             *(self.eval_rows, self.eval_log, self.eval_config, self.eval_predictions),
-            self.record,
+            *(self.record, self.code),
             *[self.tracked, self.path / "tensorboard", self.path / "wandb"] * with_trackers,
         ]
         return self._move_to_new_attempt(path for path in ours if path.exists())
 
     def unarchive(self, attempt: Path) -> None:
-        """Undo `archive`, for every name that is still free."""
+        """Undo `archive` or `archive_after`, for every name that is free, or has only a failed launch's record."""
         for path in list(attempt.iterdir()):
-            if not (self.path / path.name).exists():
-                path.rename(self.path / path.name)
+            place = self.path / path.name
+            if (place / CODE_INDEX).exists():
+                shutil.rmtree(place)
+            if place in (self.record, self.summary, self.train_config) or not place.exists():
+                path.replace(place)
         for emptied in (attempt, attempt.parent):
             with suppress(OSError):
                 emptied.rmdir()
@@ -118,18 +198,21 @@ class RunFolder:
     def archive_after(self, samples: int) -> Path | None:
         """Move aside the checkpoints beyond the one a run goes on from, with a copy of the records that led to them."""
         later = [file.parent for file in self.checkpoints() if (samples_in_name(file.parent) or 0) > samples]
-        attempt = self._move_to_new_attempt(later)
+        attempt = self._move_to_new_attempt(later, copied=(self.metrics, self.summary, self.train_config, self.record))
         if attempt:
-            for path in (self.metrics, self.summary, self.train_config, self.record):
-                if path.exists():
-                    shutil.copy(path, attempt)
             for path in list(self.train_predictions.glob("epc*")):
                 if (samples_in_name(path) or 0) > samples:
                     (attempt / self.train_predictions.name).mkdir(exist_ok=True)
                     path.rename(attempt / self.train_predictions.name / path.name)
         return attempt
 
-    def _move_to_new_attempt(self, paths: Iterable[Path]) -> Path | None:
+    def set_predictions_aside(self, root: Path, name: str) -> None:
+        """Before an evaluation writes to `root / name`, so that its files do not mix with an earlier one's."""
+        if (root / name).exists():
+            (earlier := root / "earlier" / name).mkdir(parents=True, exist_ok=True)
+            (root / name).rename(next(path for n in count(1) if not (path := earlier / str(n)).exists()))
+
+    def _move_to_new_attempt(self, paths: Iterable[Path], copied: Iterable[Path] = ()) -> Path | None:
         paths = list(paths)
         if not paths:
             return None
@@ -137,6 +220,15 @@ class RunFolder:
         taken = [int(folder.name) for folder in attempts.glob("*") if folder.name.isdecimal()]
         attempt = attempts / str(max(taken, default=0) + 1)
         attempt.mkdir(parents=True)
+        for path in filter(Path.exists, copied):  # first, because it is what a full disk can refuse
+            shutil.copy(path, attempt)
         for path in paths:
             path.rename(attempt / path.name)
         return attempt
+
+
+def _is_at(path: Path, opened: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(path.stat(), opened)
+    except OSError:
+        return False

@@ -50,6 +50,16 @@ def read_json(path: Path) -> Row:
         raise UsageError(f"{path} is not a JSON object ({error}). Repair it, or move it away.") from None
 
 
+def extend_last_row(path: Path, values: Mapping[str, Any]) -> None:
+    """In one write over the old row, so that a kill leaves either."""
+    with path.open("r+b") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            start = data.rfind(b"\n", 0, len(data) - 1) + 1
+            old = data[start:-1]
+        file.seek(start)
+        file.write(json.dumps(strict(json.loads(old) | dict(values))).encode().ljust(len(old)) + b"\n")
+
+
 def append_row(path: Path, row: Mapping[str, Any]) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(strict(row), allow_nan=False) + "\n")

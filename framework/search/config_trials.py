@@ -1,6 +1,7 @@
 """Trials that are runs of a config."""
 
 import functools
+import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ from framework.config.secrets import MASK, masked
 from framework.errors import UsageError, suggest
 from framework.launch.request import Request
 from framework.run_folder.curves import POSITION, Tail
+from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json, replace_text
 from framework.search.baseline import Baseline
@@ -24,11 +26,18 @@ from framework.search.pruning import Curve
 from framework.search.results import Results
 from framework.search.study_file import StudyFile
 from framework.search.trials import Search
+from framework.source.record import code_versions
+
+logger = logging.getLogger(__name__)
 
 
 def trial_request(base: Request, baseline: Baseline, values: Row, folder: Path) -> Request:
     overrides = [*base.overrides, *as_overrides(baseline.monitoring | values)]
     return replace(base, trainer_mode="train_resume", overrides=overrides, out_dir=str(folder))
+
+
+def _kinds(summary: Row) -> str | None:
+    return " ".join(deviation_kinds(summary)) or None
 
 
 class ConfigSearch(Search):
@@ -37,6 +46,7 @@ class ConfigSearch(Search):
     ) -> None:
         super().__init__(folder, ledger, planner, baseline.metric)
         self._file, self._base, self._baseline = file, base, baseline
+        self._edits: list[str] = []  # that it has warned of
         self._tails: dict[int, Tail] = {}
         self._final_curves: dict[int, Curve] = {}
         self._judged: dict[int, tuple[int, int]] = {}
@@ -66,7 +76,14 @@ class ConfigSearch(Search):
             hint = "" if name in (logged := summary.get("last", {})) else suggest(name, logged)
             facts["error"] = f"It logged no finite {name}. {hint}".strip()
         metrics = {name: row[name] for name in row if name not in POSITION and not name.startswith("time/")}
-        return score, facts | {"metrics": metrics}
+        return score, facts | {"metrics": metrics, "code": self._code(trial), "deviations": _kinds(summary)}
+
+    def _code(self, trial: Trial) -> list[Row]:
+        """For each version that it has run: its files' digests, and that of the config with this command's --set."""
+        with suppress(UsageError):
+            versions = code_versions(RunFolder(self.folder.trial(trial.number)))
+            return [version["files"] | {"the config": self._baseline.params_hash} for version in versions]
+        return []
 
     def _curve(self, trial: Trial) -> Curve:
         assert self.metric is not None, "a study file's early_terminate needs one"
@@ -96,6 +113,9 @@ class ConfigSearch(Search):
 
     def publish(self, results: Results) -> None:
         super().publish(results)
+        if results.edits and results.edits != self._edits:
+            self._edits = results.edits
+            logger.warning("%s", results.describe_edits())
         self._tails = {
             number: tail for number, tail in self._tails.items() if results.trials[number].state == "running"
         }

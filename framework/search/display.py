@@ -68,9 +68,9 @@ def table(results: Results) -> str:
         | ({"iter": trial.facts["iter"]} if "iter" in trial.facts else {})
         | ({metric.name: trial.score} if metric else dict(list(trial.facts.get("metrics", {}).items())[:4]))
         | results.values(trial)
+        | results.marks(trial)
         for trial in [*running[:_RUNNING_ROWS], *ended[:_ENDED_ROWS]]
     ]
     best = results.describe_best()
-    return "\n".join(
-        filter(None, [as_text(rows) if rows else None, f"Trials: {results.tally()}.", best and f"Best: {best}"])
-    )
+    lines = [as_text(rows) if rows else None, f"Trials: {results.tally()}.", best and f"Best: {best}"]
+    return "\n".join(filter(None, [*lines, results.describe_edits()]))

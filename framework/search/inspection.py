@@ -30,7 +30,7 @@ _MOST_EXAMPLES = 50  # for each key
 
 
 def inspect(request: Request, examples: Examples, metric: Metric | None) -> Baseline:
-    trainer_class, configs = load_project(request, request.overrides)
+    trainer_class, configs, _ = load_project(request)
     ours, track = issubclass(trainer_class, Trainer), to_plain(configs.get("track"))
     for key in examples:
         _check_key(configs, key, examples, ours)

@@ -7,11 +7,13 @@ from functools import cached_property
 from statistics import fmean
 
 from framework.config.secrets import masked
+from framework.errors import abridge
 from framework.report.formats import as_csv, columns_of, show
 from framework.run_folder.json_files import Row, replace_text
 from framework.search.folder import StudyFolder
 from framework.search.planning import Trial, identity, without_seed
 from framework.search.study_file import Metric
+from framework.source.imported import edited
 
 _FACTS = ("trial", "state", "params_hash", "parameter_count", "iter", "error")
 
@@ -55,9 +57,41 @@ class Results:
         ]
         return min(found, key=lambda best: (-best.seeds, metric.cost(best.score)), default=None)
 
+    @cached_property
+    def _code_versions(self) -> tuple[dict[int, str], list[str]]:
+        """Each trial's versions of the code, numbered in the order of first use, and the files that tell them apart."""
+        versions: list[Row] = []
+        labels, edits = {}, set[str]()
+        for trial in self.trials:
+            numbers = []
+            for files in trial.facts.get("code", ()):
+                number = next((n for n, known in enumerate(versions) if not edited(known, files)), len(versions))
+                edits.update(*(edited(known, files) for known in versions[:number]))
+                versions[number : number + 1] = [{**files, **(versions[number] if number < len(versions) else {})}]
+                numbers.append(str(number + 1))
+            labels[trial.number] = "+".join(dict.fromkeys(numbers))
+        return labels, sorted(edits)
+
+    @property
+    def edits(self) -> list[str]:
+        return self._code_versions[1]
+
+    def describe_edits(self) -> str | None:
+        if not self.edits:
+            return None
+        return (
+            f"The trials did not all run the same code, because of changes to {abridge(self.edits, 6)}. The column "
+            '"code" says which version each ran. To edit while a study runs, start it with --snapshot.'
+        )
+
+    def marks(self, trial: Trial) -> Row:
+        """Why its score may not compare with the others'. A column appears once a trial needs it."""
+        code = {"code": self._code_versions[0].get(trial.number) or None} if self.edits else {}
+        return code | ({"deviations": kinds} if (kinds := trial.facts.get("deviations")) else {})
+
     def values(self, trial: Trial) -> Row:
         """Those that vary, by their columns."""
-        taken = {*_FACTS, *trial.facts.get("metrics", ())}
+        taken = {*_FACTS, *self.marks(trial), *trial.facts.get("metrics", ())}
         shown = {key: masked(trial.values[key], key) for key in self.keys if key in trial.values}
         return {f"config.{key}" if key in taken else key: value for key, value in shown.items()}
 
@@ -70,6 +104,7 @@ class Results:
             **self.values(trial),
             **score,
             **{f"outcome.{k}" if k in _FACTS else k: value for k, value in facts.get("metrics", {}).items()},
+            **self.marks(trial),
             **{name: facts.get(name) for name in _FACTS[3:]},
         }
 
@@ -82,7 +117,7 @@ class Results:
             return None
         values = self.values(self.best.trial)
         seeds = f", the mean of {self.best.seeds} seeds" * self._repeats
-        where = "".join(f", {key}={show(value)}" for key, value in values.items())
+        where = "".join(f", {key}={show(value)}" for key, value in (values | self.marks(self.best.trial)).items())
         return f"{self.metric.name} {self.best.score:.5g}{seeds} (trial {self.best.trial.number}{where})"
 
     def write(self, folder: StudyFolder) -> None:
@@ -93,6 +128,7 @@ class Results:
         replace_text(folder.results, as_csv(rows, names), durable=False)
         trials = [
             {"trial": trial.number, "state": trial.state, "values": self.values(trial), "score": trial.score}
+            | self.marks(trial)
             for trial in self.trials
         ]
-        folder.update(best=self.describe_best(), tally=self.tally(), trials=trials)
+        folder.update(best=self.describe_best(), tally=self.tally(), edits=self.describe_edits(), trials=trials)

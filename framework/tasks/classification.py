@@ -37,7 +37,7 @@ class ClassificationTrainer(Trainer):
         super().__init__(configs)
         self.criterion = self.build_criterion()
         if isinstance(self.criterion, nn.Module):
-            self.criterion.to(self.device)
+            self._train_too(self.criterion.to(self.device))
         self._accuracy = label_accuracy if isinstance(self.criterion, nn.BCEWithLogitsLoss) else accuracy
         self._ignored = self._ignored_target()
         self.metrics = self.build_metrics()
@@ -52,6 +52,16 @@ class ClassificationTrainer(Trainer):
         if getattr(criterion, "reduction", "mean") not in ("mean", "batchmean"):
             raise UsageError('criterion.reduction must be "mean": the means of micro-batches are what Samerun weighs.')
         return criterion
+
+    def _train_too(self, criterion: nn.Module) -> None:
+        """Its parameters, such as a temperature, form the optimizer's last group, and stay out of the model's keys."""
+        of_model = set(self.model.parameters())
+        own = [
+            parameter for parameter in criterion.parameters() if parameter.requires_grad and parameter not in of_model
+        ]
+        if own and isinstance(self.optimizer, torch.optim.Optimizer):
+            self.optimizer.add_param_group({"params": own})
+            self._run.weights.criterion = criterion
 
     def build_metrics(self) -> dict[str, Metric]:
         """Functions of the outputs and the targets, or torchmetrics objects, by the names to report them under."""

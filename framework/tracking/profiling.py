@@ -1,17 +1,17 @@
 """`train.profile`: a torch.profiler trace of some steps, from every rank."""
 
 import logging
-from pathlib import Path
 
 import torch
 
 from framework.distributed.context import world
+from framework.run_folder.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 
 class Profiler:
-    def __init__(self, iterations: range | None, folder: Path) -> None:
+    def __init__(self, iterations: range | None, folder: RunFolder) -> None:
         self._iterations, self._folder = iterations or range(0), folder
         self._profile: torch.profiler.profile | None = None
 
@@ -30,7 +30,7 @@ class Profiler:
         if self._profile is not None:
             profile, self._profile = self._profile, None
             profile.stop()
-            file = self._folder / f"iter{self._first}-{self._last}_rank{world().rank}.json"
-            self._folder.mkdir(exist_ok=True)
+            file = self._folder.profile / f"iter{self._first}-{self._last}_rank{world().rank}.json"
+            file.parent.mkdir(exist_ok=True)
             profile.export_chrome_trace(str(file))
             logger.info("Wrote %s. Open it in ui.perfetto.dev or chrome://tracing.", file)

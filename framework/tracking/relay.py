@@ -16,9 +16,9 @@ from operator import itemgetter
 from pathlib import Path
 from typing import IO, Any
 
-from framework.errors import UsageError
+from framework.errors import FolderLost, UsageError
 from framework.registry import build_entry
-from framework.run_folder.curves import BestSoFar, is_evaluation, parse_row, pictures
+from framework.run_folder.curves import PAUSED, BestSoFar, is_evaluation, parse_row, pictures
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json, write_json
 from framework.tracking.tensorboard import TensorBoardTracker
@@ -43,11 +43,11 @@ def build_trackers(specs: Sequence[Any]) -> list[Tracker]:
 
 
 class Relay:
-    def __init__(self, trackers: Sequence[Tracker], run: TrackedRun) -> None:
+    def __init__(self, trackers: Sequence[Tracker], run: TrackedRun, folder: RunFolder) -> None:
         seen, self._followers = Counter[str](), []
         for tracker in trackers:
             seen[kind := type(tracker).__name__] += 1
-            self._followers.append(_Follower(tracker, kind + f"-{seen[kind]}" * (seen[kind] > 1), run))
+            self._followers.append(_Follower(tracker, kind + f"-{seen[kind]}" * (seen[kind] > 1), run, folder))
 
     def send_through(self, iteration: int) -> None:
         """The rows up to this iteration are all written."""
@@ -70,15 +70,18 @@ class Relay:
 
 
 class _Follower(threading.Thread):
-    def __init__(self, tracker: Tracker, name: str, run: TrackedRun) -> None:
+    def __init__(self, tracker: Tracker, name: str, run: TrackedRun, folder: RunFolder) -> None:
         super().__init__(name=name, daemon=True)
-        self._tracker, self._run, self._folder = tracker, run, RunFolder(run.folder)
-        self._mark = self._folder.tracked / f"{name}.json"
+        self._tracker, self._run, self._folder = tracker, run, folder
         self.through, self.is_last_round, self.wake = 0, False, threading.Event()
         self.busy_since: float | None = None
         self._warned = False
         self._seconds, self._timed = 0.0, {"iter": 0, "epoch": 0.0}  # training time, and the position that it led to
         self.start()
+
+    @property
+    def _mark(self) -> Path:
+        return self._folder.tracked / f"{self.name}.json"
 
     def warn(self, trouble: str) -> None:
         if not self._warned:
@@ -88,6 +91,8 @@ class _Follower(threading.Thread):
     def run(self) -> None:
         try:
             self._follow()
+        except FolderLost:
+            pass  # the run says so itself
         except (Exception, SystemExit) as error:
             self.warn(f"failed with {error!r}")
             logger.debug("Its traceback:", exc_info=True)
@@ -125,7 +130,7 @@ class _Follower(threading.Thread):
 
     def _deliver(self, iteration: int, rows: list[Row]) -> None:
         merged = functools.reduce(dict.__or__, rows)
-        values = {name: value for name, value in merged.items() if value is not None and name != "iter"}
+        values = {name: value for name, value in merged.items() if value is not None and name not in ("iter", PAUSED)}
         images: dict[str, Path] = pictures(self._folder, merged) if is_evaluation(merged) else {}
         self._call(self._tracker.log, iteration, values, images)
         write_json(self._mark, {"id": self._run.id, "iter": iteration}, durable=False)
@@ -138,6 +143,8 @@ class _Follower(threading.Thread):
         return summary | ({"time/epoch": self._seconds / self._timed["epoch"]} if self._timed["epoch"] else {})
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        if self._folder.path != self._run.folder:  # a tracker keeps the old path, where another run may be now
+            raise FolderLost("The run's folder has moved.")
         self.busy_since = time.monotonic()
         result = method(*arguments)
         self.busy_since = None

@@ -33,6 +33,10 @@ _CAUSES = {
         "sample": "The dataset depends on the rank or the number of processes. Leave the splitting to Samerun.",
         "": "The code depends on the rank or the process count, or carries state between micro-batches.",
     },
+    "move": {
+        "": "Each rank keeps state of its own, such as a hidden state for its samples, and on another process count "
+        "all get rank 0's. Gather it in state_dict, or resume on the same count only.",
+    },
 }
 
 
@@ -87,7 +91,11 @@ def _checks(runner: "_Runner", plain: Variation, count: int) -> Iterator[Verdict
             raise
         yield Verdict(title, "skipped", ("train.bitwise was refused, for the reason above.",))
     else:
-        yield _compare(title, "processes", one, runner.run("several", exact, max(count, 2)))
+        several = max(count, 2)
+        yield _compare(title, "processes", one, runner.run("several", exact, several))
+        runner.run("moved", replace(exact, pause_at=plain.steps // 4 * 2), several)
+        moved = runner.run("moved", exact, 1, mode="train_resume")
+        yield _compare(f"Stopped on {several} processes and resumed on 1, with train.bitwise", "move", one, moved)
 
 
 def _compare(title: str, check: str, reference: Trace, other: Trace) -> Verdict:
@@ -109,6 +117,7 @@ class _Runner:
 
     def run(self, name: str, variation: Variation, count: int, mode: str = "train") -> Trace:
         request = replace(self.request, out_dir=str(self.scratch / name), trainer_mode=mode)
+        request = replace(request, pause_at=variation.pause_at)
         orders = json.dumps([asdict(request), asdict(variation)])
         ending = run_ranks(python_command("framework.verify.tracing:run_traced", orders), count, quiet=True)
         if ending.signal is not None:

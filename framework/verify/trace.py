@@ -21,6 +21,7 @@ _WORDS = {
 class Variation:
     steps: int
     signal_after: int | None = None
+    pause_at: int | None = None
     other_workers: bool = False
     bitwise_for: int | None = None  # the most processes that it must suit
 

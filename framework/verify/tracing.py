@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import random
 import signal
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -21,11 +20,9 @@ from framework.data.loading import Batch
 from framework.errors import UsageError
 from framework.launch.request import Request
 from framework.launch.worker import run_worker
-from framework.nested import fingerprint
+from framework.nested import GENERATORS, fingerprint, leaves
 from framework.trainer import Trainer
 from framework.verify.trace import Variation
-
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 def run_traced(orders: str) -> int:
@@ -46,6 +43,7 @@ def run_traced(orders: str) -> int:
 def _overrides(configs: Mapping[str, Any], variation: Variation) -> Iterator[str]:
     settings = parse_settings(configs)
     yield from (f"train.iters={variation.steps}", "checkpoint={'every': None, 'keep': 1}", "track=[]")
+    yield "train.on_deviation='warn'"  # the comparison says more
     if torch.cuda.is_available():
         yield "train.deterministic=true"
     if settings.eval.enabled and configs.get("eval") is not True:
@@ -71,7 +69,7 @@ class Tracing(Trainer):
         if self.rank == 0 and self.num_iterations == 0:
             self._note_tensors("initial")
             generators = [
-                name for name, value in _attributes(self.train_data, "dataset") if isinstance(value, _GENERATORS)
+                name for name, value in _attributes(self.train_data, "dataset") if isinstance(value, GENERATORS)
             ]
             sharded = isinstance(self.train_data, IterableDataset) and has_shards(self.train_data)
             self._rows += [(0, "fact", 0, "generators", generators), (0, "fact", 0, "sharded", sharded)]
@@ -122,7 +120,7 @@ class Tracing(Trainer):
         owners = [("self", self), *((f"self.model.{name}".rstrip("."), m) for name, m in self.model.named_modules())]
         for prefix, owner in owners:
             for name, value in vars(owner).items():
-                if name != "_rows" and isinstance(value, (int, float, list, torch.Tensor, np.ndarray, *_GENERATORS)):
+                if name != "_rows" and isinstance(value, (int, float, list, torch.Tensor, np.ndarray, *GENERATORS)):
                     digest = fingerprint(list(_leaves(value)))
                     self._rows.append((self.num_iterations, "attribute", 0, f"{prefix}.{name}", digest))
 
@@ -134,26 +132,17 @@ class Tracing(Trainer):
 
 def _digests(micro: Batch) -> tuple[list[str], str]:
     """Of each sample, and of the whole. A batch has tensors with a row for each sample, or is a list of samples."""
-    leaves = list(_leaves(micro.data))
-    columns = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (micro.size,)]
-    is_list = isinstance(micro.data, list) and len(micro.data) == micro.size and len(columns) < len(leaves)
+    found = list(_leaves(micro.data))
+    columns = [leaf for leaf in found if isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (micro.size,)]
+    is_list = isinstance(micro.data, list) and len(micro.data) == micro.size and len(columns) < len(found)
     rows = [list(_leaves(micro.data[n])) if is_list else [column[n] for column in columns] for n in range(micro.size)]
-    return [fingerprint(row) for row in rows], fingerprint(leaves)
+    return [fingerprint(row) for row in rows], fingerprint(found)
 
 
-def _leaves(value: Any, depth: int = 6) -> Iterator[Any]:
-    """The tensors and plain values within any object."""
-    if isinstance(value, torch.Tensor | str | int | float | None):
-        yield value
-    elif isinstance(value, np.ndarray | np.generic):
-        yield value.tobytes().hex() if value.dtype != object else None
-    elif isinstance(value, _GENERATORS):
-        getter = getattr(value, "get_state", None) or getattr(value, "getstate", None)
-        yield from _leaves(getter() if getter else value.bit_generator.state)  # type: ignore[union-attr]
-    elif depth:
-        members = value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {})
-        for member in members.values() if isinstance(members, Mapping) else members:
-            yield from _leaves(member, depth - 1)
+def _leaves(value: Any) -> Iterator[Any]:
+    """In the types that a fingerprint takes."""
+    for leaf in leaves(value):
+        yield leaf.hex() if isinstance(leaf, bytes) else leaf.tobytes().hex() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _attributes(owner: Any, path: str, depth: int = 3) -> Iterator[tuple[str, Any]]:

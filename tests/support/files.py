@@ -38,6 +38,10 @@ def summary(folder):
     return json.loads((Path(folder) / "summary.json").read_text())
 
 
+def deviations(folder):
+    return [(deviation["iter"], deviation["kind"]) for deviation in summary(folder)["deviations"]]
+
+
 def log(folder):
     return (Path(folder) / "train.txt").read_text()
 
@@ -66,5 +70,5 @@ def assert_same_state(folder, reference):
 def assert_same_run(folder, reference):
     assert_same_state(folder, reference)
     assert rows(folder) == rows(reference)
-    for key in ("status", "iter", "samples", "last", "best"):
+    for key in ("status", "iter", "samples", "last", "best", "deviations"):
         assert summary(folder)[key] == summary(reference)[key]

@@ -105,12 +105,12 @@ class Toy(Trainer):
     """`configs["events"]` maps an iteration to what happens after it: "name", or "name@rank"."""
 
     heat = 1.0  # state of its own, which the loss depends on
+    seen = ()  # in this step. It is written once the step is taken, because a stop computes one more loss.
 
     def compute_loss(self, batch):
         if "seen" in self.configs and self.model.training:
             row = {"iter": self.num_iterations, "index": batch["index"].tolist(), "x": batch["x"][:, 0].tolist()}
-            with Path(self.configs["seen"]).open("a") as file:
-                file.write(json.dumps(row) + "\n")
+            self.seen = [*self.seen, row]
         scores = self.model(batch["x"], batch["index"])
         self.log("accuracy", scores.argmax(1) == batch["y"])
         return {
@@ -126,6 +126,10 @@ class Toy(Trainer):
 
     def after_step(self):
         self.heat *= 0.9
+        if self.seen:
+            with Path(self.configs["seen"]).open("a") as file:
+                file.write("".join(json.dumps(row) + "\n" for row in self.seen))
+            self.seen = ()
         time.sleep(self.configs.get("nap", 0))
         self.happen(self.num_iterations)
 
@@ -173,6 +177,7 @@ def config(out_dir=None, **changes):
         "train": {"batch_size": 24, "iters": 12, "log_every": 1},
         "checkpoint": {"every": 4},
         "eval": {"every": 3, "batch_size": 8, "monitor": "val/loss"},
+        "params_hash": {"ignore": ["events", "nap", "seen"]},  # so that they excuse nothing in the resume check
     }
     for key, value in changes.items():
         configs = node = apply_overrides(configs, [f"{key.replace('__', '.')}=0"])

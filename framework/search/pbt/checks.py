@@ -53,7 +53,7 @@ class _Built:
 def check_population(request: Request, file: PbtFile) -> Row:
     """Returns the values that every member needs, to be one."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    trainer_class, configs = load_project(request, request.overrides)
+    trainer_class, configs, _ = load_project(request)
     if not issubclass(trainer_class, Trainer):
         raise UsageError(f"A population pauses its members, so {trainer_class.__name__} must inherit from Trainer.")
     varied = [key for key, distribution in file.parameters.items() if distribution.size != 1]

@@ -17,6 +17,7 @@ from pathlib import Path
 from framework.config.secrets import masked
 from framework.errors import RunFailure, UsageError, abridge
 from framework.run_folder.folder import RunFolder
+from framework.run_folder.journal import JOURNAL
 from framework.run_folder.json_files import Row, write_json
 from framework.search.folder import read_versioned
 from framework.search.pbt.evolution import Turn
@@ -125,6 +126,8 @@ def _copy_state(source: RunFolder, target: RunFolder) -> bool:
             os.link(file, link)
         except OSError:  # a file system without them
             shutil.copyfile(file, link)
+        with suppress(FileNotFoundError):  # copied, because it grows
+            shutil.copyfile(file.with_name(JOURNAL), link.with_name(JOURNAL))
     if files:
         shutil.copyfile(source.metrics, target.metrics)  # last, so that it has every row of those checkpoints
     return bool(files)

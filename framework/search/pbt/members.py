@@ -25,6 +25,7 @@ class Members:
         request = replace(
             self.base, trainer_mode="train_resume", overrides=overrides, out_dir=str(folder.path), pause_at=pause_at
         )
+        request = replace(request, remembers=False)  # another worker's --set, such as its data.root, is not ours
         return Job(functools.partial(train, request), folder.path, self.threads)
 
     def outcome(self, folder: RunFolder, status: int) -> Outcome | None:

@@ -45,10 +45,12 @@ def _write_weights(checkpoint: Path, file: Path) -> None:
 def _are_same(checkpoint: Path, file: Path) -> bool:
     import torch
 
+    from framework.checkpoint.names import with_plain_names
     from framework.nested import fingerprint
     from framework.report.export import evaluated_weights
 
-    return fingerprint(evaluated_weights(checkpoint)) == fingerprint(torch.load(file, weights_only=True))
+    stored = with_plain_names(torch.load(file, weights_only=True))
+    return fingerprint(dict(evaluated_weights(checkpoint))) == fingerprint(dict(stored))
 
 
 class Replay:

@@ -1,0 +1,72 @@
+"""The plain attributes of a trainer and its modules: the place where state that no checkpoint holds is found."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from framework.data.fingerprints import fingerprint_sample
+from framework.engine.protocol import Task
+from framework.nested import GENERATORS, fingerprint
+
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_NOT_STATE = _OF_EVERY_MODULE | {"configs", "train_data", "eval_data", "optimizer", "rank"}
+_CONTAINERS = (list, dict, set, deque)
+
+
+def _owners(task: Task) -> Iterator[tuple[str, Any]]:
+    yield "self", task
+    yield from ((f"self.{name}", value) for name, value in vars(task).items() if _is_other_module(value, task))
+    yield from ((f"self.model.{name}".rstrip("."), module) for name, module in task.model.named_modules())
+
+
+def _is_other_module(value: Any, task: Task) -> bool:
+    return isinstance(value, nn.Module) and value is not task.model
+
+
+def describe_attributes(task: Task) -> dict[str, str]:
+    """A short text for each, by a name such as "self.model.head.calls". Waits for the device."""
+    described = {}
+    for prefix, owner in _owners(task):
+        own = vars(owner) | (dict(owner._buffers.items()) if _is_other_module(owner, task) else {})
+        for name, value in own.items():
+            if name in _NOT_STATE:
+                continue
+            if isinstance(value, int | float | None):
+                described[f"{prefix}.{name}"] = repr(value)
+            elif isinstance(value, (torch.Tensor, np.ndarray, *_CONTAINERS, *GENERATORS)):
+                size = len(value) if isinstance(value, _CONTAINERS) else 0
+                described[f"{prefix}.{name}"] = fingerprint([size, fingerprint_sample(value)])
+    return described
+
+
+def has_iterators(task: Task) -> bool:
+    """They are state that cannot be put back."""
+    return any(isinstance(value, Iterator) for _, owner in _owners(task) for value in vars(owner).values())
+
+
+@contextmanager
+def attributes_kept(task: Task) -> Iterator[None]:
+    """They get their values back, and so do the containers, tensors and generators among them."""
+    before = [(owner, vars(owner).copy()) for _, owner in _owners(task)]
+    values = [value for _, held in before for name, value in held.items() if name not in _NOT_STATE]
+    contents = [(value, value.copy()) for value in values if isinstance(value, _CONTAINERS)]
+    tensors = [(value, value.detach().clone()) for value in values if isinstance(value, torch.Tensor)]
+    generators = [(value, value.get_state()) for value in values if isinstance(value, torch.Generator)]
+    try:
+        yield
+    finally:
+        for owner, held in before:
+            vars(owner).clear()
+            vars(owner).update(held)
+        for container, content in contents:
+            container.clear()
+            (container.update if isinstance(container, dict | set) else container.extend)(content)
+        for tensor, value in tensors:
+            tensor.data = value
+        for generator, state in generators:
+            generator.set_state(state)

@@ -1,0 +1,167 @@
+"""Comparing a resumed run's first steps with the journal of the launch that saved its checkpoint.
+
+A false alarm teaches people to ignore the check. So bits are compared only where docs/promise.md promises bits, and a
+difference that a deliberate change explains is no deviation.
+"""
+
+import logging
+import math
+import re
+from collections.abc import Sequence
+
+from framework.data.fingerprints import are_alike
+from framework.errors import abridge
+from framework.run_folder.deviations import Deviations
+from framework.run_folder.journal import Journal
+from framework.run_folder.json_files import Row
+
+logger = logging.getLogger(__name__)
+
+# The config keys whose change cannot show in the first step's samples, loss or rates.
+_CANNOT_CHANGE = {
+    "samples": re.compile(r"(optim|eval|ema|train|pretrained|data\.evaluate)\b"),
+    "loss": re.compile(r"(optim(?!\.freeze)|eval|ema|pretrained|data\.evaluate|train\.on_nonfinite)\b"),
+    "rates": re.compile(r"(ema|pretrained|data\.evaluate)\b"),
+}
+_UNSAVED = "state that no checkpoint holds. Make it a buffer of the model, or return it from the trainer's state_dict"
+_CAUSES = {
+    "samples": "the data has changed, or the dataset has a generator or other state of its own",
+    "rates": "the scheduler has state that its state_dict leaves out, or the trainer sets the rate from such state",
+    "loss": _UNSAVED,
+    "gradient": f"changed data, an operation that is not repeatable, or {_UNSAVED}",
+}
+
+
+class ResumeCheck:
+    def __init__(self, journal: Journal, deviations: Deviations, code_changes: Sequence[str]) -> None:
+        self._journal, self._deviations, self._code_changes = journal, deviations, code_changes
+        self._first = journal.header["iter"]
+        self._passed: int | None = None  # the last iteration that has
+        self.has_begun = self.has_ended = False
+
+    def begin(self, now: Row) -> None:
+        """`now` is what this launch would write as the journal's header."""
+        then, self.has_begun = self._journal.header, True
+        self._now = now
+        self._changed_keys = _differing(then["config"], now["config"])
+        self._changed_conditions = _differing(then["conditions"], now["conditions"])
+        self._is_exact = then["repeatable"] and now["repeatable"] and not self._changed_conditions
+        self._unsaved = [name for name, value in then["attributes"].items() if now["attributes"].get(name) != value]
+
+    def compare(self, step: Row) -> None:
+        iteration, then = step["iter"], self._journal.steps.get(step["iter"])
+        if iteration == self._first:
+            self._compare_first(step, then)
+        elif then is not None and then["loss"] != step["loss"]:
+            self._differs("loss", iteration, f"its loss is {step['loss']}, and was {then['loss']}")
+        if not self.has_ended and then and "grad_norm" in then and then["grad_norm"] != step.get("grad_norm"):
+            self._differs(
+                "gradient", iteration, f"its gradient's norm is {step['grad_norm']}, and was {then['grad_norm']}"
+            )
+        if not self.has_ended:
+            self._passed = iteration
+            if iteration + 1 not in self._journal.steps:
+                self.end()
+
+    def end(self) -> None:
+        """The journal or this launch has no further step."""
+        if self._passed is not None and not self.has_ended:
+            steps = (
+                f"iterations {self._first} to {self._passed} are"
+                if self._passed > self._first
+                else f"iteration {self._first} is"
+            )
+            self._say(f"passed: {steps} as before the stop, bit for bit.")
+
+    def _compare_first(self, step: Row, then: Row | None) -> None:
+        before, now, first = self._journal.header, self._now, self._first
+        unchecked = self._why_loss_is_unchecked(then)
+        loss, earlier = step["loss"], then["loss"] if then else None
+        tolerance = 0 if self._is_exact else max(before["tolerance"], now["tolerance"])
+        loss_differs = not unchecked and not _close(earlier, loss, tolerance, floor=0.1)
+        rates = [name for name, old in before["rates"].items() if not _close(old, now["rates"].get(name), 1e-9)]
+        if sample := self._differing_sample(arrays_only=not loss_differs):
+            self._differs("samples", first, f"{sample} is not what it was")
+        elif loss_differs:
+            self._differs("loss", first, f"its loss is {loss}, and was {earlier}")
+        elif rates and not self._explanation("rates"):
+            self._differs(
+                "rates", first, f"its {rates[0]} is {now['rates'].get(rates[0])}, and was {before['rates'][rates[0]]}"
+            )
+        else:
+            self._pass_first(unchecked, same_rates=not rates)
+
+    def _pass_first(self, unchecked: str | None, same_rates: bool) -> None:
+        has_samples = bool(self._journal.header["samples"].keys() & self._now["samples"].keys())
+        same = f"iteration {self._first} has the same {'samples' if has_samples else 'dataset indices'}"
+        same += " and rates" if same_rates else ""
+        if unchecked:
+            self._say(f"passed: {same}. The loss was not checked: {unchecked}.")
+        elif not self._is_exact:
+            changed = self._changed_conditions
+            why = f"{abridge(changed, 4)} changed" if changed else "train.deterministic is off"
+            self._say(f"passed: {same}, and the same loss up to rounding ({why}).")
+        elif self._changed_keys:  # later steps may rightly differ
+            self._say(f"passed: {same}, and the same loss, bit for bit.")
+
+    def _why_loss_is_unchecked(self, then: Row | None) -> str | None:
+        if then is None:
+            return "the launch before could not compute it"
+        if (sizes := (self._journal.header["size"], self._now["size"]))[0] != sizes[1]:
+            return "a micro-batch had {} samples, and now has {}".format(*sizes)
+        return None
+
+    def _differing_sample(self, arrays_only: bool) -> str | None:
+        then, now = self._journal.header, self._now
+        for place, (old, new) in enumerate(zip(then["indices"], now["indices"], strict=False)):
+            if old != new:
+                return f"the dataset index of its sample {place} ({new}, against {old})"
+        tolerance = 1e-2 if {"processor", "torch"} & set(self._changed_conditions) else 1e-6
+        for place, fingerprint in then["samples"].items():
+            if place in now["samples"] and not are_alike(fingerprint, now["samples"][place], tolerance, arrays_only):
+                if not place.isdecimal():
+                    return "its first micro-batch"
+                return (
+                    f"the sample at dataset index {now['indices'][int(place)]}"
+                    if now["indices"]
+                    else f"its sample {place}"
+                )
+        return None
+
+    def _differs(self, kind: str, iteration: int, what: str) -> None:
+        if reason := self._explanation(kind):
+            self._say(f"left open: at iteration {iteration}, {what}. That is to be expected {reason}.")
+            return
+        cause = f"Likely cause: {_CAUSES[kind]}."
+        if kind != "samples" and self._unsaved:
+            cause += f" Look at: {abridge(self._unsaved, 8)}."
+        if self._code_changes:
+            cause += f" These have changed too: {abridge(self._code_changes, 8)}."
+        self.has_ended = True
+        self._deviations.add(
+            iteration, kind, f"This is not the run that was stopped: at iteration {iteration}, {what}. {cause}"
+        )
+
+    def _explanation(self, kind: str) -> str | None:
+        harmless = _CANNOT_CHANGE.get(kind)
+        if keys := [key for key in self._changed_keys if not (harmless and harmless.match(key))]:
+            return f"after the change of {abridge(keys, 4)}"
+        if kind == "loss" and "device" in self._changed_conditions:
+            return "on another kind of device, which draws other random numbers"
+        return None
+
+    def _say(self, verdict: str) -> None:
+        self.has_ended = True
+        unsaved = f" No checkpoint holds these, which have started anew: {abridge(self._unsaved, 8)}."
+        logger.info("Resume check %s%s", verdict, unsaved if self._unsaved else "")
+
+
+def _differing(one: Row, other: Row) -> list[str]:
+    return [key for key in one | other if one.get(key) != other.get(key)]
+
+
+def _close(one: float | None, other: float | None, tolerance: float, floor: float = 0) -> bool:
+    """None stands for a value that is not finite. Below `floor`, a loss may be the small difference of large terms."""
+    if one is None or other is None:
+        return one is other
+    return math.isclose(one, other, rel_tol=tolerance, abs_tol=tolerance * floor)

@@ -1,0 +1,85 @@
+"""The `--set` values that a resume or an evaluation takes over. They belong to the checkpoint that it starts from."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from framework.checkpoint.reading import peek_at_checkpoint
+from framework.config.overrides import parse_override, show_override
+from framework.config.plain import flatten, to_plain
+from framework.config.secrets import MASK
+from framework.distributed.placement import placement
+from framework.errors import UsageError
+from framework.launch.request import Request
+from framework.run_folder.checkpoints import run_of
+from framework.run_folder.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def remembered_overrides(request: Request, opens_checkpoints: bool) -> list[str]:
+    """Where no checkpoint has them, those of the run's latest launch stand in."""
+    run, files = _starting_points(request)
+    if not request.remembers or not (run or files):
+        return []
+    record = RunFolder(run).read_record() if run else {}
+    saved: dict[str, Any] = next(filter(None, map(peek_at_checkpoint, files if opens_checkpoints else ())), {})
+    saved = saved if "format" in saved else {}
+    names = record.get("config") or [saved.get("config", {}).get(key) for key in request.config.names]
+    # Values that were set on another config, in another folder, may mean nothing on this one.
+    if names != [*request.config.names.values()] and not (run and run.resolve() == request.folder.path.resolve()):
+        return []
+    of_launch = {parse_override(text)[0]: text for text in record.get("overrides", [])}
+    if saved.get("overrides") is None:
+        texts = list(_as_of(saved["config"], of_launch)) if saved else list(of_launch.values())
+    else:
+        texts = [_unmasked(text, of_launch, request) for text in saved["overrides"]]
+    given = {parse_override(text)[0] for text in request.overrides}
+    later = [show_override(text) for key, text in of_launch.items() if text not in texts and key not in given]
+    if later and placement().rank == 0:
+        logger.info("Not applied, because the checkpoint was saved without them: --set %s", " --set ".join(later))
+    return texts
+
+
+def _starting_points(request: Request) -> tuple[Path | None, list[Path]]:
+    """The run, and its checkpoints in the order in which they would be tried."""
+    if request.trainer_mode == "eval":
+        files = request.eval_checkpoints()[::-1]
+    elif request.resume_from is not None and not request.has_gone_past_origin():
+        files = [request.origin()]
+    elif request.resume_from is not None or request.trainer_mode == "train_resume":
+        return request.folder.path, request.folder.checkpoints()[::-1]
+    else:
+        return None, []
+    return run_of(files[0]), files
+
+
+def _as_of(config: dict[str, Any], of_launch: dict[str, str]) -> Iterator[str]:
+    """For a checkpoint of format 1, which has only its config: the launch's values, where that had them too."""
+    for key, text in of_launch.items():
+        then, value = config, to_plain(parse_override(text)[1])
+        try:
+            for step in key.split("."):
+                then = then[int(step) if isinstance(then, list) else step]
+        except (LookupError, TypeError, ValueError):
+            continue
+        if isinstance(value, dict) and isinstance(then, dict):  # a later value may have gone on top of it
+            yield from [text] if flatten(value).keys() <= flatten(then).keys() else []
+        elif then == value or MASK in str(then):
+            yield text
+        elif isinstance(then, int | float | None):
+            yield f"{key}={then!r}"
+
+
+def _unmasked(text: str, of_launch: dict[str, str], request: Request) -> str:
+    """A checkpoint gets passed around, so it holds no secret."""
+    key = parse_override(text)[0]
+    if MASK not in text or key in (parse_override(given)[0] for given in request.overrides):
+        return text
+    if key not in of_launch:
+        raise UsageError(
+            f"The checkpoint was trained with a --set value for {key}, which looks like a secret and so is not stored "
+            f"in it. Give --set {key}=... again."
+        )
+    return of_launch[key]

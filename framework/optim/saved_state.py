@@ -1,0 +1,55 @@
+"""What torch's `Optimizer.load_state_dict` alters, and what an optimizer's `state_dict` leaves out."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from framework.nested import map_tensors
+
+
+def undo_casts(optimizer: Optimizer, saved: Mapping[str, Any], retyped: Collection[torch.Tensor]) -> None:
+    """After loading. torch casts all state to its parameter's dtype, which ruins fp32 master weights and counters.
+
+    That is right only for the parameters in `retyped`, whose own dtype has changed since the checkpoint.
+    """
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for parameter, number in zip(group["params"], saved_group["params"], strict=True):
+            if parameter in optimizer.state and number in saved["state"] and parameter not in retyped:
+                optimizer.state[parameter].update(
+                    _uncast(optimizer.state[parameter], saved["state"][number], parameter)
+                )
+
+
+def _uncast(loaded: Any, saved: Any, parameter: torch.Tensor) -> Any:
+    if isinstance(loaded, torch.Tensor) and isinstance(saved, torch.Tensor):
+        was_cast = loaded.dtype == parameter.dtype != saved.dtype and loaded.shape == saved.shape
+        return saved.to(loaded.device) if was_cast else loaded
+    if isinstance(loaded, dict) and isinstance(saved, Mapping):
+        # torch has a rule of its own for "step", which a fused kernel relies on.
+        return {
+            key: item if key == "step" else _uncast(item, saved.get(key), parameter) for key, item in loaded.items()
+        }
+    if type(loaded) in (list, tuple) and type(saved) is type(loaded) and len(saved) == len(loaded):
+        return type(loaded)(_uncast(*pair, parameter) for pair in zip(loaded, saved, strict=True))
+    return saved if isinstance(saved, str) else loaded  # torch takes a string for a list, and garbles it
+
+
+def inner_optimizers(optimizer: Optimizer) -> dict[str, Optimizer]:
+    """Those that a wrapper, such as Lookahead or SAM, holds, by attribute."""
+    return {name: value for name, value in vars(optimizer).items() if isinstance(value, Optimizer)}
+
+
+def unsaved_inner_optimizers(optimizer: Optimizer) -> list[str]:
+    """The attributes that hold an optimizer with state which this one's `state_dict` leaves out."""
+    inner = inner_optimizers(optimizer)
+    saved = _tensor_kinds(optimizer.state_dict()) if inner else set()
+    return [name for name, each in inner.items() if not _tensor_kinds(each.state_dict()["state"]) <= saved]
+
+
+def _tensor_kinds(state: Any) -> set[tuple[str, torch.Size]]:
+    """By key and shape, and not by identity, because a `state_dict` may copy."""
+    found = set()
+    map_tensors(state, lambda tensor, path: found.add((path.rpartition("[")[2], tensor.shape)))
+    return found

@@ -1,0 +1,58 @@
+"""`journal.jsonl`, beside a checkpoint: what the steps after it gave, for a resume to compare its own with.
+
+The first line describes the launch and the first of those steps. Each further line is a step.
+"""
+
+import json
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from framework.run_folder.curves import read_rows
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import Row, strict
+
+FORMAT = 1
+JOURNAL = "journal.jsonl"
+MOST_STEPS = 1000
+_WRITTEN_AT_ONCE, _PAUSE = 8, 0.5  # steps, and the seconds between writes after those
+
+
+@dataclass(frozen=True)
+class Journal:
+    header: Row
+    steps: dict[int, Row]  # by iteration
+
+    @classmethod
+    def beside(cls, checkpoint: Path) -> "Journal | None":
+        header, *steps = list(read_rows(checkpoint.with_name(JOURNAL))) or [{}]
+        return cls(header, {step["iter"]: step for step in steps}) if header.get("format") == FORMAT else None
+
+
+class JournalWriter:
+    """The checkpoint's folder appears once a thread has saved it. Until then the lines wait here."""
+
+    def __init__(self, folder: RunFolder, checkpoint_name: str) -> None:
+        self._folder, self._name = folder, checkpoint_name
+        self._waiting: list[Row] = []
+        self._written, self._last_write = 0, 0.0
+        self.steps = 0
+
+    def begin(self, header: Row) -> None:
+        self._waiting.append({"format": FORMAT, **header})
+
+    def add(self, step: Row) -> None:
+        self._waiting.append(step)
+        self.steps += 1
+        if self._written <= _WRITTEN_AT_ONCE or time.monotonic() - self._last_write > _PAUSE:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._waiting:
+            path = self._folder.path / self._name / JOURNAL
+            # A full disk is reported by the save that it breaks.
+            with suppress(OSError), path.open("a" if self._written else "w", encoding="utf-8") as file:
+                file.writelines(json.dumps(strict(row)) + "\n" for row in self._waiting)
+                self._written, self._waiting = self._written + len(self._waiting), []
+            self._last_write = time.monotonic()

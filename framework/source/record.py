@@ -1,0 +1,73 @@
+"""`code/` in a run's folder: a numbered copy of the source and the package versions, for each launch with others."""
+
+import logging
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from framework.config.files import loaded_project
+from framework.config.secrets import masked_source
+from framework.errors import abridge
+from framework.run_folder.folder import CODE_INDEX, RunFolder
+from framework.run_folder.json_files import Row, read_json, write_json
+from framework.source.imported import digests, edited, imported_sources, package_versions
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Code:
+    sources: Mapping[str, bytes]
+    packages: Mapping[str, str]
+
+    @classmethod
+    def of_this_process(cls) -> "Code":
+        return cls(imported_sources(loaded_project()), package_versions())
+
+    def identity(self) -> Row:
+        return {"files": digests(self.sources), "packages": dict(self.packages)}
+
+    def announce_changes(self, before: Row) -> list[str]:
+        """Say what differs from an earlier `identity`, and return it."""
+        files = edited(before["files"], digests(self.sources))
+        packages = [
+            f"{n} {before['packages'][n]} -> {self.packages[n]}" for n in edited(before["packages"], self.packages)
+        ]
+        if files:
+            logger.warning("Code that has changed since the checkpoint: %s", abridge(files, 20))
+        if packages:
+            logger.info("Packages that have changed since the checkpoint: %s", abridge(packages, 20))
+        return files + packages
+
+    def write(self, folder: RunFolder, iteration: int) -> None:
+        home = folder.code
+        if home.name != "code" and not home.exists():
+            logger.info("%s is not Samerun's, so the record of the code goes to %s", folder.path / "code", home)
+        versions = code_versions(folder)
+        if versions and {key: versions[-1][key] for key in ("files", "packages")} == self.identity():
+            return
+        if not home.exists():  # it appears with its index, by which it is known to be ours
+            draft = folder.path / ".code"
+            draft.mkdir(exist_ok=True)
+            write_json(draft / CODE_INDEX, {"format": FORMAT, "versions": []}, durable=False)
+            draft.rename(home)
+        copy = home / str(len(versions) + 1)
+        shutil.rmtree(copy, ignore_errors=True)  # what a launch left that was killed just here
+        packages = "".join(f"{name}=={version}\n" for name, version in self.packages.items())
+        _write(copy / "packages.txt", packages)
+        for name, source in self.sources.items():
+            _write(copy / name, masked_source(source.decode(errors="surrogateescape")))
+        versions.append({"folder": copy.name, "iter": iteration, **self.identity()})
+        write_json(home / CODE_INDEX, {"format": FORMAT, "versions": versions})
+
+
+def code_versions(folder: RunFolder) -> list[Row]:
+    return list(read_json(folder.code / CODE_INDEX).get("versions", []))
+
+
+def _write(file: Path, text: str) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(text.encode(errors="surrogateescape"))

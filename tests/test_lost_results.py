@@ -1,0 +1,155 @@
+"""A run writes to its own folder only, and loses neither files nor `--set` values."""
+
+import json
+import resource
+import shutil
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from framework import UsageError
+from framework.errors import RunFailure
+from tests.support import files, toy
+from tests.support.groups import in_group
+from tests.support.parts import need_programs
+from tests.support.project import sets
+
+RESUME = ("--trainer_mode", "train_resume")
+
+
+def train_while_replaced(folder, away, moment):
+    """At `moment` the folder is renamed or deleted, and a finished run takes its place."""
+
+    class Writing(toy.Toy):
+        def eval_step(self, batch):
+            values = super().eval_step(batch)
+            (self.eval_dir / "picture.txt").touch()
+            return values
+
+        def happen(self, now):
+            if now == moment and self.rank == 0 and not (folder / "replaced").exists():
+                folder.rename(away) if away else shutil.rmtree(folder)
+                shutil.copytree(folder.with_name("other"), folder)
+
+    with pytest.raises(RunFailure) as failure:
+        toy.train(folder, Writing, checkpoint={"every": 2, "keep": 1}, track="tensorboard")
+    return str(failure.value)
+
+
+@pytest.mark.parametrize(("processes", "moment"), [(1, 4), (1, "eval 6"), (2, 4)])
+def test_a_renamed_run_saves_in_its_own_folder_and_leaves_its_successor_alone(tmp_path, processes, moment):
+    pytest.importorskip("tensorboard")
+    toy.train(tmp_path / "other", seed=1, track="tensorboard")
+    (tmp_path / "other/replaced").touch()
+    message = in_group(processes, train_while_replaced, tmp_path / "run", tmp_path / "old", moment)[0]
+    assert f"--out_dir {tmp_path / 'old'}" in message
+    assert files.contents(tmp_path / "run") == files.contents(tmp_path / "other")
+    assert files.summary(tmp_path / "old")["status"] == "stopped"
+    in_group(processes, toy.resume, tmp_path / "old", checkpoint={"every": 2, "keep": 1})
+    in_group(processes, toy.train, tmp_path / "unbroken")
+    files.assert_same_run(tmp_path / "old", tmp_path / "unbroken")
+
+
+def test_a_deleted_run_leaves_its_successor_alone(tmp_path):
+    pytest.importorskip("tensorboard")
+    toy.train(tmp_path / "other", seed=1)
+    assert "has been deleted" in in_group(1, train_while_replaced, tmp_path / "run", None, 1)[0]
+    assert files.contents(tmp_path / "run") == files.contents(tmp_path / "other")
+
+
+def start_afresh_within(limit, folder):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+    with pytest.raises((UsageError, OSError), match="File too large"):
+        toy.train(folder, note="long " * 30_000)
+
+
+@pytest.mark.parametrize("limit", [2_000, 100_000], ids=["found by the check", "found after the move"])
+def test_a_fresh_start_that_cannot_write_leaves_the_run_in_place(tmp_path, limit):
+    toy.train(tmp_path, events={5: "SIGTERM"})
+    before = files.contents(tmp_path)
+    in_group(1, start_afresh_within, limit, tmp_path)
+    assert files.contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("free", [0, 200_000], ids=["full", "too small for a checkpoint"])
+def test_a_full_disk_at_launch_is_one_message(project, free):
+    need_programs("mount", root=True)
+    with ExitStack() as undo:
+        (disk := project.root / "disk").mkdir()
+        if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk], check=False).returncode:
+            pytest.skip("cannot mount a tmpfs")
+        undo.callback(subprocess.run, ["umount", disk], check=True)
+        assert project.call("--out_dir", disk)[0] == 0
+        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - free))
+        before = files.contents(disk)
+        status, _, error = project.call("--out_dir", disk, *sets(model__width=10_000))
+        assert (status, len(error.splitlines()), "There is no room" in error) == (2, 1, True), error
+        assert files.contents(disk) == before
+
+
+def test_a_resume_with_no_checkpoint_points_to_the_earlier_attempt(tmp_path):
+    toy.train(tmp_path)
+    toy.train(tmp_path, events={1: "crash"})
+    toy.resume(tmp_path)
+    assert f"--resume_from {tmp_path / 'attempts/1'}" in files.log(tmp_path)
+
+
+class Scripted(toy.Toy):
+    def eval_step(self, batch):
+        return {"loss": float(self.configs["scores"][self.num_iterations - 1])}
+
+
+def test_going_back_past_a_pruned_best_takes_the_best_that_is_on_disk(tmp_path):
+    changes = {"train__iters": 6, "eval__every": 1, "checkpoint": {"every": 1, "keep": 4}}
+    toy.train(tmp_path, Scripted, scores=[1, 4, 3, 5, 0.5, 7], **changes)
+    trainer = Scripted(toy.config(tmp_path, scores=[1, 4, 3, 5, 6, 7], **changes))
+    trainer.load_ckpt(str(files.checkpoints(tmp_path)[4]))
+    trainer.train()
+    best = files.summary(tmp_path)["best"]
+    assert (best["iter"], best["metrics"], (tmp_path / best["checkpoint"]).exists()) == (3, {"val/loss": 3}, True)
+    assert "that of iteration 1, is no longer on disk" in files.log(tmp_path)
+
+
+def test_a_second_evaluation_keeps_its_files_apart(tmp_path):
+    class Appending(toy.Toy):
+        def eval_step(self, batch):
+            with (self.eval_dir / "rows").open("a") as file:
+                file.write("row\n" * len(batch["x"]))
+
+    for _ in range(2):
+        Appending(toy.config(tmp_path)).evaluate()
+    assert {name: len(text.split()) for name, text in files.contents(tmp_path / "eval_predictions").items()} == {
+        "iter[0]_sap[0]/val/rows": 25,
+        "earlier/iter[0]_sap[0]/1/val/rows": 25,
+    }
+
+
+def rate(project):
+    return files.load(project.folder)["config"]["optim"]["lr"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_going_back_leaves_later_set_values_behind(project, version):
+    project.call(*sets(optim__lr=0.01, model__width=8), "--pause_at", 4)
+    project.call(*RESUME, *sets(optim__lr=5.0, train__precision="bf16"))
+    file = files.checkpoints(project.folder)[4]
+    if version == 1:
+        torch.save({key: value for key, value in torch.load(file).items() if key != "overrides"} | {"format": 1}, file)
+    status, output, _ = project.call("--resume_from", file)
+    assert (status, rate(project), "precision" in files.load(project.folder)["config"]["train"]) == (0, 0.01, False)
+    assert "saved without them: --set optim.lr=5.0 --set train.precision='bf16'" in output
+
+
+def test_set_values_outlive_run_json_but_secrets_stay_out_of_checkpoints(project):
+    project.call(*sets(optim__lr=0.01, api_key="hunter2"), "--pause_at", 2)
+    assert project.call(*RESUME, "--pause_at", 4)[0] == 0
+    assert "api_key='hunter2'" in json.loads((project.folder / "run.json").read_text())["overrides"]
+    assert b"hunter2" not in files.checkpoints(project.folder)[4].read_bytes()
+    (project.folder / "run.json").unlink()
+    status, _, error = project.call(*RESUME)
+    assert (status, "Give --set api_key=... again" in error) == (2, True)
+    assert (project.call(*RESUME, *sets(api_key="hunter2"))[0], rate(project)) == (0, 0.01)

@@ -1,0 +1,258 @@
+"""A resume says that it is the same run, or what differs. It never raises a false alarm."""
+
+import json
+import os
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+from framework.errors import RunFailure
+from tests.support import files, toy
+from tests.support.groups import in_group
+from tests.support.research import Research
+from tests.support.tracked import samerun
+
+FORGETS = {"trainer": Research, "does": ["forgets"]}
+STOPS = {"pause": {"pause_at": 5}, "signal": {"events": {5: "SIGTERM"}}, "crash": {"events": {7: "crash"}}}
+NO_EVALUATION = {"eval": False}
+
+
+def verdict(folder):
+    return [
+        line for line in files.log(folder).splitlines() if "Resume check" in line or "not the run that was" in line
+    ][-1]
+
+
+class Shifted(toy.Points):
+    """Its samples depend on a file, which the config does not show."""
+
+    def __init__(self, size, file):
+        super().__init__(size)
+        self.x += float(file.read_text())
+
+
+def shifted(tmp_path, shift):
+    (tmp_path / "shift").write_text(str(shift))
+    return {"data__train": {"name": Shifted, "size": 60, "file": tmp_path / "shift"}}
+
+
+@pytest.mark.parametrize(("stop", "steps"), [("pause", "iteration 6 is"), ("crash", "iterations 5 to 7 are")])
+def test_an_honest_resume_passes(tmp_path, stop, steps):
+    toy.train(tmp_path, **STOPS[stop], **NO_EVALUATION)
+    toy.resume(tmp_path, **NO_EVALUATION)
+    assert verdict(tmp_path).endswith(f"passed: {steps} as before the stop, bit for bit.")
+    assert files.deviations(tmp_path) == []
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("stop", STOPS)
+def test_an_unsaved_attribute_is_named(tmp_path, stop):
+    toy.train(tmp_path, **FORGETS, **STOPS[stop], **NO_EVALUATION)
+    assert toy.resume(tmp_path, **FORGETS, **NO_EVALUATION) == 0
+    assert files.deviations(tmp_path) == [(5 if stop == "crash" else 6, "loss")]
+    assert "Look at: self.temperature." in verdict(tmp_path)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stop", STOPS)
+def test_changed_data_is_named(tmp_path, stop, workers):
+    toy.train(tmp_path, **shifted(tmp_path, 0), **STOPS[stop], **NO_EVALUATION, data__num_workers=workers)
+    toy.resume(tmp_path, **shifted(tmp_path, 0.01), **NO_EVALUATION)
+    assert [kind for _, kind in files.deviations(tmp_path)] == ["samples"]
+    assert "the sample at dataset index" in verdict(tmp_path) and "the data has changed" in verdict(tmp_path)
+
+
+def test_a_datasets_own_generator_is_noticed(tmp_path):
+    class Noisy(toy.Points):
+        def __getitem__(self, index):
+            self.rng = getattr(self, "rng", None) or np.random.default_rng(0)
+            return super().__getitem__(index) | {"x": self.x[index] + self.rng.random()}
+
+    toy.train(tmp_path, data__train__name=Noisy, pause_at=5)
+    toy.resume(tmp_path, data__train__name=Noisy)
+    assert files.deviations(tmp_path) == [(6, "samples")]
+
+
+def test_a_scheduler_that_forgets_is_noticed(tmp_path):
+    class Decaying(toy.Toy):
+        decay = 1
+
+        def before_update(self):
+            self.decay *= 0.9
+
+        def build_scheduler(self, optimizer):
+            return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: self.decay)
+
+    toy.train(tmp_path, Decaying, events={7: "crash"}, **NO_EVALUATION)
+    toy.resume(tmp_path, Decaying, **NO_EVALUATION)
+    assert files.deviations(tmp_path) == [(7, "loss")] and "self.decay" in verdict(tmp_path)
+
+
+def killed_at(iteration, folder):
+    class Killed(Research):
+        def after_step(self):
+            super().after_step()
+            while not files.checkpoints(folder) and self.num_iterations == 5:
+                pass
+            if self.num_iterations == iteration:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    toy.train(folder, Killed, does=["forgets"], **NO_EVALUATION)
+
+
+def test_the_journal_outlives_a_kill(tmp_path):
+    with pytest.raises(FileNotFoundError):  # it leaves no result
+        in_group(1, killed_at, 7, tmp_path)
+    toy.resume(tmp_path, **FORGETS, **NO_EVALUATION)
+    assert files.deviations(tmp_path) == [(5, "loss")]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words", "notices_loss"),
+    [
+        ({"train__micro_batch_size": 6, "train__bitwise": True}, "bit for bit", True),
+        ({"train__micro_batch_size": 6}, "the same loss up to rounding (processes changed)", True),
+        ({}, "same samples and rates. The loss was not checked: a micro-batch had 24 samples, and now has 12", False),
+    ],
+)
+def test_another_process_count_is_checked_as_far_as_it_is_promised(tmp_path, changes, words, notices_loss):
+    runs = {"honest": {}, "forgets": FORGETS, "data": shifted(tmp_path, 0)}
+    for name, more in runs.items():
+        toy.train(tmp_path / name, pause_at=5, **changes, **more)
+    shifted(tmp_path, 0.01)
+    in_group(2, resume_all, {tmp_path / name: changes | more for name, more in runs.items()})
+    assert words in verdict(tmp_path / "honest") and files.deviations(tmp_path / "honest") == []
+    assert files.deviations(tmp_path / "forgets") == [(6, "loss")] * notices_loss
+    assert files.deviations(tmp_path / "data") == [(6, "samples")]
+
+
+def resume_all(runs):
+    for folder, changes in runs.items():
+        toy.resume(folder, **changes)
+
+
+@pytest.mark.parametrize(("error", "deviations"), [(1e-6, []), (1e-2, [(6, "loss")])])
+def test_another_machine_may_round_otherwise(tmp_path, error, deviations):
+    toy.train(tmp_path, pause_at=5)
+    journal = files.checkpoints(tmp_path)[5].with_name("journal.jsonl")
+    header, step = map(json.loads, journal.read_text().splitlines())
+    header["conditions"]["processor"], step["loss"] = "another", step["loss"] * (1 + error)
+    journal.write_text(f"{json.dumps(header)}\n{json.dumps(step)}\n")
+    toy.resume(tmp_path)
+    assert files.deviations(tmp_path) == deviations
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"optim__lr": 0.1},
+        {"train__iters": 20},
+        {"model__dropout": 0.5},
+        {"data__train__noise": 0.2},
+        {"optim__freeze": ["body"]},
+    ],
+)
+@pytest.mark.parametrize("stop", ["pause", "crash"])
+def test_a_deliberate_change_is_no_deviation(tmp_path, stop, change):
+    toy.train(tmp_path, **STOPS[stop], **NO_EVALUATION)
+    toy.resume(tmp_path, **change, **NO_EVALUATION)
+    assert files.deviations(tmp_path) == [] and "Resume check" in verdict(tmp_path)
+
+
+def test_a_new_rate_excuses_no_other_loss(tmp_path):
+    toy.train(tmp_path, **FORGETS, pause_at=5)
+    toy.resume(tmp_path, **FORGETS, optim__lr=0.1)
+    assert files.deviations(tmp_path) == [(6, "loss")]
+
+
+@pytest.mark.parametrize(("does", "deviations"), [(["listens"], []), (["listens", "forgets"], [(7, "loss")])])
+def test_an_evaluation_that_was_put_off_hides_nothing(tmp_path, does, deviations):
+    toy.train(tmp_path, Research, does=does, events={6: "SIGTERM"})
+    toy.resume(tmp_path, Research, does=does)
+    assert files.deviations(tmp_path) == deviations and ("passed" in verdict(tmp_path)) == (not deviations)
+
+
+def test_what_training_does_not_use_may_differ(tmp_path):
+    class Stamped(toy.Points):
+        def __getitem__(self, index):
+            return super().__getitem__(index) | {"ticket": os.urandom(4).hex()}
+
+    toy.train(tmp_path, data__train__name=Stamped, pause_at=2)
+    toy.resume(tmp_path, data__train__name=Stamped, pause_at=5)
+    toy.resume(tmp_path, data__train__name=Stamped, train__micro_batch_size=8)
+    assert files.deviations(tmp_path) == []
+
+
+def test_a_deviation_can_be_fatal_and_the_run_can_be_mended(tmp_path):
+    toy.train(tmp_path / "unbroken", **shifted(tmp_path, 0))
+    toy.train(run := tmp_path / "run", **shifted(tmp_path, 0), events={5: "SIGTERM"})
+    saved = files.checkpoints(run)
+    with pytest.raises(RunFailure, match=r"deviation \(samples\), and train.on_deviation"):
+        toy.resume(run, **shifted(tmp_path, 1), train__on_deviation="stop")
+    assert (files.summary(run)["status"], files.deviations(run)) == ("failed", [(6, "samples")])
+    assert files.checkpoints(run) == saved
+    toy.resume(run, **shifted(tmp_path, 0), train__on_deviation="stop")
+    files.assert_same_run(run, tmp_path / "unbroken")
+
+
+def test_a_deviation_stays_with_the_run_and_is_marked(tmp_path, capsys):
+    toy.train(tmp_path / "honest")
+    toy.train(run := tmp_path / "deviant", **shifted(tmp_path, 0), pause_at=2)
+    toy.resume(run, **shifted(tmp_path, 1), pause_at=5)
+    toy.resume(run, **shifted(tmp_path, 1), train__on_deviation="stop")
+    assert files.deviations(run) == [(3, "samples")]
+    head, *lines = samerun(capsys, "runs", tmp_path).splitlines()
+    assert "deviations" in head and sorted((line.split()[0], " samples " in line) for line in lines) == [
+        ("deviant", True),
+        ("honest", False),
+    ]
+    pytest.importorskip("plotly")
+    assert "<b>deviant</b>, at iteration 3: This is not the run" in samerun(capsys, "report", tmp_path, "--output=-")
+
+
+def test_the_extra_call_leaves_no_trace_and_calls_no_callback(tmp_path):
+    calls = []
+
+    class Restless(toy.Toy):
+        def before_training(self):
+            self.history, self.generator = [], torch.Generator().manual_seed(0)
+
+        def compute_loss(self, batch):
+            calls.append("loss")
+            self.heat += 1
+            self.history.append(torch.rand(1, generator=self.generator))
+            self.model.never.bias.data += 1
+            return super().compute_loss(batch)
+
+        def after_step(self):
+            calls.append("step")
+
+    trainer = Restless(toy.config(tmp_path, pause_at=2))
+    trainer.train()
+    assert calls == ["loss", "step", "loss", "step", "loss"]
+    files.assert_same_bits(trainer.model.state_dict(), files.load(tmp_path)["model"])
+    third = torch.rand(3, generator=torch.Generator().manual_seed(0))[2]
+    assert (trainer.heat, len(trainer.history), torch.rand(1, generator=trainer.generator)) == (3, 2, third)
+
+
+@pytest.mark.parametrize("stream", [toy.Stream, toy.StatefulStream, toy.ShardedStream])
+def test_a_trainer_that_has_looked_ahead_in_a_stream_can_go_on(tmp_path, stream):
+    toy.train(tmp_path / "unbroken", data__train__name=stream)
+    trainer = toy.Toy(toy.config(tmp_path / "broken", data__train__name=stream, events={5: "SIGTERM"}))
+    with pytest.raises(SystemExit):
+        trainer.train()
+    trainer.train()
+    files.assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+    assert "passed" in verdict(tmp_path / "broken")
+
+
+def test_an_error_in_the_extra_call_does_not_spoil_the_stop(tmp_path):
+    class Failing(toy.Toy):
+        def compute_loss(self, batch):
+            return toy.crash() if self.num_iterations == 5 else super().compute_loss(batch)
+
+    assert toy.train(tmp_path, Failing, events={5: "SIGTERM"}) == 143
+    toy.resume(tmp_path)
+    assert "The loss was not checked" in verdict(tmp_path)
