@@ -49,9 +49,9 @@ def register():
     dist.Backend.register_backend(BACKEND, _Backend, devices=["sim"])
     dist.Backend.backend_capability["gloo"].append("sim")  # as gloo takes CUDA's tensors
     for name in _COLLECTIVES:
-        _wrap_kernel(name, _collective)
+        _replace_kernel(name, _collective)
     for name in ("send", "recv_"):
-        _wrap_kernel(name, _point_to_point)
+        _replace_kernel(name, _start_on_host)
 
 
 @functools.cache
@@ -59,33 +59,39 @@ def _library():
     return torch.library.Library("c10d", "IMPL")  # its kernels go when it does
 
 
-def _wrap_kernel(name, wrapper):
-    operation = getattr(torch.ops.c10d, name).default
-    kernel = torch.library.get_kernel(operation, "PrivateUse1")
+def _replace_kernel(name, kernel):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that this overrides a kernel
-        _library().impl(name, functools.partial(wrapper, operation, kernel), "PrivateUse1", with_keyset=True)
+        _library().impl(name, functools.partial(kernel, getattr(torch.ops.c10d, name).default), "PrivateUse1")
 
 
-def _on_host(arguments):
-    return tree_map_only(torch.Tensor, torch.ops.sim.host_view, arguments)
+def _by_name(operation, arguments):
+    return {argument.name: value for argument, value in zip(operation._schema.arguments, arguments, strict=False)}
 
 
-def _point_to_point(operation, kernel, keys, *arguments):
-    return kernel.call_boxed(keys, *_on_host(arguments))
+def _backend_of(named):
+    return dist.ProcessGroup.unbox(named["process_group"])._get_backend(torch.device("sim"))
 
 
-def _collective(operation, kernel, keys, *arguments):
-    named = {argument.name: value for argument, value in zip(operation._schema.arguments, arguments, strict=False)}
-    group = dist.ProcessGroup.unbox(named["process_group"])
+def _start_on_host(operation, *arguments):
+    """Through a group for the CPU that has the same gloo back end."""
+    named = _by_name(operation, tree_map_only(torch.Tensor, torch.ops.sim.host_view, arguments))
+    gloo = _backend_of(named)
+    on_host = dist.ProcessGroup(gloo.rank(), gloo.size())
+    on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
+    return operation(**named | {"process_group": on_host.boxed()})
+
+
+def _collective(operation, *arguments):
+    named = _by_name(operation, arguments)
     tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
     if operation._opname == "barrier":
         torch.sim.current_stream(tensors[0].device).synchronize()  # NCCL's barrier blocks the host
     else:
-        _check_tensors(tensors, group)
-    _check_same_call(_describe(operation, named), group._get_backend(tensors[0].device))
+        _check_tensors(tensors, dist.ProcessGroup.unbox(named["process_group"]))
+    _check_same_call(_describe(operation, named), _backend_of(named))
 
-    result = kernel.call_boxed(keys, *_on_host(arguments))
+    result = _start_on_host(operation, *arguments)
     dist.Work.unbox(result[1] if isinstance(result, tuple) else result).wait()
     # gloo's work holds the CPU views, and DDP takes its gradients from there.
     outputs = torch.futures.Future()

@@ -31,8 +31,9 @@ void run_cast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     const auto type = policy == CastPolicy::fp32      ? at::kFloat
                       : policy == CastPolicy::promote ? widest_type(arguments)
                                                       : at::autocast::get_autocast_dtype(kSim);
+    const auto cast = [&](const at::Tensor& tensor) { return at::autocast::cached_cast(type, tensor, kSim); };
     for (auto& argument : arguments) {
-      argument = map_tensors(argument, [&](const auto& tensor) { return at::autocast::cached_cast(type, tensor, kSim); });
+      argument = map_tensors(argument, cast);
     }
   }
   stack->insert(stack->end(), arguments.begin(), arguments.end());

@@ -82,7 +82,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto to_device = [&](const at::Tensor& tensor) { return allocate_like(tensor, device); };
   for (size_t place = 0; place < on_host.size(); ++place) {
     const auto& result = schema.returns()[place];
-    stack->push_back(is_written(result) ? arguments.at(place_of(result, schema)) : map_tensors(on_host[place], to_device));
+    stack->push_back(is_written(result) ? arguments.at(place_of(result, schema))
+                                        : map_tensors(on_host[place], to_device));
   }
 }
 

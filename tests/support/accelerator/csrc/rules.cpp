@@ -10,7 +10,8 @@ bool is_index_put(const std::string& name) {
 
 bool is_indexing(const std::string& name) { return name == "aten::index" || is_index_put(name); }
 
-bool may_be_on_host(const c10::FunctionSchema& schema, size_t place, const c10::IValue& value, const at::Tensor& tensor) {
+bool may_be_on_host(const c10::FunctionSchema& schema, size_t place, const c10::IValue& value,
+                    const at::Tensor& tensor) {
   const auto& argument = schema.arguments()[place];
   if (is_indexing(schema.name()) && argument.name() != "values") {
     return argument.name() == "indices";
@@ -54,7 +55,7 @@ bool indexing_waits(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue
       arguments[2].toTensor().numel() == 1 && !arguments[3].toBool()) {
     return false;  // `x[mask] = 0` becomes masked_fill_
   }
-  return std::any_of(indices.begin(), indices.end(), [&](const auto& index) { return is_mask(index) || index.is_cpu(); });
+  return std::ranges::any_of(indices, [&](const at::Tensor& index) { return is_mask(index) || index.is_cpu(); });
 }
 
 }  // namespace
