@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import operator
 import os
 import subprocess
 import sys
@@ -152,11 +153,20 @@ def test_training_gives_the_cpus_numbers(kind):
 
 
 @on_device
+def test_a_channels_last_convolution_can_be_compiled():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten()).to("sim", memory_format=torch.channels_last)
+    images = torch.randn(5, 3, 6, 6, device="sim")
+    assert model[0](images).is_contiguous(memory_format=torch.channels_last)
+    assert_close(torch.compile(lambda x: model(x), backend="aot_eager", fullgraph=True)(images), model(images))
+
+
+@on_device
 def test_views_storages_and_tied_weights_behave_as_anywhere():
     table = torch.zeros(2, 3, device="sim")
     table[:, 1].add_(torch.arange(1, 3, device="sim"))
     assert table.tolist() == [[0, 1, 0], [0, 2, 0]]
     assert torch.cat([table, table], out=sim()).shape == (4, 3)
+    assert (sim(1 + 2j).conj().tolist(), sim(1 + 2j).conj().imag.cpu()) == ([1 - 2j], -2)
     torch.save([table, table[1]], file := io.BytesIO())
     whole, row = torch.load(io.BytesIO(file.getvalue()))
     row.fill_(5)
@@ -262,6 +272,7 @@ def test_memory_is_counted_and_runs_out():
     assert held.to("sim:1").add(1).all()
     assert torch.sim.memory_allocated() == pytest.approx(total / 100, abs=512)
     del held
+    torch.sim.empty_cache(), torch.accelerator.empty_host_cache()
     assert (torch.sim.memory_allocated(), torch.sim.memory_allocated(1)) == (0, 0)
     assert torch.accelerator.max_memory_allocated() == torch.sim.max_memory_allocated() >= total // 100
     with pytest.raises(torch.OutOfMemoryError):
@@ -302,6 +313,8 @@ def test_sync_debug_mode_raises_where_the_host_waits():
         lambda: sim(1),
         lambda: x[x > 0],
         lambda: x[[0, 1]],
+        lambda: operator.setitem(x, 0, 1),
+        lambda: operator.setitem(x, index, 1),
         lambda: x.masked_select(x > 0),
         lambda: x.repeat_interleave(index),
         lambda: torch.equal(x, x),
@@ -309,6 +322,7 @@ def test_sync_debug_mode_raises_where_the_host_waits():
     ):
         with pytest.raises(RuntimeError, match="synchronizing sim operation"):
             wait()
+    x[1:] = 0
     x[x > 0] = 3
     y = x[index] + host.to("sim", non_blocking=True) + x.repeat_interleave(index, output_size=1)
     result = y.to("cpu", non_blocking=True)

@@ -1,7 +1,8 @@
 """A simulated accelerator, device type `sim`, which torch takes for an out-of-tree back end.
 
 It computes with the CPU's kernels and enforces a GPU's rules, so it proves placement and ordering only. It knows
-nothing of a GPU's speed, rounding, non-repeatable kernels, caching allocator or graphs, and has no sparse tensors.
+nothing of a GPU's speed, rounding, non-repeatable kernels, caching allocator or graphs. It has no sparse tensors and no
+LSTM or GRU, and torch.compile works on it only with back ends that generate no code, such as aot_eager.
 
 Nothing here imports torch at the top: under `environment()`, it is `import torch` that imports this.
 """
@@ -42,7 +43,7 @@ def install(devices=None, memory=None):
 
     if hasattr(torch, "sim"):
         return
-    from tests.support.accelerator import collectives, device_module
+    from tests.support.accelerator import collectives, device_module, special_cases
 
     torch.ops.load_library(build.library())
     torch.utils.rename_privateuse1_backend("sim")
@@ -53,3 +54,4 @@ def install(devices=None, memory=None):
     torch.get_device_module.cache_clear()  # it may have answered that there is no accelerator
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     collectives.register()
+    special_cases.register()

@@ -53,4 +53,8 @@ at::Tensor copy_from(const at::Tensor& source, const at::Tensor& destination, bo
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) { library.impl("_copy_from", copy_from); }
 
+// torch resolves a lazy conjugate or negation by a copy, which would recur for ever. The CPU's copy does it here.
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+TORCH_LIBRARY_IMPL(aten, Negative, library) { library.impl("_copy_from", torch::CppFunction::makeFallthrough()); }
+
 }  // namespace sim

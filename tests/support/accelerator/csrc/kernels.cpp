@@ -55,6 +55,27 @@ size_t place_of(const c10::Argument& result, const c10::FunctionSchema& schema) 
   return std::find_if(arguments.begin(), arguments.end(), is_it) - arguments.begin();
 }
 
+// A GPU adds up a half-precision convolution in fp32 too, and on most CPUs that is far faster.
+void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const auto cast = [&](at::ScalarType type) {
+    for (auto& value : stack) {
+      value = map_tensors(value, [&](const at::Tensor& tensor) { return tensor.to(type); });
+    }
+  };
+  const bool is_convolution = op.schema().name().starts_with("aten::convolution");
+  const auto type = is_convolution ? stack[0].toTensor().scalar_type() : at::kFloat;
+  const bool widens = c10::isReducedFloatingType(type) && std::ranges::all_of(stack, [&](const c10::IValue& value) {
+    return !value.isTensor() || !value.toTensor().defined() || value.toTensor().scalar_type() == type;
+  });
+  if (widens) {
+    cast(at::kFloat);
+  }
+  op.redispatchBoxed(kCpuKernel, &stack);
+  if (widens) {
+    cast(type);
+  }
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   const auto arguments = torch::jit::pop(*stack, schema.arguments().size());
@@ -70,7 +91,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (size_t place = 0; place < arguments.size(); ++place) {
     on_host.push_back(for_host(schema.arguments()[place], arguments[place], device, views));
   }
-  op.redispatchBoxed(kCpuKernel, &on_host);
+  run_cpu_kernel(op, on_host);
 
   for (size_t place = 0; place < arguments.size(); ++place) {
     if (is_written(schema.arguments()[place])) {

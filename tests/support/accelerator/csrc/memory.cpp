@@ -1,5 +1,6 @@
 // The devices' memory with its limit, and the host's pinned memory.
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
@@ -90,7 +91,7 @@ void free_pinned(void* data) {
   c10::free_cpu(data);
 }
 
-struct PinnedAllocator final : c10::Allocator {
+struct PinnedAllocator final : at::HostAllocator {
   c10::DataPtr allocate(size_t size) override {
     void* data = c10::alloc_cpu(std::max<size_t>(size, 1));
     const auto lock = lock_state();
@@ -98,10 +99,19 @@ struct PinnedAllocator final : c10::Allocator {
     return {data, data, free_pinned, at::kCPU};
   }
   void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
+
+  // Nothing is cached or counted, and a copy that is under way holds on to its own tensor.
+  bool record_event(void* data, void*, c10::Stream) override { return is_pinned(data); }
+  void empty_cache() override {}
+  at::HostStats get_stats() override { return {}; }
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
 };
 
 auto* const device_allocator = new DeviceAllocator;
+auto* const host_allocator = new PinnedAllocator;
 REGISTER_ALLOCATOR(kSim, device_allocator);
+REGISTER_HOST_ALLOCATOR(kSim, host_allocator);
 
 Block* block_of(const at::Tensor& tensor) { return tensor.storage().data_ptr().cast_context<Block>(free_block); }
 
@@ -169,10 +179,7 @@ void note_upload(const at::Tensor& tensor, Position position) {
   }
 }
 
-c10::Allocator* pinned_allocator() {
-  static auto* const allocator = new PinnedAllocator;
-  return allocator;
-}
+c10::Allocator* pinned_allocator() { return host_allocator; }
 
 bool is_pinned(const void* data) {
   const auto lock = lock_state();

@@ -47,13 +47,14 @@ void check_fused_optimizer(const c10::FunctionSchema& schema, c10::ArrayRef<c10:
   }
 }
 
-// A mask is turned into positions, whose number the host must know. Indices on the host are copied, blocking.
+// A mask is turned into positions, whose number the host must know. What lies on the host is copied, blocking.
 bool indexing_waits(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
   const auto indices = tensors_in(arguments[1]);
   const auto is_mask = [](const at::Tensor& index) { return index.dtype() == at::kBool || index.dtype() == at::kByte; };
-  if (is_index_put(schema.name()) && indices.size() == 1 && is_mask(indices[0]) && !indices[0].is_cpu() &&
-      arguments[2].toTensor().numel() == 1 && !arguments[3].toBool()) {
-    return false;  // `x[mask] = 0` becomes masked_fill_
+  if (is_index_put(schema.name()) && arguments[2].toTensor().is_cpu()) {
+    const bool accumulates = arguments[3].toBool();
+    const bool becomes_masked_fill = indices.size() == 1 && is_mask(indices[0]) && !indices[0].is_cpu() && !accumulates;
+    return !becomes_masked_fill;
   }
   return std::ranges::any_of(indices, [&](const at::Tensor& index) { return is_mask(index) || index.is_cpu(); });
 }
