@@ -4,15 +4,63 @@ torch gives every accelerator a module with the names of `torch.cuda`. `torch.ac
 torch that we support, and has no generators.
 """
 
+import functools
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 CPU = torch.device("cpu")
 
 
 def _module(device: torch.device | str) -> Any:
     return getattr(torch, device if isinstance(device, str) else device.type)
+
+
+@functools.cache
+def accelerator() -> str | None:
+    """The type that this build of torch is made for, whether or not the machine has one. ROCm's is "cuda" too."""
+    if not hasattr(torch, "accelerator"):
+        return "cuda" if torch.backends.cuda.is_built() else None
+    found = torch.accelerator.current_accelerator()
+    # Apple's has neither a back end for collectives nor a generator to seed by position.
+    return found.type if found is not None and hasattr(_module(found), "default_generators") else None
+
+
+def count() -> int:
+    """The accelerators that torch can use."""
+    kind = accelerator()
+    return int(_module(kind).device_count()) if kind and _module(kind).is_available() else 0
+
+
+def current() -> torch.device:
+    """The accelerator that this process has chosen, or the first, or else the CPU."""
+    kind = accelerator()
+    return torch.device(kind, _module(kind).current_device()) if kind and _is_available(kind) else CPU
+
+
+@functools.cache
+def _is_available(kind: str) -> bool:
+    return bool(_module(kind).is_available())
+
+
+def choose(index: int) -> torch.device:
+    """Make this accelerator the process's own."""
+    device = torch.device(accelerator() or "", index)
+    _module(device).set_device(device)
+    return device
+
+
+def backend(device: torch.device) -> str:
+    """torch.distributed's own for this type of device."""
+    return dist.Backend.default_device_backend_map[device.type]
+
+
+def toolkit() -> str | None:
+    """What this torch is built with, such as "CUDA 12.8"."""
+    if hip := torch.version.hip:
+        return f"ROCm {hip}"
+    return f"CUDA {torch.version.cuda}" if torch.version.cuda else accelerator()
 
 
 def generator(device: torch.device) -> torch.Generator:
@@ -23,6 +71,41 @@ def generator(device: torch.device) -> torch.Generator:
 
 def name(device: torch.device) -> str:
     return "CPU" if device.type == "cpu" else str(_module(device).get_device_name(device))
+
+
+def total_memory(device: torch.device) -> int:
+    return int(_module(device).get_device_properties(device).total_memory)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that torch has had allocated on an accelerator."""
+    return int(_module(device).max_memory_allocated(device))
+
+
+def empty_cache(device: torch.device) -> None:
+    if device.type != "cpu":
+        _module(device).empty_cache()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        _module(device).synchronize(device)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """On a stream of its own. The host is ahead of the device, so the copy runs beside the step before."""
+    compute, copies = _module(device).current_stream(device), _copy_stream(device)
+    pinned = tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    with _module(device).stream(copies):
+        uploaded = pinned.to(device, non_blocking=True)
+    compute.wait_stream(copies)  # makes the device wait, not the host
+    uploaded.record_stream(compute)  # or the next upload could reuse its memory while this step still reads it
+    return uploaded
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> Any:
+    return _module(device).Stream(device)
 
 
 def record_event(device: torch.device, timing: bool = False) -> Any:

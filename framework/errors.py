@@ -8,6 +8,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+# cuDNN passes over each algorithm whose workspace it cannot allocate, and then says only that none is left.
+_NO_CONVOLUTION = ("unable to find an engine", "unable to find a valid cudnn algorithm")
+
 
 class UsageError(Exception):
     """The user's slip. Its message names the cause and the fix, and is shown without a traceback. Exit status 2."""
@@ -46,8 +49,8 @@ def explain_full_disk(error: OSError) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """By its words, because torch has a class for it only on a GPU, and not for cuDNN's or cuBLAS's."""
-    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    signs = ("out of memory", "can't allocate memory", "alloc_failed", *_NO_CONVOLUTION)
+    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
 
 
 @contextmanager
@@ -57,7 +60,9 @@ def out_of_memory_advice(advice: str) -> Iterator[None]:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        raise RunFailure(f"Out of memory {advice}\ntorch says: {error}") from error
+        is_sure = not any(sign in str(error).lower() for sign in _NO_CONVOLUTION)
+        doubt = "" if is_sure else " If a small size fails too, cuDNN does not support this GPU or convolution."
+        raise RunFailure(f"Out of memory {advice}{doubt}\ntorch says: {error}") from error
 
 
 def nearest(word: object, options: Iterable[str], cutoff: float = 0.6) -> str | None:

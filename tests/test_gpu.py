@@ -1,101 +1,343 @@
-"""`pytest -m gpu`"""
+"""The device path. Each test runs on the simulated accelerator, and with `pytest -m gpu` on real GPUs."""
 
-import functools
 import os
-import subprocess
 import sys
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.data import TensorDataset
 
-from tests.support import files, parts
-from tests.support.project import environment, sets
+from framework import device as devices
+from framework.distributed.ballot import SEATS, Ballot
+from framework.distributed.context import join, world
+from framework.engine.gradients import DistributedGradients
+from framework.errors import RunFailure
+from framework.launch.project import load_project
+from framework.launch.request import Request
+from framework.tasks.classification import ClassificationTrainer
+from tests.support import files, parts, toy
+from tests.support.gpus import ON_GPUS, REAL, SIMULATED, Gpus
+from tests.support.project import ROOT, TOY, sets
+from tests.support.research import Research
+from tests.support.scenarios import stop_often
 
-pytestmark = pytest.mark.gpu
-
-VISIBLE = os.environ["SAMERUN_TEST_GPUS"]
-WITH_GPUS = {"CUDA_VISIBLE_DEVICES": None if VISIBLE == "all" else VISIBLE}
-
-
-@functools.cache
-def gpu_count():
-    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    return int(subprocess.check_output(command, env=environment(**WITH_GPUS)))
-
-
-def need_gpus(count):
-    if gpu_count() < count:
-        pytest.skip(f"needs {count} GPU(s)")
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("processes", [1, 2])
-def test_resuming_is_exact(project, processes, precision):
-    need_gpus(processes)
-    changes = sets(
-        train__deterministic=True, train__precision=precision, train__micro_batch_size=6, data__num_workers=1
-    )
-    flags = ("--nproc", processes, "--device", "cuda", *changes)
-    project.run(*flags, "--out_dir=unbroken", env=WITH_GPUS)
-    project.run(*flags, *sets(events={5: "SIGTERM"}), env=WITH_GPUS, status=143)
-    project.run(*flags, "--trainer_mode=train_resume", env=WITH_GPUS)
-    files.assert_same_run(project.folder, project.root / "unbroken")
+ON_ONE_AND_TWO = pytest.mark.parametrize("processes", [pytest.param(1, marks=pytest.mark.slow), 2])
+HALF_PRECISIONS = [pytest.param(name, marks=pytest.mark.slow) for name in ("bf16", "fp16")]
 
 
-def test_bitwise_is_the_same_on_one_and_two_gpus(project):
-    need_gpus(2)
+def device_module():
+    assert world().device.type != "cpu"
+    return getattr(torch, world().device.type)
+
+
+def network():
+    first = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1)]
+    return nn.Sequential(*first, nn.Flatten(), nn.Linear(8 * 6 * 6, 4))
+
+
+def images():
+    return TensorDataset(torch.randn(256, 3, 8, 8), torch.randint(4, (256,)))
+
+
+def config(out_dir, workers=0, **train):
+    return {
+        "model": network,
+        "data": {"train": images, "num_workers": workers},
+        "optim": {"clip_grad_norm": 1.0, "scheduler": {"name": "cosine"}},
+        "train": {"batch_size": 32, "micro_batch_size": 8, "iters": 20, "channels_last": True, **train},
+        "checkpoint": {"every": [1]},  # so that the later steps go into its journal
+        "ema": {},
+        "out_dir": out_dir,
+    }
+
+
+@ON_GPUS
+@ON_ONE_AND_TWO
+@pytest.mark.parametrize("precision", ["fp32", *HALF_PRECISIONS])
+def test_resuming_is_exact(tmp_path, gpus, processes, precision):
+    changes = {"train__deterministic": True, "train__precision": precision, "train__micro_batch_size": 6}
+    gpus.call(processes, stop_often, tmp_path, trainer=Research, does=["grows", "thaws"], ema={}, **changes)
+    files.assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+    assert "as before the stop, bit for bit" in files.log(tmp_path / "broken")
+    assert "x CPU" not in files.log(tmp_path / "broken")
+
+
+@ON_GPUS
+@pytest.mark.slow
+def test_bitwise_is_the_same_on_one_and_two_gpus_from_the_command_line(project, gpus):
+    gpus.need(2)
     for count in (1, 2):
-        project.run(
-            "--nproc", count, f"--out_dir={count}", *sets(train__bitwise=True, train__micro_batch_size=4), env=WITH_GPUS
-        )
+        flags = sets(train__bitwise=True, train__micro_batch_size=4)
+        project.run("--nproc", count, f"--out_dir={count}", *flags, env=gpus.env)
     files.assert_same_run(project.root / "2", project.root / "1")
+    assert "x CPU" not in files.log(project.root / "2")
 
 
-def call_on_gpu(project, scenario, *arguments, **env):
-    """Starts a function of tests/support/on_gpu.py."""
-    code = f"from tests.support import on_gpu; on_gpu.{scenario}(*{arguments!r})"
-    return project.spawn([sys.executable, "-c", code], env=WITH_GPUS | env)
+def crash_and_resume(folder, does):
+    toy.train(folder, Research, does=does, events={7: "crash"}, eval=False)
+    toy.resume(folder, Research, does=does, eval=False)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("workers", [0, 2])
-def test_an_ordinary_step_never_waits_for_the_gpu(project, precision, workers):
-    need_gpus(1)
-    call_on_gpu(project, "steps_without_sync", precision, workers).ends_with(0)
+@ON_GPUS
+@pytest.mark.parametrize(("does", "deviations"), [([], []), (["forgets"], [(5, "loss")])])
+def test_with_default_kernels_the_resume_check_allows_for_rounding(tmp_path, gpus, does, deviations):
+    gpus.call(1, crash_and_resume, tmp_path, does)
+    assert files.deviations(tmp_path) == deviations
+    assert ("up to rounding (train.deterministic is not true)" in files.log(tmp_path)) == (not deviations)
 
 
-def test_ddp_over_nccl_in_a_group_of_one(project):
-    need_gpus(1)
-    call_on_gpu(project, "ddp_alone").ends_with(0)
+class NeverWaiting(ClassificationTrainer):
+    def after_step(self):
+        device_module().set_sync_debug_mode("error" if 3 <= self.num_iterations < 15 else "default")
 
 
-def test_auto_finds_a_size_under_a_real_limit(project):
-    need_gpus(1)
-    call_on_gpu(project, "under_a_memory_limit").ends_with(0)
+def steps_without_waiting(folder, workers=0, trainer=NeverWaiting, **train):
+    (trainer := trainer(config(folder, workers, **train))).train()
+    assert trainer.optimizer.defaults["fused"]
 
 
-def test_two_ranks_that_share_a_gpu_end_like_one(project):
-    need_gpus(1)
+@ON_GPUS
+@ON_ONE_AND_TWO
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"precision": "bf16"}, {"precision": "fp16"}, {"workers": 2}, {"bitwise": True}],
+    ids=["fp32", "bf16", "fp16", "workers", "bitwise"],
+)
+def test_an_ordinary_step_never_waits_for_the_gpu(tmp_path, gpus, processes, changes):
+    gpus.call(processes, steps_without_waiting, tmp_path, **changes)
+
+
+def ddp_alone():
+    """One rank never uses DDP by itself, so this hands it the parts."""
+    device = join().device
+    assert torch.distributed.get_backend() == devices.backend(device) != "gloo"
+    model, ballot = nn.Linear(4, 2).to(device), Ballot()
+    batches = torch.randn(2, 5, 4, device=device)
+    expected = torch.autograd.grad(model(batches).square().sum(), list(model.parameters()))
+    ballot.cast("tag", [torch.ones((), device=device)], [2.0] * (SEATS - 1))
+    DistributedGradients(model, ballot, {}).accumulate([lambda x=x: model(x).square().sum() for x in batches], None)
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
+    assert list(ballot.count(drain=True)) == [("tag", [1.0] + [2.0] * (SEATS - 1))]
+
+
+@ON_GPUS
+def test_ddp_in_a_group_of_one(gpus):
+    gpus.call(1, ddp_alone)
+
+
+def under_a_memory_limit(folder):
+    """Half of the card, of which each sample takes a twentieth, and the trial's headroom a tenth."""
+    half = devices.total_memory(world().device) // 2
+    device_module().set_per_process_memory_fraction(0.5)
+
+    class Hungry(ClassificationTrainer):
+        def compute_loss(self, batch):
+            torch.empty(len(batch[0]) * half // 20, dtype=torch.uint8, device=self.device)
+            return super().compute_loss(batch)
+
+    with pytest.raises(RunFailure, match=r"train\.micro_batch_size"):
+        Hungry(config(folder / "whole", micro_batch_size=None, batch_size=32 * world().size)).train()
+    Hungry(config(folder / "auto", micro_batch_size="auto", batch_size=32 * world().size)).train()
+
+
+@ON_GPUS
+@ON_ONE_AND_TWO
+def test_auto_finds_a_size_under_a_real_limit(tmp_path, gpus, processes):
+    gpus.call(processes, under_a_memory_limit, tmp_path)
+    assert files.load(tmp_path / "auto")["micro_batch_size"] == 16
+
+
+@ON_GPUS
+@pytest.mark.slow
+def test_two_ranks_that_share_a_gpu_end_like_one(project, gpus):
+    gpus.need(1)
     changes = sets(train__micro_batch_size=6, train__deterministic=True, train__tf32=False)
-    project.run("--nproc=1", "--out_dir=one", *changes, env=WITH_GPUS)
+    project.run("--nproc=1", "--out_dir=one", *changes, env=gpus.env)
     [port] = parts.free_ports(1)
     group = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    flags = ("--device=cuda", *changes, *sets(distributed__backend="gloo"))
-    for job in [project.start(*flags, env=WITH_GPUS | group | {"RANK": rank}) for rank in "01"]:
+    flags = (*changes, *sets(distributed__backend="gloo"))
+    for job in [project.start(*flags, env=gpus.env | group | {"RANK": rank}) for rank in "01"]:
         job.ends_with(0)
     two, one = files.load(project.folder)["model"], files.load(project.root / "one")["model"]
     torch.testing.assert_close(two, one, atol=1e-3, rtol=1e-3)
 
 
-def test_a_run_moves_between_the_cpu_and_a_gpu(project):
-    need_gpus(1)
-    for stop, device in ((3, "cpu"), (6, "cuda"), (99, "cpu")):
-        flags = ("--nproc=1", f"--device={device}", "--trainer_mode=train_resume", *sets(events={stop: "SIGTERM"}))
-        project.run(*flags, env=WITH_GPUS, status=0 if stop == 99 else 143)
-    assert list(files.curve(project.folder, "train/loss")) == list(range(1, 13))
+@ON_GPUS
+def test_a_run_moves_between_the_cpu_and_a_gpu(tmp_path, gpus):
+    toy.resume(tmp_path, events={3: "SIGTERM"})
+    gpus.call(1, toy.resume, tmp_path, events={6: "SIGTERM"})
+    assert toy.resume(tmp_path) == 0
+    assert list(files.curve(tmp_path, "train/loss")) == list(range(1, 13))
+    assert files.deviations(tmp_path) == []  # though the two draw other dropout masks
 
 
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_a_compiled_model_learns_what_an_eager_one_does(project, mode):
-    need_gpus(1)
-    call_on_gpu(project, "compiled_like_eager", mode).ends_with(0)
+def compiled_and_eager(folder, choice):
+    train = {"tf32": False, "log_every": 1, "micro_batch_size": None if choice == "reduce-overhead" else 8}
+    for name, arguments in (("eager", False), ("compiled", choice)):
+        ClassificationTrainer(config(folder / name, compile=arguments, **train)).train()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "processes", "choice"),
+    [
+        pytest.param(SIMULATED, 2, {"backend": "aot_eager"}, marks=pytest.mark.slow),
+        *(pytest.param(REAL, 1, mode, marks=pytest.mark.gpu) for mode in ("default", "reduce-overhead")),
+    ],
+)
+def test_a_compiled_model_learns_what_an_eager_one_does(tmp_path, gpus, processes, choice):
+    gpus.call(processes, compiled_and_eager, tmp_path, choice)
+    compiled, eager = (files.curve(tmp_path / name, "train/loss") for name in ("compiled", "eager"))
+    assert compiled == pytest.approx(eager, abs=0.02)
+
+
+def pause_and_resume_shipped(folder, name, overrides):
+    file = ROOT / "output" / name / f"{name.rpartition('/')[2]}.py"
+    trainer, configs, _ = load_project(Request(str(file), "train_resume", overrides=overrides, out_dir=str(folder)))
+    for run, pause in (("unbroken", None), ("broken", 2), ("broken", None)):
+        trainer(configs | {"out_dir": folder / run, "pause_at": pause}).train()
+
+
+@ON_GPUS
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "data", "changes"),
+    [
+        (
+            "classification/digits/cnn",
+            None,
+            {
+                "metrics": {
+                    "auroc": {"name": "torchmetrics.AUROC", "task": "multiclass", "num_classes": 10},
+                    "accuracy": "accuracy",
+                }
+            },
+        ),
+        ("gan/digits/dcgan", None, {}),
+        ("segmentation/membrane/unet", "membrane", {"data__evaluate__val__start": 29, "train__batch_size": 2}),
+        (
+            "language_model/shakespeare/char",
+            "shakespeare",
+            {"data__evaluate__val__span": (0.999, 1), "train__batch_size": 4},
+        ),
+    ],
+    ids=["classification", "gan", "segmentation", "language_model"],
+)
+def test_a_built_in_task_trains_evaluates_and_resumes(tmp_path, gpus, processes, name, data, changes):
+    """Detection and node classification need their libraries' own kernels, which only a real GPU has."""
+    changes = changes | ({"data__root": parts.data_set(data)} if data else {})
+    few = {"train__iters": 4, "train__deterministic": True, "eval__every": None, "checkpoint__every": None}
+    overrides = [flag.removeprefix("--set=") for flag in sets(**few, train__micro_batch_size=None, **changes)]
+    gpus.call(processes, pause_and_resume_shipped, tmp_path, name, overrides)
+    files.assert_same_state(tmp_path / "broken", tmp_path / "unbroken")
+    assert files.summary(tmp_path / "broken") == files.summary(tmp_path / "unbroken")
+
+
+class SometimesConstant(toy.Toy):
+    def compute_loss(self, batch):
+        return super().compute_loss(batch) | {"none": torch.tensor(0.5)} if batch["index"][0] % 2 else torch.tensor(0.0)
+
+
+@ON_GPUS
+@ON_ONE_AND_TWO
+def test_a_loss_may_be_a_constant_on_the_cpu(tmp_path, gpus, processes):
+    assert gpus.call(processes, toy.train, tmp_path, SometimesConstant, train__micro_batch_size=12) == [0] * processes
+    assert set(files.curve(tmp_path, "train/none").values()) <= {0.25, 0.5} and files.curve(tmp_path, "train/none")
+
+
+def describe_group(folder, **changes):
+    toy.Toy(toy.config(folder, **changes))
+    return torch.distributed.group.WORLD.bound_device_id == world().device, os.environ.get("NCCL_ALGO")
+
+
+@ON_GPUS
+@pytest.mark.parametrize(("changes", "algorithms"), [({}, None), ({"train__deterministic": True}, "^NVLS")])
+def test_the_group_knows_its_device_and_does_without_nvls_when_it_must(tmp_path, gpus, changes, algorithms):
+    assert gpus.call(2, describe_group, tmp_path, **changes) == [(True, algorithms)] * 2
+
+
+# An operation for which torch has no repeatable kernel on any device, and noise that stands for its rounding.
+UNREPEATABLE = """
+import os, torch
+loss = Toy.compute_loss
+def compute_loss(self, batch):
+    torch.zeros(2, device=self.device).put_(batch["y"][:1] * 0, torch.ones(1, device=self.device))
+    return loss(self, batch)["fit"] + os.getpid() % 1000 / 1000
+Toy.compute_loss = compute_loss
+"""
+
+
+@ON_GPUS
+@pytest.mark.slow
+def test_verify_names_an_operation_that_is_not_repeatable(project, gpus):
+    gpus.need(1)
+    project.write_config(TOY + UNREPEATABLE)
+    options = {"before": [sys.executable, "-m", "framework", "verify", "--steps=4", "--nproc=1"], "env": gpus.env}
+    error = project.run(status=1, **options).err
+    assert "put_ is not repeatable on this device" in error and "--set train.deterministic=warn" in error
+    assert (
+        "not repeatable on this device: put_." in project.run("--set=train.deterministic=warn", status=1, **options).out
+    )
+
+
+@ON_GPUS
+@pytest.mark.slow
+def test_the_doctor_proves_the_promise(project, gpus):
+    gpus.need(1)
+    job = project.spawn([sys.executable, "-m", "framework", "doctor", "--promise"], env=gpus.env)
+    job.process.wait(600)
+    report = job.ends_with(0).out
+    assert (report.count("the same bits"), report.count("all-reduce"), "GPU 0" in report) == (6, 2, True)
+
+
+@pytest.mark.slow
+def test_the_way_to_call_a_real_gpu_works():
+    assert Gpus.call(SIMULATED, 2, describe_group, None) == [(True, None)] * 2
+
+
+# The simulated accelerator catches the slips that only a GPU would otherwise show.
+
+
+class WithCpuTensor(ClassificationTrainer):
+    def compute_loss(self, batch):
+        return super().compute_loss([batch[0] + torch.ones(8), batch[1]])
+
+
+class WithItem(NeverWaiting):
+    def compute_loss(self, batch):
+        loss = super().compute_loss(batch)
+        self.log("copy", loss.item())
+        return loss
+
+
+def with_no_wait_for_a_snapshot(folder):
+    from framework.checkpoint import writing
+
+    writing.synchronize = lambda device: None
+    # With no later work, nothing else waits for the device before the thread looks at the copy.
+    return writing.Snapshot().take({"weight": torch.ones(3, device=world().device)})["weight"].tolist()
+
+
+def with_no_wait_for_the_ballot(folder):
+    devices.HostCopy.read = lambda self: self._copy.tolist()
+    steps_without_waiting(folder)
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "message"),
+    [
+        (steps_without_waiting, {"trainer": WithCpuTensor}, "on the same device"),
+        (steps_without_waiting, {"trainer": WithItem}, "synchronizing"),
+        (with_no_wait_for_the_ballot, {}, "is not finite"),
+    ],
+    ids=["a CPU tensor", "an item()", "a dropped wait"],
+)
+def test_a_planted_slip_is_caught(tmp_path, function, options, message):
+    with pytest.raises(AssertionError, match=message):
+        SIMULATED.call(1, function, tmp_path, **options)
+
+
+def test_a_dropped_wait_in_a_save_is_caught(tmp_path):
+    [copied] = SIMULATED.call(1, with_no_wait_for_a_snapshot, tmp_path)
+    assert 1 not in copied

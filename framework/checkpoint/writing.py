@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import torch
 
 from framework.checkpoint.seal import seal
+from framework.device import synchronize
 from framework.errors import RunFailure
 from framework.nested import map_tensors
 from framework.run_folder.checkpoints import FILE_NAME
@@ -37,13 +38,13 @@ class Snapshot:
             if identity not in copies:  # tied weights are stored once
                 buffer = self._buffers.get(path)
                 if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                    buffer = self._buffers[path] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+                    buffer = self._buffers[path] = torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
                 copies[identity] = buffer.copy_(tensor, non_blocking=True)
             return copies[identity]
 
         copied = map_tensors(state, copy, "checkpoint")
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # waits for the copies off the GPU
+        for device in {device for device, *_ in copies}:
+            synchronize(device)  # waits for the copies off an accelerator
         return copied
 
 

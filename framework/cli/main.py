@@ -37,7 +37,11 @@ def build_parser() -> Parser:
     for group in (reading, searching, hardware):
         group.add_commands(command)
     command(new, "Write a small project that trains at once.").add_argument("folder", metavar="DIR", type=Path)
-    command(doctor, "Report devices, back ends and optional packages, and try a two-process all-reduce.")
+    sub = command(
+        doctor, "Report on this machine, and try its all-reduce and locks. Under torchrun or srun, every rank's."
+    )
+    sub.flag("promise", action="store_true", help="also train, stop and resume a small model in each precision")
+    sub.flag("folder", type=Path, help="where your runs will lie (default: the working directory)")
     return parser
 
 
@@ -76,16 +80,10 @@ def new(folder: Path) -> int:
     return 0
 
 
-def doctor() -> int:
-    from framework.launch.doctor import all_reduce_trials, findings
+def doctor(promise: bool, folder: Path | None) -> int:
+    from framework.doctor.examination import examine
 
-    for subject, finding in findings():
-        print(f"{subject:<22}{finding}", flush=True)
-    healthy = True
-    for backend, works in all_reduce_trials():
-        print(f"{f'{backend} all-reduce':<22}{'works' if works else 'FAILED (see above)'} on two processes", flush=True)
-        healthy &= works
-    return 0 if healthy else 1
+    return examine(folder, promise)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -61,6 +61,12 @@ def _compile_arguments(value: Any) -> dict[str, Any] | None:
     )
 
 
+def _deterministic(value: Any) -> Any:
+    if isinstance(value, bool) or value == "warn":
+        return value
+    raise ValueError('should be true, false or "warn"')
+
+
 def _iteration_range(value: Any) -> range | None:
     if value is None:
         return None
@@ -82,7 +88,7 @@ class TrainSettings(Section):
     tf32: bool = True
     cudnn_benchmark: bool = True
     profile: Annotated[range | None, PlainValidator(_iteration_range)] = None
-    deterministic: bool = False
+    deterministic: Annotated[bool | Literal["warn"], PlainValidator(_deterministic)] = False
     bitwise: bool = False
     on_nonfinite: Literal["stop", "skip"] = "stop"
     on_deviation: Literal["warn", "stop"] = "warn"
@@ -107,6 +113,11 @@ class TrainSettings(Section):
                 "number of processes. Set it to train.batch_size divided by the most processes you will use."
             )
         return self
+
+    @property
+    def is_deterministic(self) -> bool:
+        """On a GPU, where `bitwise` implies it."""
+        return bool(self.deterministic) or self.bitwise
 
     @property
     def known_micro_batch_size(self) -> int | None:

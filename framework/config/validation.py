@@ -65,6 +65,12 @@ def _warn_of_near_misses(section: OpenSection, prefix: str) -> None:
             logger.warning("Samerun does not read the config key %s. Did you mean %s?", prefix + key, prefix + meant)
 
 
+def wants_repeatable_sums(configs: Mapping[str, Any]) -> bool:
+    """For the process group too."""
+    train = configs.get("train")
+    return isinstance(train, Mapping) and bool(train.get("deterministic") or train.get("bitwise"))
+
+
 def group_settings(configs: Mapping[str, Any]) -> DistributedSettings:
     """`distributed` alone, for the process group, which is made before the trainer checks the rest."""
     try:

@@ -118,7 +118,7 @@ def load(source: Source, requests: Iterable[Request], num_workers: int) -> Gener
         sampler=requests,
         collate_fn=_PickledOrExplained,
         num_workers=num_workers,
-        pin_memory=world().device.type == "cuda",
+        pin_memory=world().device.type != "cpu",
         worker_init_fn=functools.partial(_start_worker, os.getpid()),
         multiprocessing_context="fork",  # nothing is pickled, so datasets may hold lambdas and local classes
     )

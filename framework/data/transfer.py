@@ -2,18 +2,19 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
+
+from framework.device import upload
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Containers keep their types. Anything with a `.to` of its own, such as a graph, is asked to move itself."""
     if isinstance(value, torch.Tensor):
         is_plain = type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu
-        return _upload(value, device) if is_plain and device.type == "cuda" else value.to(device, non_blocking=True)
+        return upload(value, device) if is_plain and device.type != "cpu" else value.to(device, non_blocking=True)
     if callable(getattr(value, "to", None)):
         moved = value.to(device)
         return value if moved is None else moved
@@ -30,19 +31,3 @@ def to_device(value: Any, device: torch.device) -> Any:
         for field in dataclasses.fields(value):
             object.__setattr__(value, field.name, to_device(getattr(value, field.name), device))  # it may be frozen
     return value
-
-
-def _upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """On a stream of its own. The host is ahead of the GPU, so the copy runs beside the step before."""
-    compute, copies = torch.cuda.current_stream(device), _copy_stream(device)
-    pinned = tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-    with torch.cuda.stream(copies):
-        uploaded = pinned.to(device, non_blocking=True)
-    compute.wait_stream(copies)  # makes the GPU wait, not the host
-    uploaded.record_stream(compute)  # or the next upload could reuse its memory while this step still reads it
-    return uploaded
-
-
-@functools.cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

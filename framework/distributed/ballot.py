@@ -1,6 +1,5 @@
 """Ranks decide together, a little late."""
 
-import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from typing import Generic, TypeVar
 
 import torch
 
+from framework.device import HostCopy
 from framework.distributed.collectives import sum_over_ranks
 from framework.distributed.context import world
 from framework.distributed.signals import STOP_SIGNALS
@@ -24,7 +24,7 @@ class Ballot(Generic[Tag]):
 
     def __init__(self) -> None:
         self._world = world()
-        self._on_gpu = self._world.device.type == "cuda"
+        self._on_gpu = self._world.device.type != "cpu"
         self._lag = 2 if self._world.size > 1 or self._on_gpu else 0
         self._unsent: list[tuple[Tag, torch.Tensor]] = []  # the latest at most
         self._sent: deque[tuple[Tag, Callable[[], list[float]]]] = deque()
@@ -66,15 +66,4 @@ class Ballot(Generic[Tag]):
             self._receive(tag, sum_over_ranks(votes))
 
     def _receive(self, tag: Tag, sums: torch.Tensor) -> None:
-        on_host = sums.to("cpu", non_blocking=True, copy=True)
-        if self._on_gpu:
-            arrival = torch.cuda.Event()
-            arrival.record()
-            self._sent.append((tag, functools.partial(_read_after, arrival, on_host)))
-        else:
-            self._sent.append((tag, on_host.tolist))
-
-
-def _read_after(arrival: torch.cuda.Event, sums: torch.Tensor) -> list[float]:
-    arrival.synchronize()
-    return sums.tolist()
+        self._sent.append((tag, HostCopy(sums).read))

@@ -14,14 +14,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from framework import device as devices
 from framework.distributed.placement import placement
-from framework.distributed.rendezvous import shared_store
+from framework.distributed.rendezvous import check_host_names, shared_store
 from framework.distributed.signals import die_with_parent
 from framework.errors import UsageError
 
 logger = logging.getLogger(__name__)
-
-_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -42,18 +41,38 @@ def world() -> World:
         return _joined
     if placement().size > 1 or dist.is_initialized():
         return join()
-    return _alone(torch.cuda.current_device() if _has_gpu() else None)
-
-
-_has_gpu = functools.cache(torch.cuda.is_available)
+    return _alone(devices.current())
 
 
 @functools.cache
-def _alone(gpu: int | None) -> World:
-    return World(0, 1, _CPU if gpu is None else torch.device("cuda", gpu))
+def _alone(device: torch.device) -> World:
+    return World(0, 1, device)
 
 
-def join(device_type: str | None = None, timeout: float = 0, backend: str | None = None) -> World:
+def join_if_launched(timeout: float, backend: str | None, repeatable: bool) -> None:
+    """For a script under torchrun or srun, whose first trainer's config then decides how the group is made."""
+    if _joined is None and (placement().size > 1 or dist.is_initialized()):
+        join(None, timeout, backend, repeatable)
+    if (
+        repeatable
+        and world().size > 2
+        and world().rank == 0
+        and dist.get_backend() == "nccl"
+        and not _nvls_is_decided()
+    ):
+        logger.warning(
+            "The process group was made before this trainer asked for repeatable results, so NCCL may use its NVLS "
+            "all-reduce, which is not repeatable. Set NCCL_NVLS_ENABLE=0 before the script starts."
+        )
+
+
+def _nvls_is_decided() -> bool:
+    return bool({"NCCL_ALGO", "NCCL_NVLS_ENABLE"} & os.environ.keys())
+
+
+def join(
+    device_type: str | None = None, timeout: float = 0, backend: str | None = None, repeatable: bool = False
+) -> World:
     """Take this rank's device and make the process group, even one of a single rank: user code may count on it."""
     global _joined
     place = placement()
@@ -61,16 +80,26 @@ def join(device_type: str | None = None, timeout: float = 0, backend: str | None
     patience = timedelta(seconds=max(timeout + 60, 1800))
     store = shared_store()
     if dist.is_initialized():
-        device = torch.device("cuda", torch.cuda.current_device()) if "nccl" in dist.get_backend() else _CPU
+        device = devices.current()
+        device = device if device.type != "cpu" and devices.backend(device) in dist.get_backend() else devices.CPU
     else:
         if "TORCHELASTIC_RUN_ID" in os.environ:
             die_with_parent(os.getppid())
+        store.set_timeout(patience)  # torch does that only for a store of its own making, and NCCL waits on it
+        check_host_names(store)
         device = _take_device(device_type)
-        backend = (backend or "nccl") if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=patience)
+        backend = "gloo" if device.type == "cpu" else backend or devices.backend(device)
+        if repeatable and device.type != "cpu" and not _nvls_is_decided():
+            # NVLink's switches add in no fixed order. torch turns them off only if it is already in deterministic mode.
+            os.environ.update(NCCL_ALGO="^NVLS", NCCL_NVLS_ENABLE="0")
+        # Without its device, a barrier guesses the card from the global rank.
+        bound = device if backend != "gloo" and place.size > 1 else None
+        dist.init_process_group(
+            backend, store=store, rank=place.rank, world_size=place.size, timeout=patience, device_id=bound
+        )
         atexit.register(_destroy_group)
     size = dist.get_world_size()
-    host_group = dist.new_group(backend="gloo", timeout=patience) if device.type == "cuda" and size > 1 else None
+    host_group = dist.new_group(backend="gloo", timeout=patience) if device.type != "cpu" and size > 1 else None
     _joined = World(dist.get_rank(), size, device, host_group)
     if place.launcher == "srun":
         os.environ.update(place.as_environment())
@@ -95,25 +124,19 @@ def _destroy_group() -> None:
 
 
 def _take_device(device_type: str | None) -> torch.device:
-    if device_type == "cpu" or (device_type is None and not torch.cuda.is_available()):
-        return _CPU
-    place, usable = placement(), torch.cuda.device_count()
+    place, usable = placement(), 0 if device_type == "cpu" else devices.count()
+    if device_type == "cpu" or (device_type is None and not usable):
+        return devices.CPU
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     bound_by_slurm = place.launcher == "srun" and usable == 1  # --gpus-per-task shows each task its own GPU alone
     if usable < place.local_size and not bound_by_slurm:
-        cause = (
-            f"torch {torch.__version__} is built without CUDA"
-            if torch.version.cuda is None
-            else (f"torch can use {usable}")
-        )
+        cause = f"torch can use {usable}" if devices.toolkit() else f"torch {torch.__version__} is built without CUDA"
         raise UsageError(
             f"This machine's processes need {place.local_size} GPU(s)"
             f"{f' (CUDA_VISIBLE_DEVICES={visible})' if visible else ''}, but {cause}. "
             "Name GPUs that torch can use, start fewer processes, or pass --device cpu."
         )
-    device = torch.device("cuda", 0 if bound_by_slurm else place.local_rank)
-    torch.cuda.set_device(device)
-    return device
+    return devices.choose(0 if bound_by_slurm else place.local_rank)
 
 
 def _prepare_detectron2() -> None:

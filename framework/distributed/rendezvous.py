@@ -1,18 +1,23 @@
 """Finding the other ranks: the key-value store that they share."""
 
 import functools
+import ipaddress
 import os
+import socket
 import subprocess
 import time
 import uuid
 import zlib
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 import torch.distributed as dist
 
 from framework.distributed.placement import STORE_FILE, placement
+from framework.errors import UsageError, abridge
 
-_PATIENCE = timedelta(minutes=10)
+_PATIENCE = timedelta(minutes=30)  # for all ranks to start
 
 
 @functools.cache
@@ -28,6 +33,42 @@ def shared_store() -> dist.Store:
         _set_slurm_address()
     store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=_PATIENCE))
     return dist.PrefixStore(_agree_on_prefix(store, place.rank, place.size), store)
+
+
+def check_host_names(store: dist.Store) -> None:
+    """gloo tells its peers the address that this host's name resolves to. Debian and Ubuntu make that 127.0.1.1.
+
+    One side would then be refused, and the other would wait for it until the time-out.
+    """
+    place = placement()
+    if place.size == 1 or place.launcher == "samerun":
+        return
+    loopback = "GLOO_SOCKET_IFNAME" not in os.environ and _resolves_to_loopback()
+    store.set(f"host/{place.rank}", f"{_network_identity()} {socket.gethostname() if loopback else ''}")
+    hosts = [store.get(f"host/{rank}").decode().partition(" ") for rank in range(place.size)]  # waits for every rank
+    if len({network for network, _, _ in hosts}) > 1 and (names := sorted({name for _, _, name in hosts if name})):
+        raise UsageError(
+            f"The name of the host {abridge(names, 4)} resolves to a loopback address or to none, so the job's other "
+            "hosts cannot reach it through gloo. Set GLOO_SOCKET_IFNAME to the network interface that joins the hosts "
+            "(`ip -brief address` lists them), or correct /etc/hosts."
+        )
+
+
+def _resolves_to_loopback() -> bool:
+    """As gloo does, it takes the first address that can be bound, or else the loopback address."""
+    with suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(socket.gethostname(), 0, type=socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family, kind) as trial:
+                trial.bind(address)
+                return ipaddress.ip_address(address[0]).is_loopback
+    return True
+
+
+def _network_identity() -> str:
+    """The same for all processes that share a loopback interface."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/net").readlink())
+    return socket.gethostname()
 
 
 def _set_slurm_address() -> None:

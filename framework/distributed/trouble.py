@@ -16,6 +16,8 @@ from framework.errors import RunFailure, UsageError, abridge, explain_full_disk,
 _BROKEN_CONNECTION = re.compile(
     r"gloo.*(Connection closed|Connection reset|Broken pipe|Read error)|NCCL.*remote process exit", re.DOTALL
 )
+_NO_PEER_ACCESS = re.compile(r"NCCL.*(invalid device ordinal|peer access is not supported)", re.DOTALL)
+_NOT_DETERMINISTIC = re.compile(r"(\S[^\n]*?) does not have a deterministic implementation")
 _OWN_FOLDER = Path(__file__).parents[1]
 _runs_ended = 0
 
@@ -93,7 +95,33 @@ def describe(error: BaseException) -> str:
         start = start.tb_next
     if start is None and not isinstance(error, SyntaxError):  # all ours, so all of it matters
         start = error.__traceback__
-    return "".join(traceback.format_exception(type(error), error, start)).rstrip()
+    account = "".join(traceback.format_exception(type(error), error, start)).rstrip()
+    return f"{account}\n{advice}" if (advice := _advice(str(error))) else account
+
+
+def nondeterministic_operations(text: str) -> list[str]:
+    """Those that torch's errors or warnings in `text` name."""
+    return list(dict.fromkeys(match[1].rpartition("Warning: ")[2] for match in _NOT_DETERMINISTIC.finditer(text)))
+
+
+def _advice(message: str) -> str | None:
+    """For a failure whose own message does not point to its fix."""
+    if operations := nondeterministic_operations(message):
+        return (
+            f"{operations[0]} is not repeatable on this device, and train.deterministic, train.bitwise and samerun "
+            "verify insist on that. Replace it, or accept that it rounds differently each time with "
+            "--set train.deterministic=warn."
+        )
+    if _NO_PEER_ACCESS.search(message) and placement().launcher == "srun":
+        return (
+            "With --gpus-per-task or --gpu-bind, Slurm may hide each task's GPU from the others, and NCCL then cannot "
+            "connect them. Ask for --gpus-per-node or --gres instead, or add --gpu-bind=none to srun."
+        )
+    if "Duplicate GPU detected" in message:
+        return (
+            "NCCL needs a GPU for each process. Ask for as many GPUs as processes, or set distributed.backend to gloo."
+        )
+    return None
 
 
 def _is_plumbing(file: str) -> bool:

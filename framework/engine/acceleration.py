@@ -35,11 +35,25 @@ def accelerate(model: nn.Module, settings: TrainSettings) -> None:
 
 def check_accumulation(settings: TrainSettings) -> None:
     """For a rank with several micro-batches. A CUDA graph writes each one's gradient over that of the one before."""
-    if world().device.type == "cuda" and (mode := (settings.compile or {}).get("mode")) in _WITH_CUDA_GRAPHS:
+    if world().device.type == "cuda" and (cause := cuda_graphs_asked_by(settings)):
         raise UsageError(
-            f"train.compile's mode {mode} uses CUDA graphs, which cannot add up several micro-batches on one GPU. "
-            "Use default or max-autotune-no-cudagraphs, or raise train.micro_batch_size."
+            f"{cause} uses CUDA graphs, which cannot add up several micro-batches on one GPU. Compile without them, "
+            "as the modes default and max-autotune-no-cudagraphs do, or raise train.micro_batch_size."
         )
+
+
+def cuda_graphs_asked_by(settings: TrainSettings) -> str | None:
+    if (arguments := settings.compile) is None:
+        return None
+    if arguments.get("mode") in _WITH_CUDA_GRAPHS:
+        return f"train.compile's mode {arguments['mode']}"
+    if (backend := arguments.get("backend", "inductor")) != "inductor":
+        return "train.compile's backend cudagraphs" if backend == "cudagraphs" else None
+    if (option := (arguments.get("options") or {}).get("triton.cudagraphs")) is not None:
+        return "train.compile's option triton.cudagraphs" if option else None
+    from torch._inductor import config
+
+    return "Inductor's setting triton.cudagraphs (TORCHINDUCTOR_CUDAGRAPHS)" if config.triton.cudagraphs else None
 
 
 def keep_freed_memory() -> None:

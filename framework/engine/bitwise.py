@@ -122,7 +122,9 @@ class _FlatGroup:
         for parameter, slot, is_used in zip(self._parameters, slots, used, strict=True):
             if is_used:
                 gradient = slot.view(parameter.shape)
-                parameter.grad = gradient if parameter.is_contiguous() else torch.empty_like(parameter).copy_(gradient)
+                # Not by is_contiguous(), which a 1x1 convolution's weight is in either layout.
+                alike = gradient.stride() == parameter.stride()
+                parameter.grad = gradient if alike else torch.empty_like(parameter).copy_(gradient)
 
 
 def _refuse_if_inexact(name: str, module: nn.Module) -> None:

@@ -7,6 +7,7 @@ from bisect import bisect_left
 
 import torch
 
+from framework import device as devices
 from framework.data.transfer import to_device
 from framework.distributed.collectives import largest
 from framework.distributed.context import world
@@ -35,7 +36,8 @@ def fit_micro_batch(state: RunState) -> None:
     if place == len(sizes):
         raise RunFailure(
             'train.micro_batch_size is "auto", but not even one sample fits in memory. Use a smaller model or '
-            "smaller samples, train.precision bf16, or a device with more free memory."
+            "smaller samples, train.precision bf16, or a device with more free memory. With a micro-batch size of 1 "
+            "you get torch's own message, which may name another cause."
         )
     if recorded and place:
         change = f"The run's micro-batch size of {recorded} does not fit in this device's memory"
@@ -61,6 +63,7 @@ def _fits(state: RunState, size: int) -> bool:
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
+        logger.debug("A micro-batch of %d does not fit: %s", size, error)
         return False
     else:
         return True
@@ -68,7 +71,7 @@ def _fits(state: RunState, size: int) -> bool:
         state.batch, state.phase = None, None
         state.weights.trained.zero_grad()
         gc.collect()
-        torch.cuda.empty_cache()
+        devices.empty_cache(world().device)
 
 
 def _try_out(state: RunState, size: int) -> None:
@@ -93,5 +96,5 @@ def _yet_to_come(state: RunState) -> int:
     copies += (1 + is_fresh) * bool(state.settings.ema)  # the average, and the weights that it stands in for
     copies += 4 * state.settings.train.bitwise  # the tree's partial sums
     weights = sum(parameter.nbytes for parameter in state.task.model.parameters() if parameter.requires_grad)
-    total = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    total = 0 if device.type == "cpu" else devices.total_memory(device)
     return copies * weights + int(_HEADROOM * total)

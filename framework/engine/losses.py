@@ -33,6 +33,11 @@ def named_terms(loss: Any, lone_name: str = "loss") -> dict[str, torch.Tensor]:
                 f"compute_loss gave {what} for {name!r}. Return the batch's mean loss as one number in a tensor, or a "
                 "dict of such terms. Record other values with self.log."
             )
+        elif term.device != world().device:  # such as torch.tensor(0.0), for a batch with nothing to learn from
+            moved = (
+                term.to(world().device) if term.requires_grad else torch.full((), term.item(), device=world().device)
+            )
+            terms[name] = moved.squeeze()
         elif term.ndim:
             terms[name] = term.squeeze()
     return terms
@@ -85,7 +90,7 @@ class LossWeights:
                 table[batch.number, column] = count[name]
         sum_over_ranks(table)  # waits for the other ranks' counts
         table = (table / table.sum(0)).nan_to_num(0)
-        rows: Any = table.float() if table.is_cuda else table.tolist()
+        rows: Any = table.tolist() if table.is_cpu else table.float()
         return [
             default | dict(zip(self._names, rows[batch.number], strict=True))
             for batch, default in zip(batches, by_samples, strict=True)

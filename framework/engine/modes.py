@@ -21,7 +21,7 @@ from framework.engine.checks import (
 from framework.engine.evaluation import Pulse, evaluate_splits
 from framework.engine.fitting import fit_micro_batch, memory_advice
 from framework.engine.loop import Loop
-from framework.engine.numerics import set_numerics
+from framework.engine.numerics import set_numerics, set_tf32
 from framework.engine.records import Records
 from framework.engine.session import Session
 from framework.engine.state import RunState
@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 def train(state: RunState) -> None:
-    set_numerics(state.settings.train, state.token)
+    _take_numerics(state)
     with Session.hold(_out_dir(state)) as session:
         if not session.launched and session.resumes(state.settings.trainer_mode) and state.origin is None:
             session.load_newest(state.task)
@@ -64,6 +64,12 @@ def train(state: RunState) -> None:
             state.notes = {}
             state.task.after_training()
             records.add_notes()
+
+
+def _take_numerics(state: RunState) -> None:
+    set_numerics(state.settings.train, state.token)
+    if world().device.type != "cpu":
+        set_tf32(state.settings.train)
 
 
 def _prepare(state: RunState) -> Step:
@@ -160,7 +166,7 @@ def _replace_pruned_best(state: RunState, folder: RunFolder) -> None:
 def evaluate(state: RunState) -> dict[str, float]:
     if not state.task.eval_data:
         raise UsageError("There is nothing to evaluate. Add a split to data.evaluate, or override build_eval_data.")
-    set_numerics(state.settings.train, state.token)
+    _take_numerics(state)
     with Session.hold(_out_dir(state)) as session:
         state.weights.announce()
         session.begin_evaluation(state.config)

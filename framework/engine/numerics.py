@@ -30,16 +30,59 @@ def set_numerics(settings: TrainSettings, trainer: object) -> None:
         return
     while _undo:
         _undo.pop()()
-    _in_force, on_gpu = trainer, world().device.type == "cuda"
+    _in_force, on_gpu = trainer, world().device.type != "cpu"
     deterministic = settings.deterministic or (settings.bitwise and on_gpu)
     if on_gpu:
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings.tf32
         torch.backends.cudnn.benchmark = settings.cudnn_benchmark and not deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is not repeatable without it
-        _set(torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, True)
+        _set(_deterministic_mode, _set_deterministic_mode, (True, deterministic == "warn"))
     if settings.bitwise:  # a rank's share of the cores depends on the process count, and sums on the threads
         _set(torch.get_num_threads, torch.set_num_threads, 1)
+    if world().size > 1:
+        _keep_compiled_graphs_whole()
+
+
+def _deterministic_mode() -> tuple[bool, bool]:
+    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def _set_deterministic_mode(mode: tuple[bool, bool]) -> None:
+    torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])
+
+
+def _keep_compiled_graphs_whole() -> None:
+    """Under DDP, torch.compile cuts a graph at each bucket. Each piece draws its own seeds, so dropout masks would
+    depend on the process count. The price is that a compiled backward pass does not overlap with the all-reduce."""
+    from torch._dynamo import config
+
+    if config.optimize_ddp in (True, "ddp_optimizer"):
+        _set(lambda: config.optimize_ddp, functools.partial(setattr, config, "optimize_ddp"), False)
+
+
+def set_tf32(settings: TrainSettings) -> None:
+    """Once everything is built. `train.tf32` wins if the config has it, and otherwise what the user has told torch.
+
+    torch has an old and a new way to say this, and its getter raises once they disagree. Inductor calls that getter.
+    """
+    matmul, is_given = torch.backends.cuda.matmul, "tf32" in settings.model_fields_set
+    has_new_way = hasattr(torch.backends, "fp32_precision")
+    before = matmul.fp32_precision if has_new_way else "tf32" if matmul.allow_tf32 else "none"
+    if before == "none" or (is_given and settings.tf32 != (before == "tf32")):
+        if before == "none":
+            matmul.allow_tf32 = settings.tf32
+            _undo.append(functools.partial(_forget_tf32, has_new_way))
+        else:  # which sets both ways, for every back end
+            torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
+    if not settings.tf32:  # convolutions use TF32 unless told otherwise
+        torch.backends.cudnn.allow_tf32 = False
+        _undo.append(functools.partial(setattr, torch.backends.cudnn, "allow_tf32", True))
+
+
+def _forget_tf32(has_new_way: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = False
+    if has_new_way:
+        torch.backends.cuda.matmul.fp32_precision = "none"
 
 
 def _set(get: Callable[[], Any], put: Callable[[Any], None], value: Any) -> None:
@@ -54,7 +97,7 @@ def _set(get: Callable[[], Any], put: Callable[[Any], None], value: Any) -> None
 
 def is_repeatable(settings: TrainSettings) -> bool:
     """Whether the same step gives the same bits, under the same conditions."""
-    return world().device.type == "cpu" or settings.deterministic or settings.bitwise
+    return world().device.type == "cpu" or (settings.is_deterministic and settings.deterministic != "warn")
 
 
 def describe_conditions(settings: TrainSettings) -> dict[str, Any]:
@@ -95,7 +138,7 @@ def forward_pass(settings: TrainSettings) -> Iterator[None]:
     """
     device = world().device.type
     with (
-        torch.jit.optimized_execution(False) if is_repeatable(settings) else nullcontext(),
+        torch.jit.optimized_execution(False) if device == "cpu" or settings.is_deterministic else nullcontext(),
         torch.autocast(device, _DTYPES[settings.precision]) if settings.precision in _DTYPES else nullcontext(),
     ):
         yield

@@ -99,7 +99,7 @@ class ResumeCheck:
             self._say(f"passed: {same}. The loss was not checked: {unchecked}.")
         elif not self._is_exact:
             changed = self._changed_conditions
-            why = f"{abridge(changed, 4)} changed" if changed else "train.deterministic is off"
+            why = f"{abridge(changed, 4)} changed" if changed else "train.deterministic is not true"
             self._say(f"passed: {same}, and the same loss up to rounding ({why}).")
         elif self._changed_keys:  # later steps may rightly differ
             self._say(f"passed: {same}, and the same loss, bit for bit.")

@@ -64,7 +64,7 @@ class Session:
         with ExitStack() as stack:
             log_file = stack.enter_context(capture_logs(world().rank, world().size))
             on_rank_zero(lambda: stack.enter_context(folder.locked()))
-            _check_shared(folder)
+            check_shared(folder)
             stack.enter_context(folder.followed())
             stack.callback(setattr, cls, "_current", cls._current)
             if launch is None:
@@ -224,7 +224,7 @@ class Session:
             log_setting(config)
 
 
-def _check_shared(folder: RunFolder) -> None:
+def check_shared(folder: RunFolder) -> None:
     """Rank 0 may come back on any host. One that cannot see the folder would then start afresh without a word."""
     if world().size == 1:
         return

@@ -20,7 +20,7 @@ from framework.config.validation import parse_settings
 from framework.data.loading import Batch
 from framework.data.training import Deviate, Feed, training_feed
 from framework.distributed.collectives import gather_objects
-from framework.distributed.context import world
+from framework.distributed.context import join_if_launched, world
 from framework.engine.numerics import build_scaler
 from framework.engine.protocol import Task
 from framework.engine.selection import Selection
@@ -59,6 +59,9 @@ class RunState:
     def __init__(self, task: Task, configs: Mapping[str, Any]) -> None:
         self.task, self.token = task, object()  # the token stands for the trainer where that must not be kept alive
         self.settings = parse_settings(configs)
+        join_if_launched(
+            self.settings.distributed.timeout, self.settings.distributed.backend, self.settings.train.is_deterministic
+        )
         self.config = for_the_record(configs)
         self.num_iterations = self.num_samples = 0
         self.books = Bookkeeping()

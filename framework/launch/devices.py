@@ -1,10 +1,13 @@
 """How many processes to start, and on what. Decided without torch, whose import would double the time to start."""
 
+import importlib.util
 import os
 import re
 import shutil
 import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
 from framework.errors import UsageError
 
@@ -43,6 +46,17 @@ def installed_gpus() -> int:
     return sum(line.startswith("GPU ") for line in listing.splitlines())
 
 
+def _amd_gpus() -> int | None:
+    """None unless torch is built for ROCm. Then torch is asked, because there are several ways to hide a card."""
+    spec = importlib.util.find_spec("torch")
+    versions = Path(spec.origin).with_name("version.py") if spec and spec.origin else None
+    if not (versions and versions.exists() and re.search(r"^hip\b.*= *['\"]", versions.read_text(), re.MULTILINE)):
+        return None
+    command = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False).stdout.split()
+    return int(answer[-1]) if answer and answer[-1].isdecimal() else 0
+
+
 def plan_processes(nproc: int | None, device: str | None) -> tuple[int, str | None]:
     """The number of processes, and their device type. None leaves that to torch, which may know GPUs that we don't."""
     if nproc is not None and not 1 <= nproc <= MOST_PROCESSES:
@@ -50,7 +64,7 @@ def plan_processes(nproc: int | None, device: str | None) -> tuple[int, str | No
     entries = visible_gpus()
     if device == "cpu":
         return nproc or len(entries or ()) or 1, "cpu"
-    gpus = installed_gpus() if entries is None else len(entries)
+    gpus = len(entries) if entries is not None else installed_gpus() or (nproc != 1 and _amd_gpus()) or 0
     if gpus == 0:
         return nproc or 1, device
     if nproc is not None and nproc > gpus:
@@ -60,6 +74,15 @@ def plan_processes(nproc: int | None, device: str | None) -> tuple[int, str | No
             "--device cpu."
         )
     return nproc or gpus, "cuda"
+
+
+def set_allocator_default() -> None:
+    """Before and after the config is loaded. torch reads only one of its variables, and ours comes first."""
+    name, ours = "PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:512"
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"} & os.environ.keys():
+        os.environ.setdefault(name, ours)
+    elif os.environ.get(name) == ours:
+        del os.environ[name]
 
 
 def available_cores() -> int:

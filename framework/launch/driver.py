@@ -7,7 +7,7 @@ from typing import Any
 
 from framework.config.overrides import show_override
 from framework.config.plain import for_the_record
-from framework.config.validation import group_settings
+from framework.config.validation import group_settings, wants_repeatable_sums
 from framework.distributed.collectives import barrier, on_rank_zero
 from framework.distributed.context import join, leave
 from framework.engine.session import WHOLE_STATE, Session
@@ -30,7 +30,7 @@ def drive(trainer_class: type, configs: dict[str, Any], request: Request, overri
     if not ours:  # such a trainer often has no other way to show its progress
         show_debug_records()
     group = group_settings(configs if ours else {})
-    join(request.device, group.timeout, group.backend)
+    join(request.device, group.timeout, group.backend, repeatable=ours and wants_repeatable_sums(configs))
     launch = {
         "config": list(request.config.names.values()),
         "config_file": os.path.relpath(request.config.path, request.folder.path),

@@ -8,14 +8,13 @@ from dataclasses import replace
 
 from framework.distributed.placement import placement
 from framework.errors import UsageError
-from framework.launch.devices import plan_processes, share_of_cores
+from framework.launch.devices import plan_processes, set_allocator_default, share_of_cores
 from framework.launch.processes import Ending, python_command, run_ranks
 from framework.launch.request import Request
 from framework.launch.worker import run_worker
 from framework.run_folder.folder import RunFolder
 
 _ENVIRONMENT = {
-    "PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512",
     "TOKENIZERS_PARALLELISM": "false",
     "DGLBACKEND": "pytorch",
     "PYDEVD_DISABLE_FILE_VALIDATION": "1",
@@ -25,6 +24,7 @@ _ENVIRONMENT = {
 def set_environment() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    set_allocator_default()
 
 
 def launch(request: Request, as_job: bool = False) -> int:

@@ -28,6 +28,12 @@ class Ending:
     signal: int | None  # the first that the launcher itself got
 
 
+def environment_outside_group() -> dict[str, str]:
+    """For a process that must not take itself for a rank of this one's group."""
+    of_a_group = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_RUN_ID")
+    return {name: value for name, value in os.environ.items() if name not in of_a_group}
+
+
 def python_command(entry: str, argument: str) -> list[str]:
     """A command that calls the "module:function" with `argument`, and exits with its result.
 

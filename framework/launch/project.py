@@ -8,6 +8,7 @@ from typing import Any
 from framework.config.overrides import apply_overrides, merge_overrides
 from framework.config.plain import check_depth
 from framework.errors import UsageError, suggest
+from framework.launch.devices import set_allocator_default
 from framework.launch.request import Request
 from framework.registry import task_to_trainer
 from framework.source.imported import imported_sources
@@ -27,6 +28,7 @@ def load_project(request: Request) -> tuple[type, dict[str, Any], list[str]]:
     if (file.project / "trainers").is_dir() or source_exists(file.project / "trainers.py"):
         task_to_trainer.update(getattr(importlib.import_module("trainers"), "task_to_trainer", {}))
     as_written = file.load()
+    set_allocator_default()
     imported_sources(file.project)  # now, before anybody can edit them
     trainer_class = _trainer_for(file.names["task"])
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from framework import __version__
+from framework import device as devices
 from framework.config.files import loaded_project
 from framework.config.plain import to_yaml
 from framework.distributed.collectives import gather_objects
@@ -25,18 +26,18 @@ logger = logging.getLogger(__name__)
 def log_setting(plain_config: Mapping[str, Any]) -> None:
     """A collective."""
     device = world().device
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({torch.get_num_threads()} threads)"
-    devices = Counter(gather_objects(f"{name} on {socket.gethostname()}"))  # waits for every rank's device
+    name = devices.name(device) + (f" ({torch.get_num_threads()} threads)" if device.type == "cpu" else "")
+    counts = Counter(gather_objects(f"{name} on {socket.gethostname()}"))  # waits for every rank's device
     if world().rank != 0:
         return
     logger.info("Config:\n%s", to_yaml(plain_config), extra=AS_YAML)
-    cuda = f", CUDA {torch.version.cuda}" if device.type == "cuda" else ""
+    toolkit = "" if device.type == "cpu" else f", {devices.toolkit()}"
     logger.info(
         "Samerun %s, Python %s, torch %s%s, NumPy %s. Git commit: %s",
-        *(__version__, platform.python_version(), torch.__version__, cuda, np.__version__, _git_commit()),
+        *(__version__, platform.python_version(), torch.__version__, toolkit, np.__version__, _git_commit()),
     )
     backend = f" over {torch.distributed.get_backend()}" if world().size > 1 else ""
-    logger.info("Devices%s: %s", backend, ", ".join(f"{count} x {name}" for name, count in devices.items()))
+    logger.info("Devices%s: %s", backend, ", ".join(f"{count} x {name}" for name, count in counts.items()))
 
 
 def log_model(model: nn.Module) -> None:

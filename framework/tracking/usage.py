@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from framework import device as devices
+
 logger = logging.getLogger(__name__)
 
 _STARVED_SHARE, _STARVED_SECONDS = 0.3, 10.0
@@ -21,16 +23,16 @@ class DataWait:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
+        self._device, self._on_gpu = device, device.type != "cpu"
         self._pending: deque[tuple[Any, Any]] = deque()
         self._seconds = 0.0
 
     def __enter__(self) -> None:
-        self._start = _mark() if self._on_gpu else time.perf_counter()
+        self._start = devices.record_event(self._device, timing=True) if self._on_gpu else time.perf_counter()
 
     def __exit__(self, *_: object) -> None:
         if self._on_gpu:
-            self._pending.append((self._start, _mark()))
+            self._pending.append((self._start, devices.record_event(self._device, timing=True)))
             self._add_passed()
         else:
             self._seconds += time.perf_counter() - self._start
@@ -45,12 +47,6 @@ class DataWait:
         while self._pending and self._pending[0][1].query():
             start, end = self._pending.popleft()
             self._seconds += start.elapsed_time(end) / 1000
-
-
-def _mark() -> Any:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event
 
 
 class StarvationWarning:
@@ -77,6 +73,6 @@ class StarvationWarning:
 
 def peak_memory(device: torch.device) -> float:
     """In GiB, since the process began: what torch allocated on a GPU, or else the process's resident memory."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**30
+    if device.type != "cpu":
+        return devices.peak_memory(device) / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)

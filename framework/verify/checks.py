@@ -106,6 +106,8 @@ def _compare(title: str, check: str, reference: Trace, other: Trace) -> Verdict:
         f"First difference: {difference}",
         f"Likely cause: {_CAUSES[check].get(difference.kind, _CAUSES[check][''])}",
     ]
+    if reference.nondeterministic and difference.kind not in ("sample", "batch"):
+        details[1] = f"Likely cause: These are not repeatable on this device: {', '.join(reference.nondeterministic)}."
     suspects = reference.facts["generators"] if difference.kind == "sample" else reference.suspects(other, difference)
     return Verdict(title, "differs", (*details, *([f"Look at: {', '.join(suspects[:8])}"] if suspects else [])))
 

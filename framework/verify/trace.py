@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from framework.distributed.trouble import nondeterministic_operations
+from framework.run_folder.folder import RunFolder
+
 # In the order in which they arise within an iteration, so that the first to differ is nearest to the cause.
 KINDS = ("initial", "sample", "batch", "loss", "tensor", "metric")
 _WORDS = {
@@ -45,6 +48,7 @@ class Trace:
     def __init__(self, folder: Path) -> None:
         rows = [json.loads(line) for file in sorted(folder.glob("trace-*")) for line in file.read_text().splitlines()]
         self.facts = {name: value for _, kind, _, name, value in rows if kind == "fact"}
+        self.nondeterministic = nondeterministic_operations(RunFolder(folder).train_log.read_text(encoding="utf-8"))
         self._attributes = {(at, name): value for at, kind, _, name, value in rows if kind == "attribute"}
         self._events = {
             (at, KINDS.index(kind), order, name): value for at, kind, order, name, value in rows if kind in KINDS

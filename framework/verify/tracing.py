@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset
 
+from framework import device as devices
 from framework.config.overrides import apply_overrides
 from framework.config.plain import to_plain
 from framework.config.validation import parse_settings
@@ -44,7 +45,7 @@ def _overrides(configs: Mapping[str, Any], variation: Variation) -> Iterator[str
     settings = parse_settings(configs)
     yield from (f"train.iters={variation.steps}", "checkpoint={'every': None, 'keep': 1}", "track=[]")
     yield "train.on_deviation='warn'"  # the comparison says more
-    if torch.cuda.is_available():
+    if devices.count() and not settings.train.deterministic:
         yield "train.deterministic=true"
     if settings.eval.enabled and configs.get("eval") is not True:
         yield from ("eval.every=2", "eval.patience=null")

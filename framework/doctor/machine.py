@@ -1,20 +1,19 @@
-"""`samerun doctor`: what this machine can run, and whether two processes can talk."""
+"""What this machine has."""
 
-import faulthandler
 import importlib.metadata
 import importlib.util
 import os
 import platform
+import re
 from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 
 from framework import __version__
-from framework.distributed.collectives import sum_over_ranks
-from framework.distributed.context import join, leave
+from framework import device as devices
+from framework.config.secrets import masked
 from framework.launch.devices import available_cores, installed_gpus
-from framework.launch.processes import python_command, run_ranks
 
 # module: (package, what it is for)
 _OPTIONAL = {
@@ -37,16 +36,20 @@ _OPTIONAL = {
 }
 
 
+_VARIABLES = re.compile(r"(NCCL|TORCH_NCCL|GLOO|PYTORCH|CUBLAS)_.*|(HIP|ROCR)_VISIBLE_DEVICES|OMP_NUM_THREADS")
+
+
 def findings() -> Iterator[tuple[str, str]]:
     yield "Samerun", __version__
-    yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    yield "torch", f"{torch.__version__}, {f'CUDA {torch.version.cuda}' if torch.version.cuda else 'without CUDA'}"
+    yield "Python", f"{platform.python_version()} on {platform.system()} {platform.release()} {platform.machine()}"
+    yield "torch", f"{torch.__version__}, {devices.toolkit() or 'without CUDA'}"
     yield "CPU cores", str(available_cores())
     yield "CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "unset")
-    for index in range(torch.cuda.device_count()):
-        gpu = torch.cuda.get_device_properties(index)
-        yield f"GPU {index}", f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB"
-    if torch.cuda.device_count() == 0:
+    yield from ((name, masked(os.environ[name], name)) for name in sorted(filter(_VARIABLES.fullmatch, os.environ)))
+    for index in range(devices.count()):
+        gpu = torch.device(devices.accelerator() or "", index)
+        yield f"GPU {index}", f"{devices.name(gpu)}, {devices.total_memory(gpu) / 2**30:.3g} GiB"
+    if devices.count() == 0:
         installed = installed_gpus()
         yield "GPUs", f"none that torch can use, though nvidia-smi lists {installed}" if installed else "none"
     for name, present in (("gloo", dist.is_gloo_available()), ("NCCL", dist.is_nccl_available())):
@@ -60,17 +63,3 @@ def _version(package: str) -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return "installed"
-
-
-def all_reduce_trials() -> Iterator[tuple[str, bool]]:
-    """Each back end that two processes can use here, and whether it works."""
-    for backend, device in [("gloo", "cpu")] + [("NCCL", "cuda")] * (torch.cuda.device_count() >= 2):
-        yield backend, run_ranks(python_command(f"{__name__}:add_up_ranks", device), 2).status == 0
-
-
-def add_up_ranks(device_type: str) -> int:
-    faulthandler.dump_traceback_later(60, exit=True)  # a broken link between GPUs shows as a hang
-    world = join(device_type)
-    total = sum_over_ranks(torch.tensor([world.rank + 1.0], device=world.device)).item()
-    leave()
-    return 0 if total == 3 else 1

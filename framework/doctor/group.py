@@ -1,0 +1,99 @@
+"""Trying what a job's ranks share: the all-reduce, and a folder with its locks. Every rank makes these calls."""
+
+import fcntl
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from framework import device as devices
+from framework.distributed.collectives import barrier, gather_objects, on_rank_zero, sum_over_ranks
+from framework.distributed.context import world
+from framework.engine.session import check_shared
+from framework.errors import UsageError, abridge
+from framework.run_folder.folder import RunFolder
+
+_MESSAGE, _ROUNDS = 2**25, 5  # bytes, about those of one of DDP's buckets
+_LOCKS = {
+    "Run locks (lockf)": (fcntl.lockf, "Two launches could write to one run."),
+    "Study locks (flock)": (fcntl.flock, "Keep a study in PostgreSQL with --storage, and leases on a local disk."),
+}
+
+
+class Finding(NamedTuple):
+    subject: str
+    text: str
+    works: bool = True
+
+
+def describe_ranks() -> Finding:
+    places = gather_objects((socket.gethostname(), devices.name(world().device), torch.__version__))  # waits for all
+    hosts, kinds, versions = (Counter(column) for column in zip(*places, strict=True))
+    text = f"{', '.join(f'{count} x {kind}' for kind, count in kinds.items())} on {len(hosts)} host(s)"
+    if len(versions) > 1:
+        return Finding("Ranks", f"{text}, with different versions of torch: {', '.join(versions)}", works=False)
+    return Finding("Ranks", text)
+
+
+def try_all_reduce() -> Finding:
+    """The bandwidth is that of the bus, as in nccl-tests, so that it compares between process counts."""
+    device, size, seconds = world().device, world().size, []
+    message = torch.empty(_MESSAGE // 4, device=device)
+    for _ in range(_ROUNDS):
+        message.fill_(world().rank + 1)
+        devices.synchronize(device)
+        barrier()  # so that no rank's clock includes a wait for another to begin
+        start = time.perf_counter()
+        sum_over_ranks(message)
+        devices.synchronize(device)
+        seconds.append(time.perf_counter() - start)
+    subject = f"{dist.get_backend().replace('nccl', 'NCCL')} all-reduce"
+    if not all(gather_objects(bool((message == size * (size + 1) / 2).all()))):  # waits for every rank's look
+        return Finding(subject, "it gave a wrong sum", works=False)
+    bandwidth = _MESSAGE * 2 * (size - 1) / size / min(seconds) / 1e9
+    return Finding(subject, f"works on {'two' if size == 2 else size} processes, at {bandwidth:.3g} GB/s")
+
+
+def try_folder(scratch: Path) -> tuple[Finding, list[Finding]]:
+    """Whether all ranks see it, and if so, whether its locks hold between them. Makes `scratch`."""
+
+    def make() -> str | None:
+        try:
+            scratch.mkdir()
+        except OSError as error:
+            return f"cannot write to {scratch.parent}: {error.strerror}. Name the place for your runs with --folder."
+        return None
+
+    if problem := on_rank_zero(make):
+        return Finding("Folder", problem, works=False), []
+    try:
+        check_shared(RunFolder(scratch))
+    except UsageError:
+        return Finding("Folder", f"not every host sees {scratch.parent}. Name a shared one with --folder.", False), []
+    locks = [_try_lock(scratch / str(number), subject, *_LOCKS[subject]) for number, subject in enumerate(_LOCKS)]
+    return Finding("Folder", f"every rank sees {scratch.parent}"), locks
+
+
+def _try_lock(path: Path, subject: str, lock: Callable[[IO[str], int], object], consequence: str) -> Finding:
+    def takes_it(file: IO[str]) -> bool:
+        with suppress(OSError):
+            lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
+    on_rank_zero(path.touch)
+    with path.open("a") as file:
+        is_held = on_rank_zero(lambda: takes_it(file))
+        took = gather_objects(world().rank != 0 and takes_it(file))  # rank 0 holds it until all have tried
+    if not is_held:
+        return Finding(subject, f"this file system has none. {consequence}", works=False)
+    if any(took):
+        ranks = abridge((rank for rank, did in enumerate(took) if did), 8)
+        return Finding(subject, f"rank {ranks} got one that rank 0 held. {consequence}", works=False)
+    return Finding(subject, "hold between all ranks")
