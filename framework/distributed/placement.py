@@ -3,7 +3,9 @@
 import functools
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 # Set by our launcher for its ranks: the file through which they find each other. A file, so no port can collide.
@@ -28,8 +30,8 @@ class Placement:
             local_rank = int(env.get("LOCAL_RANK", rank))
             local_size = int(env.get("LOCAL_WORLD_SIZE", local_rank + 1))
             return cls("samerun" if STORE_FILE in env else "torchrun", rank, size, local_rank, local_size)
-        # A batch script has SLURM_PROCID too, and a shell from `srun --pty` a task count, but neither is in a group.
-        if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in env:
+        # A batch script has SLURM_PROCID too, and is in no group.
+        if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _count_is_an_interactive_shells():
             rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
             return cls("srun", rank, size, int(env["SLURM_LOCALID"]), _tasks_on_this_node())
         return cls()
@@ -48,6 +50,23 @@ class Placement:
 def placement() -> Placement:
     """Read once, because joining the group goes on to set torchrun's variables for user code."""
     return Placement.from_environment()
+
+
+def _count_is_an_interactive_shells() -> bool:
+    """A shell from `srun --pty` has a task count and SLURM_PTY_PORT, and all that it starts inherits both.
+
+    So stdin tells them apart: the shell has a terminal, a batch script /dev/null, and a task of a further srun a pipe.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    if os.isatty(0):
+        return True
+    with suppress(KeyError, OSError):  # our own may be redirected, as nohup does, so ask the process that Slurm started
+        started = Path("/proc", os.environ["SLURM_TASK_PID"])
+        has_terminal = (started / "stat").read_bytes().rpartition(b")")[2].split()[4] != b"0"
+        is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and (started / "fd/0").samefile(os.devnull)
+        return has_terminal or is_batch_script
+    return False
 
 
 def _tasks_on_this_node() -> int:
