@@ -151,3 +151,29 @@ def test_tensorboard_and_wandb_have_one_curve_after_a_kill(project):
     for name in ("val/loss", "test/loss"):
         assert stored["summary"][f"best/{name}"] == summary["best"]["metrics"][name]
     assert [name for name, data in files.contents(folder).items() if b"hunter2" in data] == ["run.json"]
+
+
+OWN_RUN = """
+import wandb
+theirs = wandb.init(id="theirs", dir="theirs", reinit={reinit!r})
+Toy.after_step = lambda self: theirs.log({{"mine": self.num_iterations}})
+
+@__import__("atexit").register
+def go_on_with_it():
+    theirs.log({{"mine": 0}})
+    assert wandb.run is (theirs if {reinit!r} == "default" else None)
+    theirs.finish()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reinit", ["default", "create_new"])
+def test_a_wandb_run_that_the_user_began_stays_theirs(project, reinit):
+    pytest.importorskip("wandb")
+    project.write_config(TOY + OWN_RUN.format(reinit=reinit))
+    (project.root / "theirs").mkdir()
+    env = OFFLINE | {name: str(project.root) for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")}
+    assert "Traceback" not in project.run(*sets(track="wandb"), env=env).err
+    theirs, ours = (tracked.wandb_offline(folder)["history"] for folder in (project.root / "theirs", project.folder))
+    assert [row.get("mine") for row in theirs] == [*range(1, 13), 0] and not any("train/loss" in row for row in theirs)
+    assert {row["_step"]: row["train/loss"] for row in ours} == files.curve(project.folder, "train/loss")

@@ -1,5 +1,6 @@
 """Weights & Biases."""
 
+import functools
 import inspect
 import json
 import struct
@@ -37,7 +38,8 @@ class WandbTracker(Tracker):
             settings["finish_timeout"] = 50
         if MASK in str(run.config):  # its metadata has the command line, and so any secret given with --set
             settings["x_disable_meta"] = True
-        self._run = self._wandb.init(
+        init = functools.partial(
+            self._wandb.init,
             id=run.id,
             name=self._name or run.name,
             dir=run.folder,
@@ -46,6 +48,12 @@ class WandbTracker(Tracker):
             config={**run.config, "params_hash": run.params_hash},
             **self._options | {"settings": settings | self._options.get("settings", {})},
         )
+        # Ours becomes `wandb.run`, for the user's own `wandb.log`, unless they have begun a run, which stays theirs.
+        # A hosted sweep is the exception: it assigns one run to the process, and reads the metric from that.
+        theirs = self._wandb.run
+        self._run = init(reinit="return_previous" if theirs is None or theirs.sweep_id else "create_new")
+        if self._run.id != run.id and not self._run.sweep_id:  # one of theirs that is not `wandb.run`, or is only now
+            self._run = init(reinit="create_new")
         return stored if self._run.offline else max(int(self._run.step) - 1, 0)
 
     def log(self, iteration: int, values: Mapping[str, float], images: Mapping[str, Path]) -> None:
