@@ -11,11 +11,21 @@ from torch.nn import functional
 from framework.config.settings import Count, Section
 from framework.config.validation import parse_section
 from framework.data.stream import Indices
+from framework.distributed.context import world
 from framework.errors import UsageError, import_extra
 from framework.registry import build_entry
 from framework.trainer import Trainer
 
 dgl = import_extra("dgl", "dgl", "The node_classification task", command="pip install dgl==1.1.3")
+
+
+def _check_dgl_supports(device: torch.device) -> None:
+    """Or DGL would fail at the first step, with a C++ stack trace. It registers a function for each kind of device."""
+    if device.type == "cuda" and "device_api.cuda" not in dgl.list_global_func_names():
+        raise UsageError(
+            f"This run is on a GPU, but DGL {dgl.__version__} was built for the CPU only, as PyPI's is. Install a CUDA "
+            "build that matches your torch (https://www.dgl.ai/pages/start.html), or pass --device cpu."
+        )
 
 
 class GraphSettings(Section):
@@ -53,6 +63,7 @@ class NodeClassificationTrainer(Trainer):
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self.options = parse_section(GraphSettings, configs, "graph")
+        _check_dgl_supports(world().device)
         super().__init__(configs)
 
     def build_graph(self) -> Any:
