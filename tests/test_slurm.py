@@ -1,7 +1,9 @@
 """`samerun submit` and `--executor slurm`, on a real Slurm."""
 
 import os
+import pty
 import re
+import sys
 
 import pytest
 
@@ -118,3 +120,53 @@ def test_time_limits(limit, minutes):
 def test_slips(settings, words):
     with pytest.raises(UsageError, match=words):
         SlurmSettings(**settings).options(None)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"gpus_per_node": 2},
+        {"gpus_per_node": 2, "gpu_type": "a100"},
+        {"sbatch": {"gres": "tmp:100,gpu:a100:1,gpu:v100"}},
+        {"sbatch": {"gpus_per_node": 2}},
+        {"sbatch": {"gpus": "a100:4"}, "nodes": 2},
+    ],
+)
+def test_two_processes_never_share_a_gpu(settings):
+    with pytest.raises(UsageError, match=r"3 processes and 2 GPU.*lower --nproc"):
+        SlurmSettings(**settings).options(3)
+    assert SlurmSettings(**settings).options(2)["ntasks-per-node"] == 2
+    assert SlurmSettings(**settings).options(3, "cpu")["ntasks-per-node"] == 3
+
+
+def test_submit_refuses_more_processes_than_gpus(project, capsys):
+    assert "NCCL" in samerun(capsys, "submit", "--config_file", project.config, "--gpus=1", "--nproc=2", status=2)
+
+
+PLACE = """
+import sys
+from framework.distributed.placement import placement
+with open("places", "a") as file:
+    file.write(f"{sys.argv[1]} {placement().launcher} {placement().rank}/{placement().size}\\n")
+"""
+TYPED = """
+[ "$SLURM_PROCID" = 0 ] || exit 0
+"$PYTHON" place.py shell
+echo | "$PYTHON" place.py piped
+setsid --wait "$PYTHON" place.py detached < /dev/null
+srun --overlap -n2 "$PYTHON" place.py task
+srun --overlap -n2 --unbuffered "$PYTHON" place.py unbuffered
+sbatch --wait -n2 --wrap '"$PYTHON" place.py script; srun "$PYTHON" place.py script-task'
+"""
+
+
+@pytest.mark.slow
+def test_an_interactive_shell_is_in_no_group_and_the_tasks_that_it_starts_are(project, ask):
+    project.write("place.py", PLACE), project.write("typed.sh", TYPED)
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours), os.fdopen(theirs):
+        shell = ["srun", "--pty", "-n2", "sh", "typed.sh"]
+        project.spawn(shell, env={"PYTHON": sys.executable}, stdin=theirs, stdout=theirs).ends_with(0)
+    alone = [f"{name} None 0/1" for name in ("shell", "piped", "detached", "script")]
+    grouped = [f"{name} srun {rank}/2" for name in ("task", "unbuffered", "script-task") for rank in (0, 1)]
+    assert sorted((project.root / "places").read_text().splitlines()) == sorted(alone + grouped)

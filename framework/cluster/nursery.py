@@ -28,7 +28,8 @@ from framework.launch.worker import lasting_imports
 
 Result = TypeVar("Result")
 
-_PRELOADED = ("torch._dynamo", "framework.launch.driver", "cloudpickle", "threadpoolctl")  # optimizers need the first
+_PRELOADED = ("framework.launch.driver", "cloudpickle", "threadpoolctl")
+_OF_A_GROUP = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_RUN_ID")  # ours, which a job must not join
 _MOST_DESCRIPTORS = 250
 _GONE = "The process that starts the trials has died. Run the same command again."
 
@@ -42,7 +43,7 @@ class Child:
         try:
             with theirs:
                 socket.send_fds(start(), [b"."], [theirs.fileno(), *descriptors])
-            self._line.send((parcel, dict(environment)))
+            self._line.send((parcel, {name: value for name, value in environment.items() if name not in _OF_A_GROUP}))
         except OSError:
             raise RunFailure(_GONE) from None
 
@@ -117,6 +118,9 @@ def serve(descriptor: str) -> int:
     with lasting_imports():
         for module in _PRELOADED:
             importlib.import_module(module)
+        # Optimizers need torch._dynamo. On torch 2.3 its import counts the GPUs for good, before a job has its lease.
+        if not hasattr(sys.modules["torch"].cuda.device_count, "cache_clear"):
+            importlib.import_module("torch._dynamo")
     door, jobs = socket.socket(fileno=int(descriptor)), dict[Connection, Forked]()
     while True:
         for ready in wait([door, *jobs], timeout=0.005 if jobs else None):

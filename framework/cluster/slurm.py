@@ -1,6 +1,7 @@
 """Sending jobs to Slurm through submitit, and following them with squeue, because many clusters have no sacct."""
 
 import hashlib
+import math
 import os
 import re
 import shlex
@@ -9,7 +10,7 @@ import signal
 import site
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,7 +41,7 @@ class SlurmSettings:
     def tasks_per_node(self, nproc: int | None) -> int:
         return nproc or self.gpus_per_node or 1
 
-    def options(self, nproc: int | None) -> dict[str, Any]:
+    def options(self, nproc: int | None, device: str | None = None) -> dict[str, Any]:
         """sbatch's."""
         if self.gpu_type and not self.gpus_per_node:
             raise UsageError("--gpu_type needs a number of GPUs. Add --gpus_per_node.")
@@ -65,7 +66,23 @@ class SlurmSettings:
                 raise UsageError(f"--sbatch cannot set {name}. Samerun does, or has a flag for it: see --help.")
             if not re.fullmatch(r"[a-z][a-z-]+", name) or not str(value).isprintable():
                 raise UsageError(f"{name}={value!r} is no option of sbatch. Give its long name, like account=lab.")
+        if device != "cpu" and 0 < (gpus := _gpus_per_node(options)) < (tasks := self.tasks_per_node(nproc)):
+            raise UsageError(
+                f"The job would have {tasks} processes and {gpus} GPU(s) on each node, and NCCL "
+                "refuses two processes on one GPU. Ask for a GPU for each process, or lower --nproc."
+            )
         return options
+
+
+def _gpus_per_node(options: Mapping[str, Any]) -> int:
+    """By whichever of sbatch's options asks for them. Each is a list like "a100:2,v100:1"."""
+
+    def count(entries: Iterable[str]) -> int:
+        return sum(int(last) if (last := entry.rpartition(":")[2]).isdecimal() else 1 for entry in entries if entry)
+
+    gres, each, in_all = (str(options.get(name, "")).split(",") for name in ("gres", "gpus-per-node", "gpus"))
+    gres = [entry for entry in gres if entry.partition(":")[0] == "gpu"]
+    return count(gres) or count(each) or math.ceil(count(in_all) / int(options.get("nodes", 1)))
 
 
 def _minutes(limit: str) -> int:
@@ -85,8 +102,8 @@ def _minutes(limit: str) -> int:
 
 
 class SlurmQueue:
-    def __init__(self, settings: SlurmSettings, nproc: int | None) -> None:
-        self._settings, self._options = settings, settings.options(nproc)
+    def __init__(self, settings: SlurmSettings, nproc: int | None, device: str | None = None) -> None:
+        self._settings, self._options = settings, settings.options(nproc, device)
         if shutil.which("sbatch") is None or shutil.which("srun") is None:
             raise UsageError("Slurm's sbatch and srun are not on the PATH. Run this on the cluster's login node.")
         self._submitit = import_extra("submitit", "submitit", "Submitting to Slurm")
