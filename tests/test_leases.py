@@ -2,15 +2,20 @@
 
 import itertools
 import json
+import subprocess
 import sys
 from contextlib import nullcontext
 
 import pytest
 
+from framework import UsageError
+from framework.cluster.redis_locks import RedisLocks
+from tests.support.nvml import pynvml
 from tests.support.nvml.pynvml import UUIDS
-from tests.support.project import ROOT, TOY, have_ended, wait_for
+from tests.support.parts import need_programs
+from tests.support.project import MAIN, ROOT, TOY, have_ended, wait_for
 from tests.support.searches import Search
-from tests.support.servers import redis
+from tests.support.servers import Link, redis
 
 # With no real GPU to train on, a run notes what it was given, waits for as long as it is told to, and ends.
 HOLDER = """
@@ -133,3 +138,95 @@ def test_a_function_gets_its_gpus(project, env):
     )
     pytest.importorskip("optuna")
     assert project.spawn([sys.executable, "-c", code], env=env).ends_with(0).out.endswith(",".join(UUIDS[:2]) + "\n")
+
+
+def test_a_card_without_memory_figures_is_free_and_a_lost_one_is_not(project, env):
+    errors = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION)
+    for index, error in enumerate(errors):
+        project.write(f"error-{index}", str(error))
+    job = project.run("--gpus=auto:2", env=env)
+    assert events(project)[0]["gpus"] == UUIDS[1:3] and (job.out + job.err).count("no memory figures") == 2
+    waiter = project.start("--gpus=0", env=env)
+    assert "GPU 0 does not answer NVML" in wait_for(lambda: waiter.read()[0], "it to wait")
+
+
+@pytest.mark.parametrize(
+    ("limit", "status", "words"), [("size=4k", 0, "name no holder"), ("nr_inodes=2", 2, "Free some space")]
+)
+def test_a_full_disk_under_the_leases_gives_one_message(project, env, limit, status, words):
+    need_programs("unshare", "mount", root=True)
+    if subprocess.run(["unshare", "--mount", "true"], check=False).returncode:
+        pytest.skip("cannot make a mount namespace")
+    fill = f'mkdir leases && mount -t tmpfs -o {limit} none leases && echo > leases/filler && exec "$@"'
+    job = project.run(
+        "--gpus=0,1", before=["unshare", "--mount", "sh", "-c", fill, "sh", *MAIN], env=env, status=status
+    )
+    said = job.out + job.err
+    assert said.count("No space left on device") == 1 and words in said and "Traceback" not in said
+
+
+def ask_redis(url, *command):
+    return subprocess.run(["redis-cli", "-u", url, *command], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.slow
+def test_a_lease_whose_connection_is_cut_is_taken_again_or_its_run_stops(project, env):
+    project.write("hold", "")
+    with redis() as url, Link(url) as link:
+        holder = project.start("--gpus=0", "--leases", link.url, env=env)
+        wait_for(lambda: events(project), "it to hold")
+        for _ in range(2):
+            assert ask_redis(url, "client", "kill", "type", "pubsub") == "1\n"
+            wait_for(lambda: f"pid {holder.pid}" in ask_redis(url, "pubsub", "channels"), "it to hold again")
+        rival = project.start("--gpus=0", "--leases", url, env=env)
+        assert f"pid {holder.pid})" in wait_for(lambda: rival.read()[0], "the rival to wait")
+
+        link.cut()
+        wait_for(lambda: len(events(project)) == 2 and "is away" in "".join(holder.read()), "the rival to hold")
+        link.mend()
+        said = "".join(holder.ends_with(143).read())
+        assert "lease of GPU 0 is lost" in said and f"pid {rival.pid}." in said and rival.process.poll() is None
+
+
+@pytest.mark.slow
+def test_a_study_stops_the_trial_on_a_lost_gpu_and_resumes_it_on_another(project, env, capsys):
+    project.write_config(HOLDER + TOY)
+    hold, study = project.write("hold", ""), Search(project, capsys).write("experiments: [{seed: 1}]")
+    with redis() as url, Link(url) as link:
+        job = study.start("--gpus=0,1", "--leases", link.url, env=env)
+        wait_for(lambda: events(project), "the trial")
+        link.cut()
+        rival = wait_for(lambda: RedisLocks(url, print).acquire(UUIDS[0]), "the lease to be free")
+        link.mend()
+        wait_for(lambda: len(events(project)) == 2, "the trial to move")
+        hold.unlink()
+        job.ends_with(0)
+        rival.release()
+    assert [(row["event"], *row["gpus"]) for row in events(project)] == [
+        ("begin", UUIDS[0]),
+        ("begin", UUIDS[1]),
+        ("end", UUIDS[1]),
+    ]
+    assert study.column("state") == ["finished"]
+
+
+def test_each_slip_with_redis_has_its_message_and_the_rights_that_it_names_suffice():
+    def refusal(url):
+        with pytest.raises(UsageError) as caught:
+            RedisLocks(url, print)
+        assert "hunter" not in str(caught.value)
+        return str(caught.value)
+
+    with redis() as url:
+        ask_redis(url, "acl", "setuser", "ann", "on", ">hunter2", "resetchannels", "+@connection", "+@pubsub")
+        ask_redis(url, "acl", "setuser", "bob", "on", ">hunter2", "resetchannels")
+        for user in ("ann", "bob"):
+            theirs = url.replace("//", f"//{user}:hunter2@")
+            ask_redis(url, *refusal(theirs).partition("run: ")[2].replace("<user>", user).split())
+            RedisLocks(theirs, print).acquire(user).release()
+        assert "refuses the user name or password" in refusal(theirs.replace("hunter2", "hunter3"))
+        assert "unknown option 'colour'" in refusal(f"{theirs}?colour=red")
+        assert "socket_timeout" in refusal(f"{url}?socket_timeout=soon")
+        ask_redis(url, "config", "set", "requirepass", "hunter2")
+        assert "refuses the user name or password" in refusal(url)
+    assert "Start it" in refusal(url)

@@ -19,7 +19,6 @@ OUTPUT = "output.txt"
 MOST_WORKERS = 1024
 _SLURM_WORKERS = 8
 _EXECUTORS = ("local", "slurm", "auto")
-_OF_A_GROUP = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_RUN_ID")  # ours, which a job must not join
 
 
 @dataclass(frozen=True)
@@ -61,14 +60,16 @@ class Executor:
             undo.callback(self.pool.release, lease)
         return lease
 
+    def has_lost(self, lease: Lease) -> bool:
+        return self.pool is not None and self.pool.has_lost(lease)
+
     def start(self, job: Job, lease: Lease) -> Process:
         job.folder.mkdir(parents=True, exist_ok=True)
         parcel = Parcel.pack(job.work, job.folder / OUTPUT)
         fixed = {"OMP_NUM_THREADS": str(job.threads)} if job.threads else {}
         if self._queue is not None:
             return self._queue.follow(parcel, job.folder, fixed)
-        environment = {"OMP_NUM_THREADS": str(share_of_cores(self.workers * self.nproc))}
-        environment |= {name: value for name, value in os.environ.items() if name not in _OF_A_GROUP}
+        environment = {"OMP_NUM_THREADS": str(share_of_cores(self.workers * self.nproc)), **os.environ}
         return nursery.Child(parcel, environment | fixed | lease.environment, lease.descriptors)
 
 
@@ -89,7 +90,7 @@ class Hardware:
         if self.executor == "slurm" or (self.executor == "auto" and shutil.which("sbatch")):
             if self.gpus.gpus and self.executor == "slurm":
                 raise UsageError("Slurm chooses the GPUs, so --gpus does not apply. Ask for --gpus_per_node N.")
-            queue = SlurmQueue(self.slurm, nproc)
+            queue = SlurmQueue(self.slurm, nproc, device)
             return Executor(self.slurm.nodes * self.slurm.tasks_per_node(nproc), self.workers, None, queue)
         if self.executor == "local" and self.slurm != SlurmSettings():
             raise UsageError("Slurm's settings need --executor slurm, or --executor auto. Add one of them.")

@@ -10,6 +10,10 @@ from framework.errors import UsageError, abridge, import_extra
 from framework.launch.devices import visible_gpus
 
 
+class GpuFault(Exception):
+    """A card that does not answer, such as one that has fallen off the bus."""
+
+
 @dataclass(frozen=True)
 class Gpu:
     uuid: str
@@ -17,13 +21,16 @@ class Gpu:
     model: str
     handle: Any = field(compare=False)
 
-    def memory_in_use(self) -> float:
-        """As a share. A card that does not answer counts as full."""
+    def memory_in_use(self) -> float | None:
+        """As a share. None where NVML has no figures: with unified memory, or for a MIG card inside a container."""
+        nvml = _nvml()
         try:
-            memory = _nvml().nvmlDeviceGetMemoryInfo(self.handle)
-        except _nvml().NVMLError:
-            return 1.0
-        return float(memory.used / memory.total)
+            memory = nvml.nvmlDeviceGetMemoryInfo(self.handle)
+        except nvml.NVMLError as error:
+            if error.value in (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_NO_PERMISSION):
+                return None
+            raise GpuFault(str(error)) from None
+        return float(memory.used / memory.total) if memory.total else None
 
 
 def _nvml() -> ModuleType:

@@ -6,13 +6,14 @@ import random
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from framework.cluster import gpus
-from framework.cluster.gpus import Gpu
-from framework.cluster.locks import FileLocks, Lock, RedisLocks
+from framework.cluster.gpus import Gpu, GpuFault
+from framework.cluster.locks import FileLocks, Lock
+from framework.cluster.redis_locks import RedisLocks
 from framework.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -42,8 +43,13 @@ class Lease:
 class GpuPool:
     """A GPU is leased to one command at a time. That command may put several of its own runs on it."""
 
-    def __init__(self, options: GpuOptions, nproc: int | None, alone: bool = False) -> None:
-        """Each run takes `nproc` GPUs. One that is `alone` takes all of a list by default."""
+    def __init__(
+        self, options: GpuOptions, nproc: int | None, alone: bool = False, on_loss: Callable[[], object] = lambda: None
+    ) -> None:
+        """Each run takes `nproc` GPUs. One that is `alone` takes all of a list by default.
+
+        `on_loss` is called, on another thread, when the lease of a GPU that is in use here has been lost.
+        """
         if not 0 < options.free_below <= 1:
             raise UsageError(f"--free_below is a share of a GPU's memory. Give it like 0.5, not {options.free_below}.")
         self._options, self._allowed = options, gpus.allowed()
@@ -56,9 +62,11 @@ class GpuPool:
         if self.each > len(self.members):
             raise UsageError(f"A run needs {self.each} GPUs, and the pool has {len(self.members)}. Ask for fewer.")
         place = options.leases or os.environ.get("SAMERUN_LEASES") or _LEASES
-        self._locks = RedisLocks(place) if "://" in place else FileLocks(Path(place).expanduser())
+        self._locks = RedisLocks(place, self._note_loss) if "://" in place else FileLocks(Path(place).expanduser())
         self._held: dict[Gpu, Lock] = {}
         self._runs = Counter[Gpu]()
+        self._lost, self._on_loss = set[str](), on_loss
+        self._unmeasured = set[Gpu]()
         self._said = -_REPEAT_WAITING
 
     @property
@@ -84,23 +92,49 @@ class GpuPool:
         self.release(lease)
         if time.monotonic() - self._said > _REPEAT_WAITING and not self._held:
             self._said = time.monotonic()
-            reasons = (f"GPU {gpu.label} {why or f'is leased ({self._locks.holder(gpu.uuid)})'}" for gpu, why in busy)
+            reasons = (f"GPU {gpu.label} {why or f'is leased ({self._holder(gpu)})'}" for gpu, why in busy)
             logger.info("Waiting for %d free GPU(s): %s.", self.each, "; ".join(reasons) or "the pool is too small")
         return None
+
+    def _holder(self, gpu: Gpu) -> str:
+        return self._locks.holder(gpu.uuid) or "holder unknown"
 
     def _take(self, gpu: Gpu) -> str | None:
         """Returns why it could not: None if someone else has the lease, and "" if it could."""
         if gpu not in self._held:
+            self._lost.discard(gpu.uuid)
             if (lock := self._locks.acquire(gpu.uuid)) is None:
                 return None
-            if (share := gpu.memory_in_use()) >= self._options.free_below:
+            if why_not := self._check_memory(gpu):
                 lock.release()
-                return f"has {share:.0%} of its memory in use"
+                return why_not
             self._held[gpu] = lock
+        if gpu.uuid in self._lost:
+            return None
         if self._runs[gpu] >= self._options.trials_per_gpu:
             return "is ours, and busy"
         self._runs[gpu] += 1
         return ""
+
+    def _check_memory(self, gpu: Gpu) -> str:
+        """Why it is not free, or "" if it is."""
+        try:
+            share = gpu.memory_in_use()
+        except GpuFault as fault:
+            return f"does not answer NVML ({fault})"
+        if share is None and gpu not in self._unmeasured:
+            self._unmeasured.add(gpu)
+            logger.warning("NVML has no memory figures for GPU %s, so it counts as free unless leased.", gpu.label)
+        return f"has {share:.0%} of its memory in use" if share and share >= self._options.free_below else ""
+
+    def _note_loss(self, uuid: str, cause: str) -> None:
+        label = next(gpu.label for gpu in self._allowed if gpu.uuid == uuid)
+        logger.warning("The lease of GPU %s is lost: %s What runs on it saves and stops.", label, cause)
+        self._lost.add(uuid)
+        self._on_loss()
+
+    def has_lost(self, lease: Lease) -> bool:
+        return any(gpu.uuid in self._lost for gpu in lease.gpus)
 
     def wait_for_lease(self) -> Lease:
         while (lease := self.try_lease()) is None:

@@ -4,19 +4,24 @@ Such a lock needs no timer. It lasts while any process that has the descriptor l
 gives it up when the last one ends, however it ends.
 """
 
+import errno
 import fcntl
-import functools
 import getpass
+import logging
 import os
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from framework.config.secrets import masked
-from framework.errors import UsageError, import_extra
+from framework.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_TAKEN = (errno.EAGAIN, errno.EACCES)
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 @dataclass(frozen=True)
@@ -33,27 +38,50 @@ class Locks(Protocol):
 class FileLocks:
     """For all users who can reach the folder."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, across_machines: bool = False) -> None:
+        """The part of a lock that holds `across_machines` is not inherited: it ends with the process that took it."""
+        self._folder, self._across_machines, self._has_warned = folder, across_machines, False
 
     def acquire(self, name: str) -> Lock | None:
+        with ExitStack() as undo:
+            if (descriptor := self._lock(name, fcntl.flock, undo)) is None:
+                return None
+            # On GPFS flock holds within one node, and a record lock in the whole cluster. That has a file of its own,
+            # because closing any descriptor of a file ends the process's record locks on it.
+            if self._across_machines and self._lock(f"{name}.posix", fcntl.lockf, undo) is None:
+                return None
+            self._write_holder(descriptor)
+            return Lock(descriptor, undo.pop_all().close)
+
+    def _lock(self, name: str, lock: Callable[[int, int], object], undo: ExitStack) -> int | None:
+        descriptor = None
         try:
             descriptor = self._open(name)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError:
-                os.close(descriptor)
-                raise
-        except BlockingIOError:
-            return None
+            undo.callback(os.close, descriptor)
+            lock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
+            if descriptor is not None and error.errno in _TAKEN:
+                return None
+            fix = "Let every user write there, on a file system that has locks"
             raise UsageError(
-                f"Cannot take a lock in {self._folder}: {error.strerror}. Let every user write there, on a file system "
-                "that has locks. Or keep GPU leases elsewhere with --leases, and a study in PostgreSQL with --storage."
+                f"Cannot take a lock in {self._folder}: {error.strerror}. "
+                f"{'Free some space there' if error.errno in _FULL else fix}. "
+                "Or keep GPU leases elsewhere with --leases, and a study in PostgreSQL with --storage."
             ) from None
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, _who().encode())
-        return Lock(descriptor, functools.partial(os.close, descriptor))
+        return descriptor
+
+    def _write_holder(self, descriptor: int) -> None:
+        try:
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, who().encode())
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "Cannot write in %s: %s. The locks there hold, but name no holder until there is space.",
+                    self._folder,
+                    error.strerror,
+                )
 
     def holder(self, name: str) -> str:
         with suppress(OSError):
@@ -74,39 +102,7 @@ class FileLocks:
         return os.open(file, os.O_RDWR | os.O_NOFOLLOW)
 
 
-class RedisLocks:
-    """To hold a lock is to be the only subscriber of its channel. Two who arrive together both step back."""
-
-    def __init__(self, url: str) -> None:
-        self._url, self._redis = url, import_extra("redis", "redis", "Keeping leases in Redis")
-        try:
-            self._client = self._redis.Redis.from_url(url, socket_timeout=30, socket_keepalive=True)
-            self._client.ping()
-        except (ValueError, self._redis.RedisError) as error:
-            raise UsageError(f"Cannot reach Redis at {masked(url)}: {error} Start it, or correct --leases.") from None
-
-    def acquire(self, name: str) -> Lock | None:
-        with suppress(self._redis.ConnectionError, self._redis.TimeoutError):  # it may be back by the next try
-            if self._subscribers(name) == 0:
-                subscription = self._client.pubsub()
-                subscription.subscribe(f"samerun:{name}", f"samerun:{name}:{_who()}")
-                if subscription.get_message(timeout=30) and self._subscribers(name) == 1:
-                    return Lock(subscription.connection._sock.fileno(), subscription.close)
-                subscription.close()
-        return None
-
-    def holder(self, name: str) -> str:
-        try:
-            channels = self._client.pubsub_channels(f"samerun:{name}:*")
-        except self._redis.RedisError:
-            return f"unknown: {masked(self._url)} does not answer"
-        return ", ".join(channel.decode().removeprefix(f"samerun:{name}:") for channel in channels)
-
-    def _subscribers(self, name: str) -> int:
-        return int(self._client.pubsub_numsub(f"samerun:{name}")[0][1])
-
-
-def _who() -> str:
+def who() -> str:
     user = str(os.getuid())
     with suppress(KeyError, OSError):  # a container's user may have no name
         user = getpass.getuser()

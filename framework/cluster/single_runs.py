@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def launch_on_lease(request: Request, options: GpuOptions) -> int:
         )
         raise UsageError(f"--gpus does not go with {cause}. Leave one of them out.")
     with announcing():
-        pool = GpuPool(options, request.nproc, alone=True)  # in a variable, because Redis hangs up when it is collected
+        pool = GpuPool(options, request.nproc, alone=True, on_loss=lambda: os.kill(os.getpid(), signal.SIGTERM))
         lease = pool.wait_for_lease()
     for descriptor in lease.descriptors:
         os.set_inheritable(descriptor, True)

@@ -12,6 +12,12 @@ from framework.config.secrets import masked
 from framework.errors import RunFailure, UsageError, import_extra, import_for_search
 
 _PATIENCE = 60  # seconds that SQLite waits for another writer
+_CONNECTION = {
+    "connect_timeout": 10,
+    # A connection that is cut in silence fails after 15 s, where the system's defaults take from minutes to hours.
+    **{"keepalives_idle": 5, "keepalives_interval": 5, "keepalives_count": 2, "tcp_user_timeout": 15_000},
+    "prepare_threshold": None,  # behind PgBouncer, the next statement may reach a session that has not prepared it
+}
 
 
 def sqlalchemy() -> ModuleType:
@@ -46,7 +52,7 @@ class Database:
             )
         import_extra("psycopg", "psycopg", "PostgreSQL", "pip install 'psycopg[binary]'")
         public = url._replace(drivername="postgresql", password=None).difference_update_query(["password"])
-        options = {"pool_pre_ping": True, "connect_args": {"connect_timeout": 10}}
+        options = {"pool_pre_ping": True, "connect_args": _CONNECTION}
         return cls(url.set(drivername="postgresql+psycopg").render_as_string(False), options, str(public))
 
     @classmethod
@@ -79,11 +85,28 @@ def database_failures() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        for found in (error, error.__cause__):  # Optuna wraps some
-            if isinstance(found, sqlalchemy().exc.DBAPIError):
-                raise RunFailure(f"The database failed: {_cause(found)}. Go on once it is back.") from None
+        if found := _database_error(error):
+            raise RunFailure(f"The database failed: {_cause(found)}. Go on once it is back.") from None
         raise
 
 
+def connection_trouble(error: BaseException) -> str | None:
+    """Its cause, if it may pass on a new connection."""
+    found = _database_error(error)
+    may_pass = found and (found.connection_invalidated or isinstance(found, sqlalchemy().exc.OperationalError))
+    return _cause(found) if may_pass else None
+
+
+def _database_error(error: BaseException | None) -> Any:
+    """Optuna wraps some, and fails again while it handles others."""
+    while error is not None and not isinstance(error, sqlalchemy().exc.DBAPIError):
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return error
+
+
 def _cause(error: Any) -> str:
-    return str(error.orig).strip().partition("\n")[0].rstrip(".")
+    """The driver's first error. A rollback on a lost connection may have failed after it."""
+    first = error.orig
+    while type(first.__context__).__module__.startswith("psycopg"):
+        first = first.__context__
+    return str(first).strip().partition("\n")[0].rstrip(".")

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from framework.cluster.executors import OUTPUT, Executor, Job, Process
+from framework.cluster.leases import Lease
 from framework.cluster.slurm_task import LOGS
 from framework.distributed.placement import placement
 from framework.distributed.signals import StopRequest
@@ -22,6 +23,10 @@ logger = logging.getLogger(__name__)
 MOST_RESTARTS = 2  # of a job that a signal from elsewhere has ended
 _TICK, _IDLE = 0.01, 0.2  # seconds between looks at the jobs, and between questions that were answered no
 _OUTPUT_READ = 20_000  # bytes
+
+
+class ClaimLost(Exception):
+    """From a task that another command has taken over. Its job must write no more, and gets no time to save."""
 
 
 class Task(Protocol):
@@ -51,6 +56,7 @@ class Source(Protocol):
 class _Running:
     task: Task
     process: Process
+    lease: Lease
     undo: ExitStack
     stopped: bool = False
 
@@ -75,7 +81,14 @@ def dispatch(source: Source, executor: Executor) -> None:
                         one.task.end(status, one.stopped or bool(stop.signal))
                     except RunFailure as failure:
                         failures.append(failure)
-                elif (one.task.should_stop() or stop.signal or failures) and not one.stopped:
+                    continue
+                try:
+                    must_stop = one.task.should_stop() or executor.has_lost(one.lease)
+                except ClaimLost:
+                    running.remove(one)
+                    one.undo.close()  # not stop(): a Slurm job goes on, for the other command to follow
+                    continue
+                if (must_stop or stop.signal or failures) and not one.stopped:
                     one.stopped = True
                     one.process.stop()
             if not (stop.signal or failures) and len(running) < executor.workers and time.monotonic() >= next_try:
@@ -105,7 +118,7 @@ def _start(source: Source, executor: Executor) -> _Running | None:
             return None
         process = executor.start(task.job, lease)
         undo.callback(process.close)
-        return _Running(task, process, undo.pop_all())
+        return _Running(task, process, lease, undo.pop_all())
 
 
 def train(request: Request) -> int:

@@ -1,5 +1,6 @@
 """Running a study's trials: claiming, resuming and recording them. What a trial is, a subclass says."""
 
+import functools
 import logging
 import math
 from abc import ABC, abstractmethod
@@ -8,11 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from framework.cluster.executors import OUTPUT, Executor, Job
-from framework.cluster.locks import Lock
 from framework.errors import RunFailure
 from framework.run_folder.json_files import Row
 from framework.search.databases import database_failures
-from framework.search.dispatch import MOST_RESTARTS, Pace, dispatch, last_words
+from framework.search.dispatch import MOST_RESTARTS, ClaimLost, Pace, dispatch, last_words
 from framework.search.display import Display
 from framework.search.folder import StudyFolder
 from framework.search.ledger import Ledger
@@ -99,31 +99,31 @@ class Search(ABC):
         self._halted |= self._orders.obey(self._executor.pool)
         if not self._may_start:
             return False
-        if found := self._claim_interrupted():
-            found[1].release()
-        return bool(found) or self._plan() is not None
+        self.trials = self.ledger.trials()
+        interrupted = (trial.state == "running" and self.ledger.claims.is_free(trial.number) for trial in self.trials)
+        return any(interrupted) or self._plan() is not None
 
     def claim(self) -> "_Task | None":
         with self.ledger.exclusively():
             if not (found := self._claim_interrupted()) and (values := self._plan()) is not None:
-                self.ledger.add(self.prepare(len(self.trials), values))
+                self.ledger.add(len(self.trials), functools.partial(self.prepare, len(self.trials), values))
                 found = self._claim_interrupted()
         if not found:
             return None
         self._started += 1
-        if found[0].number not in self._begun:
-            self._begun.append(found[0].number)
-        resumes = (self.folder.trial(found[0].number) / OUTPUT).exists()
-        self._display.started(found[0], resumes)
-        return _Task(self, *found, self.job(found[0]))
+        if found.number not in self._begun:
+            self._begun.append(found.number)
+        resumes = (self.folder.trial(found.number) / OUTPUT).exists()
+        self._display.started(found, resumes)
+        return _Task(self, found, self.job(found))
 
-    def _claim_interrupted(self) -> tuple[Trial, Lock] | None:
+    def _claim_interrupted(self) -> Trial | None:
         self.trials = self.ledger.trials()
         for trial in self.trials:
-            if trial.state == "running" and (lock := self.ledger.claim(trial.number)):
+            if trial.state == "running" and self.ledger.claims.take(trial.number):
                 if self.ledger.trials()[trial.number].state == "running":  # and has not just been ended
-                    return trial, lock
-                lock.release()
+                    return trial
+                self.ledger.claims.release(trial.number)
         return None
 
     def _plan(self) -> Row | None:
@@ -184,16 +184,19 @@ class Search(ABC):
 
 
 class _Task:
-    def __init__(self, search: Search, trial: Trial, lock: Lock, job: Job) -> None:
-        self._search, self._trial, self._lock, self.job = search, trial, lock, job
+    def __init__(self, search: Search, trial: Trial, job: Job) -> None:
+        self._search, self._trial, self._claims, self.job = search, trial, search.ledger.claims, job
         self._pruned, self._looks = False, Pace(0.03)
 
     def should_stop(self) -> bool:
+        if not self._claims.holds(self._trial.number):
+            raise ClaimLost
         self._pruned = self._pruned or (self._looks.is_due() and self._search.lags(self._trial))
         return self._pruned
 
     def end(self, status: int, stopped: bool) -> None:
         try:
-            self._search.conclude(self._trial, status, stopped, self._pruned)
+            if self._claims.holds(self._trial.number):
+                self._search.conclude(self._trial, status, stopped, self._pruned)
         finally:
-            self._lock.release()
+            self._claims.release(self._trial.number)
