@@ -1,7 +1,8 @@
 """The folder of one study."""
 
+import time
 import uuid
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from framework.search.ledger import Ledger
 
 FORMAT = 1
 RECORD = "study.json"
+_CREATION = 10.0  # seconds that another command gets to write the record
 
 
 def read_versioned(path: Path, newest: int) -> Row:
@@ -74,8 +76,24 @@ class StudyFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             write_json(draft, record)
-            with suppress(FileExistsError):
+            try:
                 self.record.hardlink_to(draft)
-            draft.unlink()
+            except FileExistsError:
+                pass
+            except OSError:  # a mounted bucket has no hard links, and each kind says so with another error
+                self._create_by_renaming(draft)
+            draft.unlink(missing_ok=True)
         except OSError as error:
             raise UsageError(f"Cannot write to {self.path}: {error.strerror}. A study needs that folder.") from None
+
+    def _create_by_renaming(self, draft: Path) -> None:
+        """Renaming would replace another command's record, so only the first to make a marker file does it."""
+        marker, deadline = self.path / ".creating", time.monotonic() + _CREATION
+        try:
+            marker.touch(exist_ok=False)
+        except FileExistsError:
+            while not self.record.exists() and time.monotonic() < deadline:  # its maker may have been killed
+                time.sleep(0.05)
+        if not self.record.exists():
+            draft.replace(self.record)
+        marker.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ link to the member's latest whole interval.
 """
 
 import itertools
+import logging
 import os
 import re
 import shutil
@@ -22,6 +23,8 @@ from framework.search.folder import read_versioned
 from framework.search.pbt.evolution import Turn
 from framework.search.study_file import Metric
 
+logger = logging.getLogger(__name__)
+
 FORMAT = 1
 _ATTEMPT = re.compile(r"\.round-(\d+)-member-\d+-\d+")
 
@@ -35,6 +38,7 @@ class PopulationFolder:
         self.weights = path / "best_weights.pt"
         self.schedule = path / "best_schedule.json"
         self.replay = path / "replay"
+        self._has_links = True
 
     @classmethod
     def create(cls, home: Path) -> "PopulationFolder":
@@ -89,10 +93,8 @@ class PopulationFolder:
     def publish(self, history: Sequence[Turn], metric: Metric, last: Turn | None) -> None:
         """Link the members to the latest round, which has ended, and remove the intervals that nobody needs now."""
         latest = [turn for turn in history if turn.round == history[-1].round]
-        for turn in latest:
-            draft = self.path / f".{uuid.uuid4().hex}.link"
-            draft.symlink_to(self.of(turn).path.name)
-            draft.replace(self.path / f"member-{turn.member}")
+        if self._has_links:
+            self._link_members(latest)
         rows = [
             {"round": turn.round, "member": turn.member, "parent": turn.parent, "values": masked(turn.values)}
             | (asdict(turn.outcome) if turn.outcome else {})
@@ -108,6 +110,22 @@ class PopulationFolder:
                 and path.name not in needed
             ):
                 shutil.rmtree(path, ignore_errors=True)
+
+    def _link_members(self, latest: Sequence[Turn]) -> None:
+        """The links are for the user alone, so the population goes on without them."""
+        for turn in latest:
+            draft = self.path / f".{uuid.uuid4().hex}.link"
+            try:
+                draft.symlink_to(self.of(turn).path.name)
+            except OSError as error:
+                self._has_links = False
+                logger.warning(
+                    "Cannot make the links member-<n> in %s: %s. Find the members' runs there as .round-*.",
+                    self.path,
+                    error.strerror,
+                )
+                return
+            draft.replace(self.path / f"member-{turn.member}")
 
 
 def _numbers(home: Path, pattern: str) -> list[int]:
