@@ -30,6 +30,15 @@ class Sweep:
         counts = {"runCount": self.size - len(self.left), "runCountExpected": self.size}
         return {"project": {"sweep": sweep | counts if variables["name"] == "abc123" else None}}
 
+    def ProbeProjectInput(self, _):
+        return {"ProjectType": {"fields": []}}
+
+    def ProbeRunInput(self, _):
+        return {"RunType": {"fields": []}}
+
+    def ServerFeaturesQuery(self, _):
+        return {"serverInfo": {"features": []}}
+
     def CreateAgent(self, _):
         return {"createAgent": {"agent": {"id": "agent"}}}
 
@@ -73,11 +82,8 @@ def serving(sweep, home):
             data = gzip.decompress(data) if self.headers.get("Content-Encoding") == "gzip" else data
             if self.path == "/graphql":
                 body = json.loads(data)
-                answer = {
-                    "data": sweep.answer(
-                        re.search(r"(?:query|mutation) (\w+)", body["query"])[1], body.get("variables")
-                    )
-                }
+                name = re.search(r"(?:query|mutation) (\w+)", body["query"])  # older clients ask for the viewer unnamed
+                answer = {"data": sweep.answer(name[1] if name else "Viewer", body.get("variables"))}
             else:
                 answer = sweep.stream(self.path.split("/")[-2], json.loads(data)) if "file_stream" in self.path else {}
             self.send_response(200)
