@@ -162,7 +162,7 @@ def test_a_rocm_build_of_torch_is_asked_for_its_gpus(project, monkeypatch):
     ("message", "advice"),
     [
         (
-            "NCCL error in: NCCLUtils.cpp, unhandled cuda error\nLast error:\nCuda failure 101 'invalid device ordinal'",
+            "NCCL error in: NCCLUtils.cpp, unhandled cuda error\nCuda failure 101 'invalid device ordinal'",
             "--gpu-bind=none",
         ),
         (

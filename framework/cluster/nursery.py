@@ -23,13 +23,12 @@ from framework.distributed.signals import STOP_SIGNALS
 from framework.errors import RunFailure, UsageError, import_for_search
 from framework.launch.forking import Forked
 from framework.launch.launcher import set_environment
-from framework.launch.processes import python_command
+from framework.launch.processes import outside_group, python_command
 from framework.launch.worker import lasting_imports
 
 Result = TypeVar("Result")
 
 _PRELOADED = ("framework.launch.driver", "cloudpickle", "threadpoolctl")
-_OF_A_GROUP = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_RUN_ID")  # ours, which a job must not join
 _MOST_DESCRIPTORS = 250
 _GONE = "The process that starts the trials has died. Run the same command again."
 
@@ -43,7 +42,7 @@ class Child:
         try:
             with theirs:
                 socket.send_fds(start(), [b"."], [theirs.fileno(), *descriptors])
-            self._line.send((parcel, {name: value for name, value in environment.items() if name not in _OF_A_GROUP}))
+            self._line.send((parcel, outside_group(environment)))
         except OSError:
             raise RunFailure(_GONE) from None
 

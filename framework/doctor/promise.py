@@ -15,7 +15,7 @@ from framework.checkpoint.reading import read_checkpoint
 from framework.distributed.collectives import on_rank_zero
 from framework.distributed.context import join, world
 from framework.doctor.group import Finding
-from framework.launch.processes import environment_outside_group, python_command
+from framework.launch.processes import outside_group, python_command
 from framework.nested import fingerprint
 from framework.run_folder.folder import RunFolder
 from framework.trainer import Trainer
@@ -80,9 +80,8 @@ def _train(folder: Path, precision: str, ranks: int, bitwise: bool, pause_at: in
 def _finish_alone(scratch: Path, precisions: list[str], ranks: int) -> str | None:
     """In a process of its own, because this one belongs to the group. Returns its last words if it fails."""
     orders = json.dumps([str(scratch), precisions, ranks, world().device.type])
-    environment = environment_outside_group()
     command = python_command(f"{__name__}:run_alone", orders)
-    ending = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    ending = subprocess.run(command, env=outside_group(os.environ), capture_output=True, text=True, check=False)
     return f"a single process failed ({ending.stderr.strip().rpartition(os.linesep)[2]})" if ending.returncode else None
 
 

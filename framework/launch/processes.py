@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,10 +28,10 @@ class Ending:
     signal: int | None  # the first that the launcher itself got
 
 
-def environment_outside_group() -> dict[str, str]:
-    """For a process that must not take itself for a rank of this one's group."""
+def outside_group(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables for a process that must not take itself for a rank of this one's group."""
     of_a_group = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_RUN_ID")
-    return {name: value for name, value in os.environ.items() if name not in of_a_group}
+    return {name: value for name, value in environment.items() if name not in of_a_group}
 
 
 def python_command(entry: str, argument: str) -> list[str]:
