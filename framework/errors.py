@@ -13,7 +13,7 @@ _NO_CONVOLUTION = ("unable to find an engine", "unable to find a valid cudnn alg
 
 
 class UsageError(Exception):
-    """The user's slip. Its message names the cause and the fix, and is shown without a traceback. Exit status 2."""
+    """The user's mistake. Its message names the cause and the fix, and is shown without a traceback. Exit status 2."""
 
 
 class DamagedCheckpoint(UsageError):

@@ -152,7 +152,7 @@ def _check_arguments(factory: Callable[..., Any], where: str, positional: int, o
 
 @contextmanager
 def blamed_on(where: str) -> Iterator[None]:
-    """Report torch's complaints as a slip in the config. Whatever passed through other code keeps its traceback."""
+    """Report torch's complaints as a mistake in the config. Whatever passed through other code keeps its traceback."""
     try:
         yield
     except (TypeError, ValueError, LookupError, ArithmeticError, AssertionError) as error:

@@ -56,7 +56,7 @@ def test_a_large_hdf5_file_is_read_by_row_and_in_workers(tmp_path):
         ({"inputs": PIXELS[:, :3, :3]}, {}, "channels could come first or last"),
     ],
 )
-def test_hdf5_slips(tmp_path, arrays, options, message):
+def test_hdf5_mistakes(tmp_path, arrays, options, message):
     with pytest.raises(UsageError, match=message):
         hdf5(tmp_path, options, **{"inputs": PIXELS, "targets": np.arange(5)} | arrays)
 

@@ -1,4 +1,4 @@
-"""One rank's trouble ends the job, and the log has the first cause."""
+"""One rank's failure ends the job, and the log has the first cause."""
 
 import signal
 import subprocess
@@ -99,7 +99,7 @@ def test_a_sample_that_fails_to_load_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(("event", "account"), [("crash", "the user's own bug"), ("hang", "evaluating val")])
-def test_trouble_as_a_resume_starts_is_logged(project, event, account):
+def test_a_failure_as_a_resume_starts_is_logged(project, event, account):
     toy.train(project.folder, events={5: "SIGTERM"})
     assert project.call("--trainer_mode=train_resume", *sets(events={"eval 5": event}, distributed__timeout=2))[0] == 1
     assert account in files.log(project.folder)

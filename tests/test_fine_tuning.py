@@ -67,7 +67,7 @@ def test_frozen_parts_stand_still_and_can_thaw_on_a_resume(tmp_path):
         ({"pretrained": "gone.pt"}, "pretrained.path gone.pt does not exist"),
     ],
 )
-def test_slips(tmp_path, changes, message):
+def test_mistakes(tmp_path, changes, message):
     with pytest.raises(UsageError, match=message):
         toy.train(tmp_path, **changes)
 

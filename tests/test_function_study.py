@@ -55,16 +55,16 @@ def test_an_error_is_recorded_and_a_killed_trial_runs_again_with_its_config(tmp_
         study.run(retry_failed=True, strict=True)
 
 
-def test_slips_are_refused_before_anything_is_written(tmp_path):
+def test_mistakes_are_refused_before_anything_is_written(tmp_path):
     lock = threading.Lock()
-    for words, slip in {
+    for words, mistake in {
         "cannot be sent": lambda: Study(lambda config: lock, {}, folder=tmp_path).run(),
         "empty list": lambda: Study(len, {"x": []}, folder=tmp_path).run(),
         "Did you mean 'partition'": lambda: Study(len, {}, slurm={"partiton": "gpu"}),
         "There is no study": lambda: Study(name="absent", folder=tmp_path),
     }.items():
         with pytest.raises(UsageError, match=words):
-            slip()
+            mistake()
     assert not list(tmp_path.iterdir())
 
 

@@ -14,7 +14,7 @@ from framework.distributed.context import join, world
 from framework.engine.gradients import DistributedGradients
 from framework.errors import RunFailure
 from framework.launch.project import load_project
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.tasks.classification import ClassificationTrainer
 from tests.support import files, parts, toy
 from tests.support.gpus import ON_GPUS, REAL, SIMULATED, Gpus
@@ -193,7 +193,7 @@ def test_a_compiled_model_learns_what_an_eager_one_does(tmp_path, gpus, processe
 
 def pause_and_resume_shipped(folder, name, overrides):
     file = ROOT / "output" / name / f"{name.rpartition('/')[2]}.py"
-    trainer, configs, _ = load_project(Request(str(file), "train_resume", overrides=overrides, out_dir=str(folder)))
+    trainer, configs, _ = load_project(LaunchRequest(str(file), "train_resume", overrides=overrides, out_dir=str(folder)))
     for run, pause in (("unbroken", None), ("broken", 2), ("broken", None)):
         trainer(configs | {"out_dir": folder / run, "pause_at": pause}).train()
 
@@ -296,7 +296,7 @@ def test_the_way_to_call_a_real_gpu_works():
     assert Gpus.call(SIMULATED, 2, describe_group, None) == [(True, None)] * 2
 
 
-# The simulated accelerator catches the slips that only a GPU would otherwise show.
+# The simulated accelerator catches the mistakes that only a GPU would otherwise show.
 
 
 class WithCpuTensor(ClassificationTrainer):
@@ -333,7 +333,7 @@ def with_no_wait_for_the_ballot(folder):
     ],
     ids=["a CPU tensor", "an item()", "a dropped wait"],
 )
-def test_a_planted_slip_is_caught(tmp_path, function, options, message):
+def test_a_planted_mistake_is_caught(tmp_path, function, options, message):
     with pytest.raises(AssertionError, match=message):
         SIMULATED.call(1, function, tmp_path, **options)
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from framework import Trainer
 from framework.config.validation import parse_settings
-from framework.distributed import trouble
+from framework.distributed import failures
 from framework.distributed.placement import Placement
 from framework.distributed.rendezvous import shared_store
 from framework.engine.acceleration import cuda_graphs_asked_by
@@ -172,8 +172,8 @@ def test_a_rocm_build_of_torch_is_asked_for_its_gpus(project, monkeypatch):
     ],
 )
 def test_nccls_failures_come_with_their_fix(monkeypatch, message, advice):
-    monkeypatch.setattr(trouble, "placement", lambda: Placement("srun", 0, 2))
-    assert advice in trouble.describe(RuntimeError(message)).splitlines()[-1]
+    monkeypatch.setattr(failures, "placement", lambda: Placement("srun", 0, 2))
+    assert advice in failures.describe(RuntimeError(message)).splitlines()[-1]
 
 
 def on_two_hosts(project, hosts, *command, env=None):

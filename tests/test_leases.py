@@ -210,7 +210,7 @@ def test_a_study_stops_the_trial_on_a_lost_gpu_and_resumes_it_on_another(project
     assert study.column("state") == ["finished"]
 
 
-def test_each_slip_with_redis_has_its_message_and_the_rights_that_it_names_suffice():
+def test_each_mistake_with_redis_has_its_message_and_the_rights_that_it_names_suffice():
     def refusal(url):
         with pytest.raises(UsageError) as caught:
             RedisLocks(url, print)

@@ -69,7 +69,7 @@ def test_filtering_and_sorting(lab, capsys, flags, names):
     ("flag", "message"),
     [("--sort=optim.lt", "Did you mean 'optim.lr'"), ("--filter=seed", "no comparison"), ("--filter=seed<x", "number")],
 )
-def test_a_slip_in_a_filter(lab, capsys, flag, message):
+def test_a_mistake_in_a_filter(lab, capsys, flag, message):
     assert message in samerun(capsys, "runs", lab, flag, status=2)
 
 

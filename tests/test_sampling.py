@@ -88,6 +88,6 @@ def test_a_mixture_trains_in_its_own_order_and_resumes(tmp_path):
         ({"name": "subset", "dataset": {"name": "weighted", "dataset": range(2), "weights": [1, 1]}}, "would be lost"),
     ],
 )
-def test_slips(entry, message):
+def test_mistakes(entry, message):
     with pytest.raises(UsageError, match=message):
         build_dataset(entry, "data.train", None)

@@ -92,7 +92,7 @@ def test_a_bad_file_is_named_with_its_sample(folders, spoil, message):
         dataset(folders, "mask_folder", values={0: 0, 1: 1, 2: 2})[4]
 
 
-def test_hdf5_slips(tmp_path):
+def test_hdf5_mistakes(tmp_path):
     with pytest.raises(UsageError, match=r"Sample 0 of 'images' in .*set\.h5 is of another size than its mask"):
         hdf5(tmp_path, masks=MASKS[..., :20])
     with pytest.raises(UsageError, match=r"set\.h5 has no array 'mask'\. Did you mean 'masks'"):

@@ -104,6 +104,6 @@ def test_the_process_count_does_not_matter(tmp_path, bitwise):
         ({"gan": {"latent": 2}}, "Unknown config key gan.latent. Did you mean 'latent_size'"),
     ],
 )
-def test_slips(tmp_path, changes, message):
+def test_mistakes(tmp_path, changes, message):
     with pytest.raises(UsageError, match=message):
         toy.train(tmp_path, **GAN | changes)

@@ -117,7 +117,7 @@ def test_time_limits(limit, minutes):
         ({"sbatch": {"comment": "a\nreboot"}}, "no option of sbatch"),
     ],
 )
-def test_slips(settings, words):
+def test_mistakes(settings, words):
     with pytest.raises(UsageError, match=words):
         SlurmSettings(**settings).options(None)
 

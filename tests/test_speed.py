@@ -204,7 +204,7 @@ def test_ddp_gets_its_arguments(tmp_path):
         ({"train__profile": [5, 2]}, "train.profile should be the first and the last iteration"),
     ],
 )
-def test_a_slip_in_a_speed_option(tmp_path, change, message):
+def test_a_mistake_in_a_speed_option(tmp_path, change, message):
     with pytest.raises(UsageError, match=message):
         toy.train(tmp_path, **change)
 

@@ -209,7 +209,7 @@ def test_detection_resumes_and_scores_as_detectron2_does(project, cells, model):
         ({"model__MODEL__MASK_ON": True}, "data.train has none"),
     ],
 )
-def test_detection_slips(project, cells, changes, message):
+def test_detection_mistakes(project, cells, changes, message):
     use(project, "detection/bccd/retinanet")
     flags = sets(data__root=cells, data__evaluate__test=None, **changes)
     assert message.format(cells) in project.run(*flags, before=[oldest_python(), MAIN[1]], status=2).err

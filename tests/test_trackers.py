@@ -107,7 +107,7 @@ def test_a_stalled_tracker_holds_nothing_up(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("track", "message"), [("tensorbord", "Did you mean 'tensorboard'"), (["collections.Counter"], "framework.Tracker")]
 )
-def test_a_slip_in_track(tmp_path, track, message):
+def test_a_mistake_in_track(tmp_path, track, message):
     with pytest.raises(UsageError, match=message):
         toy.train(tmp_path, track=track)
 

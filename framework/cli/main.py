@@ -47,22 +47,22 @@ def build_parser() -> Parser:
 
 def run(**arguments: Any) -> int:
     from framework.launch.launcher import launch
-    from framework.launch.request import Request
+    from framework.launch.request import LaunchRequest
 
     leasing = {name: arguments.pop(name) for name in ("gpus", "leases", "free_below")}
     if leasing["gpus"] is None:
-        return launch(Request(**arguments))
+        return launch(LaunchRequest(**arguments))
     from framework.cluster.single_runs import launch_on_lease
 
-    return launch_on_lease(Request(**arguments), hardware.take_gpu_options(leasing))
+    return launch_on_lease(LaunchRequest(**arguments), hardware.take_gpu_options(leasing))
 
 
 def verify(steps: int, **arguments: Any) -> int:
-    from framework.launch.request import Request
+    from framework.launch.request import LaunchRequest
     from framework.verify import checks
 
     try:
-        for verdict in checks.verify(Request(**arguments), steps):
+        for verdict in checks.verify(LaunchRequest(**arguments), steps):
             print(f"{verdict.result:<9}{verdict.check}", *verdict.details, sep="\n" + " " * 11, flush=True)
             if verdict.result == "differs":
                 return 1

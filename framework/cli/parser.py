@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from framework.errors import UsageError, nearest
 
 if TYPE_CHECKING:
-    from framework.launch.request import Request
+    from framework.launch.request import LaunchRequest
 
 # Adds a subcommand, named as its action is, with a summary.
 AddCommand = Callable[[Callable[..., int], str], "Parser"]
@@ -67,12 +67,12 @@ def add_snapshot_flag(sub: Parser) -> None:
     sub.flag("snapshot", action="store_true", help="run from a copy of the project's Python files, taken now")
 
 
-def take_request(arguments: dict[str, Any]) -> "Request":
+def take_request(arguments: dict[str, Any]) -> "LaunchRequest":
     """From the flags that are left once the others have been taken."""
-    from framework.launch.request import Request
+    from framework.launch.request import LaunchRequest
 
     wants_snapshot = arguments.pop("snapshot")
-    request = Request(**arguments)
+    request = LaunchRequest(**arguments)
     if wants_snapshot:
         request.check()
     return request.with_snapshot() if wants_snapshot else request

@@ -58,7 +58,7 @@ def study(
     retry_failed: bool,
     **arguments: Any,
 ) -> int:
-    from framework.cluster import nursery
+    from framework.cluster import fork_server
     from framework.logs.capture import announcing
 
     if (study_file is None) == (wandb_sweep is None):
@@ -69,7 +69,7 @@ def study(
     arguments["snapshot"] &= not (dry_run or any(orders.values()))  # which run nothing, and so write nothing
     hardware, request = take_hardware(arguments), take_request(arguments)
     if not any(orders.values()):
-        nursery.start()  # so that it imports torch while this process imports the rest
+        fork_server.start()  # so that it imports torch while this process imports the rest
     from framework.search.agents import HostedSweep, sweep_name
     from framework.search.config_study import ConfigStudy, study_folder
     from framework.search.trials import Limits

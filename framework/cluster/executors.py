@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from framework.cluster import gpus, nursery
+from framework.cluster import gpus, fork_server
 from framework.cluster.leases import GpuOptions, GpuPool, Lease
-from framework.cluster.parcel import Parcel
+from framework.cluster.pickled_call import PickledCall
 from framework.cluster.slurm import SlurmQueue, SlurmSettings
 from framework.errors import UsageError, suggest
 from framework.launch.devices import plan_processes, share_of_cores
@@ -65,12 +65,12 @@ class Executor:
 
     def start(self, job: Job, lease: Lease) -> Process:
         job.folder.mkdir(parents=True, exist_ok=True)
-        parcel = Parcel.pack(job.work, job.folder / OUTPUT)
+        call = PickledCall.pack(job.work, job.folder / OUTPUT)
         fixed = {"OMP_NUM_THREADS": str(job.threads)} if job.threads else {}
         if self._queue is not None:
-            return self._queue.follow(parcel, job.folder, fixed)
+            return self._queue.follow(call, job.folder, fixed)
         environment = {"OMP_NUM_THREADS": str(share_of_cores(self.workers * self.nproc)), **os.environ}
-        return nursery.Child(parcel, environment | fixed | lease.environment, lease.descriptors)
+        return fork_server.Child(call, environment | fixed | lease.environment, lease.descriptors)
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from framework.cluster.leases import GpuOptions, GpuPool
-from framework.cluster.parcel import Parcel
+from framework.cluster.pickled_call import PickledCall
 from framework.cluster.slurm import SlurmQueue, SlurmSettings
 from framework.cluster.slurm_task import LOGS
 from framework.distributed.placement import placement
 from framework.errors import UsageError
 from framework.launch.devices import plan_processes
 from framework.launch.launcher import launch
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.logs.capture import announcing
 
 
-def launch_on_lease(request: Request, options: GpuOptions) -> int:
+def launch_on_lease(request: LaunchRequest, options: GpuOptions) -> int:
     """The lease ends with the last of the run's processes."""
     request.check()
     if request.device == "cpu" or placement().launcher is not None:
@@ -35,12 +35,12 @@ def launch_on_lease(request: Request, options: GpuOptions) -> int:
     return launch(request)
 
 
-def submit_run(request: Request, settings: SlurmSettings) -> tuple[str, Path]:
+def submit_run(request: LaunchRequest, settings: SlurmSettings) -> tuple[str, Path]:
     """Returns the job's id, and the file for its first process's output."""
     request.check()
     plan_processes(request.nproc, "cpu")  # checks its range
     queue, folder = SlurmQueue(settings, request.nproc), request.folder.path
     # Slurm starts the processes, so one that finds itself alone starts no others.
     work = functools.partial(launch, replace(request, nproc=1))
-    job = queue.submit(Parcel.pack(work, None), folder, request.config.names["config"], {})
+    job = queue.submit(PickledCall.pack(work, None), folder, request.config.names["config"], {})
     return job, folder / LOGS / f"{job}_0_log.out"

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from framework.cluster.parcel import Parcel
+from framework.cluster.pickled_call import PickledCall
 from framework.cluster.slurm_task import EXIT_STATUS, LOGS, supervise
 from framework.errors import RunFailure, UsageError, import_extra
 
@@ -110,7 +110,7 @@ class SlurmQueue:
         self._listed: dict[str, str] = {}  # names by job id
         self._asked = -_PAUSE
 
-    def submit(self, parcel: Parcel, folder: Path, name: str, environment: Mapping[str, str]) -> str:
+    def submit(self, call: PickledCall, folder: Path, name: str, environment: Mapping[str, str]) -> str:
         """Returns the job's id."""
         setup = [*self._settings.setup, *(f"export {key}={shlex.quote(value)}" for key, value in environment.items())]
         if (home := str(Path(__file__).parents[2])) not in site.getsitepackages():  # it may not be installed
@@ -125,20 +125,20 @@ class SlurmQueue:
             srun_args=[f"--cpus-per-task={self._settings.cpus}"] if self._settings.cpus else [],  # not always inherited
         )
         try:
-            job_id = str(executor.submit(supervise, parcel, folder).job_id)
+            job_id = str(executor.submit(supervise, call, folder).job_id)
         except self._submitit.core.utils.FailedJobError as error:
             raise UsageError(f"Slurm refuses the job. Correct its settings.\n{str(error).strip()}") from None
         self._listed[job_id] = name
         return job_id
 
-    def follow(self, parcel: Parcel, folder: Path, environment: Mapping[str, str]) -> "SlurmJob":
+    def follow(self, call: PickledCall, folder: Path, environment: Mapping[str, str]) -> "SlurmJob":
         """The folder's job. Jobs outlive the command that sent them, so there may be one already, known by its name."""
         if "job-name" in self._options:
             raise UsageError("A study finds its jobs by their names, so --sbatch cannot set job-name. Leave it out.")
         name = f"{folder.name}-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:10]}"
         job_id = next((job_id for job_id, listed in self.listing(_SHORT_PAUSE).items() if listed == name), None)
         if job_id is None and not (folder / LOGS / EXIT_STATUS).exists():
-            job_id = self.submit(parcel, folder, name, environment)
+            job_id = self.submit(call, folder, name, environment)
         return SlurmJob(self, job_id, folder / LOGS / EXIT_STATUS)
 
     def listing(self, age: float) -> dict[str, str]:

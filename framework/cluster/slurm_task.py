@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from framework.cluster.parcel import Parcel
+from framework.cluster.pickled_call import PickledCall
 from framework.distributed.signals import heeded_signals
 from framework.launch.forking import Forked
 from framework.run_folder.checkpoints import list_checkpoints
@@ -17,13 +17,13 @@ LOGS, EXIT_STATUS = "slurm", "exit_status"
 _NO_PROGRESS = "The job reached its time limit with no new checkpoint, so it is not requeued. Give it more --time."
 
 
-def supervise(parcel: Parcel, folder: Path) -> NoReturn:
+def supervise(call: PickledCall, folder: Path) -> NoReturn:
     """submitit's own handler would requeue at once, before the save."""
     received: list[int] = []
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
     for number in heeded_signals():
         signal.signal(number, lambda got, _: received.append(got))
-    began_at, work = list_checkpoints(folder)[-1:], Forked(parcel.call)
+    began_at, work = list_checkpoints(folder)[-1:], Forked(call.run)
     while work.wait(0.1) is None and not received:
         pass
     if received:
@@ -33,13 +33,13 @@ def supervise(parcel: Parcel, folder: Path) -> NoReturn:
     stopped = status != 0 and bool(received)
     if os.environ["SLURM_PROCID"] != "0":
         _exit(0 if stopped else status)  # a cluster may kill the first task if another fails
-    if stopped and (status := _after_signal(received[0], list_checkpoints(folder)[-1:] != began_at, parcel)) != 1:
+    if stopped and (status := _after_signal(received[0], list_checkpoints(folder)[-1:] != began_at, call)) != 1:
         _exit(status)
     replace_text(folder / LOGS / EXIT_STATUS, str(status))
     _exit(status)
 
 
-def _after_signal(number: int, advanced: bool, parcel: Parcel) -> int:
+def _after_signal(number: int, advanced: bool, call: PickledCall) -> int:
     job = os.environ["SLURM_JOB_ID"]
     asked = ["squeue", "--noheader", f"--jobs={job}", "--Format=State,PreemptTime"]
     state, _, preempted = subprocess.run(asked, capture_output=True, text=True, check=False).stdout.partition(" ")
@@ -47,7 +47,7 @@ def _after_signal(number: int, advanced: bool, parcel: Parcel) -> int:
     # In any other state the user has cancelled it, or Slurm is requeueing it already.
     if state == "RUNNING" and (is_preempted or number == signal.SIGUSR1):
         if not (advanced or is_preempted):
-            with parcel.output.open("a") if parcel.output else sys.stderr as output:
+            with call.output.open("a") if call.output else sys.stderr as output:
                 print(f"error: {_NO_PROGRESS}", file=output)
             return 1
         print(f"Requeueing job {job}.", flush=True)

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from framework.config.settings import Settings
 from framework.data.iterable import IterableSource, left_as_found
-from framework.data.loading import Batch, Collate, IndexedSource, Request, Source, load
+from framework.data.loading import Batch, Collate, IndexedSource, BatchRequest, Source, load
 from framework.distributed.context import world
 from framework.seeding import derive_key
 
@@ -28,13 +28,13 @@ def evaluation_batches(
     length = None if isinstance(dataset, IterableDataset) else len(dataset)
     readers = max(num_workers, 1)
 
-    def requests() -> Iterator[Request]:
+    def requests() -> Iterator[BatchRequest]:
         for number in itertools.count(rank, world_size):
             start, stop, collate_key = number * size, (number + 1) * size, derive_key(key, "collate", number)
             if length is None:
-                yield Request(number, start, stop, collate_key)
+                yield BatchRequest(number, start, stop, collate_key)
             elif start < length:
-                yield Request(number, start, min(stop, length), collate_key, np.arange(start, min(stop, length)))
+                yield BatchRequest(number, start, min(stop, length), collate_key, np.arange(start, min(stop, length)))
             else:
                 return
 

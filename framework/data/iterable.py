@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from framework.data.loading import Batch, Collate, Request, fingerprints_of
+from framework.data.loading import Batch, Collate, BatchRequest, fingerprints_of
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
 from framework.seeding import derive_key, one_thread, seed_generators
@@ -125,7 +125,7 @@ class IterableSource:
         self._reader: Reader | None = None
 
     @one_thread()
-    def fetch(self, request: Request) -> Batch:
+    def fetch(self, request: BatchRequest) -> Batch:
         with _worker_hidden() as worker:
             self._reader = reader = self._reader or self._open(worker)
             if not has_shards(self._dataset):

@@ -21,7 +21,7 @@ from framework.seeding import one_thread, position_keys, seed_generators
 Collate = Callable[[list[Any]], Any]
 
 
-class Request(NamedTuple):
+class BatchRequest(NamedTuple):
     """All that decides a batch, so that it is the same whichever process makes it."""
 
     number: int
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 
 
 class Source(Protocol):
-    def fetch(self, request: Request) -> Batch:
+    def fetch(self, request: BatchRequest) -> Batch:
         """The user's code runs on one thread, as in a worker: on more, a large sum would round differently."""
 
 
@@ -53,7 +53,7 @@ class IndexedSource:
         self._dataset, self._collate, self._key = dataset, collate, key
         self._stack = stacker(dataset) if hasattr(collate, "only_stacks") else None
 
-    def fetch(self, request: Request) -> Batch:
+    def fetch(self, request: BatchRequest) -> Batch:
         assert request.indices is not None
         if self._stack is not None:
             columns, size = self._stack(request.indices), len(request.indices)
@@ -62,7 +62,7 @@ class IndexedSource:
         return self._fetch_seeded(request)
 
     @one_thread()
-    def _fetch_seeded(self, request: Request) -> Batch:
+    def _fetch_seeded(self, request: BatchRequest) -> Batch:
         assert request.indices is not None
         keys = position_keys(self._key, request.start, request.stop)
         # On the class: a wrapper that passes unknown attributes on to its inner dataset has not opted in.
@@ -86,7 +86,7 @@ class IndexedSource:
             raise RuntimeError(f"Sample {index} of {type(self._dataset).__name__} failed to load: {error!r}") from error
 
 
-def fingerprints_of(samples: list[Any], request: Request) -> dict[str, Fingerprint] | None:
+def fingerprints_of(samples: list[Any], request: BatchRequest) -> dict[str, Fingerprint] | None:
     """Before they are collated, so that they do not depend on how the step is cut into micro-batches."""
     if not request.fingerprinted:
         return None
@@ -107,7 +107,7 @@ def check_dataset(dataset: Any, name: str) -> int | None:
     return length
 
 
-def load(source: Source, requests: Iterable[Request], num_workers: int) -> Generator[Batch, None, None]:
+def load(source: Source, requests: Iterable[BatchRequest], num_workers: int) -> Generator[Batch, None, None]:
     """The batches, in the order of the requests. Workers take the requests in turn."""
     if num_workers == 0:
         yield from map(source.fetch, requests)
@@ -137,7 +137,7 @@ class _InWorker(Dataset[Batch | UsageError]):
     def __init__(self, source: Source) -> None:
         self._source = source
 
-    def __getitem__(self, request: Request) -> Batch | UsageError:
+    def __getitem__(self, request: BatchRequest) -> Batch | UsageError:
         try:
             return self._source.fetch(request)
         except UsageError as error:

@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from framework.config.settings import Settings
 from framework.data.iterable import Cursor, IterableSource, Reader, has_shards, left_as_found
 from framework.data.layout import StepLayout
-from framework.data.loading import Batch, Collate, IndexedSource, Request, Source, check_dataset, load
+from framework.data.loading import Batch, Collate, IndexedSource, BatchRequest, Source, check_dataset, load
 from framework.data.stream import EpochIndices, IndexStream, Indices
 from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world
@@ -44,7 +44,7 @@ class Feed:
 
     def trial_batch(self, size: int) -> Batch:
         """The run's first samples, read without moving on."""
-        return self._source().fetch(Request(0, 0, size, self._key, self.indices(0, size)))
+        return self._source().fetch(BatchRequest(0, 0, size, self._key, self.indices(0, size)))
 
     def layout_at(self, position: int) -> StepLayout:
         return self.layouts[self._settings.train.batch_size.at(position)]
@@ -62,7 +62,7 @@ class Feed:
             yield iteration, position, layout
             position += layout.batch_size
 
-    def _requests(self, iterations: range, first_position: int) -> Iterator[Request]:
+    def _requests(self, iterations: range, first_position: int) -> Iterator[BatchRequest]:
         for iteration, position, layout in self._plan(iterations, first_position):
             for number in layout.shares[world().rank]:
                 start, stop = (
@@ -71,7 +71,7 @@ class Feed:
                 )
                 key = derive_key(self._settings.seed, "collate", iteration, number)
                 fingerprinted = self._fingerprints_for(iteration) if number == 0 else 0
-                yield Request(number, start, stop, key, self.indices(start, stop), fingerprinted)
+                yield BatchRequest(number, start, stop, key, self.indices(start, stop), fingerprinted)
 
     def _fingerprints_for(self, iteration: int) -> int:
         if iteration == self.fingerprinted:
@@ -156,7 +156,7 @@ class IterableFeed(Feed):
             self.dataset, _NAME, self._collate, self._key, shards=[0], num_shards=1, cursors=[Cursor()]
         )
         with left_as_found(self.dataset):
-            return source.fetch(Request(0, 0, size, self._key))
+            return source.fetch(BatchRequest(0, 0, size, self._key))
 
     def rehearse(self) -> None:
         if hasattr(self.dataset, "state_dict"):

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.sharedctypes import RawValue
 from typing import NoReturn
 
-from framework.distributed import trouble
+from framework.distributed import failures
 from framework.distributed.placement import placement
 from framework.distributed.signals import SHOW_STACKS
 from framework.errors import abridge
@@ -86,7 +86,7 @@ class Watchdog:
                 self._report_stall(idle)
             if self._others_say("alive", idle):
                 with suppress(RuntimeError):
-                    trouble.count(f"alive/{placement().rank}", 1)
+                    failures.count(f"alive/{placement().rank}", 1)
             # NCCL never notices that a peer has left. The wait lets a rank that does notice leave by itself.
             if self._others_say("status", idle) and not done.wait(3):
                 self._exit()
@@ -95,7 +95,7 @@ class Watchdog:
         if placement().size == 1 or idle < 2 * _TICK:  # a healthy job puts no load on the store
             return False
         try:
-            return trouble.count(topic) > 0
+            return failures.count(topic) > 0
         except RuntimeError:
             return False
 
@@ -112,9 +112,9 @@ class Watchdog:
         )
         if placement().size > 1:
             with suppress(RuntimeError):
-                trouble.count("failed", 1)  # so that no rank reports the connections that are about to break
+                failures.count("failed", 1)  # so that no rank reports the connections that are about to break
                 # Waits for the other ranks' stacks: once one rank exits, the rest are killed.
-                if silent := trouble.roll_call("stalled", 4):
+                if silent := failures.roll_call("stalled", 4):
                     logger.error("No answer from rank %s: frozen, or in a call that holds the GIL.", abridge(silent, 8))
         self._exit()
 

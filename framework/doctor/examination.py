@@ -10,7 +10,7 @@ from pathlib import Path
 from shutil import rmtree
 
 from framework import device as devices
-from framework.distributed import trouble
+from framework.distributed import failures
 from framework.distributed.collectives import barrier, on_rank_zero
 from framework.distributed.context import join, leave, world
 from framework.distributed.placement import placement
@@ -82,7 +82,7 @@ def _as_rank(checks: _Checks) -> int:
         leave()
         return 0 if healthy else 1
     except Exception as error:
-        status = trouble.report(error, lambda account: _print(f"{f'Rank {placement().rank}':<24}FAILED: {account}"))
+        status = failures.report(error, lambda account: _print(f"{f'Rank {placement().rank}':<24}FAILED: {account}"))
         os._exit(status)  # tearing down a broken group can hang
     finally:
         faulthandler.cancel_dump_traceback_later()

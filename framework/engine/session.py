@@ -15,7 +15,7 @@ from framework.checkpoint.writing import copy_checkpoint
 from framework.config.identity import params_hash
 from framework.config.overrides import show_override
 from framework.config.plain import to_yaml
-from framework.distributed import trouble
+from framework.distributed import failures
 from framework.distributed.collectives import gather_objects, on_rank_zero
 from framework.distributed.context import world
 from framework.distributed.job import describe_job, is_restart, torchrun_identity
@@ -68,7 +68,7 @@ class Session:
             stack.enter_context(folder.followed())
             stack.callback(setattr, cls, "_current", cls._current)
             if launch is None:
-                stack.callback(trouble.forget)
+                stack.callback(failures.forget)
             cls._current = session = cls(folder, log_file, launch)
             with session.reporting():
                 yield session
@@ -87,7 +87,7 @@ class Session:
             if failed and not isinstance(error, UsageError):
                 self._open_log_early()
             if failed:  # in a script, Python prints it
-                trouble.report(error, lambda account: logger.error(account, extra=None if self.launched else FILE_ONLY))
+                failures.report(error, lambda account: logger.error(account, extra=None if self.launched else FILE_ONLY))
             raise
 
     @classmethod
@@ -251,5 +251,5 @@ def _appears(file: Path) -> bool:
     def found() -> bool:
         return file.exists() or bool(list(file.parents[1].glob("*")) and list(file.parent.glob(file.name)))
 
-    trouble.wait_until(found, 10)
+    failures.wait_until(found, 10)
     return found()

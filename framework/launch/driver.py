@@ -12,7 +12,7 @@ from framework.distributed.collectives import barrier, on_rank_zero
 from framework.distributed.context import join, leave
 from framework.engine.session import WHOLE_STATE, Session
 from framework.errors import UsageError
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.logs.capture import show_debug_records
 from framework.run_folder.checkpoints import samples_in_name
 from framework.source.record import Code
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 _FOR_EVALUATION = {"load_model": True, "load_schedule": True, "load_random": False, "load_optimize": False}
 
 
-def drive(trainer_class: type, configs: dict[str, Any], request: Request, overrides: list[str]) -> None:
+def drive(trainer_class: type, configs: dict[str, Any], request: LaunchRequest, overrides: list[str]) -> None:
     ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
     if request.pause_at is not None and not ours:
         raise UsageError("A trainer with its own loop cannot be paused. Leave out --pause_at, or inherit from Trainer.")

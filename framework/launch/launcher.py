@@ -10,7 +10,7 @@ from framework.distributed.placement import placement
 from framework.errors import UsageError
 from framework.launch.devices import plan_processes, set_allocator_default, share_of_cores
 from framework.launch.processes import Ending, python_command, run_ranks
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.launch.worker import run_worker
 from framework.run_folder.folder import RunFolder
 
@@ -27,7 +27,7 @@ def set_environment() -> None:
     set_allocator_default()
 
 
-def launch(request: Request, as_job: bool = False) -> int:
+def launch(request: LaunchRequest, as_job: bool = False) -> int:
     """Returns the exit status.
 
     A job of a study is a process that has imported torch and done nothing else. So it forks its ranks, and it tells a

@@ -9,14 +9,14 @@ from framework.config.overrides import apply_overrides, merge_overrides
 from framework.config.plain import check_depth
 from framework.errors import UsageError, suggest
 from framework.launch.devices import set_allocator_default
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.registry import task_to_trainer
 from framework.source.imported import imported_sources
 from framework.source.snapshot import source_exists, use_snapshot
 from framework.tasks import BUILT_IN, built_in_trainer
 
 
-def load_project(request: Request) -> tuple[type, dict[str, Any], list[str]]:
+def load_project(request: LaunchRequest) -> tuple[type, dict[str, Any], list[str]]:
     """The trainer class, its config, and all the --set values that went into that.
 
     For one task name, the config module beats `trainers`, which beats ours.

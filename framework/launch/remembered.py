@@ -11,14 +11,14 @@ from framework.config.plain import flatten, to_plain
 from framework.config.secrets import MASK
 from framework.distributed.placement import placement
 from framework.errors import UsageError
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.run_folder.checkpoints import run_of
 from framework.run_folder.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 
-def remembered_overrides(request: Request, opens_checkpoints: bool) -> list[str]:
+def remembered_overrides(request: LaunchRequest, opens_checkpoints: bool) -> list[str]:
     """Where no checkpoint has them, those of the run's latest launch stand in."""
     run, files = _starting_points(request)
     if not request.remembers or not (run or files):
@@ -42,7 +42,7 @@ def remembered_overrides(request: Request, opens_checkpoints: bool) -> list[str]
     return texts
 
 
-def _starting_points(request: Request) -> tuple[Path | None, list[Path]]:
+def _starting_points(request: LaunchRequest) -> tuple[Path | None, list[Path]]:
     """The run, and its checkpoints in the order in which they would be tried."""
     if request.trainer_mode == "eval":
         files = request.eval_checkpoints()[::-1]
@@ -72,7 +72,7 @@ def _as_of(config: dict[str, Any], of_launch: dict[str, str]) -> Iterator[str]:
             yield f"{key}={then!r}"
 
 
-def _unmasked(text: str, of_launch: dict[str, str], request: Request) -> str:
+def _unmasked(text: str, of_launch: dict[str, str], request: LaunchRequest) -> str:
     """A checkpoint gets passed around, so it holds no secret."""
     key = parse_override(text)[0]
     if MASK not in text or key in (parse_override(given)[0] for given in request.overrides):

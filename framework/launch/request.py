@@ -17,7 +17,7 @@ _FLAG_FOR = {key: f"--{key}" for key in LAUNCH_KEYS} | {"eval_ckpts": "--eval_pa
 
 
 @dataclass(frozen=True)
-class Request:
+class LaunchRequest:
     config_file: str
     trainer_mode: str = "train_attmpt"
     eval_path: str | None = None
@@ -77,7 +77,7 @@ class Request:
         recorded = self.folder.read_record().get("resume_from")
         return recorded is not None and recorded == self.resume_from and not Path(recorded).exists()
 
-    def with_snapshot(self) -> "Request":
+    def with_snapshot(self) -> "LaunchRequest":
         """The same request, to run from a copy of the project's code that is taken now."""
         config = self.config
         return replace(self, snapshot=str(take_snapshot(config.project, config.path, config.home / ".snapshots")))
@@ -86,5 +86,5 @@ class Request:
         return json.dumps(asdict(self))
 
     @classmethod
-    def from_json(cls, text: str) -> "Request":
+    def from_json(cls, text: str) -> "LaunchRequest":
         return cls(**json.loads(text))

@@ -10,12 +10,12 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NoReturn
 
-from framework.distributed import trouble
+from framework.distributed import failures
 from framework.distributed.placement import placement
 from framework.distributed.signals import die_with_parent, heeded_signals
 from framework.errors import Interrupted
 from framework.launch.project import load_project
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +23,10 @@ Adapter = Callable[[type, dict[str, Any]], tuple[type, dict[str, Any]]]
 
 
 def run_rank(request_as_json: str) -> int:
-    return run_worker(Request.from_json(request_as_json))
+    return run_worker(LaunchRequest.from_json(request_as_json))
 
 
-def run_worker(request: Request, adapt: Adapter | None = None) -> int:
+def run_worker(request: LaunchRequest, adapt: Adapter | None = None) -> int:
     """Returns the exit status. `adapt` may replace the trainer class and its config."""
     from framework.logs.capture import capture_logs, show_debug_records  # late, to keep the launcher light
 
@@ -55,7 +55,7 @@ def run_worker(request: Request, adapt: Adapter | None = None) -> int:
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and not error.code:
                 return 0
-            status = trouble.report(error, logger.error)
+            status = failures.report(error, logger.error)
     if place.size > 1:
         _exit_now(status)  # tearing down a group that has lost a rank can hang
     return status

@@ -16,7 +16,7 @@ from framework.checkpoint.reading import read_checkpoint
 from framework.config.secrets import MASK
 from framework.errors import UsageError, abridge, import_extra
 from framework.launch.project import load_project
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.run_folder.checkpoints import FILE_NAME, find_checkpoints, run_of
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import read_json, write_json
@@ -103,7 +103,7 @@ def _rebuild_model(run: Path) -> torch.nn.Module:
             f"{run} was saved without its frozen weights, and its config file, which could build them again, is not "
             "there. Build the trainer in Python, call its load_ckpt, and save trainer.model.state_dict()."
         )
-    request = Request(str(run / config_file), "eval", eval_path=str(run), out_dir=str(run))
+    request = LaunchRequest(str(run / config_file), "eval", eval_path=str(run), out_dir=str(run))
     trainer_class, configs, _ = load_project(request)
     return unwrapped(trainer_class(configs=configs).model).cpu()
 

@@ -19,7 +19,7 @@ from framework.config.overrides import as_overrides
 from framework.distributed.signals import die_with_parent
 from framework.errors import RunFailure, UsageError, import_extra
 from framework.launch.processes import python_command
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.run_folder.json_files import read_json, write_json
 from framework.search.baseline import Baseline
 from framework.search.config_study import study_folder
@@ -44,7 +44,7 @@ def sweep_name(path: str) -> str:
 class HostedSweep:
     """The source of work for `dispatch`."""
 
-    def __init__(self, request: Request, path: str) -> None:
+    def __init__(self, request: LaunchRequest, path: str) -> None:
         self._path, self._folder = path, study_folder(request, sweep_name(path)).path
         self._base = replace(request, config_file=str(request.config.path))
         wandb = import_extra("wandb", "wandb", "--wandb_sweep")
@@ -115,7 +115,7 @@ class _Agent:
         self._sweep.conclude(self.job.folder, status, stopped)
 
 
-def _be_agent(path: str, request: Request) -> int:
+def _be_agent(path: str, request: LaunchRequest) -> int:
     """W&B calls the function on a thread, and stops it with an exception. So the run is a process of its own."""
     import wandb
 
@@ -154,4 +154,4 @@ def _be_agent(path: str, request: Request) -> int:
 def launch_for_agent(request_as_json: str) -> int:
     from framework.launch.launcher import launch
 
-    return launch(Request.from_json(request_as_json))
+    return launch(LaunchRequest.from_json(request_as_json))

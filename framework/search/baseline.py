@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from framework.cluster import nursery
-from framework.launch.request import Request
+from framework.cluster import fork_server
+from framework.launch.request import LaunchRequest
 from framework.run_folder.json_files import Row
 from framework.search.study_file import Metric
 
@@ -22,13 +22,13 @@ class Baseline:
     track: Any
 
     @staticmethod
-    def of(request: Request, examples: Examples, metric: Metric | None) -> "Baseline":
+    def of(request: LaunchRequest, examples: Examples, metric: Metric | None) -> "Baseline":
         """Refuses keys, values and a metric that do not fit the config."""
         request.check()
-        return nursery.call(functools.partial(_inspect, request, examples, metric))
+        return fork_server.call(functools.partial(_inspect, request, examples, metric))
 
 
-def _inspect(request: Request, examples: Examples, metric: Metric | None) -> Baseline:
+def _inspect(request: LaunchRequest, examples: Examples, metric: Metric | None) -> Baseline:
     from framework.search.inspection import inspect
 
     return inspect(request, examples, metric)

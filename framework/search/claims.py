@@ -19,7 +19,7 @@ from framework.cluster.locks import FileLocks, Lock
 from framework.errors import UsageError
 from framework.run_folder.json_files import Row
 from framework.search.advisory_locks import AdvisoryLocks
-from framework.search.databases import Database, connection_trouble, database_failures
+from framework.search.databases import Database, connection_error, database_failures
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ class PostgresqlClaims:
                     self._restore_locks()
                     result = operation()
                 except Exception as error:
-                    if (cause := connection_trouble(error)) is None or not self._may_retry(cause):
+                    if (cause := connection_error(error)) is None or not self._may_retry(cause):
                         raise
                     time.sleep(random.uniform(0.05, 0.5))
                 else:

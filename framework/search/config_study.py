@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from framework.cluster import nursery
+from framework.cluster import fork_server
 from framework.cluster.executors import Hardware
 from framework.config.overrides import show_override
 from framework.errors import UsageError
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.search.baseline import Baseline
 from framework.search.bayes import RANDOM_AT_FIRST
 from framework.search.config_trials import ConfigSearch, trial_request
@@ -29,16 +29,16 @@ logger = logging.getLogger(__name__)
 _SHOWN_OF_ENDLESS = 10
 
 
-def study_folder(request: Request, name: str) -> StudyFolder:
+def study_folder(request: LaunchRequest, name: str) -> StudyFolder:
     return StudyFolder(request.config.home / "studies" / name)
 
 
 class ConfigStudy:
-    def __init__(self, request: Request, study_file: Path, storage: str | None, retry_failed: bool) -> None:
+    def __init__(self, request: LaunchRequest, study_file: Path, storage: str | None, retry_failed: bool) -> None:
         """Checks everything, and writes nothing."""
         self._base = replace(request, config_file=str(request.config.path))
         self._storage, self._retry_failed, self.folder = storage, retry_failed, study_folder(request, study_file.stem)
-        nursery.start()
+        fork_server.start()
         self._file = file = read_study_file(study_file)
         with blamed_on_file(study_file):
             self._baseline = Baseline.of(self._base, file.examples, file.metric)

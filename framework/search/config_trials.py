@@ -12,7 +12,7 @@ from framework.cluster.executors import Job
 from framework.config.overrides import as_overrides, parse_override
 from framework.config.secrets import MASK, masked
 from framework.errors import UsageError, suggest
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.run_folder.curves import POSITION, Tail
 from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.folder import RunFolder
@@ -31,7 +31,7 @@ from framework.source.record import code_versions
 logger = logging.getLogger(__name__)
 
 
-def trial_request(base: Request, baseline: Baseline, values: Row, folder: Path) -> Request:
+def trial_request(base: LaunchRequest, baseline: Baseline, values: Row, folder: Path) -> LaunchRequest:
     overrides = [*base.overrides, *as_overrides(baseline.monitoring | values)]
     return replace(base, trainer_mode="train_resume", overrides=overrides, out_dir=str(folder))
 
@@ -42,7 +42,7 @@ def _kinds(summary: Row) -> str | None:
 
 class ConfigSearch(Search):
     def __init__(
-        self, folder: StudyFolder, ledger: Ledger, planner: Planner, file: StudyFile, base: Request, baseline: Baseline
+        self, folder: StudyFolder, ledger: Ledger, planner: Planner, file: StudyFile, base: LaunchRequest, baseline: Baseline
     ) -> None:
         super().__init__(folder, ledger, planner, baseline.metric)
         self._file, self._base, self._baseline = file, base, baseline

@@ -90,7 +90,7 @@ def database_failures() -> Iterator[None]:
         raise
 
 
-def connection_trouble(error: BaseException) -> str | None:
+def connection_error(error: BaseException) -> str | None:
     """Its cause, if it may pass on a new connection."""
     found = _database_error(error)
     may_pass = found and (found.connection_invalidated or isinstance(found, sqlalchemy().exc.OperationalError))

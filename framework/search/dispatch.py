@@ -16,7 +16,7 @@ from framework.distributed.placement import placement
 from framework.distributed.signals import StopRequest
 from framework.errors import Interrupted, RunFailure
 from framework.launch.launcher import launch
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +26,10 @@ _OUTPUT_READ = 20_000  # bytes
 
 
 class ClaimLost(Exception):
-    """From a task that another command has taken over. Its job must write no more, and gets no time to save."""
+    """From a work item that another command has taken over. Its job must write no more, and gets no time to save."""
 
 
-class Task(Protocol):
+class WorkItem(Protocol):
     job: Job
 
     def should_stop(self) -> bool:
@@ -39,11 +39,11 @@ class Task(Protocol):
         """`stopped` is whether it was asked to. It may have finished all the same."""
 
 
-class Source(Protocol):
+class WorkSource(Protocol):
     def has_work(self) -> bool:
         """Whether it is worth getting hardware."""
 
-    def claim(self) -> Task | None: ...
+    def claim(self) -> WorkItem | None: ...
 
     def is_done(self) -> bool:
         """Asked while nothing runs here and there is no work. False waits for other commands."""
@@ -54,15 +54,15 @@ class Source(Protocol):
 
 @dataclass
 class _Running:
-    task: Task
+    item: WorkItem
     process: Process
     lease: Lease
     undo: ExitStack
     stopped: bool = False
 
 
-def dispatch(source: Source, executor: Executor) -> None:
-    """After a signal, or a RunFailure from a task's end, the jobs save and stop before it is raised."""
+def dispatch(source: WorkSource, executor: Executor) -> None:
+    """After a signal, or a RunFailure from an item's end, the jobs save and stop before it is raised."""
     running: list[_Running] = []
     failures: list[RunFailure] = []
     next_try, announced = 0.0, False
@@ -78,12 +78,12 @@ def dispatch(source: Source, executor: Executor) -> None:
                     one.undo.close()
                     next_try = 0
                     try:
-                        one.task.end(status, one.stopped or bool(stop.signal))
+                        one.item.end(status, one.stopped or bool(stop.signal))
                     except RunFailure as failure:
                         failures.append(failure)
                     continue
                 try:
-                    must_stop = one.task.should_stop() or executor.has_lost(one.lease)
+                    must_stop = one.item.should_stop() or executor.has_lost(one.lease)
                 except ClaimLost:
                     running.remove(one)
                     one.undo.close()  # not stop(): a Slurm job goes on, for the other command to follow
@@ -112,16 +112,16 @@ def _abandoning(running: list[_Running]) -> Iterator[None]:
             one.undo.close()
 
 
-def _start(source: Source, executor: Executor) -> _Running | None:
+def _start(source: WorkSource, executor: Executor) -> _Running | None:
     with ExitStack() as undo:
-        if (lease := executor.reserve(undo)) is None or (task := source.claim()) is None:
+        if (lease := executor.reserve(undo)) is None or (item := source.claim()) is None:
             return None
-        process = executor.start(task.job, lease)
+        process = executor.start(item.job, lease)
         undo.callback(process.close)
-        return _Running(task, process, lease, undo.pop_all())
+        return _Running(item, process, lease, undo.pop_all())
 
 
-def train(request: Request) -> int:
+def train(request: LaunchRequest) -> int:
     """A job's work. The run of a command that has just been killed may take a moment to follow it."""
     while placement().launcher is None and request.folder.is_held(without_locks=False):
         time.sleep(0.05)

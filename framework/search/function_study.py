@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from framework.cluster.executors import Hardware
 from framework.cluster.leases import GpuOptions
-from framework.cluster.parcel import dumps
+from framework.cluster.pickled_call import dumps
 from framework.cluster.slurm import SlurmSettings
 from framework.errors import UsageError, suggest
 from framework.logs.capture import announcing

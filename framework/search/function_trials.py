@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from framework.cluster.executors import Job
-from framework.cluster.parcel import dumps
+from framework.cluster.pickled_call import dumps
 from framework.config.plain import flatten, to_plain
 from framework.distributed.placement import placement
-from framework.distributed.trouble import describe
+from framework.distributed.failures import describe
 from framework.run_folder.json_files import Row, read_json, write_json
 from framework.search.folder import StudyFolder
 from framework.search.function_spec import Spec

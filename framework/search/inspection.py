@@ -16,7 +16,7 @@ from framework.data.datasets import DATASETS
 from framework.engine.selection import DEFAULT_MONITOR, Selection
 from framework.errors import UsageError, nearest, suggest
 from framework.launch.project import load_project
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.optim.building import OPTIMIZERS, SCHEDULERS, cosine
 from framework.registry import argument_names, parse_entry, subclasses_in
 from framework.search.baseline import Baseline, Examples
@@ -29,7 +29,7 @@ _KNOWN: dict[str, Any] = {**subclasses_in(nn, nn.Module), **OPTIMIZERS, **SCHEDU
 _MOST_EXAMPLES = 50  # for each key
 
 
-def inspect(request: Request, examples: Examples, metric: Metric | None) -> Baseline:
+def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None) -> Baseline:
     trainer_class, configs, _ = load_project(request)
     ours, track = issubclass(trainer_class, Trainer), to_plain(configs.get("track"))
     for key in examples:

@@ -103,7 +103,7 @@ class Search(ABC):
         interrupted = (trial.state == "running" and self.ledger.claims.is_free(trial.number) for trial in self.trials)
         return any(interrupted) or self._plan() is not None
 
-    def claim(self) -> "_Task | None":
+    def claim(self) -> "_RunningTrial | None":
         with self.ledger.exclusively():
             if not (found := self._claim_interrupted()) and (values := self._plan()) is not None:
                 self.ledger.add(len(self.trials), functools.partial(self.prepare, len(self.trials), values))
@@ -115,7 +115,7 @@ class Search(ABC):
             self._begun.append(found.number)
         resumes = (self.folder.trial(found.number) / OUTPUT).exists()
         self._display.started(found, resumes)
-        return _Task(self, found, self.job(found))
+        return _RunningTrial(self, found, self.job(found))
 
     def _claim_interrupted(self) -> Trial | None:
         self.trials = self.ledger.trials()
@@ -183,7 +183,7 @@ class Search(ABC):
             self._fail_if_none_worked()
 
 
-class _Task:
+class _RunningTrial:
     def __init__(self, search: Search, trial: Trial, job: Job) -> None:
         self._search, self._trial, self._claims, self.job = search, trial, search.ledger.claims, job
         self._pruned, self._looks = False, Pace(0.03)

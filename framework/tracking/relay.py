@@ -83,10 +83,10 @@ class _Follower(threading.Thread):
     def _mark(self) -> Path:
         return self._folder.tracked / f"{self.name}.json"
 
-    def warn(self, trouble: str) -> None:
+    def warn(self, problem: str) -> None:
         if not self._warned:
             self._warned = True
-            logger.warning("The tracker %s %s. %s", self.name, trouble, _CATCH_UP)
+            logger.warning("The tracker %s %s. %s", self.name, problem, _CATCH_UP)
 
     def run(self) -> None:
         try:

@@ -11,7 +11,7 @@ from framework.errors import Interrupted, UsageError
 from framework.launch.devices import plan_processes
 from framework.launch.launcher import set_environment
 from framework.launch.processes import python_command, run_ranks
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.verify.trace import Trace, Variation
 
 _FIX = "Use the global generator of Python, NumPy or torch, which Samerun seeds."
@@ -54,7 +54,7 @@ class RunFailed(Exception):
         self.status = status
 
 
-def verify(request: Request, steps: int) -> Iterator[Verdict]:
+def verify(request: LaunchRequest, steps: int) -> Iterator[Verdict]:
     """Each check runs when its verdict is asked for. The config's own folder is not touched."""
     request.check()
     if not 4 <= steps <= 1000:
@@ -114,7 +114,7 @@ def _compare(title: str, check: str, reference: Trace, other: Trace) -> Verdict:
 
 @dataclass(frozen=True)
 class _Runner:
-    request: Request
+    request: LaunchRequest
     scratch: Path
 
     def run(self, name: str, variation: Variation, count: int, mode: str = "train") -> Trace:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from framework.distributed.trouble import nondeterministic_operations
+from framework.distributed.failures import nondeterministic_operations
 from framework.run_folder.folder import RunFolder
 
 # In the order in which they arise within an iteration, so that the first to differ is nearest to the cause.

@@ -19,7 +19,7 @@ from framework.config.validation import parse_settings
 from framework.data.iterable import has_shards
 from framework.data.loading import Batch
 from framework.errors import UsageError
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.launch.worker import run_worker
 from framework.nested import GENERATORS, fingerprint, leaves
 from framework.trainer import Trainer
@@ -38,7 +38,7 @@ def run_traced(orders: str) -> int:
         traced = type(trainer_class.__name__, (Tracing, trainer_class), {"_variation": variation})
         return traced, apply_overrides(configs, _overrides(configs, variation))
 
-    return run_worker(Request(**request), adapt)
+    return run_worker(LaunchRequest(**request), adapt)
 
 
 def _overrides(configs: Mapping[str, Any], variation: Variation) -> Iterator[str]:

@@ -13,7 +13,7 @@ from framework.config.overrides import with_values
 from framework.config.settings import Settings
 from framework.errors import UsageError
 from framework.launch.project import load_project
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.nested import fingerprint
 from framework.optim.schedules import by_name
 from framework.run_folder.json_files import Row
@@ -50,7 +50,7 @@ class _Built:
         return cls(shapes, state, run.feed.epoch_length, groups)
 
 
-def check_population(request: Request, file: PbtFile) -> Row:
+def check_population(request: LaunchRequest, file: PbtFile) -> Row:
     """Returns the values that every member needs, to be one."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     trainer_class, configs, _ = load_project(request)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from framework.cluster.executors import Job
 from framework.config.overrides import as_overrides
 from framework.errors import RunFailure, suggest
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json
 from framework.search.dispatch import train
@@ -15,7 +15,7 @@ from framework.search.pbt.evolution import Outcome
 
 @dataclass(frozen=True)
 class Members:
-    base: Request
+    base: LaunchRequest
     fixed: Row  # values that every member has
     threads: int
     metric: str

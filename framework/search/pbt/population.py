@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from framework.cluster import nursery
+from framework.cluster import fork_server
 from framework.cluster.executors import Executor, Hardware
 from framework.config.overrides import merge_overrides
 from framework.config.plain import describe_changes, to_plain
 from framework.errors import UsageError, abridge
-from framework.launch.request import Request
+from framework.launch.request import LaunchRequest
 from framework.run_folder.json_files import Row, write_json
 from framework.search.baseline import Baseline
 from framework.search.databases import Database, database_failures
@@ -31,9 +31,9 @@ logger = logging.getLogger(__name__)
 
 
 def evolve(
-    request: Request, study_file: Path, population: str | None, storage: str | None, hardware: Hardware, lease: float
+    request: LaunchRequest, study_file: Path, population: str | None, storage: str | None, hardware: Hardware, lease: float
 ) -> None:
-    nursery.start()
+    fork_server.start()
     file = read_pbt_file(study_file)
     if population is None:
         folder = _create(request, file, study_file, storage, hardware)
@@ -64,8 +64,8 @@ def evolve(
     print(f"It ended with {describe(worker.winner)}.\nWeights: {folder.weights}\nSchedule: {folder.schedule}")
 
 
-def replay(request: Request, population: str, hardware: Hardware) -> None:
-    nursery.start()
+def replay(request: LaunchRequest, population: str, hardware: Hardware) -> None:
+    fork_server.start()
     folder = PopulationFolder.find(request.config.home, population)
     Replay(folder, *_join(folder, request, hardware, check=True)).run()
     print(f"\n{folder.replay} has ended with the winner's weights, bit for bit.")
@@ -76,13 +76,13 @@ def _as_recorded(file: PbtFile) -> Row:
     return {key: repr(to_plain(value)) for key, value in file.content.items()}
 
 
-def _check(request: Request, file: PbtFile) -> Row:
+def _check(request: LaunchRequest, file: PbtFile) -> Row:
     from framework.search.pbt.checks import check_population
 
     return check_population(request, file)
 
 
-def _create(request: Request, file: PbtFile, path: Path, storage: str | None, hardware: Hardware) -> PopulationFolder:
+def _create(request: LaunchRequest, file: PbtFile, path: Path, storage: str | None, hardware: Hardware) -> PopulationFolder:
     if storage is None and {"PGHOST", "PGDATABASE", "PGSERVICE"} & os.environ.keys():
         logger.info("The PG variables are set, so the workers' table is in PostgreSQL.")
         storage = "postgresql://"
@@ -93,7 +93,7 @@ def _create(request: Request, file: PbtFile, path: Path, storage: str | None, ha
         examples = {key: distribution.examples() for key, distribution in file.parameters.items()}
         baseline = Baseline.of(request, examples, file.rules.metric)
         file = replace(file, seed=baseline.seed)
-        fixed = nursery.call(functools.partial(_check, request, file))
+        fixed = fork_server.call(functools.partial(_check, request, file))
     folder, name = PopulationFolder.create(request.config.home), uuid.uuid4().hex
     database = Database.choose(storage, folder.database)
     with ExitStack() as undo, database_failures():
@@ -109,7 +109,7 @@ def _create(request: Request, file: PbtFile, path: Path, storage: str | None, ha
     return folder
 
 
-def _join(folder: PopulationFolder, request: Request, hardware: Hardware, check: bool) -> tuple[Members, Executor]:
+def _join(folder: PopulationFolder, request: LaunchRequest, hardware: Hardware, check: bool) -> tuple[Members, Executor]:
     """Everything that decides a bit of the result is as the population began."""
     record = folder.read()
     overrides = merge_overrides(record["overrides"], request.overrides)

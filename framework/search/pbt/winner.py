@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from framework.cluster import nursery
+from framework.cluster import fork_server
 from framework.cluster.executors import OUTPUT, Executor, Job
 from framework.errors import RunFailure, UsageError
 from framework.run_folder.checkpoints import samples_in_name
@@ -25,7 +25,7 @@ def write_winner(folder: PopulationFolder, file: PbtFile, winner: Turn, history:
     """Every worker that sees the end may do this. The schedule comes last, and so marks the population as done."""
     if folder.schedule.exists() and folder.weights.exists():
         return
-    nursery.call(functools.partial(_write_weights, folder.of(winner).checkpoints()[-1], folder.weights))
+    fork_server.call(functools.partial(_write_weights, folder.of(winner).checkpoints()[-1], folder.weights))
     schedule = [
         {"round": turn.round, "member": turn.member, "values": turn.values, "pause_at": file.pause_after(turn.round)}
         | {"iter": turn.outcome.iter, "samples": turn.outcome.samples, "score": turn.score}
@@ -54,7 +54,7 @@ def _are_same(checkpoint: Path, file: Path) -> bool:
 
 
 class Replay:
-    """The source of work for `dispatch`, and its one task at a time. It pauses wherever the members did."""
+    """The source of work for `dispatch`, and its one item at a time. It pauses wherever the members did."""
 
     job: Job
 
@@ -67,7 +67,7 @@ class Replay:
         if self._run.is_held():
             raise UsageError(f"{self._run.path} is in use by another replay. Wait for it to end.")
         dispatch(self, self._executor)
-        if not nursery.call(functools.partial(_are_same, self._run.checkpoints()[-1], self._folder.weights)):
+        if not fork_server.call(functools.partial(_are_same, self._run.checkpoints()[-1], self._folder.weights)):
             raise RunFailure(
                 f"The replay's weights differ from {self._folder.weights}. The same bits need the same code, libraries "
                 "and kind of hardware, and train.deterministic on a GPU. samerun verify checks the config's own code."

@@ -56,7 +56,7 @@ class Worker:
             if turn.parent != turn.member:
                 logger.info("Member %d takes over from member %s, with %s.", turn.member, turn.parent, describe(turn))
 
-    def claim(self) -> "_Task | None":
+    def claim(self) -> "_RunningInterval | None":
         for free in self.table.unclaimed():
             if turn := self.table.claim(free, self.lease):
                 self._catch_up()
@@ -68,7 +68,7 @@ class Worker:
                     if self.table.renew(turn, 0):  # otherwise we slept, and the population has moved on
                         raise
                     continue
-                return _Task(self, turn)
+                return _RunningInterval(self, turn)
         return None
 
     def is_done(self) -> bool:
@@ -100,7 +100,7 @@ class Worker:
                 )
 
 
-class _Task:
+class _RunningInterval:
     def __init__(self, worker: Worker, turn: Turn) -> None:
         self._worker, self._turn, self._renewals, self._lost = worker, turn, Pace(worker.lease / 4), False
         self.job = worker.members.job(worker.folder.of(turn), turn.values, worker.file.pause_after(turn.round))

@@ -11,17 +11,17 @@ from framework.errors import UsageError, import_extra
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PickledCall:
     work: bytes  # opened last, because that imports the user's modules
     output: Path | None  # gets stdout and stderr
     directory: Path
     import_path: list[str]
 
     @classmethod
-    def pack(cls, work: Callable[[], int], output: Path | None) -> "Parcel":
+    def pack(cls, work: Callable[[], int], output: Path | None) -> "PickledCall":
         return cls(dumps(work), output, Path.cwd(), list(sys.path))
 
-    def call(self) -> int:
+    def run(self) -> int:
         if self.output is not None:
             descriptor = os.open(self.output, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
             for stream in (sys.stdout, sys.stderr):

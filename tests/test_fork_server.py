@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from framework.cluster import nursery
+from framework.cluster import fork_server
 from framework.distributed.placement import placement
 
 pytest.importorskip("cloudpickle")
@@ -23,10 +23,10 @@ def count_a_lease_of_two():
 
 @pytest.mark.slow
 def test_a_job_counts_its_own_gpus():
-    assert nursery.call(count_a_lease_of_two) == 2
+    assert fork_server.call(count_a_lease_of_two) == 2
 
 
 @pytest.mark.slow
 def test_a_job_joins_no_group_of_the_commands(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
-    assert nursery.call(placement).launcher is None
+    assert fork_server.call(placement).launcher is None

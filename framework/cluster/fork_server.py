@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import TypeVar
 
-from framework.cluster.parcel import Parcel
+from framework.cluster.pickled_call import PickledCall
 from framework.distributed.signals import STOP_SIGNALS
 from framework.errors import RunFailure, UsageError, import_for_search
 from framework.launch.forking import Forked
@@ -36,13 +36,13 @@ _GONE = "The process that starts the trials has died. Run the same command again
 class Child:
     """The caller's side. The job is killed when this is closed, or when the caller ends."""
 
-    def __init__(self, parcel: Parcel, environment: Mapping[str, str], descriptors: Sequence[int] = ()) -> None:
+    def __init__(self, pickled: PickledCall, environment: Mapping[str, str], descriptors: Sequence[int] = ()) -> None:
         ours, theirs = socket.socketpair()
         self._line, self._status = Connection(ours.detach()), None
         try:
             with theirs:
                 socket.send_fds(start(), [b"."], [theirs.fileno(), *descriptors])
-            self._line.send((parcel, outside_group(environment)))
+            self._line.send((pickled, outside_group(environment)))
         except OSError:
             raise RunFailure(_GONE) from None
 
@@ -92,7 +92,7 @@ def call(function: Callable[[], Result]) -> Result:
     """Its result, from a process of its own, so that the caller imports neither torch nor the user's code."""
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
         answer, output = Path(scratch, "answer"), Path(scratch, "output")
-        status = Child(Parcel.pack(functools.partial(_answer, function, answer), output), os.environ).poll(None)
+        status = Child(PickledCall.pack(functools.partial(_answer, function, answer), output), os.environ).poll(None)
         if status != 0:
             raise RunFailure(output.read_text(errors="replace").strip() or f"A process ended with status {status}.")
         result: Result | Exception = pickle.loads(answer.read_bytes())
@@ -102,7 +102,7 @@ def call(function: Callable[[], Result]) -> Result:
 
 
 def _answer(function: Callable[[], object], file: Path) -> int:
-    from framework.distributed.trouble import describe
+    from framework.distributed.failures import describe
 
     try:
         result = function()
@@ -147,7 +147,7 @@ def _pass_on_signal(line: Connection, job: Forked) -> None:
         job.send_signal(signal.SIGKILL)
 
 
-def _begin(parcel: Parcel, environment: dict[str, str]) -> int:
+def _begin(pickled: PickledCall, environment: dict[str, str]) -> int:
     """Make up for what the libraries did when they were imported."""
     numpy, torch, threadpoolctl = (sys.modules[name] for name in ("numpy", "torch", "threadpoolctl"))
     os.environ.clear()
@@ -157,4 +157,4 @@ def _begin(parcel: Parcel, environment: dict[str, str]) -> int:
         torch.set_num_threads(int(threads))
     numpy.random.seed()
     torch.default_generator.seed()
-    return parcel.call()
+    return pickled.run()

@@ -1,4 +1,4 @@
-"""A slip ends with status 2 and one message, and an earlier run's files stay as they are."""
+"""A mistake ends with status 2 and one message, and an earlier run's files stay as they are."""
 
 import shutil
 
@@ -10,7 +10,7 @@ from tests.support.project import TOY, sets
 
 EVAL = ("--trainer_mode", "eval")
 RESUME = ("--trainer_mode", "train_resume")
-SLIPS = {
+MISTAKES = {
     "mode": (["--trainer_mode", "train_attempt"], "Did you mean 'train_attmpt'?"),
     "flag": (["--nprocs", 2], "Did you mean --nproc?"),
     "nproc": (["--nproc", 0], "--nproc should be from 1"),
@@ -82,9 +82,9 @@ def refuses(project, earlier_run):
     return check
 
 
-@pytest.mark.parametrize("slip", SLIPS)
-def test_a_slip_in_the_flags_or_the_config(refuses, slip):
-    refuses(*SLIPS[slip])
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_in_the_flags_or_the_config(refuses, mistake):
+    refuses(*MISTAKES[mistake])
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_slip_in_the_flags_or_the_config(refuses, slip):
         (TOY + "del trainer_configs['train']", "train is missing"),
     ],
 )
-def test_a_slip_in_the_config_file(project, refuses, source, cause):
+def test_a_mistake_in_the_config_file(project, refuses, source, cause):
     project.write_config(source)
     refuses([], cause)
 
@@ -129,7 +129,7 @@ def test_a_missing_config(project, refuses):
         ("", ["--device", "cuda"], "pass --device cpu"),
     ],
 )
-def test_a_slip_in_the_devices(refuses, visible, flags, cause):
+def test_a_mistake_in_the_devices(refuses, visible, flags, cause):
     refuses(flags, cause, env={"CUDA_VISIBLE_DEVICES": visible})
 
 

@@ -26,7 +26,7 @@ def count(topic: str, add: int = 0) -> int:
     """A counter that all ranks share. Raises RuntimeError if the store is gone."""
     from framework.distributed.rendezvous import shared_store  # late: a single process fails sooner without torch
 
-    return shared_store().add(f"trouble/{_runs_ended}/{topic}", add)
+    return shared_store().add(f"failures/{_runs_ended}/{topic}", add)
 
 
 def forget() -> None:
