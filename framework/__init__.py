@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from framework.errors import UsageError
     from framework.registry import build, register, register_task, task_to_trainer
     from framework.report.frames import read_curves, read_runs
-    from framework.search.function_study import Study
+    from framework.search.studies.function_study import Study
     from framework.tracking.tracker import Tracker
     from framework.trainer import Trainer
 
@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Study": "search.function_study",
+    "Study": "search.studies.function_study",
     "Trainer": "trainer",
     "UsageError": "errors",
     "Tracker": "tracking.tracker",

@@ -193,7 +193,9 @@ def test_a_compiled_model_learns_what_an_eager_one_does(tmp_path, gpus, processe
 
 def pause_and_resume_shipped(folder, name, overrides):
     file = ROOT / "output" / name / f"{name.rpartition('/')[2]}.py"
-    trainer, configs, _ = load_project(LaunchRequest(str(file), "train_resume", overrides=overrides, out_dir=str(folder)))
+    trainer, configs, _ = load_project(
+        LaunchRequest(str(file), "train_resume", overrides=overrides, out_dir=str(folder))
+    )
     for run, pause in (("unbroken", None), ("broken", 2), ("broken", None)):
         trainer(configs | {"out_dir": folder / run, "pause_at": pause}).train()
 

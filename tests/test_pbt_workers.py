@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 import pytest
 import torch
 
-from framework.search.databases import Database
 from framework.search.pbt.evolution import Outcome, Turn
 from framework.search.pbt.table import NAME, Table
+from framework.search.storage.databases import Database
 from tests.support import files
 from tests.support.project import have_ended, wait_for
 from tests.support.searches import HELD, LOSS, Search

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from framework.search.distributions import Choice, Number
-from framework.search.planning import Capped, Grid, Sampling, Trial, Walk, over_seeds
-from framework.search.pruning import Pruner
+from framework.search.algorithms.planning import Capped, Grid, Sampling, Trial, Walk, over_seeds
+from framework.search.algorithms.pruning import Pruner
+from framework.search.space.distributions import Choice, Number
 
 pytest.importorskip("optuna")
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from framework.search import folder
-from framework.search.claims import FileClaims
+from framework.search.storage import folder
+from framework.search.storage.claims import FileClaims
 from tests.support.parts import need_programs
 from tests.support.project import TOY, Project
 from tests.support.searches import LOSS, Search
@@ -67,7 +67,7 @@ def test_without_hard_links_commands_that_start_together_agree_on_one_record(no_
 # On another node of GPFS, flock is granted whatever this node holds.
 ON_ANOTHER_NODE = """
 import fcntl, pathlib
-from framework.search.claims import FileClaims
+from framework.search.storage.claims import FileClaims
 fcntl.flock = lambda *_: None
 print([int(FileClaims(pathlib.Path("claims")).take(number)) for number in range(3)])
 """

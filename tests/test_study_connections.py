@@ -6,10 +6,10 @@ from contextlib import ExitStack
 import pytest
 
 from framework import UsageError
-from framework.search import claims
-from framework.search.databases import Database
-from framework.search.ledger import Ledger
 from framework.search.pbt.table import Table
+from framework.search.storage import claims
+from framework.search.storage.databases import Database
+from framework.search.storage.trial_store import TrialStore
 from tests.support.project import have_ended, wait_for
 from tests.support.servers import Link, pgbouncer, postgresql
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 STUDY = """
 import os, pathlib, sys, time
 from framework import Study
-from framework.search import claims
+from framework.search.storage import claims
 
 def perform(config):
     with open("begun", "a") as file:
@@ -60,14 +60,14 @@ def undo():
 def command(tmp_path, undo):
     """Opens a study of one trial. Each command has a folder of its own, as if no file lock reached another."""
 
-    def open_ledger(url, folder):
-        ledger = Ledger(Database.choose(url, tmp_path), "study", tmp_path / folder, "minimize", undo)
-        with ledger.exclusively():
-            ledger.add(0, lambda: {"x": 0})
-        ledger.trials()
-        return ledger
+    def open_store(url, folder):
+        store = TrialStore(Database.choose(url, tmp_path), "study", tmp_path / folder, "minimize", undo)
+        with store.exclusively():
+            store.add(0, lambda: {"x": 0})
+        store.trials()
+        return store
 
-    return open_ledger
+    return open_store
 
 
 def on_machine(monkeypatch, name):
@@ -161,7 +161,7 @@ def test_a_trial_is_added_once_though_the_planning_lock_is_lost(url, command):
 @pytest.mark.parametrize("statement", ["INSERT INTO trials ", "UPDATE trials SET state", "SELECT trials."])
 @pytest.mark.parametrize("committed", [False, True])
 def test_a_drop_in_the_middle_of_a_transaction_changes_nothing(url, command, undo, statement, committed):
-    ledger, dropped = command(url, "a"), []
+    store, dropped = command(url, "a"), []
 
     def drop(connection, cursor, text, *_):
         if text.startswith(statement) and not dropped:
@@ -178,11 +178,11 @@ def test_a_drop_in_the_middle_of_a_transaction_changes_nothing(url, command, und
 
     sqlalchemy.event.listen(sqlalchemy.Engine, "before_cursor_execute", drop)
     undo.callback(sqlalchemy.event.remove, sqlalchemy.Engine, "before_cursor_execute", drop)
-    with ledger.exclusively():
-        ledger.add(1, lambda: {"x": 1})
-    ledger.trials()
-    ledger.end(1, "finished", 0.5, {})
-    assert dropped and [(trial.state, trial.score) for trial in ledger.trials()] == [
+    with store.exclusively():
+        store.add(1, lambda: {"x": 1})
+    store.trials()
+    store.end(1, "finished", 0.5, {})
+    assert dropped and [(trial.state, trial.score) for trial in store.trials()] == [
         ("running", None),
         ("finished", 0.5),
     ]

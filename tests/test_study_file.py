@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from framework import UsageError
-from framework.search.distributions import Choice, Number
-from framework.search.planning import Grid
-from framework.search.study_file import read_study_file
+from framework.search.algorithms.planning import Grid
+from framework.search.space.distributions import Choice, Number
+from framework.search.specs.study_file import read_study_file
 
 stats = pytest.importorskip("scipy.stats")
 

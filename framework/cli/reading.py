@@ -71,7 +71,7 @@ def report(folders: list[str], output: str, conditions: list[str]) -> int:
     from framework.report.page import render
     from framework.report.runs import find_runs
     from framework.report.tables import select
-    from framework.search.reporting import sections
+    from framework.search.report_sections import sections
 
     _print_warnings()
     if not (found := select(find_runs(folders or ["."]), conditions)):

@@ -9,7 +9,7 @@ from framework.cli.parser import AddCommand, add_config_flags, take_request
 from framework.errors import UsageError
 
 if TYPE_CHECKING:
-    from framework.search.folder import StudyFolder
+    from framework.search.storage.folder import StudyFolder
 
 _STORAGE = "like postgresql://user@host/database, for workers on several machines (default: SQLite in the folder)"
 
@@ -70,9 +70,9 @@ def study(
     hardware, request = take_hardware(arguments), take_request(arguments)
     if not any(orders.values()):
         fork_server.start()  # so that it imports torch while this process imports the rest
-    from framework.search.agents import HostedSweep, sweep_name
-    from framework.search.config_study import ConfigStudy, study_folder
-    from framework.search.trials import Limits
+    from framework.search.studies.config_study import ConfigStudy, study_folder
+    from framework.search.studies.hosted_sweep import HostedSweep, sweep_name
+    from framework.search.studies.trials import Limits
 
     if any(orders.values()):
         return _instruct(
@@ -94,7 +94,7 @@ def study(
 
 
 def _instruct(folder: "StudyFolder", best: bool, halt: bool, add_gpus: str | None, remove_gpus: str | None) -> int:
-    from framework.search.orders import give_order
+    from framework.search.storage.control_file import give_order
 
     if not folder.path.is_dir():
         raise UsageError(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from framework.cluster import gpus, fork_server
+from framework.cluster import fork_server, gpus
 from framework.cluster.leases import GpuOptions, GpuPool, Lease
 from framework.cluster.pickled_call import PickledCall
 from framework.cluster.slurm import SlurmQueue, SlurmSettings

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from framework.config.settings import Settings
 from framework.data.iterable import IterableSource, left_as_found
-from framework.data.loading import Batch, Collate, IndexedSource, BatchRequest, Source, load
+from framework.data.loading import Batch, BatchRequest, Collate, IndexedSource, Source, load
 from framework.distributed.context import world
 from framework.seeding import derive_key
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as torch_worker
 
-from framework.data.loading import Batch, Collate, BatchRequest, fingerprints_of
+from framework.data.loading import Batch, BatchRequest, Collate, fingerprints_of
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
 from framework.seeding import derive_key, one_thread, seed_generators

@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from framework.config.settings import Settings
 from framework.data.iterable import Cursor, IterableSource, Reader, has_shards, left_as_found
 from framework.data.layout import StepLayout
-from framework.data.loading import Batch, Collate, IndexedSource, BatchRequest, Source, check_dataset, load
+from framework.data.loading import Batch, BatchRequest, Collate, IndexedSource, Source, check_dataset, load
 from framework.data.stream import EpochIndices, IndexStream, Indices
 from framework.distributed.collectives import gather_objects
 from framework.distributed.context import world

@@ -87,7 +87,9 @@ class Session:
             if failed and not isinstance(error, UsageError):
                 self._open_log_early()
             if failed:  # in a script, Python prints it
-                failures.report(error, lambda account: logger.error(account, extra=None if self.launched else FILE_ONLY))
+                failures.report(
+                    error, lambda account: logger.error(account, extra=None if self.launched else FILE_ONLY)
+                )
             raise
 
     @classmethod

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from framework.errors import RunFailure
 from framework.run_folder.json_files import Row
-from framework.search.distributions import draw, generator_for
 from framework.search.pbt.file import PbtFile
-from framework.search.study_file import Metric
+from framework.search.space.distributions import draw, generator_for
+from framework.search.specs.study_file import Metric
 
 
 @dataclass(frozen=True)

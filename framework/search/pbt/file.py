@@ -13,10 +13,10 @@ from framework.config.settings import Count, Positive
 from framework.config.validation import validate
 from framework.errors import UsageError, suggest
 from framework.run_folder.json_files import Row
-from framework.search.distributions import Distribution
-from framework.search.parameters import parse_parameters
-from framework.search.study_file import Labels, Metric, blamed_on_file
-from framework.search.yaml_files import read_yaml
+from framework.search.space.distributions import Distribution
+from framework.search.space.parameters import parse_parameters
+from framework.search.specs.study_file import Labels, Metric, blamed_on_file
+from framework.search.specs.yaml_files import read_yaml
 
 LARGEST_POPULATION = 1000
 

@@ -20,9 +20,9 @@ from framework.errors import RunFailure, UsageError, abridge
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.journal import JOURNAL
 from framework.run_folder.json_files import Row, write_json
-from framework.search.folder import read_versioned
 from framework.search.pbt.evolution import Turn
-from framework.search.study_file import Metric
+from framework.search.specs.study_file import Metric
+from framework.search.storage.folder import read_versioned
 
 logger = logging.getLogger(__name__)
 

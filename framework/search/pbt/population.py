@@ -15,8 +15,7 @@ from framework.config.plain import describe_changes, to_plain
 from framework.errors import UsageError, abridge
 from framework.launch.request import LaunchRequest
 from framework.run_folder.json_files import Row, write_json
-from framework.search.baseline import Baseline
-from framework.search.databases import Database, database_failures
+from framework.search.base_config.reading import read_baseline
 from framework.search.dispatch import dispatch
 from framework.search.pbt.evolution import first_round
 from framework.search.pbt.file import PbtFile, read_pbt_file
@@ -25,13 +24,19 @@ from framework.search.pbt.members import Members
 from framework.search.pbt.table import Table
 from framework.search.pbt.winner import Replay, write_winner
 from framework.search.pbt.worker import Worker, describe
-from framework.search.study_file import blamed_on_file
+from framework.search.specs.study_file import blamed_on_file
+from framework.search.storage.databases import Database, database_failures
 
 logger = logging.getLogger(__name__)
 
 
 def evolve(
-    request: LaunchRequest, study_file: Path, population: str | None, storage: str | None, hardware: Hardware, lease: float
+    request: LaunchRequest,
+    study_file: Path,
+    population: str | None,
+    storage: str | None,
+    hardware: Hardware,
+    lease: float,
 ) -> None:
     fork_server.start()
     file = read_pbt_file(study_file)
@@ -82,7 +87,9 @@ def _check(request: LaunchRequest, file: PbtFile) -> Row:
     return check_population(request, file)
 
 
-def _create(request: LaunchRequest, file: PbtFile, path: Path, storage: str | None, hardware: Hardware) -> PopulationFolder:
+def _create(
+    request: LaunchRequest, file: PbtFile, path: Path, storage: str | None, hardware: Hardware
+) -> PopulationFolder:
     if storage is None and {"PGHOST", "PGDATABASE", "PGSERVICE"} & os.environ.keys():
         logger.info("The PG variables are set, so the workers' table is in PostgreSQL.")
         storage = "postgresql://"
@@ -91,7 +98,7 @@ def _create(request: LaunchRequest, file: PbtFile, path: Path, storage: str | No
     nproc = hardware.build(request.nproc, request.device).nproc
     with blamed_on_file(path):
         examples = {key: distribution.examples() for key, distribution in file.parameters.items()}
-        baseline = Baseline.of(request, examples, file.rules.metric)
+        baseline = read_baseline(request, examples, file.rules.metric)
         file = replace(file, seed=baseline.seed)
         fixed = fork_server.call(functools.partial(_check, request, file))
     folder, name = PopulationFolder.create(request.config.home), uuid.uuid4().hex
@@ -109,7 +116,9 @@ def _create(request: LaunchRequest, file: PbtFile, path: Path, storage: str | No
     return folder
 
 
-def _join(folder: PopulationFolder, request: LaunchRequest, hardware: Hardware, check: bool) -> tuple[Members, Executor]:
+def _join(
+    folder: PopulationFolder, request: LaunchRequest, hardware: Hardware, check: bool
+) -> tuple[Members, Executor]:
     """Everything that decides a bit of the result is as the population began."""
     record = folder.read()
     overrides = merge_overrides(record["overrides"], request.overrides)
@@ -120,7 +129,7 @@ def _join(folder: PopulationFolder, request: LaunchRequest, hardware: Hardware, 
             f"Population {folder.number} trains each member on {base.nproc} process(es). Ask for the same."
         )
     if check:
-        baseline = Baseline.of(base, {}, None)
+        baseline = read_baseline(base, {}, None)
         if (baseline.params_hash, baseline.seed) != (record["params_hash"], record["seed"]):
             raise UsageError(
                 f"The config or --set has changed since population {folder.number} began. Change it back (a member's "

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import yaml
 
 from framework.config.plain import to_yaml
-from framework.search.databases import Database, sqlalchemy
 from framework.search.pbt.evolution import Outcome, Turn
+from framework.search.storage.databases import Database, sqlalchemy
 
 Result = TypeVar("Result")
 

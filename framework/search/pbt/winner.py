@@ -12,11 +12,11 @@ from framework.run_folder.checkpoints import samples_in_name
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, write_json
 from framework.search.dispatch import dispatch, last_words
-from framework.search.folder import read_versioned
 from framework.search.pbt.evolution import Turn, ancestry
 from framework.search.pbt.file import PbtFile
 from framework.search.pbt.folder import FORMAT, PopulationFolder
 from framework.search.pbt.members import Members
+from framework.search.storage.folder import read_versioned
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from framework.errors import import_for_search
 from framework.run_folder.json_files import Row
-from framework.search.distributions import Choice, Distribution
+from framework.search.space.distributions import Choice, Distribution
 
 Evidence = tuple[Row, float | None]  # a point and its cost, which is None while it runs
 

@@ -14,10 +14,10 @@ import yaml
 
 from framework.config.plain import to_yaml
 from framework.run_folder.json_files import Row, strict
-from framework.search.bayes import quiet_optuna
-from framework.search.claims import Claims, FileClaims, PostgresqlClaims
-from framework.search.databases import Database, sqlalchemy
-from framework.search.planning import State, Trial
+from framework.search.algorithms.bayes import quiet_optuna
+from framework.search.algorithms.planning import State, Trial
+from framework.search.storage.claims import Claims, FileClaims, PostgresqlClaims
+from framework.search.storage.databases import Database, sqlalchemy
 
 _OPTUNAS: dict[State, str] = {"running": "RUNNING", "finished": "COMPLETE", "pruned": "PRUNED", "failed": "FAIL"}
 _OURS = {theirs: ours for ours, theirs in _OPTUNAS.items()}
@@ -27,7 +27,7 @@ class _NumberTaken(Exception):
     pass
 
 
-class Ledger:
+class TrialStore:
     def __init__(self, database: Database, name: str, folder: Path, goal: str, undo: ExitStack) -> None:
         database.check()
         self.claims: Claims = FileClaims(folder / ".claims")

@@ -24,7 +24,7 @@ def _uuids(names: str | None, flag: str) -> Sequence[str]:
     return [] if names is None else [gpu.uuid for gpu in gpus.named(split_names(names), gpus.installed(), flag)]
 
 
-class Orders:
+class ControlFile:
     """Those given from now on."""
 
     def __init__(self, folder: Path) -> None:

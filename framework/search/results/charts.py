@@ -8,9 +8,9 @@ from typing import Any
 from framework.report.charts import Figure, axes, colour, text
 from framework.report.formats import columns_of, show
 from framework.run_folder.json_files import Row
-from framework.search import bayes
-from framework.search.distributions import Choice, Distribution, Number
-from framework.search.study_file import Metric
+from framework.search.algorithms import bayes
+from framework.search.space.distributions import Choice, Distribution, Number
+from framework.search.specs.study_file import Metric
 
 _FEWEST_FOR_IMPORTANCES = 4
 _MOST_LABELS = 8  # a parameter with more numbers than this gets a scale

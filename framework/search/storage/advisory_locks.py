@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from framework.search.databases import Database, sqlalchemy
+from framework.search.storage.databases import Database, sqlalchemy
 
 # The transaction stays open, because only then does PgBouncer in transaction mode keep one session for us, and end it
 # when we go. It writes nothing and keeps no snapshot. With the keepalives, a machine that vanishes loses its locks.

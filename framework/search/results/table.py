@@ -10,9 +10,9 @@ from framework.config.secrets import masked
 from framework.errors import abridge
 from framework.report.formats import as_csv, columns_of, show
 from framework.run_folder.json_files import Row, replace_text
-from framework.search.folder import StudyFolder
-from framework.search.planning import Trial, identity, without_seed
-from framework.search.study_file import Metric
+from framework.search.algorithms.planning import Trial, identity, without_seed
+from framework.search.specs.study_file import Metric
+from framework.search.storage.folder import StudyFolder
 from framework.source.imported import edited
 
 _FACTS = ("trial", "state", "params_hash", "parameter_count", "iter", "error")

@@ -8,8 +8,8 @@ from typing import Any
 
 from framework.errors import UsageError
 from framework.run_folder.json_files import Row, read_json, write_json
-from framework.search.databases import Database
-from framework.search.ledger import Ledger
+from framework.search.storage.databases import Database
+from framework.search.storage.trial_store import TrialStore
 
 FORMAT = 1
 RECORD = "study.json"
@@ -41,10 +41,10 @@ class StudyFolder:
         return read_versioned(self.record, FORMAT)
 
     def update(self, **changes: Any) -> None:
-        """Call it within the ledger's `exclusively`."""
+        """Call it within the store's `exclusively`."""
         write_json(self.record, self.read() | changes)
 
-    def open_ledger(self, storage: str | None, name: str, goal: str, undo: ExitStack) -> Ledger:
+    def open_store(self, storage: str | None, name: str, goal: str, undo: ExitStack) -> TrialStore:
         """A new study is known in its database by `name`. Later commands need no `storage`, bar its password."""
         if not self.record.exists():
             chosen = Database.choose(storage, self.path / "study.db")
@@ -57,18 +57,18 @@ class StudyFolder:
         if (database.remembered is None) != (record["storage"] is None):
             raise UsageError(f"The study {self.path} keeps its trials {where}. Leave out --storage.")
         begun = [int(number) for path in self.path.glob("trial-*") if (number := path.name[6:]).isdecimal()]
-        ledger = Ledger(database, record["name"], self.path, goal, undo)
-        if not ledger.adopt(record["id"]):
+        store = TrialStore(database, record["name"], self.path, goal, undo)
+        if not store.adopt(record["id"]):
             raise UsageError(
                 f"The database has a study {record['name']!r} already, from another folder than {self.path}. To work "
                 "on it, share that folder between the machines. For a new study, give it another name."
             )
-        if max(begun, default=-1) >= len(ledger.trials()):
+        if max(begun, default=-1) >= len(store.trials()):
             raise UsageError(
                 f"{self.trial(max(begun))} is unknown to the database. The study began {where}: restore or name that "
                 "database, or move the folder away to start afresh."
             )
-        return ledger
+        return store
 
     def _create(self, record: Row) -> None:
         """Of two commands that start together, one writes the record and both read it."""

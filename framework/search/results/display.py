@@ -8,8 +8,8 @@ from typing import Any
 from framework.config.overrides import as_overrides, show_override
 from framework.errors import abridge, import_extra
 from framework.report.formats import as_text
-from framework.search.planning import Trial
-from framework.search.results import Results
+from framework.search.algorithms.planning import Trial
+from framework.search.results.table import Results
 
 logger = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from framework.config.settings import Count, Natural, Section
 from framework.config.validation import validate
 from framework.errors import UsageError
 from framework.run_folder.json_files import Row
-from framework.search.distributions import Choice, Distribution
-from framework.search.parameters import check_keys, parse_parameters
-from framework.search.planning import Grid, Method, identity
-from framework.search.pruning import Pruner
-from framework.search.yaml_files import read_yaml
+from framework.search.algorithms.planning import Grid, Method, identity
+from framework.search.algorithms.pruning import Pruner
+from framework.search.space.distributions import Choice, Distribution
+from framework.search.space.parameters import check_keys, parse_parameters
+from framework.search.specs.yaml_files import read_yaml
 
 logger = logging.getLogger(__name__)
 

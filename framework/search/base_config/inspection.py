@@ -19,8 +19,8 @@ from framework.launch.project import load_project
 from framework.launch.request import LaunchRequest
 from framework.optim.building import OPTIMIZERS, SCHEDULERS, cosine
 from framework.registry import argument_names, parse_entry, subclasses_in
-from framework.search.baseline import Baseline, Examples
-from framework.search.study_file import Metric
+from framework.search.base_config.baseline import Baseline, Examples
+from framework.search.specs.study_file import Metric
 from framework.trainer import Trainer
 
 _OPEN: dict[str, type[BaseModel]] = {"": Settings, "data": DataSettings, "optim": OptimSettings}

@@ -15,13 +15,13 @@ from framework.errors import UsageError, suggest
 from framework.logs.capture import announcing
 from framework.report.frames import as_frame
 from framework.run_folder.json_files import Row
-from framework.search.folder import StudyFolder
-from framework.search.function_spec import Spec
-from framework.search.function_trials import OUTCOME, FunctionSearch, config_file
-from framework.search.planning import Planner, Retrying, Trial
-from framework.search.results import Results
-from framework.search.study_file import dotted
-from framework.search.trials import Limits, began_badly
+from framework.search.algorithms.planning import Planner, Retrying, Trial
+from framework.search.results.table import Results
+from framework.search.specs.function_spec import Spec
+from framework.search.specs.study_file import dotted
+from framework.search.storage.folder import StudyFolder
+from framework.search.studies.function_trials import OUTCOME, FunctionSearch, config_file
+from framework.search.studies.trials import Limits, began_badly
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -78,10 +78,10 @@ class Study:
         executor = Hardware(self._executor, max_workers, self._gpus, self._slurm).build(None, None)
         planner: Planner = spec.planner(-num_trials if num_trials < 0 else None, self._shuffle)
         with announcing(), ExitStack() as undo:
-            ledger = self._folder.open_ledger(self._storage, self.name, "minimize", undo)
-            if retry_failed or began_badly(ledger.trials()):
+            store = self._folder.open_store(self._storage, self.name, "minimize", undo)
+            if retry_failed or began_badly(store.trials()):
                 planner = Retrying(planner)
-            search = FunctionSearch(self._folder, ledger, planner, self.perform_trial, spec)
+            search = FunctionSearch(self._folder, store, planner, self.perform_trial, spec)
             search.run(executor, Limits(None if num_trials < 0 else num_trials, strict))
 
     @property
@@ -110,7 +110,7 @@ class Study:
         if not self._folder.record.exists():
             return []
         with ExitStack() as undo:
-            return self._folder.open_ledger(self._storage, self.name, "minimize", undo).trials()
+            return self._folder.open_store(self._storage, self.name, "minimize", undo).trials()
 
     def _configs(self, trials: list[Trial]) -> "DataFrame":
         return _by_trial([dict(dotted(_load(config_file(self._folder, trial)) or trial.values)) for trial in trials])
@@ -125,7 +125,7 @@ class Study:
 
 
 def _load(file: Path | None) -> Row | None:
-    """None if it is gone, or needs a module that is. The ledger still has it as plain data."""
+    """None if it is gone, or needs a module that is. The store still has it as plain data."""
     try:
         return pickle.loads(file.read_bytes()) if file else None
     except (FileNotFoundError, ImportError, AttributeError):

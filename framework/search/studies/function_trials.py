@@ -12,23 +12,23 @@ from typing import Any
 from framework.cluster.executors import Job
 from framework.cluster.pickled_call import dumps
 from framework.config.plain import flatten, to_plain
-from framework.distributed.placement import placement
 from framework.distributed.failures import describe
+from framework.distributed.placement import placement
 from framework.run_folder.json_files import Row, read_json, write_json
-from framework.search.folder import StudyFolder
-from framework.search.function_spec import Spec
-from framework.search.ledger import Ledger
-from framework.search.planning import Planner, Trial
-from framework.search.trials import Search
+from framework.search.algorithms.planning import Planner, Trial
+from framework.search.specs.function_spec import Spec
+from framework.search.storage.folder import StudyFolder
+from framework.search.storage.trial_store import TrialStore
+from framework.search.studies.trials import Search
 
 OUTCOME, _PLAIN_OUTCOME = "outcome.pkl", "outcome.json"
 
 
 class FunctionSearch(Search):
     def __init__(
-        self, folder: StudyFolder, ledger: Ledger, planner: Planner, function: Callable[[Row], Any], spec: Spec
+        self, folder: StudyFolder, store: TrialStore, planner: Planner, function: Callable[[Row], Any], spec: Spec
     ) -> None:
-        super().__init__(folder, ledger, planner, None)
+        super().__init__(folder, store, planner, None)
         self._function, self._spec = function, spec
 
     def prepare(self, number: int, values: Row) -> Row:

@@ -17,15 +17,15 @@ from framework.run_folder.curves import POSITION, Tail
 from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json, replace_text
-from framework.search.baseline import Baseline
+from framework.search.algorithms.planning import Planner, Trial
+from framework.search.algorithms.pruning import Curve
+from framework.search.base_config.baseline import Baseline
 from framework.search.dispatch import train
-from framework.search.folder import StudyFolder
-from framework.search.ledger import Ledger
-from framework.search.planning import Planner, Trial
-from framework.search.pruning import Curve
-from framework.search.results import Results
-from framework.search.study_file import StudyFile
-from framework.search.trials import Search
+from framework.search.results.table import Results
+from framework.search.specs.study_file import StudyFile
+from framework.search.storage.folder import StudyFolder
+from framework.search.storage.trial_store import TrialStore
+from framework.search.studies.trials import Search
 from framework.source.record import code_versions
 
 logger = logging.getLogger(__name__)
@@ -42,9 +42,15 @@ def _kinds(summary: Row) -> str | None:
 
 class ConfigSearch(Search):
     def __init__(
-        self, folder: StudyFolder, ledger: Ledger, planner: Planner, file: StudyFile, base: LaunchRequest, baseline: Baseline
+        self,
+        folder: StudyFolder,
+        store: TrialStore,
+        planner: Planner,
+        file: StudyFile,
+        base: LaunchRequest,
+        baseline: Baseline,
     ) -> None:
-        super().__init__(folder, ledger, planner, baseline.metric)
+        super().__init__(folder, store, planner, baseline.metric)
         self._file, self._base, self._baseline = file, base, baseline
         self._edits: list[str] = []  # that it has warned of
         self._tails: dict[int, Tail] = {}

@@ -18,8 +18,8 @@ from typing import Protocol, TypeVar
 from framework.cluster.locks import FileLocks, Lock
 from framework.errors import UsageError
 from framework.run_folder.json_files import Row
-from framework.search.advisory_locks import AdvisoryLocks
-from framework.search.databases import Database, connection_error, database_failures
+from framework.search.storage.advisory_locks import AdvisoryLocks
+from framework.search.storage.databases import Database, connection_error, database_failures
 
 logger = logging.getLogger(__name__)
 

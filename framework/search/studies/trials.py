@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 from framework.cluster.executors import OUTPUT, Executor, Job
 from framework.errors import RunFailure
 from framework.run_folder.json_files import Row
-from framework.search.databases import database_failures
+from framework.search.algorithms.planning import Planner, State, Trial
 from framework.search.dispatch import MOST_RESTARTS, ClaimLost, Pace, dispatch, last_words
-from framework.search.display import Display
-from framework.search.folder import StudyFolder
-from framework.search.ledger import Ledger
-from framework.search.orders import Orders
-from framework.search.planning import Planner, State, Trial
-from framework.search.results import Results
-from framework.search.study_file import Metric
+from framework.search.results.display import Display
+from framework.search.results.table import Results
+from framework.search.specs.study_file import Metric
+from framework.search.storage.control_file import ControlFile
+from framework.search.storage.databases import database_failures
+from framework.search.storage.folder import StudyFolder
+from framework.search.storage.trial_store import TrialStore
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +44,9 @@ class Limits:
 class Search(ABC):
     """The source of work for `dispatch`."""
 
-    def __init__(self, folder: StudyFolder, ledger: Ledger, planner: Planner, metric: Metric | None) -> None:
-        self.folder, self.ledger, self.planner, self.metric = folder, ledger, planner, metric
-        self.trials = ledger.trials()
+    def __init__(self, folder: StudyFolder, store: TrialStore, planner: Planner, metric: Metric | None) -> None:
+        self.folder, self.store, self.planner, self.metric = folder, store, planner, metric
+        self.trials = store.trials()
 
     @abstractmethod
     def job(self, trial: Trial) -> Job: ...
@@ -69,7 +69,7 @@ class Search(ABC):
         results.write(self.folder)
 
     def run(self, executor: Executor, limits: Limits) -> None:
-        self._executor, self._limits, self._orders = executor, limits, Orders(self.folder.path)
+        self._executor, self._limits, self._control_file = executor, limits, ControlFile(self.folder.path)
         self._started, self._halted, self._waits = 0, False, False
         self._begun: list[int] = []
         self._ended: list[int] = []
@@ -96,17 +96,17 @@ class Search(ABC):
         return not self._halted and self._started < (math.inf if self._limits.count is None else self._limits.count)
 
     def has_work(self) -> bool:
-        self._halted |= self._orders.obey(self._executor.pool)
+        self._halted |= self._control_file.obey(self._executor.pool)
         if not self._may_start:
             return False
-        self.trials = self.ledger.trials()
-        interrupted = (trial.state == "running" and self.ledger.claims.is_free(trial.number) for trial in self.trials)
+        self.trials = self.store.trials()
+        interrupted = (trial.state == "running" and self.store.claims.is_free(trial.number) for trial in self.trials)
         return any(interrupted) or self._plan() is not None
 
     def claim(self) -> "_RunningTrial | None":
-        with self.ledger.exclusively():
+        with self.store.exclusively():
             if not (found := self._claim_interrupted()) and (values := self._plan()) is not None:
-                self.ledger.add(len(self.trials), functools.partial(self.prepare, len(self.trials), values))
+                self.store.add(len(self.trials), functools.partial(self.prepare, len(self.trials), values))
                 found = self._claim_interrupted()
         if not found:
             return None
@@ -118,12 +118,12 @@ class Search(ABC):
         return _RunningTrial(self, found, self.job(found))
 
     def _claim_interrupted(self) -> Trial | None:
-        self.trials = self.ledger.trials()
+        self.trials = self.store.trials()
         for trial in self.trials:
-            if trial.state == "running" and self.ledger.claims.take(trial.number):
-                if self.ledger.trials()[trial.number].state == "running":  # and has not just been ended
+            if trial.state == "running" and self.store.claims.take(trial.number):
+                if self.store.trials()[trial.number].state == "running":  # and has not just been ended
                     return trial
-                self.ledger.claims.release(trial.number)
+                self.store.claims.release(trial.number)
         return None
 
     def _plan(self) -> Row | None:
@@ -146,12 +146,12 @@ class Search(ABC):
 
     def refresh(self) -> None:
         if self._refreshes.is_due():
-            self._halted |= self._orders.obey(self._executor.pool)
+            self._halted |= self._control_file.obey(self._executor.pool)
             self._display.update(self._publish())
 
     def _publish(self) -> Results:
-        with self.ledger.exclusively():  # or an older table could overwrite a newer one
-            self.trials = self.ledger.trials()
+        with self.store.exclusively():  # or an older table could overwrite a newer one
+            self.trials = self.store.trials()
             now = [self._as_it_stands(trial) if trial.state == "running" else trial for trial in self.trials]
             results = self.results(now)
             if self._published != (published := {trial.number: (trial.state, trial.facts) for trial in now}):
@@ -172,8 +172,8 @@ class Search(ABC):
         score, facts = self.read(trial)
         error = last_words(self.folder.trial(trial.number), status) if state == "failed" else facts.get("error")
         state = "failed" if error else state
-        self.ledger.end(trial.number, state, score, facts | {"error": error})
-        self.trials = self.ledger.trials()
+        self.store.end(trial.number, state, score, facts | {"error": error})
+        self.trials = self.store.trials()
         self._ended.append(trial.number)
         self._display.ended(self.trials[trial.number], self.results(self.trials))
         if state == "failed" and self._limits.strict:
@@ -185,7 +185,7 @@ class Search(ABC):
 
 class _RunningTrial:
     def __init__(self, search: Search, trial: Trial, job: Job) -> None:
-        self._search, self._trial, self._claims, self.job = search, trial, search.ledger.claims, job
+        self._search, self._trial, self._claims, self.job = search, trial, search.store.claims, job
         self._pruned, self._looks = False, Pace(0.03)
 
     def should_stop(self) -> bool:

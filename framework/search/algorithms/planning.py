@@ -12,8 +12,8 @@ from typing import Any, Literal, Protocol
 
 from framework.config.identity import canonical
 from framework.run_folder.json_files import Row
-from framework.search import bayes
-from framework.search.distributions import Distribution, draw, generator_for
+from framework.search.algorithms import bayes
+from framework.search.space.distributions import Distribution, draw, generator_for
 
 Method = Literal["grid", "random", "bayes"]
 State = Literal["running", "finished", "pruned", "failed"]

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from framework.errors import UsageError
 from framework.report.charts import Figure
 from framework.report.runs import Run
-from framework.search.charts import study_figures
-from framework.search.folder import StudyFolder
 from framework.search.pbt.charts import population_figures
 from framework.search.pbt.folder import PopulationFolder
+from framework.search.results.charts import study_figures
+from framework.search.storage.folder import StudyFolder
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import Any
 from framework.config.plain import to_plain
 from framework.errors import UsageError
 from framework.run_folder.json_files import Row
-from framework.search.distributions import Choice
-from framework.search.planning import Grid, Walk, identity
-from framework.search.study_file import dotted
+from framework.search.algorithms.planning import Grid, Walk, identity
+from framework.search.space.distributions import Choice
+from framework.search.specs.study_file import dotted
 
 
 class Spec:

@@ -9,7 +9,7 @@ from typing import Any
 from framework.config.intervals import as_whole_number
 from framework.config.plain import LAUNCH_KEYS
 from framework.errors import UsageError, import_extra, suggest
-from framework.search.distributions import Choice, Distribution, Number
+from framework.search.space.distributions import Choice, Distribution, Number
 
 logger = logging.getLogger(__name__)
 

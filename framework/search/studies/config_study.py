@@ -14,15 +14,15 @@ from framework.cluster.executors import Hardware
 from framework.config.overrides import show_override
 from framework.errors import UsageError
 from framework.launch.request import LaunchRequest
-from framework.search.baseline import Baseline
-from framework.search.bayes import RANDOM_AT_FIRST
-from framework.search.config_trials import ConfigSearch, trial_request
-from framework.search.folder import StudyFolder
-from framework.search.ledger import Ledger
-from framework.search.planning import Capped, Grid, Planner, Retrying, Sampling, Trial, Walk, over_seeds
-from framework.search.results import Results
-from framework.search.study_file import StudyFile, blamed_on_file, read_study_file
-from framework.search.trials import Limits, began_badly
+from framework.search.algorithms.bayes import RANDOM_AT_FIRST
+from framework.search.algorithms.planning import Capped, Grid, Planner, Retrying, Sampling, Trial, Walk, over_seeds
+from framework.search.base_config.reading import read_baseline
+from framework.search.results.table import Results
+from framework.search.specs.study_file import StudyFile, blamed_on_file, read_study_file
+from framework.search.storage.folder import StudyFolder
+from framework.search.storage.trial_store import TrialStore
+from framework.search.studies.config_trials import ConfigSearch, trial_request
+from framework.search.studies.trials import Limits, began_badly
 
 logger = logging.getLogger(__name__)
 
@@ -41,15 +41,15 @@ class ConfigStudy:
         fork_server.start()
         self._file = file = read_study_file(study_file)
         with blamed_on_file(study_file):
-            self._baseline = Baseline.of(self._base, file.examples, file.metric)
+            self._baseline = read_baseline(self._base, file.examples, file.metric)
 
     def run(self, hardware: Hardware, limits: Limits) -> None:
         executor = hardware.build(self._base.nproc, self._base.device)
         base = replace(self._base, nproc=executor.nproc)
         with ExitStack() as undo:
-            ledger = self._open(undo)
-            self._note_settings(ledger)
-            search = ConfigSearch(self.folder, ledger, self._planner(ledger.trials()), self._file, base, self._baseline)
+            store = self._open(undo)
+            self._note_settings(store)
+            search = ConfigSearch(self.folder, store, self._planner(store.trials()), self._file, base, self._baseline)
             logger.info("%s Up to %d at once, in %s", self._size(), executor.workers, self.folder.path)
             search.run(executor, limits)
         print(f"Results: {self.folder.results}")
@@ -83,15 +83,15 @@ class ConfigStudy:
             trials.append(Trial(len(trials), values))
             yield trials[-1]
 
-    def _open(self, undo: ExitStack) -> Ledger:
+    def _open(self, undo: ExitStack) -> TrialStore:
         name = "/".join([*self._base.config.names.values(), self.folder.path.name])
         goal = self._baseline.metric.goal if self._baseline.metric else "minimize"
-        return self.folder.open_ledger(self._storage, name, goal, undo)
+        return self.folder.open_store(self._storage, name, goal, undo)
 
-    def _note_settings(self, ledger: Ledger) -> None:
+    def _note_settings(self, store: TrialStore) -> None:
         metric = self._baseline.metric and self._baseline.metric.model_dump(include={"name", "goal"})
-        with ledger.exclusively():
-            record, scored = self.folder.read(), any(trial.score is not None for trial in ledger.trials())
+        with store.exclusively():
+            record, scored = self.folder.read(), any(trial.score is not None for trial in store.trials())
             if scored and record["metric"] != metric:
                 raise UsageError(
                     f"The study's trials were scored to {record['metric']['goal']} {record['metric']['name']}. Put "

@@ -21,14 +21,14 @@ from framework.errors import RunFailure, UsageError, import_extra
 from framework.launch.processes import python_command
 from framework.launch.request import LaunchRequest
 from framework.run_folder.json_files import read_json, write_json
-from framework.search.baseline import Baseline
-from framework.search.config_study import study_folder
-from framework.search.config_trials import trial_request
+from framework.search.base_config.reading import read_baseline
 from framework.search.dispatch import dispatch, last_words
-from framework.search.orders import Orders
-from framework.search.parameters import parse_parameters
-from framework.search.study_file import dotted
-from framework.search.trials import FIRST_FEW, Limits
+from framework.search.space.parameters import parse_parameters
+from framework.search.specs.study_file import dotted
+from framework.search.storage.control_file import ControlFile
+from framework.search.studies.config_study import study_folder
+from framework.search.studies.config_trials import trial_request
+from framework.search.studies.trials import FIRST_FEW, Limits
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class HostedSweep:
             raise UsageError(f"W&B gives no sweep {path}: {error} Check the path, and run: wandb login") from None
         self._size = f"The sweep {path} has {done} runs so far, of {expected or 'an unlimited number'}."
         examples = {key: found.examples() for key, found in parse_parameters(self._parameters).items()}
-        self._baseline = Baseline.of(self._base, examples, None)
+        self._baseline = read_baseline(self._base, examples, None)
 
     def dry_run(self, count: int | None) -> list[str]:
         return [f"# {self._size}"]
@@ -64,7 +64,11 @@ class HostedSweep:
         self._executor = executor = hardware.build(self._base.nproc, self._base.device)
         if executor.on_slurm:
             raise UsageError("W&B's agents run on this machine. Leave out --executor, and run this inside a Slurm job.")
-        self._base, self._limits, self._orders = replace(self._base, nproc=executor.nproc), limits, Orders(self._folder)
+        self._base, self._limits, self._control_file = (
+            replace(self._base, nproc=executor.nproc),
+            limits,
+            ControlFile(self._folder),
+        )
         self._started, self._over, self._failures = 0, False, list[bool]()
         logger.info("%s Up to %d agent(s) at once, in %s", self._size, executor.workers, self._folder)
         dispatch(self, executor)
@@ -79,7 +83,7 @@ class HostedSweep:
         return True
 
     def refresh(self) -> None:
-        self._over |= self._orders.obey(self._executor.pool)
+        self._over |= self._control_file.obey(self._executor.pool)
 
     def claim(self) -> "_Agent":
         self._started += 1

@@ -1,0 +1,1 @@
+"""Which point to try next, and which trial to stop early."""

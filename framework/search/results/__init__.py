@@ -1,0 +1,1 @@
+"""Showing a search: its table, its progress and its charts."""

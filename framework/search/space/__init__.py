@@ -1,0 +1,1 @@
+"""What a search may vary: parameters and their distributions."""

@@ -1,0 +1,1 @@
+"""How a user describes a study: in a file, or from Python."""

@@ -1,0 +1,1 @@
+"""Where a study is kept, and how the commands that share it agree."""
