@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from framework.callbacks.callback import Callback
     from framework.errors import UsageError
     from framework.registry import build, register, register_task, task_to_trainer
     from framework.report.frames import read_curves, read_runs
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Callback",
     "Study",
     "Tracker",
     "Trainer",
@@ -26,6 +28,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Callback": "callbacks.callback",
     "Study": "search.studies.function_study",
     "Trainer": "trainer",
     "UsageError": "errors",

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from framework.torch_compat import HAS_ACCELERATOR_API
+
 CPU = torch.device("cpu")
 
 
@@ -20,7 +22,7 @@ def _module(device: torch.device | str) -> Any:
 @functools.cache
 def accelerator() -> str | None:
     """The type that this build of torch is made for, whether or not the machine has one. ROCm's is "cuda" too."""
-    if not hasattr(torch, "accelerator"):
+    if not HAS_ACCELERATOR_API:
         return "cuda" if torch.backends.cuda.is_built() else None
     found = torch.accelerator.current_accelerator()
     # Apple's has neither a back end for collectives nor a generator to seed by position.

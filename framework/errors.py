@@ -19,6 +19,12 @@ class UsageError(Exception):
 class DamagedCheckpoint(UsageError):
     """A checkpoint file that is not what was written."""
 
+    def __init__(self, damage: str) -> None:
+        self.damage = damage
+
+    def __str__(self) -> str:
+        return f"{self.damage}. Use another checkpoint, or a copy of this one."
+
 
 class RunFailure(Exception):
     """A failure that its message explains in full, such as a full disk. Exit status 1."""

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from framework.errors import UsageError
+from framework.torch_compat import WRAPPER_NAMES
 
 _LEAVES = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device)
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")  # torch.compile's, and activation checkpointing's
 
 
 def plain_name(path: str) -> str:
     """A module's or tensor's path, as it would be with no wrapper on the way."""
-    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+    return ".".join(part for part in path.split(".") if part not in WRAPPER_NAMES)
 
 
 def map_tensors(value: Any, convert: Callable[[torch.Tensor, str], Any], path: str = "") -> Any:

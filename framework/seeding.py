@@ -10,6 +10,7 @@ import struct
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -73,6 +74,24 @@ def generators_kept(device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy)
         for generator, state in zip(of_torch, states, strict=True):
             generator.set_state(state)
+
+
+@dataclass(frozen=True)
+class Seeder:
+    """Seeds the global generators for each place in one run."""
+
+    seed: int
+    device: torch.device
+
+    def seed_for(self, *place: int | str) -> None:
+        seed_generators(derive_key(self.seed, *place), self.device)
+
+    @contextmanager
+    def aside(self, *place: int | str) -> Iterator[None]:
+        """For code that runs in the middle of other code with a seed of its own, and must not change its draws."""
+        with generators_kept(self.device):
+            self.seed_for(*place)
+            yield
 
 
 @functools.cache

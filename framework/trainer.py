@@ -1,33 +1,48 @@
 """What a researcher subclasses."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
+from framework.config.intervals import parse_interval, parse_point
+from framework.config.settings import Settings
+from framework.config.validation import parse_settings
 from framework.data.datasets import build_dataset
 from framework.data.loading import check_dataset
 from framework.data.stacking import only_stacks
-from framework.distributed.collectives import gather_rows
-from framework.distributed.context import world
-from framework.engine import modes
-from framework.engine.acceleration import accelerate
-from framework.engine.evaluation import check_splits
-from framework.engine.losses import loss_as_metrics
-from framework.engine.numerics import set_numerics
-from framework.engine.state import RunState
-from framework.engine.weights import Weights
+from framework.distributed.group import join_if_launched
+from framework.engine.batch_norm import measure_batch_norm
+from framework.engine.evaluation.splits import check_splits
+from framework.engine.evaluation.standalone import evaluate
+from framework.engine.loss_terms import loss_as_metrics
+from framework.engine.run import Run
+from framework.engine.state.checkpointer import LoadSwitches
+from framework.engine.training import train
 from framework.errors import UsageError
 from framework.optim.building import build_optimizers, build_scheduler
-from framework.optim.schedules import by_name
+from framework.optim.schedules import name_of
 from framework.optim.step_counts import in_steps
 from framework.registry import build_entry, subclasses_in
-from framework.run_folder.checkpoints import followed
+from framework.run_folder.checkpoints import CheckpointRef, followed
+from framework.tracking.pictures import file_stem, to_png, write_png
+
+T = TypeVar("T")
+
+
+class _assignable_property(Generic[T]):
+    """A property whose name a subclass may have used for an attribute of its own, which then stands."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, trainer: Any, owner: type) -> T:
+        return self._read(trainer) if trainer is not None else self  # type: ignore[return-value]
 
 
 class Trainer:
@@ -42,24 +57,25 @@ class Trainer:
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self.configs = configs
-        self._run = run = RunState(self, configs)
-        self.device, self.rank = world().device, world().rank
-        set_numerics(run.settings.train, run.token)
+        settings = parse_settings(configs)
+        group = settings.distributed
+        context = join_if_launched(group.timeout, group.backend, repeatable=settings.train.is_deterministic)
+        self.device, self.rank = context.device, context.rank
+        self._run = run = Run(self, configs, settings, context)
+        run.numerics.apply()
         # To evaluate, training data that the config describes need not be there.
         if run.settings.trainer_mode != "eval" or type(self).build_train_data is not Trainer.build_train_data:
             check_dataset(self.train_data, "The training set")
-        run.seed_for("build", "eval_data")
+        run.seeder.seed_for("build", "eval_data")
         self.eval_data = self.build_eval_data()
         check_splits(self.eval_data)
-        run.seed_for("build", "model")
-        self.model = self.build_model()
+        run.seeder.seed_for("build", "model")
+        self.model: nn.Module = self.build_model()
         if not isinstance(self.model, nn.Module):
             raise UsageError(f"The model is a {type(self.model).__name__}. Make it a torch.nn.Module.")
         if any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers()))):
             raise UsageError("The model has lazy layers with no shape yet. Call it once in build_model, on a sample.")
-        self.model.to(self.device)
-        run.weights = Weights(self.model, run.settings)
-        accelerate(self.model, run.settings.train)
+        run.take_model()
         self.optimizer: Any = self.build_optimizer()
 
     # Building. Each defaults to the config.
@@ -89,14 +105,12 @@ class Trainer:
     def build_scheduler(self, optimizer: Optimizer) -> Any:
         """A scheduler, or None. It steps once an iteration, from the end of the warm-up."""
         run = self._run
-        name = next(name for name, candidate in by_name(self.optimizer).items() if candidate is optimizer)
-        steps = max(run.total_iterations - run.warmup(name), 1)
+        settings = run.settings.optim.part(name_of(optimizer, self.optimizer))
+        warmup = run.plan.in_iterations(settings.warmup)
         entry = in_steps(
-            run.settings.optim.part(name).scheduler,
-            lambda length: run.settings.train.in_iterations(length, run.feed.epoch_length, after=run.warmup(name)),
-            "optim.scheduler",
+            settings.scheduler, lambda length: run.plan.in_iterations(length, after=warmup), "optim.scheduler"
         )
-        return build_scheduler(entry, optimizer, steps, lambda: run.selection.mode)
+        return build_scheduler(entry, optimizer, max(run.progress.total_iterations - warmup, 1), lambda: run.best.mode)
 
     def build_evaluators(self, split: str) -> Mapping[str, Any]:
         """Metrics over a whole split, from torchmetrics or detectron2. `eval_step` feeds them in `self.evaluators`."""
@@ -130,7 +144,7 @@ class Trainer:
 
     def eval_step(self, batch: Any) -> Mapping[str, Any] | None:
         """Metrics by name: each one value per sample, a `(sum, count)` pair, or the batch's mean."""
-        return loss_as_metrics(self.compute_loss(batch), self.loss_count(batch))
+        return loss_as_metrics(self.compute_loss(batch), self.loss_count(batch), self.device)
 
     def derive_metrics(self, metrics: dict[str, float]) -> Mapping[str, float]:
         """Further metrics that follow from a split's finished ones, as perplexity does from the loss."""
@@ -140,14 +154,57 @@ class Trainer:
         """The rows of all ranks' tensors, with gradients. In an evaluation a batch stands alone, and is returned."""
         if not self.loss_spans_batch:
             raise UsageError(f"To use all_gather, declare loss_spans_batch = True on {type(self).__name__}.")
-        return gather_rows(tensor) if self._run.eval_dir is None else tensor
+        return tensor if self._run.current.split else self._run.context.all_gather_with_grad(tensor)
 
     def log(self, name: str, value: Any) -> None:
         """Record a value without optimising it, in any form that `eval_step` may give.
 
         It appears as "train/<name>", or from within an evaluation as "<split>/<name>".
         """
-        self._run.notes[name] = value.detach() if isinstance(value, torch.Tensor) else value
+        self._run.current.logged[name] = value.detach() if isinstance(value, torch.Tensor) else value
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Record a picture: a tensor or an array, a batch of them, a PIL image or a matplotlib figure."""
+        current, stem = self._run.current, file_stem(name)
+        # Of several batches that log one name, the first has the last word, on any number of processes.
+        replaces = current.batch.number == 0 if current.batch else True
+        if current.split is not None:
+            replaces &= self._run.context.is_main
+            write_png(to_png(image), current.split.folder() / f"{stem}.png", replaces)
+        elif replaces or stem not in current.images:
+            current.images[stem] = to_png(image)
+
+    # Requests. Any rank may make one, and all act on it at the same step, at most three steps later.
+
+    def request_stop(self) -> None:
+        """Pause the run, as --pause_at does."""
+        self._run.current.requests.stop = True
+
+    def request_save(self) -> None:
+        self._run.current.requests.save = True
+
+    def request_evaluation(self) -> None:
+        """It may become the best, but counts neither for patience nor for a plateau scheduler."""
+        self._run.current.requests.evaluation = True
+
+    # For callbacks.
+
+    def is_due(self, every: int | str) -> bool:
+        """Whether the step that has just finished reached a mark of an interval, like 100 or "0.5ep"."""
+        return self._run.progress.is_due(parse_interval(every))
+
+    def has_reached(self, point: int | str) -> bool:
+        """Whether the run has come this far, like 100 or "2ep"."""
+        return not point or self._run.progress.has_reached(parse_point(point))
+
+    def measure_batch_norm(self, weights: Mapping[str, torch.Tensor], steps: int) -> dict[str, torch.Tensor]:
+        """BatchNorm's statistics for these weights, by name, on the batches of the run's first steps. On every rank."""
+        return measure_batch_norm(self._run, weights, steps)
+
+    def _train_criterion(self, criterion: nn.Module, parameters: list[nn.Parameter]) -> None:
+        """For a task whose loss has parameters. They form the optimizer's last group, saved beside the model."""
+        self.optimizer.add_param_group({"params": parameters})
+        self._run.weights.set_criterion(criterion)
 
     # State of your own, to be checkpointed.
 
@@ -180,58 +237,77 @@ class Trainer:
 
     @cached_property
     def train_data(self) -> Any:
-        with self._run.seeded_aside("build", "train_data"):
+        with self._run.seeder.aside("build", "train_data"):
             return self.build_train_data()
 
     @property
     def scheduler(self) -> Any:
-        schedules = self._run.schedules
+        schedules = self._run.optimizers.schedules
         return schedules.shaped({name: schedule.scheduler for name, schedule in schedules.items()})
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Any) -> None:
+        raise UsageError(
+            "self.scheduler cannot be assigned: Samerun steps the scheduler, saves it, and builds it again when a "
+            "resume changes the run's length. Return yours from build_scheduler(self, optimizer) instead."
+        )
+
+    @_assignable_property
+    def settings(self) -> Settings:
+        """The config's keys that Samerun reads, typed and with their defaults, like `settings.train.precision`."""
+        return self._run.settings
+
+    @_assignable_property
+    def split(self) -> str | None:
+        """The name of the split that is being evaluated."""
+        split = self._run.current.split
+        return split.name if split else None
 
     @property
     def phase(self) -> str | None:
         """With several optimizers, the name of the one whose loss is being asked for."""
-        return self._run.phase
+        return self._run.current.phase
 
     @property
     def batch_indices(self) -> list[int] | None:
         """The dataset indices of the batch in `compute_loss` or `eval_step`. None for an `IterableDataset`."""
-        batch = self._run.batch
+        batch = self._run.current.batch
         return None if batch is None or batch.indices is None else batch.indices.tolist()
 
     @property
     def evaluators(self) -> Mapping[str, Any]:
-        return self._run.evaluators
+        split = self._run.current.split
+        return split.evaluators if split else {}
 
     @property
     def num_iterations(self) -> int:
         """Finished steps: 0 during the first."""
-        return self._run.num_iterations
+        return self._run.progress.iteration
 
     @property
     def num_samples(self) -> int:
-        return self._run.num_samples
+        return self._run.progress.samples
 
     @property
     def total_iterations(self) -> int:
-        return self._run.total_iterations
+        return self._run.progress.total_iterations
 
     @property
     def eval_dir(self) -> Path:
         """A folder for the files of this evaluation and split, shared by the ranks."""
-        if self._run.eval_dir is None:
+        if (split := self._run.current.split) is None:
             raise UsageError("self.eval_dir exists only during an evaluation. Use it in eval_step.")
-        (folder := self._run.eval_dir()).mkdir(parents=True, exist_ok=True)
+        (folder := split.folder()).mkdir(parents=True, exist_ok=True)
         return folder
 
     # To call. This is all that the launcher asks of a trainer.
 
     def train(self) -> None:
-        modes.train(self._run)
+        train(self._run)
 
     def evaluate(self) -> dict[str, float]:
         """Evaluate the present weights, and add a row to eval.jsonl."""
-        return modes.evaluate(self._run)
+        return evaluate(self._run)
 
     def load_ckpt(
         self,
@@ -248,6 +324,5 @@ class Trainer:
         load_random: the global random generators.
         load_optimize: the optimizer, the scheduler and the loss scale.
         """
-        self._run.load(
-            followed(Path(path).expanduser().absolute()), load_model, load_schedule, load_random, load_optimize
-        )
+        switches = LoadSwitches(load_model, load_schedule, load_random, load_optimize)
+        self._run.load(CheckpointRef(followed(Path(path).expanduser().absolute())), switches)

@@ -66,7 +66,7 @@ def test_a_timed_interval_comes_round(tmp_path):
 
 def test_a_batch_size_and_a_length_are_enough():
     settings = parse_settings({"train": {"batch_size": np.int64(8), "iters": 1e5}})
-    assert (settings.train.batch_size.at(0), settings.train.iters, settings.optim.name) == (8, 100_000, "AdamW")
+    assert (settings.train.batch_size.sizes[0], settings.train.iters, settings.optim.name) == (8, 100_000, "AdamW")
 
 
 def test_any_config_becomes_safe_yaml():

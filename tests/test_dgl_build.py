@@ -1,11 +1,9 @@
 """A build of DGL that cannot use the run's device."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
-from framework import UsageError
+from framework import UsageError, device
 
 dgl = pytest.importorskip("dgl")
 
@@ -17,6 +15,9 @@ def test_pypis_dgl_is_refused_on_a_gpu_before_anything_is_built(monkeypatch):
         pytest.skip("this DGL has CUDA")
     with pytest.raises(dgl.DGLError, match="Device API cuda is not enabled"):  # what the first step would meet
         dgl.ndarray.empty((1,), ctx=dgl.ndarray.gpu(0))
-    monkeypatch.setattr(node_classification, "world", lambda: SimpleNamespace(device=torch.device("cuda", 0)))
+    monkeypatch.setattr(device, "current", lambda: torch.device("cuda", 0))
+    monkeypatch.setattr(device, "generator", lambda _: torch.Generator())
     with pytest.raises(UsageError, match=r"CPU only.*--device cpu"):
-        node_classification.NodeClassificationTrainer({"graph": {"source": None}})
+        node_classification.NodeClassificationTrainer(
+            {"graph": {"source": None}, "train": {"batch_size": 1, "iters": 1, "cudnn_benchmark": False}}
+        )

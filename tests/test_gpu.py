@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from framework import device as devices
-from framework.distributed.ballot import SEATS, Ballot
-from framework.distributed.context import join, world
-from framework.engine.gradients import DistributedGradients
+from framework.distributed.group import join
+from framework.distributed.lagged_all_reduce import LaggedAllReduce
+from framework.engine.parallel.ddp import DDPReducer
 from framework.errors import RunFailure
 from framework.launch.project import load_project
 from framework.launch.request import LaunchRequest
@@ -27,8 +27,8 @@ HALF_PRECISIONS = [pytest.param(name, marks=pytest.mark.slow) for name in ("bf16
 
 
 def device_module():
-    assert world().device.type != "cpu"
-    return getattr(torch, world().device.type)
+    assert devices.current().type != "cpu"
+    return getattr(torch, devices.current().type)
 
 
 def network():
@@ -110,15 +110,15 @@ def test_an_ordinary_step_never_waits_for_the_gpu(tmp_path, gpus, processes, cha
 
 def ddp_alone():
     """One rank never uses DDP by itself, so this hands it the parts."""
-    device = join().device
+    device = (context := join()).device
     assert torch.distributed.get_backend() == devices.backend(device) != "gloo"
-    model, ballot = nn.Linear(4, 2).to(device), Ballot()
+    model, reports = nn.Linear(4, 2).to(device), LaggedAllReduce(context, 3)
     batches = torch.randn(2, 5, 4, device=device)
     expected = torch.autograd.grad(model(batches).square().sum(), list(model.parameters()))
-    ballot.cast("tag", [torch.ones((), device=device)], [2.0] * (SEATS - 1))
-    DistributedGradients(model, ballot, {}).accumulate([lambda x=x: model(x).square().sum() for x in batches], None)
+    reports.submit("tag", [torch.ones((), device=device), 2.0, 3.0])
+    DDPReducer(model, context, reports, {}).accumulate([lambda x=x: model(x).square().sum() for x in batches], None)
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
-    assert list(ballot.count(drain=True)) == [("tag", [1.0] + [2.0] * (SEATS - 1))]
+    assert list(reports.results(drain=True)) == [("tag", [1.0, 2.0, 3.0])]
 
 
 @ON_GPUS
@@ -128,7 +128,8 @@ def test_ddp_in_a_group_of_one(gpus):
 
 def under_a_memory_limit(folder):
     """Half of the card, of which each sample takes a twentieth, and the trial's headroom a tenth."""
-    half = devices.total_memory(world().device) // 2
+    context = join()
+    half = devices.total_memory(devices.current()) // 2
     device_module().set_per_process_memory_fraction(0.5)
 
     class Hungry(ClassificationTrainer):
@@ -137,8 +138,8 @@ def under_a_memory_limit(folder):
             return super().compute_loss(batch)
 
     with pytest.raises(RunFailure, match=r"train\.micro_batch_size"):
-        Hungry(config(folder / "whole", micro_batch_size=None, batch_size=32 * world().size)).train()
-    Hungry(config(folder / "auto", micro_batch_size="auto", batch_size=32 * world().size)).train()
+        Hungry(config(folder / "whole", micro_batch_size=None, batch_size=32 * context.world_size)).train()
+    Hungry(config(folder / "auto", micro_batch_size="auto", batch_size=32 * context.world_size)).train()
 
 
 @ON_GPUS
@@ -250,7 +251,7 @@ def test_a_loss_may_be_a_constant_on_the_cpu(tmp_path, gpus, processes):
 
 def describe_group(folder, **changes):
     toy.Toy(toy.config(folder, **changes))
-    return torch.distributed.group.WORLD.bound_device_id == world().device, os.environ.get("NCCL_ALGO")
+    return torch.distributed.group.WORLD.bound_device_id == devices.current(), os.environ.get("NCCL_ALGO")
 
 
 @ON_GPUS
@@ -318,10 +319,10 @@ def with_no_wait_for_a_snapshot(folder):
 
     writing.synchronize = lambda device: None
     # With no later work, nothing else waits for the device before the thread looks at the copy.
-    return writing.Snapshot().take({"weight": torch.ones(3, device=world().device)})["weight"].tolist()
+    return writing.Snapshot().take({"weight": torch.ones(3, device=devices.current())})["weight"].tolist()
 
 
-def with_no_wait_for_the_ballot(folder):
+def with_no_wait_for_the_reports(folder):
     devices.HostCopy.read = lambda self: self._copy.tolist()
     steps_without_waiting(folder)
 
@@ -331,7 +332,7 @@ def with_no_wait_for_the_ballot(folder):
     [
         (steps_without_waiting, {"trainer": WithCpuTensor}, "on the same device"),
         (steps_without_waiting, {"trainer": WithItem}, "synchronizing"),
-        (with_no_wait_for_the_ballot, {}, "is not finite"),
+        (with_no_wait_for_the_reports, {}, "is not finite"),
     ],
     ids=["a CPU tensor", "an item()", "a dropped wait"],
 )

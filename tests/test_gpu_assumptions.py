@@ -10,10 +10,12 @@ from torch import nn
 from framework import Trainer
 from framework.config.validation import parse_settings
 from framework.distributed import failures
+from framework.distributed.context import ProcessContext
+from framework.distributed.group import join
 from framework.distributed.placement import Placement
 from framework.distributed.rendezvous import shared_store
-from framework.engine.acceleration import cuda_graphs_asked_by
-from framework.engine.numerics import set_numerics, set_tf32
+from framework.engine.compiling import cuda_graphs_asked_by
+from framework.engine.numerics import Numerics, set_tf32
 from framework.errors import RunFailure
 from framework.launch.devices import plan_processes
 from tests.support import files, toy
@@ -50,7 +52,7 @@ def test_the_users_allocator_settings_win(project, where):
 def tf32_after(statement, trainers):
     exec(statement)
     for train in trainers:
-        set_numerics(settings := train_settings(**train), object())
+        Numerics(settings := train_settings(**train), ProcessContext(torch.device("cpu"))).apply()
         set_tf32(settings)
     if not hasattr(torch.backends, "fp32_precision"):
         return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
@@ -213,7 +215,8 @@ def examine_with_flaws(folder):
     promise._PRECISIONS = ("fp32",)
     # As on a file system whose locks hold within one host only.
     group._LOCKS = {"Locks": (lambda file, how: None, "")}
-    return [*group.try_folder(folder)[1], *promise.try_promise(folder)]
+    context = join()
+    return [*group.try_folder(context, folder)[1], *promise.try_promise(context, folder)]
 
 
 @pytest.mark.slow

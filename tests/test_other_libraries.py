@@ -43,7 +43,7 @@ def test_a_model_inside_a_peft_wrapper_trains_in_train_mode(tmp_path):
 
 
 def wrapped(parameters, lr):
-    return pytest.importorskip("schedulefree").ScheduleFreeWrapper(torch.optim.RMSprop(parameters, lr), momentum=0.9)
+    return pytest.importorskip("schedulefree").ScheduleFreeWrapper(torch.optim.SGD(parameters, lr), momentum=0.9)
 
 
 @pytest.mark.parametrize("name", ["schedulefree.AdamWScheduleFree", "schedulefree.SGDScheduleFree", wrapped])

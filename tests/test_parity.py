@@ -9,10 +9,10 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 from framework import Trainer
-from framework.data.layout import StepLayout
-from framework.distributed.ballot import Ballot
-from framework.distributed.context import world
-from framework.engine.gradients import DistributedGradients
+from framework.data.batch_plan import StepLayout
+from framework.distributed.group import join
+from framework.distributed.lagged_all_reduce import LaggedAllReduce
+from framework.engine.parallel.ddp import DDPReducer
 from tests.support import files, toy
 from tests.support.groups import in_group
 
@@ -131,11 +131,15 @@ def test_buffers_follow_micro_batch_zero(tmp_path):
 
 
 def gradients_by_pattern():
-    parameters, rank = nn.ParameterList(torch.ones(()) for _ in range(2)), world().rank
-    gradients, layout, results = DistributedGradients(parameters, Ballot(), {}), StepLayout.cut(4, 1, 2), {}
+    parameters, context = nn.ParameterList(torch.ones(()) for _ in range(2)), join()
+    gradients, layout, results = (
+        DDPReducer(parameters, context, LaggedAllReduce(context, 1), {}),
+        StepLayout.cut(4, 1, 2),
+        {},
+    )
     for uses in itertools.product([False, True], repeat=4):
         parameters.zero_grad()
-        mine = uses[2 * rank : 2 * rank + 2]
+        mine = uses[2 * context.rank : 2 * context.rank + 2]
         gradients.accumulate([lambda use=use: parameters[0] + (parameters[1] if use else 0) for use in mine], layout)
         results[uses] = [None if parameter.grad is None else parameter.grad.item() for parameter in parameters]
     return results

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from torch.utils.data import TensorDataset
 
 from framework import UsageError
-from framework.config.batch_sizes import BatchSizes
+from framework.config.settings import TrainSettings
+from framework.data.batch_plan import BatchPlan
 from framework.data.datasets import build_dataset
 from tests.support import files, toy
 from tests.support.scenarios import move_between
@@ -19,10 +20,10 @@ from tests.support.scenarios import move_between
 
 @given(st.dictionaries(st.integers(1, 200), st.integers(1, 40), max_size=4), st.integers(1, 40), st.integers(1, 300))
 def test_the_number_of_steps_is_what_walking_gives(stages, first, target):
-    sizes, walked = BatchSizes.parse({0: first, **stages}), [0]
+    plan, walked = BatchPlan(TrainSettings(batch_size={0: first, **stages}, iters=1), 1, lambda: None), [0]
     while walked[-1] < target:
-        walked.append(walked[-1] + sizes.at(walked[-1]))
-    assert [sizes.steps(samples, Fraction(target)) for samples in walked] == list(reversed(range(len(walked))))
+        walked.append(walked[-1] + plan.batch_size_at(walked[-1]))
+    assert [plan.steps_between(samples, Fraction(target)) for samples in walked] == list(reversed(range(len(walked))))
 
 
 def test_a_batch_size_that_grows_keeps_the_promise(tmp_path):

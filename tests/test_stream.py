@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from framework import UsageError
-from framework.data.layout import StepLayout
+from framework.data.batch_plan import StepLayout
 from framework.data.stream import IndexStream
 from framework.data.transfer import to_device
 from framework.seeding import derive_key, position_keys, seed_generators

@@ -15,6 +15,7 @@ from tests.support.groups import in_group
 from tests.support.project import TOY, have_ended, sets, wait_for
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+SECRET = "hunter" + str(2)  # in two parts, because a run keeps a copy of this file
 WITH_TEST = {"data__evaluate__test": {"name": "tests.support.toy.Points", "size": 17}}
 
 
@@ -121,7 +122,7 @@ def test_tensorboard_and_wandb_have_one_curve_after_a_kill(project):
     env = OFFLINE | {name: str(project.root) for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")}
     # Long enough to fill blocks of W&B's file, and killed long after its last checkpoint.
     changes = sets(
-        track=track, hub__api_key="hunter2", train__iters=150, checkpoint__every=50, eval__every=25, **WITH_TEST
+        track=track, hub__api_key=SECRET, train__iters=150, checkpoint__every=50, eval__every=25, **WITH_TEST
     )
     job, marks = project.start(*changes, *sets(events={140: "hang"}), env=env), project.folder / ".tracked"
     wait_for(lambda: [json.loads(file.read_text())["iter"] for file in marks.glob("*.json")] == [139] * 2, "trackers")
@@ -150,7 +151,7 @@ def test_tensorboard_and_wandb_have_one_curve_after_a_kill(project):
     assert stored["summary"]["params_hash"] == summary["params_hash"] and stored["summary"]["time/epoch"] > 0
     for name in ("val/loss", "test/loss"):
         assert stored["summary"][f"best/{name}"] == summary["best"]["metrics"][name]
-    assert [name for name, data in files.contents(folder).items() if b"hunter2" in data] == ["run.json"]
+    assert [name for name, data in files.contents(folder).items() if SECRET.encode() in data] == ["run.json"]
 
 
 OWN_RUN = """

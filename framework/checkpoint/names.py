@@ -12,16 +12,19 @@ from framework.nested import plain_name
 _OF_DDP = re.compile(r"^(module\.)+")
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The module inside `torch.compile`'s wrapper."""
-    return getattr(model, "_orig_mod", model)
-
-
 def with_plain_names(weights: Mapping[str, Any]) -> dict[str, Any]:
     plain = _renamed(weights, plain_name)
     if versions := getattr(weights, "_metadata", None):  # of a wrapper and its module, the module comes last and stays
         vars(plain)["_metadata"] = _renamed(versions, plain_name)
     return plain
+
+
+def under_every_name(values: Mapping[str, Any], model: nn.Module) -> dict[str, Any]:
+    """`values` are for some of the model's parameters and buffers. One that is tied gets each of its names."""
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    tensors = {plain_name(name): tensor for name, tensor in named}
+    by_tensor = {tensors.get(plain_name(name)): value for name, value in values.items()}
+    return {name: by_tensor[tensor] for name, tensor in tensors.items() if tensor in by_tensor}
 
 
 def named_like(weights: Mapping[str, Any], expected: Mapping[str, Any]) -> Mapping[str, Any]:

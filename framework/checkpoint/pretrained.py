@@ -8,13 +8,14 @@ import torch
 from torch import nn
 
 from framework.checkpoint.frozen import recover_frozen
-from framework.checkpoint.names import named_like, unwrapped, with_plain_names
+from framework.checkpoint.names import named_like, with_plain_names
 from framework.checkpoint.reading import describe_mismatch, read_file
 from framework.checkpoint.structure import reshape_buffers
 from framework.config.settings import PretrainedSettings
 from framework.errors import UsageError, import_extra, suggest
 from framework.nested import plain_name
 from framework.run_folder.checkpoints import find_checkpoints
+from framework.torch_compat import unwrapped
 
 
 def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> str:

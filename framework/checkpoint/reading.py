@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from framework.checkpoint.names import named_like, unwrapped, with_plain_names
+from framework.checkpoint.names import named_like, with_plain_names
 from framework.checkpoint.seal import check_seal
 from framework.checkpoint.structure import reshape_buffers
 from framework.errors import DamagedCheckpoint, UsageError, abridge
 from framework.nested import plain_name
+from framework.torch_compat import CAN_ALLOW_NUMPY, unwrapped
 
 FORMAT = 2
-_READS_NUMPY = torch.__version__ >= "2.6"  # TorchVersion compares as a version
 
 
 def read_file(path: Path) -> Any:
@@ -36,8 +36,8 @@ def read_file(path: Path) -> Any:
     except Exception as error:  # rubbish can make an unpickler raise anything
         refused = re.search(r"Unsupported (?:global: GLOBAL|class) (\S+)", str(error))
         if not (refused and isinstance(error, pickle.UnpicklingError)):
-            raise DamagedCheckpoint(f"{path} is damaged, or not a file from torch.save. Use another.") from error
-        upgrade = "" if _READS_NUMPY else " NumPy arrays in a checkpoint need torch 2.6 or newer."
+            raise DamagedCheckpoint(f"{path} is damaged, or not a file from torch.save") from error
+        upgrade = "" if CAN_ALLOW_NUMPY else " NumPy arrays in a checkpoint need torch 2.6 or newer."
         raise UsageError(
             f"{path} holds a {refused[1]}, and unpickling that could run code, so it stays closed.{upgrade} If you "
             "trust the file, load it yourself and save it again with only tensors, numbers, strings, lists and dicts."
@@ -73,7 +73,7 @@ def _with_plain_keys(content: dict[str, Any]) -> dict[str, Any]:
 
 def _numpy_allowed() -> AbstractContextManager[Any]:
     """Hand-written launchers stored NumPy's generator state, and metrics as its scalars. Both are inert data."""
-    if not _READS_NUMPY:
+    if not CAN_ALLOW_NUMPY:
         return nullcontext()
     makers = {"_reconstruct": np.empty(0).__reduce__()[0], "scalar": np.float64().__reduce__()[0]}
     allowed: list[Any] = [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}]

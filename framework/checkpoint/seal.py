@@ -41,4 +41,4 @@ def check_seal(path: Path) -> None:
         unsealed = (tail[:4], tail[-2:]) == (_END_RECORD, b"\0\0") if is_archive else _MARK not in tail
         if not unsealed and tail[-_LENGTH:] != _seal_for(file, max(size - _LENGTH, 0)):
             cause = "its checksum does not match" if _MARK in tail else "its end is missing or altered"
-            raise DamagedCheckpoint(f"{path} is damaged: {cause}. Use another checkpoint, or a copy of this one.")
+            raise DamagedCheckpoint(f"{path} is damaged: {cause}")

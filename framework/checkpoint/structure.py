@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from framework.nested import plain_name
+from framework.torch_compat import non_persistent_names, own_buffers, own_parameters
 
 
 class BuiltStructure:
@@ -32,9 +33,9 @@ def reshape_buffers(model: nn.Module, weights: Mapping[str, Any], changed: Itera
     empty = [name for name, buffer in _persistent(model) if name in weights and (buffer is None or not buffer.numel())]
     for name in (*changed, *empty):
         path, _, leaf = name.rpartition(".")
-        if (module := modules.get(path)) is not None and leaf not in module._parameters:
+        if (module := modules.get(path)) is not None and leaf not in own_parameters(module):
             vars(module).pop(leaf, None)
-            module._buffers[leaf] = torch.empty_like(weights[name], device=device) if name in weights else None
+            own_buffers(module)[leaf] = torch.empty_like(weights[name], device=device) if name in weights else None
 
 
 def _parameter_shapes(model: nn.Module) -> dict[str, torch.Size]:
@@ -47,6 +48,6 @@ def _buffer_kinds(model: nn.Module) -> dict[str, tuple[torch.Size, torch.dtype]]
 
 def _persistent(model: nn.Module) -> Iterator[tuple[str, torch.Tensor | None]]:
     for path, module in model.named_modules(remove_duplicate=False):
-        for name, buffer in module._buffers.items():
-            if name not in module._non_persistent_buffers_set:
+        for name, buffer in own_buffers(module).items():
+            if name not in non_persistent_names(module):
                 yield plain_name(f"{path}.{name}".lstrip(".")), buffer

@@ -1,24 +1,16 @@
 """Saving in the background: copy the state, then write, sync, rename and prune while training goes on."""
 
-import os
-import shutil
 import threading
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
-from framework.checkpoint.seal import seal
+from framework.checkpoint.store import CheckpointStore
 from framework.device import synchronize
 from framework.errors import RunFailure
 from framework.nested import map_tensors
-from framework.run_folder.checkpoints import FILE_NAME
-from framework.run_folder.folder import RunFolder
-from framework.run_folder.journal import JOURNAL
-
-_DRAFT = ".saving"  # always the same name, so that kills leave one draft at most
+from framework.run_folder.checkpoints import CheckpointRef
 
 
 class Snapshot:
@@ -51,9 +43,9 @@ class Snapshot:
 class CheckpointWriter:
     """One save at a time."""
 
-    def __init__(self, folder: RunFolder, keep: int | None, check: Callable[[Any], None]) -> None:
+    def __init__(self, store: CheckpointStore, keep: int | None, check: Callable[[Any], None]) -> None:
         """`check` sees each copy before it is written, and may raise a RunFailure."""
-        self._folder, self._keep, self._check = folder, keep, check
+        self._store, self._keep, self._check = store, keep, check
         self._snapshot = Snapshot()
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
@@ -61,7 +53,7 @@ class CheckpointWriter:
     def start(self, state: Mapping[str, Any], name: str, protected: Collection[str]) -> None:
         """Returns as soon as `state` may change again. Pruning spares the folders named in `protected`."""
         self.wait()
-        arguments = (self._snapshot.take(state), name, protected)
+        arguments = (self._snapshot.take(state), self._store.ref(name), protected)
         self._thread = threading.Thread(target=self._write, args=arguments, name="checkpoint", daemon=True)
         self._thread.start()
 
@@ -77,65 +69,17 @@ class CheckpointWriter:
             raise self._failure
         return True
 
-    def _write(self, state: Any, name: str, protected: Collection[str]) -> None:
-        def write(draft: BinaryIO) -> None:
-            torch.save(state, draft)
-            seal(draft)
-
+    def _write(self, state: Any, checkpoint: CheckpointRef, protected: Collection[str]) -> None:
         try:
             self._check(state)
-            if self._folder.metrics.exists():
-                _sync(self._folder.metrics)  # a resume counts on the rows up to here
-            publish(self._folder, name, write)
-            self._prune(protected)
+            self._store.save(checkpoint.name, state)
+            if self._keep:
+                self._store.prune(self._keep, protected)
         except RunFailure as failure:
             self._failure = failure
         except Exception as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch.save wraps it
-            file = self._folder.given_path / name / FILE_NAME
             self._failure = RunFailure(
-                f"Could not save {file}: {cause}. Earlier checkpoints are whole. Make room or mend the disk "
+                f"Could not save {checkpoint}: {cause}. Earlier checkpoints are whole. Make room or mend the disk "
                 "(checkpoint.keep limits how many stay), then go on with --trainer_mode train_resume."
             )
-
-    def _prune(self, protected: Collection[str]) -> None:
-        for file in self._folder.checkpoints()[: -self._keep] if self._keep else ():
-            if file.parent.name not in protected:
-                file.unlink()
-                file.with_name(JOURNAL).unlink(missing_ok=True)
-                with suppress(OSError):  # whatever else the user put in the folder stays
-                    file.parent.rmdir()
-
-
-def copy_checkpoint(source: Path, folder: RunFolder, name: str) -> None:
-    with source.open("rb") as original:
-        publish(folder, name, lambda draft: shutil.copyfileobj(original, draft))
-    with suppress(FileNotFoundError):
-        shutil.copyfile(source.with_name(JOURNAL), folder.path / name / JOURNAL)
-
-
-def publish(folder: RunFolder, name: str, write: Callable[[BinaryIO], None]) -> None:
-    """Make a checkpoint appear whole or not at all, whenever the process is killed or the power fails."""
-    (folder.path / _DRAFT).mkdir(exist_ok=True)
-    try:
-        with (folder.path / _DRAFT / FILE_NAME).open("w+b") as opened:
-            write(opened)
-            opened.flush()
-            os.fsync(opened.fileno())
-        run = folder.path  # asked again, because it may have been renamed during a long write
-        if (run / name).exists():
-            (run / _DRAFT / FILE_NAME).replace(run / name / FILE_NAME)
-        else:
-            (run / _DRAFT).rename(run / name)
-        _sync(run / name)
-        _sync(run)
-    finally:
-        shutil.rmtree(folder.path / _DRAFT, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

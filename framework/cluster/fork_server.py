@@ -118,7 +118,7 @@ def serve(descriptor: str) -> int:
         for module in _PRELOADED:
             importlib.import_module(module)
         # Optimizers need torch._dynamo. On torch 2.3 its import counts the GPUs for good, before a job has its lease.
-        if not hasattr(sys.modules["torch"].cuda.device_count, "cache_clear"):
+        if not importlib.import_module("framework.torch_compat").CACHES_DEVICE_COUNT:
             importlib.import_module("torch._dynamo")
     door, jobs = socket.socket(fileno=int(descriptor)), dict[Connection, Forked]()
     while True:

@@ -19,12 +19,21 @@ _IGNORED = (
     *("data.root", "data.num_workers", "data.allow_length_change", "train.log_every", "train.profile"),
     "train.on_deviation",
 )
+_CALLBACKS_WITHOUT_EFFECT = ("gradient_norms", "time_limit")
 
 
 def deciding_keys(plain: Mapping[str, Any], settings: HashSettings | None = None) -> dict[str, Any]:
     ignore, include = (settings.ignore, settings.include) if settings else ([], [])
     flat = flatten(plain)
+    if callbacks := flat.pop("train.callbacks", None):
+        listed = callbacks if isinstance(callbacks, list) else [callbacks]
+        if deciding := [entry for entry in listed if _name_of(entry) not in _CALLBACKS_WITHOUT_EFFECT]:
+            flat["train.callbacks"] = deciding
     return {key: flat[key] for key in flat if _under(key, include) or not _under(key, (*_IGNORED, *ignore))}
+
+
+def _name_of(entry: Any) -> Any:
+    return entry.get("name") if isinstance(entry, Mapping) else entry
 
 
 def _under(key: str, patterns: Iterable[str]) -> bool:

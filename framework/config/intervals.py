@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal
 
+from framework.errors import UsageError
+
 Unit = Literal["iter", "ep", "sap", "s", "list"]
 
 _UNITS: dict[str, tuple[Unit, int]] = {
@@ -76,3 +78,18 @@ class Interval:
             return self.amount
         assert epoch_length is not None, "Settings.check_without_epochs refuses this"
         return self.amount * epoch_length
+
+
+def parse_interval(value: Any) -> Interval:
+    """For the user's own code, whose intervals all ranks must agree on without a message."""
+    with suppress(ValueError):
+        if not (interval := Interval.parse(value)).timed:
+            return interval
+    raise UsageError(f'An interval here is a number of iterations, or like "0.5ep" or "50000sap", not {value!r}.')
+
+
+def parse_point(value: Any) -> Interval:
+    try:
+        return Interval.parse_length(value)
+    except ValueError as error:
+        raise UsageError(f"A point in the run {error}, not {value!r}.") from None

@@ -1,7 +1,6 @@
 """The config dict as frozen, typed settings, so that nothing deeper digs in dicts."""
 
 import math
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -76,6 +75,10 @@ def _iteration_range(value: Any) -> range | None:
     return range(edges[0], edges[1] + 1)
 
 
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
+
+
 class TrainSettings(Section):
     batch_size: Annotated[BatchSizes, PlainValidator(BatchSizes.parse)]
     micro_batch_size: Annotated[int | Literal["auto"] | None, PlainValidator(_micro_batch_size)] = None
@@ -92,6 +95,7 @@ class TrainSettings(Section):
     bitwise: bool = False
     on_nonfinite: Literal["stop", "skip"] = "stop"
     on_deviation: Literal["warn", "stop"] = "warn"
+    callbacks: Annotated[list[Any], BeforeValidator(_as_list)] = []
 
     @model_validator(mode="after")
     def _check_together(self) -> "TrainSettings":
@@ -123,22 +127,6 @@ class TrainSettings(Section):
     def known_micro_batch_size(self) -> int | None:
         """None while "auto" has yet to be tried out."""
         return None if self.micro_batch_size == "auto" else self.micro_batch_size
-
-    def total_iterations(self, epoch_length: int | None, iterations_done: int, samples_done: int) -> int:
-        """The iteration at which the run ends. The part already done may have had another batch size."""
-        if self.iters is not None:
-            return self.iters
-        assert epoch_length is not None, "Settings.check_without_epochs refuses this"
-        return iterations_done + self.batch_size.steps(samples_done, Fraction(str(self.epochs)) * epoch_length)
-
-    def in_iterations(self, length: Interval, epoch_length: int | None, after: int = 0) -> int:
-        """The steps that a stretch takes, which starts `after` so many steps of the run."""
-        if length.unit == "iter":
-            return int(length.amount)
-        if length.unit == "ep" and epoch_length is None:
-            raise UsageError("The training set has no length, so a schedule cannot count in epochs. Give iterations.")
-        start = self.batch_size.samples_after(after)
-        return self.batch_size.steps(start, start + length.in_samples(epoch_length))
 
 
 class DataSettings(OpenSection):
@@ -256,10 +244,6 @@ class HashSettings(Section):
     ignore: Patterns = []
 
 
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value] if value else []
-
-
 class Settings(OpenSection):
     train: TrainSettings
     seed: Natural = 0
@@ -276,10 +260,6 @@ class Settings(OpenSection):
     out_dir: Folder | None = None
     trainer_mode: Literal["train_attmpt", "train", "train_resume", "eval"] = "train_attmpt"
     pause_at: Length = None
-
-    @property
-    def eval_batch_size(self) -> int:
-        return self.eval.batch_size or self.train.known_micro_batch_size or self.train.batch_size.sizes[0]
 
     def check_without_epochs(self) -> None:
         """Refuse whatever counts in epochs, for training data that has no length."""

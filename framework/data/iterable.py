@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
-from torch.utils.data._utils import worker as torch_worker
+from torch.utils.data import IterableDataset
 
 from framework.data.loading import Batch, BatchRequest, Collate, fingerprints_of
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
 from framework.seeding import derive_key, one_thread, seed_generators
+from framework.torch_compat import worker_info_hidden
 
 _END = object()
 
@@ -126,7 +126,8 @@ class IterableSource:
 
     @one_thread()
     def fetch(self, request: BatchRequest) -> Batch:
-        with _worker_hidden() as worker:
+        # Many datasets split themselves by `get_worker_info()`. On top of our split, that would drop samples unseen.
+        with worker_info_hidden() as worker:
             self._reader = reader = self._reader or self._open(worker)
             if not has_shards(self._dataset):
                 reader.skip_to(request.start)
@@ -145,14 +146,3 @@ class IterableSource:
             name = f"{name}'s shard {shard} of {self._num_shards} (one for each loader worker of each process)"
         cursor = self._cursors[worker] if self._cursors else Cursor()
         return Reader(dataset, name, key, cursor, endless=self._cursors is not None)
-
-
-@contextmanager
-def _worker_hidden() -> Iterator[int]:
-    """Many datasets split themselves by `get_worker_info()`. On top of our split, that would drop samples unseen."""
-    info = get_worker_info()
-    torch_worker._worker_info = None
-    try:
-        yield info.id if info else 0
-    finally:
-        torch_worker._worker_info = info

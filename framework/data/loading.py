@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from framework.data.fingerprints import Fingerprint, fingerprint_sample
 from framework.data.stacking import stacker
 from framework.data.stream import Indices
-from framework.distributed.context import world
 from framework.distributed.signals import obey_only, stop_signals_blocked
 from framework.errors import UsageError
 from framework.seeding import one_thread, position_keys, seed_generators
@@ -107,7 +106,9 @@ def check_dataset(dataset: Any, name: str) -> int | None:
     return length
 
 
-def load(source: Source, requests: Iterable[BatchRequest], num_workers: int) -> Generator[Batch, None, None]:
+def load(
+    source: Source, requests: Iterable[BatchRequest], num_workers: int, pin_memory: bool
+) -> Generator[Batch, None, None]:
     """The batches, in the order of the requests. Workers take the requests in turn."""
     if num_workers == 0:
         yield from map(source.fetch, requests)
@@ -118,7 +119,7 @@ def load(source: Source, requests: Iterable[BatchRequest], num_workers: int) -> 
         sampler=requests,
         collate_fn=_PickledOrExplained,
         num_workers=num_workers,
-        pin_memory=world().device.type != "cpu",
+        pin_memory=pin_memory,
         worker_init_fn=functools.partial(_start_worker, os.getpid()),
         multiprocessing_context="fork",  # nothing is pickled, so datasets may hold lambdas and local classes
     )

@@ -7,12 +7,11 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from framework.config.settings import Settings
+from framework.data.batch_plan import BatchPlan
 from framework.data.iterable import Cursor, IterableSource, Reader, has_shards, left_as_found
-from framework.data.layout import StepLayout
 from framework.data.loading import Batch, BatchRequest, Collate, IndexedSource, Source, check_dataset, load
 from framework.data.stream import EpochIndices, IndexStream, Indices
-from framework.distributed.collectives import gather_objects
-from framework.distributed.context import world
+from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
 from framework.nested import copy_to_host
 from framework.seeding import derive_key
@@ -24,57 +23,61 @@ _FINGERPRINTS, _FINGERPRINTS_IN_CASE = 8, 2
 Deviate = Callable[[str, str], None]  # takes a deviation's kind and message
 
 
-def training_feed(dataset: Any, settings: Settings, collate: Collate, epoch_indices: EpochIndices) -> "Feed":
+def build_train_loader(
+    dataset: Any,
+    settings: Settings,
+    plan: BatchPlan,
+    context: ProcessContext,
+    collate: Collate,
+    epoch_indices: EpochIndices,
+) -> "TrainLoader":
     if isinstance(dataset, IterableDataset):
-        return IterableFeed(dataset, settings, collate)
-    return IndexedFeed(dataset, settings, collate, epoch_indices)
+        return IterableLoader(dataset, settings, plan, context, collate)
+    return IndexedLoader(dataset, settings, plan, context, collate, epoch_indices)
 
 
-class Feed:
-    def __init__(self, dataset: Any, settings: Settings, collate: Collate) -> None:
+def epoch_length(dataset: Any, seed: int, epoch_indices: EpochIndices) -> int | None:
+    if isinstance(dataset, IterableDataset):
+        return check_dataset(dataset, _NAME)
+    return IndexStream(len(dataset), seed, epoch_indices).epoch_length
+
+
+class TrainLoader:
+    def __init__(
+        self, dataset: Any, settings: Settings, plan: BatchPlan, context: ProcessContext, collate: Collate
+    ) -> None:
         self.dataset, self._settings, self._collate = dataset, settings, collate
+        self._plan, self._context = plan, context
         self.length = self.epoch_length = check_dataset(dataset, _NAME)
         self._key = derive_key(settings.seed, "sample")
-        self.cut(settings.train.known_micro_batch_size)
-        self.fingerprinted: int | None = None  # the iteration, from 0, whose first samples need fingerprints
+        self._fingerprinted: int | None = None
 
-    def cut(self, micro_batch_size: int | None) -> None:
-        sizes = self._settings.train.batch_size.sizes
-        self.layouts = {size: StepLayout.cut(size, micro_batch_size, world().size) for size in sizes}
+    def fingerprint_step(self, iteration: int) -> None:
+        """Have the first samples of this iteration, counted from 0, come with fingerprints."""
+        self._fingerprinted = iteration
 
     def trial_batch(self, size: int) -> Batch:
         """The run's first samples, read without moving on."""
         return self._source().fetch(BatchRequest(0, 0, size, self._key, self.indices(0, size)))
 
-    def layout_at(self, position: int) -> StepLayout:
-        return self.layouts[self._settings.train.batch_size.at(position)]
-
     def steps(self, iterations: range, position: int) -> Generator[list[Batch], None, None]:
         """This rank's micro-batches for each iteration. The first step starts at `position`."""
-        requests = self._requests(iterations, position)
-        with closing(load(self._source(), requests, self._settings.data.num_workers)) as batches:
-            for _, _, layout in self._plan(iterations, position):
-                yield [self._note(next(batches)) for _ in layout.shares[world().rank]]
-
-    def _plan(self, iterations: range, position: int) -> Iterator[tuple[int, int, StepLayout]]:
-        for iteration in iterations:
-            layout = self.layout_at(position)
-            yield iteration, position, layout
-            position += layout.batch_size
+        requests, workers = self._requests(iterations, position), self._settings.data.num_workers
+        with closing(load(self._source(), requests, workers, self._context.on_accelerator)) as batches:
+            for _, _, layout in self._plan.steps(iterations, position):
+                yield [self._note(next(batches)) for _ in layout.shares[self._context.dp_rank]]
 
     def _requests(self, iterations: range, first_position: int) -> Iterator[BatchRequest]:
-        for iteration, position, layout in self._plan(iterations, first_position):
-            for number in layout.shares[world().rank]:
-                start, stop = (
-                    position + layout.micro_batches[number].start,
-                    position + layout.micro_batches[number].stop,
-                )
+        for iteration, position, layout in self._plan.steps(iterations, first_position):
+            for number in layout.shares[self._context.dp_rank]:
+                offsets = layout.micro_batches[number]
+                start, stop = position + offsets.start, position + offsets.stop
                 key = derive_key(self._settings.seed, "collate", iteration, number)
                 fingerprinted = self._fingerprints_for(iteration) if number == 0 else 0
                 yield BatchRequest(number, start, stop, key, self.indices(start, stop), fingerprinted)
 
     def _fingerprints_for(self, iteration: int) -> int:
-        if iteration == self.fingerprinted:
+        if iteration == self._fingerprinted:
             return _FINGERPRINTS
         return _FINGERPRINTS_IN_CASE if self._settings.data.num_workers and self._settings.checkpoint.enabled else 0
 
@@ -87,7 +90,7 @@ class Feed:
         """The dataset indices at these positions, if the dataset has indices."""
         return None
 
-    def rehearse(self) -> None:
+    def check_readable(self) -> None:
         """Refuse now what would only show once training has begun."""
 
     def _source(self) -> Source:
@@ -116,11 +119,19 @@ class Feed:
                 return
 
 
-class IndexedFeed(Feed):
+class IndexedLoader(TrainLoader):
     """Its only cursor is the run's count of samples."""
 
-    def __init__(self, dataset: Any, settings: Settings, collate: Collate, epoch_indices: EpochIndices) -> None:
-        super().__init__(dataset, settings, collate)
+    def __init__(
+        self,
+        dataset: Any,
+        settings: Settings,
+        plan: BatchPlan,
+        context: ProcessContext,
+        collate: Collate,
+        epoch_indices: EpochIndices,
+    ) -> None:
+        super().__init__(dataset, settings, plan, context, collate)
         self._stream = IndexStream(len(dataset), settings.seed, epoch_indices)
         self.epoch_length = self._stream.epoch_length
 
@@ -131,11 +142,13 @@ class IndexedFeed(Feed):
         return IndexedSource(self.dataset, self._collate, self._key)
 
 
-class IterableFeed(Feed):
+class IterableLoader(TrainLoader):
     """Keeps each reader's cursor as of its last batch that was trained on, however far it has read ahead."""
 
-    def __init__(self, dataset: Any, settings: Settings, collate: Collate) -> None:
-        super().__init__(dataset, settings, collate)
+    def __init__(
+        self, dataset: Any, settings: Settings, plan: BatchPlan, context: ProcessContext, collate: Collate
+    ) -> None:
+        super().__init__(dataset, settings, plan, context, collate)
         if self.length is None:
             settings.check_without_epochs()
         if settings.train.bitwise:
@@ -149,7 +162,7 @@ class IterableFeed(Feed):
 
     @property
     def _num_shards(self) -> int:
-        return self._workers * sum(1 for share in self.layouts[max(self.layouts)].shares if share)
+        return self._workers * sum(1 for share in self._plan.largest_layout.shares if share)
 
     def trial_batch(self, size: int) -> Batch:
         source = IterableSource(
@@ -158,7 +171,7 @@ class IterableFeed(Feed):
         with left_as_found(self.dataset):
             return source.fetch(BatchRequest(0, 0, size, self._key))
 
-    def rehearse(self) -> None:
+    def check_readable(self) -> None:
         if hasattr(self.dataset, "state_dict"):
             copy_to_host(self.dataset.state_dict(), "The training set's state_dict()")
         if self._cursors[0] == Cursor():  # only reading tells whether a stream is empty
@@ -168,7 +181,7 @@ class IterableFeed(Feed):
     def _source(self) -> Source:
         # A new loader asks its worker 0 first, so that one takes over from the reader whose turn it is.
         readers = [(self._turn + worker) % self._workers for worker in range(self._workers)]
-        shards = [world().rank * self._workers + reader for reader in readers]
+        shards = [self._context.dp_rank * self._workers + reader for reader in readers]
         cursors = [self._cursors[reader] for reader in readers]
         return IterableSource(
             self.dataset, _NAME, self._collate, self._key, shards=shards, num_shards=self._num_shards, cursors=cursors
@@ -181,7 +194,9 @@ class IterableFeed(Feed):
 
     def state_dict(self) -> dict[str, Any]:
         cursors = [copy_to_host(vars(cursor), "The training set's cursor") for cursor in self._cursors]
-        readers = gather_objects({"turn": self._turn, "cursors": cursors})  # waits for every rank's cursors
+        readers = self._context.all_gather_object(
+            {"turn": self._turn, "cursors": cursors}
+        )  # waits for every rank's cursors
         return super().state_dict() | {"readers": readers, "num_shards": self._num_shards}
 
     @contextmanager
@@ -201,8 +216,12 @@ class IterableFeed(Feed):
         furthest = max((cursor for cursors in by_rank for cursor in cursors), key=lambda c: (c.epoch, c.position))
         if not has_shards(self.dataset):  # all readers walk the same path, so any can go on from any other
             self._cursors = [furthest] * self._workers
-        elif (len(by_rank), len(by_rank[0]), state["num_shards"]) == (world().size, self._workers, self._num_shards):
-            self._cursors, self._turn = by_rank[world().rank], state["readers"][world().rank]["turn"]
+        elif (len(by_rank), len(by_rank[0]), state["num_shards"]) == (
+            self._context.dp_size,
+            self._workers,
+            self._num_shards,
+        ):
+            self._cursors, self._turn = by_rank[self._context.dp_rank], state["readers"][self._context.dp_rank]["turn"]
         else:
             self._cursors = [Cursor(epoch=furthest.epoch + 1)] * self._workers
             deviate(

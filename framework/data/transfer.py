@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 
-from framework.device import upload
+from framework.device import accelerator, upload
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Containers keep their types. Anything with a `.to` of its own, such as a graph, is asked to move itself."""
     if isinstance(value, torch.Tensor):
         is_plain = type(value) is torch.Tensor and value.layout == torch.strided and value.is_cpu
-        return upload(value, device) if is_plain and device.type != "cpu" else value.to(device, non_blocking=True)
+        return (
+            upload(value, device) if is_plain and device.type == accelerator() else value.to(device, non_blocking=True)
+        )
     if callable(getattr(value, "to", None)):
         moved = value.to(device)
         return value if moved is None else moved

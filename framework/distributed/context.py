@@ -1,155 +1,101 @@
-"""This process's device and process group."""
+"""This process's place in its job, and the collectives among the job's processes."""
 
-import atexit
-import functools
-import importlib.util
-import logging
-import os
-import sys
-import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from framework import device as devices
-from framework.distributed.placement import placement
-from framework.distributed.rendezvous import check_host_names, shared_store
-from framework.distributed.signals import die_with_parent
-from framework.errors import UsageError
-
-logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class World:
-    rank: int
-    size: int
+class ProcessContext:
+    """Its collectives also work with no process group. Every rank must make the same calls in the same order."""
+
     device: torch.device
+    rank: int = 0
+    world_size: int = 1
+    # Which share of each batch this process takes, and of how many. Ranks that split a model would share one.
+    dp_rank: int = 0
+    dp_size: int = 1
     host_group: Any = None  # gloo beside NCCL, so that Python objects travel without waiting for the GPU
 
+    @property
+    def is_main(self) -> bool:
+        """Rank 0, which writes the run's files."""
+        return self.rank == 0
 
-_joined: World | None = None
-_retired: list[Any] = []
+    @property
+    def on_accelerator(self) -> bool:
+        return self.device.type != "cpu"
 
+    def barrier(self) -> None:
+        if self.world_size > 1:
+            dist.barrier(self.host_group)
 
-def world() -> World:
-    """The job's processes. A plain script joins on its first call, if it was started as part of a group."""
-    if _joined is not None:
-        return _joined
-    if placement().size > 1 or dist.is_initialized():
-        return join()
-    return _alone(devices.current())
+    def all_gather_object(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.world_size == 1:
+            return [value]
+        values: list[Any] = [None] * self.world_size
+        dist.all_gather_object(values, value, self.host_group)
+        return values
 
+    def on_main(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0 alone. The others wait for it, and all get its result."""
+        box: list[Any] = [action() if self.is_main else None]
+        if self.world_size > 1:
+            dist.broadcast_object_list(box, 0, self.host_group)
+        return box[0]  # type: ignore[no-any-return]
 
-@functools.cache
-def _alone(device: torch.device) -> World:
-    return World(0, 1, device)
+    def all_reduce_max(self, *numbers: int) -> list[int]:
+        """The maximum of each number over the ranks. Waits for them, but not for a GPU."""
+        if self.world_size == 1:
+            return list(numbers)
+        values = torch.tensor(numbers)
+        dist.all_reduce(values, dist.ReduceOp.MAX, self.host_group)
+        return values.tolist()
 
+    def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place. On a GPU it is queued, and the host goes on."""
+        if self.world_size > 1:
+            dist.all_reduce(tensor)
+        return tensor
 
-def join_if_launched(timeout: float, backend: str | None, repeatable: bool) -> None:
-    """For a script under torchrun or srun, whose first trainer's config then decides how the group is made."""
-    if _joined is None and (placement().size > 1 or dist.is_initialized()):
-        join(None, timeout, backend, repeatable)
-    if (
-        repeatable
-        and world().size > 2
-        and world().rank == 0
-        and dist.get_backend() == "nccl"
-        and not _nvls_is_decided()
-    ):
-        logger.warning(
-            "The process group was made before this trainer asked for repeatable results, so NCCL may use its NVLS "
-            "all-reduce, which is not repeatable. Set NCCL_NVLS_ENABLE=0 before the script starts."
-        )
+    @torch.no_grad()
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrite the tensors with rank 0's, in one message per dtype."""
+        if self.world_size == 1:
+            return
+        by_dtype = defaultdict(list)
+        for tensor in tensors:
+            by_dtype[tensor.dtype].append(tensor)
+        for group in by_dtype.values():
+            flat = torch.cat([tensor.reshape(-1) for tensor in group])
+            dist.broadcast(flat.view(torch.uint8), 0)  # as bytes, because back ends differ in the dtypes that they know
+            if not self.is_main:
+                for tensor, part in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
+                    tensor.copy_(part.view(tensor.shape))
 
-
-def _nvls_is_decided() -> bool:
-    return bool({"NCCL_ALGO", "NCCL_NVLS_ENABLE"} & os.environ.keys())
-
-
-def join(
-    device_type: str | None = None, timeout: float = 0, backend: str | None = None, repeatable: bool = False
-) -> World:
-    """Take this rank's device and make the process group, even one of a single rank: user code may count on it."""
-    global _joined
-    place = placement()
-    # Beyond the watchdog's limit, because its report says far more than a collective's time-out.
-    patience = timedelta(seconds=max(timeout + 60, 1800))
-    store = shared_store()
-    if dist.is_initialized():
-        device = devices.current()
-        device = device if device.type != "cpu" and devices.backend(device) in dist.get_backend() else devices.CPU
-    else:
-        if "TORCHELASTIC_RUN_ID" in os.environ:
-            die_with_parent(os.getppid())
-        store.set_timeout(patience)  # torch does that only for a store of its own making, and NCCL waits on it
-        check_host_names(store)
-        device = _take_device(device_type)
-        backend = "gloo" if device.type == "cpu" else backend or devices.backend(device)
-        if repeatable and device.type != "cpu" and not _nvls_is_decided():
-            # NVLink's switches add in no fixed order. torch turns them off only if it is already in deterministic mode.
-            os.environ.update(NCCL_ALGO="^NVLS", NCCL_NVLS_ENABLE="0")
-        # Without its device, a barrier guesses the card from the global rank.
-        bound = device if backend != "gloo" and place.size > 1 else None
-        dist.init_process_group(
-            backend, store=store, rank=place.rank, world_size=place.size, timeout=patience, device_id=bound
-        )
-        atexit.register(_destroy_group)
-    size = dist.get_world_size()
-    host_group = dist.new_group(backend="gloo", timeout=patience) if device.type != "cpu" and size > 1 else None
-    _joined = World(dist.get_rank(), size, device, host_group)
-    if place.launcher == "srun":
-        os.environ.update(place.as_environment())
-    _prepare_detectron2()
-    return _joined
+    def all_gather_with_grad(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's equally shaped tensor, joined along the first axis. Gradients flow back to where each was."""
+        return tensor if self.dp_size == 1 else _AllGather.apply(tensor, self)  # type: ignore[no-untyped-call]
 
 
-def leave() -> None:
-    """End the group after a run that went well on this rank."""
-    if _joined is not None and _joined.size > 1:
-        dist.barrier(_joined.host_group)  # waits for the last collective on every rank; gloo can abort without it
-    _destroy_group()
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, context: ProcessContext) -> torch.Tensor:
+        ctx.process = context
+        parts = tensor.new_empty((context.dp_size, *tensor.shape))
+        dist.all_gather(list(parts), tensor.contiguous())  # waits for every rank's forward
+        return torch.cat(list(parts))
 
-
-def _destroy_group() -> None:
-    if dist.is_initialized() and not hasattr(sys, "last_value"):  # after an uncaught exception, NCCL's could hang
-        # gloo's threads need the GIL to free their last tensors, and the group's destructor holds it while it waits
-        # for them (seen on torch 2.3). So let them have it first, and leave the destructor to the interpreter's exit.
-        _retired.append(dist.group.WORLD)
-        time.sleep(0.02)
-        dist.destroy_process_group()
-
-
-def _take_device(device_type: str | None) -> torch.device:
-    place, usable = placement(), 0 if device_type == "cpu" else devices.count()
-    if device_type == "cpu" or (device_type is None and not usable):
-        return devices.CPU
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    bound_by_slurm = place.launcher == "srun" and usable == 1  # --gpus-per-task shows each task its own GPU alone
-    if usable < place.local_size and not bound_by_slurm:
-        cause = f"torch can use {usable}" if devices.toolkit() else f"torch {torch.__version__} is built without CUDA"
-        raise UsageError(
-            f"This machine's processes need {place.local_size} GPU(s)"
-            f"{f' (CUDA_VISIBLE_DEVICES={visible})' if visible else ''}, but {cause}. "
-            "Name GPUs that torch can use, start fewer processes, or pass --device cpu."
-        )
-    return devices.choose(0 if bound_by_slurm else place.local_rank)
-
-
-def _prepare_detectron2() -> None:
-    """Give detectron2's `comm` the group of this machine's ranks, which its own launcher would have made."""
-    if importlib.util.find_spec("detectron2") is None:
-        return
-    machines: list[Any] = [None] * world().size
-    dist.all_gather_object(machines, world().rank - placement().local_rank, world().host_group)  # each one's first rank
-    groups = {m: dist.new_group([r for r, on in enumerate(machines) if on == m]) for m in sorted(set(machines))}
-    try:
-        from detectron2.utils import comm
-    except Exception as error:  # a build for another torch must not stop the runs that don't use it
-        logger.warning("detectron2 is installed, but does not import: %r", error)
-    else:
-        # Set directly: only some releases have create_local_process_group, and it assumes equal machines.
-        comm._LOCAL_PROCESS_GROUP = groups[machines[world().rank]]
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        context: ProcessContext = ctx.process
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        context.all_reduce_sum(total)  # waits for every rank's backward
+        return total.chunk(context.dp_size)[context.dp_rank], None

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from framework.distributed.placement import STORE_FILE, placement
 from framework.errors import UsageError, abridge
+from framework.torch_compat import default_store
 
 _PATIENCE = timedelta(minutes=30)  # for all ranks to start
 
@@ -24,7 +25,7 @@ _PATIENCE = timedelta(minutes=30)  # for all ranks to start
 def shared_store() -> dist.Store:
     place = placement()
     if dist.is_initialized():  # a script made the group itself
-        return dist.PrefixStore("samerun", dist.distributed_c10d._get_default_store())
+        return dist.PrefixStore("samerun", default_store())
     if place.size == 1:
         return dist.HashStore()
     if place.launcher == "samerun":

@@ -11,8 +11,7 @@ from shutil import rmtree
 
 from framework import device as devices
 from framework.distributed import failures
-from framework.distributed.collectives import barrier, on_rank_zero
-from framework.distributed.context import join, leave, world
+from framework.distributed.group import join, leave
 from framework.distributed.placement import placement
 from framework.doctor import group, promise
 from framework.doctor.group import Finding
@@ -67,17 +66,17 @@ def run_rank(checks_as_json: str) -> int:
 def _as_rank(checks: _Checks) -> int:
     faulthandler.dump_traceback_later(_PATIENCE, exit=True)
     try:
-        join(checks.device_type, backend="gloo" if checks.share_one_gpu else None, repeatable=checks.promise)
-        healthy = _show([group.describe_ranks(), group.try_all_reduce()])
-        scratch = Path(checks.folder) / on_rank_zero(lambda: f".samerun-doctor-{uuid.uuid4().hex[:8]}")
+        context = join(checks.device_type, backend="gloo" if checks.share_one_gpu else None, repeatable=checks.promise)
+        healthy = _show([group.describe_ranks(context), group.try_all_reduce(context)])
+        scratch = Path(checks.folder) / context.on_main(lambda: f".samerun-doctor-{uuid.uuid4().hex[:8]}")
         try:
-            shared, locks = group.try_folder(scratch)
+            shared, locks = group.try_folder(context, scratch)
             healthy &= _show([shared, *locks]) or not checks.needs_folder
             if checks.promise and shared.works:
-                healthy &= _show(promise.try_promise(scratch))
-            barrier()  # waits until no rank needs the folder
+                healthy &= _show(promise.try_promise(context, scratch))
+            context.barrier()  # waits until no rank needs the folder
         finally:
-            if world().rank == 0:
+            if context.is_main:
                 rmtree(scratch, ignore_errors=True)
         leave()
         return 0 if healthy else 1

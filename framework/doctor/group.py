@@ -13,9 +13,8 @@ import torch
 import torch.distributed as dist
 
 from framework import device as devices
-from framework.distributed.collectives import barrier, gather_objects, on_rank_zero, sum_over_ranks
-from framework.distributed.context import world
-from framework.engine.session import check_shared
+from framework.distributed.context import ProcessContext
+from framework.distributed.shared_folder import check_shared
 from framework.errors import UsageError, abridge
 from framework.run_folder.folder import RunFolder
 
@@ -32,8 +31,10 @@ class Finding(NamedTuple):
     works: bool = True
 
 
-def describe_ranks() -> Finding:
-    places = gather_objects((socket.gethostname(), devices.name(world().device), torch.__version__))  # waits for all
+def describe_ranks(context: ProcessContext) -> Finding:
+    places = context.all_gather_object(
+        (socket.gethostname(), devices.name(context.device), torch.__version__)
+    )  # waits for all
     hosts, kinds, versions = (Counter(column) for column in zip(*places, strict=True))
     text = f"{', '.join(f'{count} x {kind}' for kind, count in kinds.items())} on {len(hosts)} host(s)"
     if len(versions) > 1:
@@ -41,26 +42,28 @@ def describe_ranks() -> Finding:
     return Finding("Ranks", text)
 
 
-def try_all_reduce() -> Finding:
+def try_all_reduce(context: ProcessContext) -> Finding:
     """The bandwidth is that of the bus, as in nccl-tests, so that it compares between process counts."""
-    device, size, seconds = world().device, world().size, []
+    device, size, seconds = context.device, context.world_size, []
     message = torch.empty(_MESSAGE // 4, device=device)
     for _ in range(_ROUNDS):
-        message.fill_(world().rank + 1)
+        message.fill_(context.rank + 1)
         devices.synchronize(device)
-        barrier()  # so that no rank's clock includes a wait for another to begin
+        context.barrier()  # so that no rank's clock includes a wait for another to begin
         start = time.perf_counter()
-        sum_over_ranks(message)
+        context.all_reduce_sum(message)
         devices.synchronize(device)
         seconds.append(time.perf_counter() - start)
     subject = f"{dist.get_backend().replace('nccl', 'NCCL')} all-reduce"
-    if not all(gather_objects(bool((message == size * (size + 1) / 2).all()))):  # waits for every rank's look
+    if not all(
+        context.all_gather_object(bool((message == size * (size + 1) / 2).all()))
+    ):  # waits for every rank's look
         return Finding(subject, "it gave a wrong sum", works=False)
     bandwidth = _MESSAGE * 2 * (size - 1) / size / min(seconds) / 1e9
     return Finding(subject, f"works on {'two' if size == 2 else size} processes, at {bandwidth:.3g} GB/s")
 
 
-def try_folder(scratch: Path) -> tuple[Finding, list[Finding]]:
+def try_folder(context: ProcessContext, scratch: Path) -> tuple[Finding, list[Finding]]:
     """Whether all ranks see it, and if so, whether its locks hold between them. Makes `scratch`."""
 
     def make() -> str | None:
@@ -70,27 +73,31 @@ def try_folder(scratch: Path) -> tuple[Finding, list[Finding]]:
             return f"cannot write to {scratch.parent}: {error.strerror}. Name the place for your runs with --folder."
         return None
 
-    if problem := on_rank_zero(make):
+    if problem := context.on_main(make):
         return Finding("Folder", problem, works=False), []
     try:
-        check_shared(RunFolder(scratch))
+        check_shared(RunFolder(scratch), context)
     except UsageError:
         return Finding("Folder", f"not every host sees {scratch.parent}. Name a shared one with --folder.", False), []
-    locks = [_try_lock(scratch / str(number), subject, *_LOCKS[subject]) for number, subject in enumerate(_LOCKS)]
+    locks = [
+        _try_lock(context, scratch / str(number), subject, *_LOCKS[subject]) for number, subject in enumerate(_LOCKS)
+    ]
     return Finding("Folder", f"every rank sees {scratch.parent}"), locks
 
 
-def _try_lock(path: Path, subject: str, lock: Callable[[IO[str], int], object], consequence: str) -> Finding:
+def _try_lock(
+    context: ProcessContext, path: Path, subject: str, lock: Callable[[IO[str], int], object], consequence: str
+) -> Finding:
     def takes_it(file: IO[str]) -> bool:
         with suppress(OSError):
             lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
         return False
 
-    on_rank_zero(path.touch)
+    context.on_main(path.touch)
     with path.open("a") as file:
-        is_held = on_rank_zero(lambda: takes_it(file))
-        took = gather_objects(world().rank != 0 and takes_it(file))  # rank 0 holds it until all have tried
+        is_held = context.on_main(lambda: takes_it(file))
+        took = context.all_gather_object(not context.is_main and takes_it(file))  # rank 0 holds it until all have tried
     if not is_held:
         return Finding(subject, f"this file system has none. {consequence}", works=False)
     if any(took):

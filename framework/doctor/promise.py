@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from framework.checkpoint.reading import read_checkpoint
-from framework.distributed.collectives import on_rank_zero
-from framework.distributed.context import join, world
+from framework.distributed.context import ProcessContext
+from framework.distributed.group import join
 from framework.doctor.group import Finding
 from framework.launch.processes import outside_group, python_command
 from framework.nested import fingerprint
@@ -38,8 +38,8 @@ class _Small(Trainer):
         return nn.functional.cross_entropy(self.model(batch[0]), batch[1])
 
 
-def try_promise(scratch: Path) -> Iterator[Finding]:
-    size, verdicts = world().size, {}
+def try_promise(context: ProcessContext, scratch: Path) -> Iterator[Finding]:
+    size, verdicts = context.world_size, {}
     for precision in _PRECISIONS:
         folder = scratch / precision
         try:
@@ -52,12 +52,12 @@ def try_promise(scratch: Path) -> Iterator[Finding]:
                 raise
             yield Finding(f"Promise, {precision}", f"not tried: {str(error).splitlines()[0]}")
             continue
-        verdicts[precision] = on_rank_zero(lambda: _differing(folder / "resumed", folder / "unbroken"))  # noqa: B023
-    failure = on_rank_zero(lambda: _finish_alone(scratch, list(verdicts), size))
+        verdicts[precision] = context.on_main(lambda: _differing(folder / "resumed", folder / "unbroken"))  # noqa: B023
+    failure = context.on_main(lambda: _finish_alone(scratch, list(verdicts), context))
     for precision, on_same_count in verdicts.items():
         folder = scratch / precision
         yield _verdict(precision, f"stopped and resumed on {size} processes", on_same_count)
-        on_one = failure or on_rank_zero(lambda: _differing(folder / "moved", folder / "alone"))  # noqa: B023
+        on_one = failure or context.on_main(lambda: _differing(folder / "moved", folder / "alone"))  # noqa: B023
         yield _verdict(precision, f"stopped on {size} processes and resumed on 1, with train.bitwise", on_one)
 
 
@@ -77,9 +77,9 @@ def _train(folder: Path, precision: str, ranks: int, bitwise: bool, pause_at: in
     _Small(configs).train()
 
 
-def _finish_alone(scratch: Path, precisions: list[str], ranks: int) -> str | None:
+def _finish_alone(scratch: Path, precisions: list[str], context: ProcessContext) -> str | None:
     """In a process of its own, because this one belongs to the group. Returns its last words if it fails."""
-    orders = json.dumps([str(scratch), precisions, ranks, world().device.type])
+    orders = json.dumps([str(scratch), precisions, context.world_size, context.device.type])
     command = python_command(f"{__name__}:run_alone", orders)
     ending = subprocess.run(command, env=outside_group(os.environ), capture_output=True, text=True, check=False)
     return f"a single process failed ({ending.stderr.strip().rpartition(os.linesep)[2]})" if ending.returncode else None

@@ -6,22 +6,21 @@ import time
 from contextlib import closing, nullcontext, suppress
 from typing import NoReturn
 
+from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.writing import CheckpointWriter
-from framework.distributed.collectives import barrier, on_rank_zero
-from framework.distributed.context import world
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
-from framework.engine.agenda import Agenda, Due
-from framework.engine.checks import check_ranks_agree, check_resumable, check_stray_parameters
-from framework.engine.evaluation import EvaluationCutShort, evaluate_splits
-from framework.engine.finite import FiniteGuard
-from framework.engine.outcome import Outcome
-from framework.engine.records import Records
-from framework.engine.self_check import SelfCheck
-from framework.engine.state import RunState
+from framework.engine.evaluation.inference import EvaluationInterrupted
+from framework.engine.evaluation.splits import evaluate_splits
+from framework.engine.metrics_writer import MetricsWriter
+from framework.engine.nonfinite import NonFiniteGuard
+from framework.engine.resume_check.journaling import Journaling
+from framework.engine.run import Run
+from framework.engine.setup_checks import check_ranks_agree, check_resumable, check_stray_parameters
 from framework.engine.step import Step
+from framework.engine.step_result import StepResult
+from framework.engine.triggers import Due, Triggers
 from framework.errors import FolderLost, Interrupted, RunFailure
-from framework.run_folder.checkpoints import FILE_NAME
 from framework.tracking.profiling import Profiler
 
 logger = logging.getLogger(__name__)
@@ -29,131 +28,145 @@ logger = logging.getLogger(__name__)
 
 class Loop:
     def __init__(
-        self, state: RunState, step: Step, records: Records, stop: StopRequest, watchdog: Watchdog, in_script: bool
+        self, run: Run, step: Step, metrics: MetricsWriter, stop: StopRequest, watchdog: Watchdog, in_script: bool
     ) -> None:
-        self.state, self.step, self.records, self.stop, self.watchdog = state, step, records, stop, watchdog
-        self.folder = folder = records.folder
-        self.guard = FiniteGuard(state)
-        self.agenda = Agenda(state, stop, self.guard, step, folder)
-        self.writer = CheckpointWriter(folder, state.settings.checkpoint.keep, self.guard.check_saved)
-        self.profiler = Profiler(state.settings.train.profile, folder)
-        self.self_check = SelfCheck(state, folder)
-        self.steps = state.feed.steps(range(state.num_iterations, state.total_iterations), state.num_samples)
-        self._in_script, self._first_iteration = in_script, state.num_iterations + 1
+        self.run, self.step, self.metrics, self.stop, self.watchdog = run, step, metrics, stop, watchdog
+        self.progress, self.folder = run.progress, metrics.folder
+        self.guard = NonFiniteGuard(run)
+        self.triggers = Triggers(run, step, stop, self.guard, self.folder)
+        self.store = CheckpointStore(self.folder)
+        self.writer = CheckpointWriter(self.store, run.settings.checkpoint.keep, self.guard.check_saved)
+        self.profiler = Profiler(run.settings.train.profile, self.folder, run.context.rank)
+        self.journal = Journaling(run, self.folder)
+        iterations = range(self.progress.iteration, self.progress.total_iterations)
+        self.batches = run.data.loader.steps(iterations, self.progress.samples)
+        self._in_script, self._first_iteration = in_script, self.progress.iteration + 1
         self._has_saved, self._warnings = False, set[str]()
 
-    def run(self) -> None:
-        state = self.state
-        self.stop_if_deviated()
-        if state.books.evaluation_due:
-            self.self_check.before_put_off_evaluation(self.step)
-        at_end = state.num_iterations == state.total_iterations or state.at_pause
-        if state.books.evaluation_due or (
-            at_end and self.evaluates and state.books.evaluated_at < state.num_iterations
-        ):
-            self.evaluate_and_save(Due(evaluate=state.books.evaluation_due, save=True, last_step=at_end))
-
-        while not (at_end or state.selection.out_of_patience):
-            outcome = self.take_step()
-            due = self.agenda.after(outcome)
-            at_end = due.last_step
-            self.records.display.step(state.num_iterations, state.num_samples, self.agenda.recent_loss)
-            if due.log or due.last_step:
-                self.records.step(outcome)
-            if due.evaluate or due.save or due.last_step or due.stop or due.moved:
-                with self.records.display.paused():
-                    self.evaluate_and_save(due)
-            if any(due):
-                self.agenda.restart_clocks(due)
-                self.records.release()
+    def train(self) -> None:
+        due = self.finish_last_launch()
+        while not (due.last_step or self.run.best.out_of_patience):
+            result = self.take_step()
+            due = self.triggers.after(result)
+            self.metrics.display.step(self.progress.iteration, self.progress.samples, self.triggers.recent_loss)
+            if due:
+                if due.log or due.last_step:
+                    self.metrics.step(result)
+                self.evaluate_and_save(due)
+                self.triggers.restart_clocks(due)
+                self.metrics.release()
             if self.writer.wait(timeout=0):  # raises if a save in the background has failed
-                self.records.summarize("running")
+                self.metrics.summarize("running")
 
         self.finish_saving()
-        self.self_check.close()
-        self.records.finish()
+        self.journal.close()
+        self.metrics.finish()
         self.look_ahead()
-        barrier()  # waits for rank 0's files, which after_training and the caller may read
+        self.run.context.barrier()  # waits for rank 0's files, which after_training and the caller may read
 
-    def take_step(self) -> Outcome:
-        state = self.state
-        self.profiler.before_step(state.num_iterations + 1)
-        self.beat("loading data")
-        with self.records.data_wait:
-            micro_batches = next(self.steps)
-        self.beat("in forward, backward or the update")
-        self.self_check.before_step(micro_batches)
-        outcome = self.step(micro_batches)
-        self.self_check.after_step(outcome)
+    def finish_last_launch(self) -> Due:
+        """Make the evaluation that a stop has put off, or that the run needs because it now ends here."""
+        run, history, iteration = self.run, self.run.evaluations, self.progress.iteration
         self.stop_if_deviated()
-        state.finish_step()
-        state.task.after_step()
-        if outcome.iteration == self._first_iteration and world().rank == 0:
-            check_stray_parameters(state)
-        return outcome
+        due = Due(
+            evaluate=history.is_scheduled,
+            requested_evaluation=history.is_requested(iteration),
+            save=True,
+            last_step=iteration == self.progress.total_iterations or run.at_pause,
+        )
+        if history.is_owed(iteration):
+            self.journal.before_put_off_evaluation(self.step)
+        if history.is_owed(iteration) or (due.last_step and run.evaluates and history.evaluated_at < iteration):
+            self.evaluate_and_save(due)
+        return due
+
+    def take_step(self) -> StepResult:
+        self.profiler.before_step(self.progress.iteration + 1)
+        self.beat("loading data")
+        with self.metrics.data_wait:
+            micro_batches = next(self.batches)
+        self.beat("in forward, backward or the update")
+        self.journal.before_step(micro_batches)
+        result = self.step(micro_batches)
+        self.journal.after_step(result)
+        self.stop_if_deviated()
+        self.run.finish_step()
+        self.run.callbacks.after_step()
+        self.metrics.write_images()
+        if result.iteration == self._first_iteration and self.run.context.is_main:
+            check_stray_parameters(self.run)
+        return result
 
     def evaluate_and_save(self, due: Due) -> None:
-        state, stop, improved = self.state, due.stop, False
-        self.self_check.catch_up()
-        self.stop_if_deviated()
-        moved = due.moved and not due.last_step
-        state.books.evaluation_due = due.evaluate and self.evaluates  # so it stays in the checkpoint, if we must stop
-        if (due.evaluate or due.last_step) and self.evaluates and not (stop or moved):
-            try:
-                improved = self.evaluate(on_schedule=due.evaluate)
-            except EvaluationCutShort as cut:
-                stop = cut.signal
-        if due.save or due.last_step or stop or moved or improved or state.selection.out_of_patience:
-            self.save()
-        if stop or moved:
-            self.leave(stop)
+        run, improved = self.run, False
+        wants_evaluation = due.evaluate or due.requested_evaluation or due.last_step
+        must_move = due.folder_moved and not due.last_step
+        if not (wants_evaluation or due.save or due.signal or must_move):
+            return
+        with self.metrics.display.paused():
+            self.journal.catch_up()
+            self.stop_if_deviated()
+            run.evaluations.schedule(due.evaluate and run.evaluates)  # so it stays in the checkpoint, if we must stop
+            if wants_evaluation and run.evaluates and not (due.signal or must_move):
+                try:
+                    improved = self.evaluate(due)
+                except EvaluationInterrupted as interruption:
+                    due.signal = interruption.signal
+            if due.save or due.last_step or due.signal or must_move or improved or run.best.out_of_patience:
+                self.save()
+            if due.signal or must_move:
+                self.leave(due.signal)
 
-    def evaluate(self, on_schedule: bool) -> bool:
+    def evaluate(self, due: Due) -> bool:
         """Returns whether it is a new best.
 
-        Only scheduled evaluations steer the run, so that it can be extended. That of a pause is logged, and no more.
+        Only those of eval.every count for patience and plateaus, so that a run can be made longer. That of a pause is
+        logged, and no more.
         """
-        state, started, name = self.state, time.perf_counter(), self.state.checkpoint_name
-        paused = not on_schedule and not state.is_finished
+        run, progress, folder, started = self.run, self.progress, self.folder, time.perf_counter()
+        name = progress.checkpoint_name
+        for_pause = not (due.evaluate or due.requested_evaluation or run.is_finished)
         self.guard.check_state()
-        on_rank_zero(lambda: self.folder.set_predictions_aside(self.folder.train_predictions, name))
-        with state.own_state_kept() if paused else nullcontext():
-            metrics = evaluate_splits(state, lambda: self.folder.train_predictions / name, self.pulse)
-        state.books.evaluation_due, state.books.evaluated_at = False, state.num_iterations
-        state.books.paused_at = state.num_iterations if paused else None
-        point = {"iter": state.num_iterations, "samples": state.num_samples, "checkpoint": name}
-        improved = not paused and state.selection.update(metrics, point, counts_for_patience=on_schedule)
-        if on_schedule:
-            state.schedules.observe(state.selection.score(metrics))
-        self.records.evaluation(metrics, started, improved, paused)
-        if not paused:
-            state.seed_for("after_evaluation", state.num_iterations)
-            state.notes = {}
-            state.task.after_evaluation(metrics)
-            self.records.add_notes()
+        run.context.on_main(lambda: folder.set_predictions_aside(folder.train_predictions, name))
+        run.current.take_logged()  # the step's, which are not this evaluation's
+        with run.trainer_state_kept() if for_pause else nullcontext():
+            values = evaluate_splits(
+                run, lambda: folder.train_predictions / name, self.poll, is_followed_up=not for_pause
+            )
+        run.evaluations.note_done(progress.iteration, for_pause)
+        point = {"iter": progress.iteration, "samples": progress.samples, "checkpoint": name}
+        improved = not for_pause and run.best.update(values, point, counts_for_patience=due.evaluate)
+        if due.evaluate:
+            run.optimizers.schedules.observe(run.best.score(values))
+        self.metrics.evaluation(values, started, improved, for_pause)
+        if not for_pause:
+            run.seeder.seed_for("after_evaluation", progress.iteration)
+            run.callbacks.after_evaluation(values)
+            self.metrics.add_logged()
+            self.triggers.after_evaluation(due)
         return improved
 
     def save(self) -> None:
-        state = self.state
+        run, name = self.run, self.progress.checkpoint_name
         if not self._has_saved:
             self._has_saved = True
-            check_ranks_agree(state)
+            check_ranks_agree(run)
             self.stop_if_deviated()
-        if not state.settings.checkpoint.enabled:
+        if not run.settings.checkpoint.enabled:
             self.guard.check_state()
             return
         self.beat("saving")
-        content = state.collect()
-        if world().rank == 0:
-            for warning in set(check_resumable(state)) - self._warnings:
+        content = run.state_dict()
+        if run.context.is_main:
+            for warning in set(check_resumable(run)) - self._warnings:
                 self._warnings.add(warning)
                 logger.warning("%s", warning)
             self.writer.wait()
-            self.self_check.catch_up()  # now that the last checkpoint's folder is there, and before it is pruned
-            self.writer.start(content, state.checkpoint_name, state.selection.protected)
-            self.self_check.after_save()
-        state.weights_file = state.origin = self.folder.path / state.checkpoint_name / FILE_NAME
-        logger.debug("Saving %s", state.origin)
+            self.journal.catch_up()  # now that the last checkpoint's folder is there, and before it is pruned
+            self.writer.start(content, name, run.best.protected)
+            self.journal.after_save()
+        run.checkpointer.note_saved(self.store.ref(name))
+        logger.debug("Saving %s", run.checkpointer.origin)
 
     def finish_saving(self) -> None:
         self.beat("finishing the last save")
@@ -162,47 +175,45 @@ class Loop:
 
     def leave(self, number: signal.Signals | None) -> NoReturn:
         """After a signal, or with none because the folder has been renamed."""
-        state = self.state
+        iteration = self.progress.iteration
         self.finish_saving()
-        self.self_check.close()
-        self.records.end("stopped")
-        saved = "Go on with --trainer_mode train_resume." if state.origin else "Saving is turned off."
+        self.journal.close()
+        self.metrics.end("stopped")
+        flags = "--trainer_mode train_resume" + ("" if number else f" --out_dir {self.folder.path}")
+        advice = f"Go on with {flags}." if self.run.checkpointer.origin else "Saving is turned off."
         if number is not None:
-            logger.info("Stopped by %s at iteration %d. %s", number.name, state.num_iterations, saved)
+            logger.info("Stopped by %s at iteration %d. %s", number.name, iteration, advice)
         self.look_ahead()
-        barrier()  # waits until the checkpoint is safe: once one rank exits, the rest are killed
+        self.run.context.barrier()  # waits until the checkpoint is safe: once one rank exits, the rest are killed
         if number is not None:
             raise Interrupted(number)
         raise FolderLost(
             f"The run's folder has moved from {self.folder.given_path} to {self.folder.path}. The trainer's own code "
-            f"would still write to the old place, so the run has stopped in the new one, at iteration "
-            f"{state.num_iterations}. {saved.replace('train_resume', f'train_resume --out_dir {self.folder.path}')}"
+            f"would still write to the old place, so the run has stopped in the new one, at iteration {iteration}. "
+            + advice
         )
 
     def look_ahead(self) -> None:
-        if self.state.origin is not None and self._has_saved and not self.state.is_finished:
-            barrier()  # waits until the checkpoint is safe, whatever the trainer's code does next
+        if self.run.checkpointer.origin is not None and self._has_saved and not self.run.is_finished:
+            self.run.context.barrier()  # waits until the checkpoint is safe, whatever the trainer's code does next
             self.beat("computing the next loss, for the resume check")
-            self.self_check.look_ahead(self.step, self.steps, keeps_weights=self._in_script)
+            self.journal.look_ahead(self.step, self.batches, keeps_weights=self._in_script)
 
     def stop_if_deviated(self) -> None:
-        if self.state.deviations.has_new and self.state.settings.train.on_deviation == "stop" and world().rank == 0:
-            self.records.summarize("running")
-            self.state.deviations.raise_if_new()
+        run = self.run
+        if run.deviations.has_new and run.settings.train.on_deviation == "stop" and run.context.is_main:
+            self.metrics.summarize("running")
+            run.deviations.raise_if_new()
 
-    @property
-    def evaluates(self) -> bool:
-        return self.state.settings.eval.enabled and bool(self.state.task.eval_data)
+    def beat(self, activity: str) -> None:
+        self.watchdog.beat(activity, self.progress.iteration)
 
-    def beat(self, phase: str) -> None:
-        self.watchdog.beat(phase, self.state.num_iterations)
-
-    def pulse(self, split: str) -> signal.Signals | None:
+    def poll(self, split: str) -> signal.Signals | None:
         self.beat(f"evaluating {split}")
         return self.stop.signal
 
     def close(self) -> None:
         """However the loop ended. A save under way gets a moment, because it is good whatever came after."""
-        with closing(self.steps), closing(self.records), closing(self.profiler), suppress(RunFailure):
+        with closing(self.batches), closing(self.metrics), closing(self.profiler), suppress(RunFailure):
             self.writer.wait(timeout=3)
-            self.self_check.close()
+            self.journal.close()

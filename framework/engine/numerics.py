@@ -12,35 +12,89 @@ from typing import Any
 
 import torch
 
+from framework import __version__
 from framework import device as devices
 from framework.config.settings import TrainSettings
-from framework.distributed.context import world
+from framework.distributed.context import ProcessContext
+from framework.torch_compat import HAS_FP32_PRECISION, ddp_splits_graphs, set_ddp_splits_graphs
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 # These are torch's settings for the whole process, and a script may have several trainers.
-_in_force: object = None
+_in_force: "Numerics | None" = None
 _undo: list[Callable[[], None]] = []
 
 
-def set_numerics(settings: TrainSettings, trainer: object) -> None:
-    """Before anything is built, because initialising weights does arithmetic too, and again before any work."""
-    global _in_force
-    if _in_force is trainer:
-        return
-    while _undo:
-        _undo.pop()()
-    _in_force, on_gpu = trainer, world().device.type != "cpu"
-    deterministic = settings.deterministic or (settings.bitwise and on_gpu)
-    if on_gpu:
-        torch.backends.cudnn.benchmark = settings.cudnn_benchmark and not deterministic
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is not repeatable without it
-        _set(_deterministic_mode, _set_deterministic_mode, (True, deterministic == "warn"))
-    if settings.bitwise:  # a rank's share of the cores depends on the process count, and sums on the threads
-        _set(torch.get_num_threads, torch.set_num_threads, 1)
-    if world().size > 1:
-        _keep_compiled_graphs_whole()
+class Numerics:
+    def __init__(self, settings: TrainSettings, context: ProcessContext) -> None:
+        self._settings, self._context = settings, context
+
+    def apply(self) -> None:
+        """Before anything is built, because initialising weights does arithmetic too, and again before any work."""
+        global _in_force
+        if _in_force is self:
+            return
+        while _undo:
+            _undo.pop()()
+        _in_force, settings, on_gpu = self, self._settings, self._context.on_accelerator
+        deterministic = settings.deterministic or (settings.bitwise and on_gpu)
+        if on_gpu:
+            torch.backends.cudnn.benchmark = settings.cudnn_benchmark and not deterministic
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is not repeatable without it
+            _set(_deterministic_mode, _set_deterministic_mode, (True, deterministic == "warn"))
+        if settings.bitwise:  # a rank's share of the cores depends on the process count, and sums on the threads
+            _set(torch.get_num_threads, torch.set_num_threads, 1)
+        if self._context.world_size > 1:
+            # Each piece of a graph draws its own seeds, so dropout masks would depend on the process count. The price
+            # is that a compiled backward pass does not overlap with the all-reduce.
+            _set(ddp_splits_graphs, set_ddp_splits_graphs, False)
+
+    def apply_for_work(self) -> None:
+        self.apply()
+        if self._context.on_accelerator:
+            set_tf32(self._settings)
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """Mixed precision, and TorchScript held to one way of running.
+
+        Left alone, it rewrites a scripted function after a few calls, so a resumed run would round its first steps
+        differently. On a GPU that is a trade against speed, like the others that `train.deterministic` settles.
+        """
+        device, settings = self._context.device.type, self._settings
+        with (
+            torch.jit.optimized_execution(False) if device == "cpu" or settings.is_deterministic else nullcontext(),
+            torch.autocast(device, _DTYPES[settings.precision]) if settings.precision in _DTYPES else nullcontext(),
+        ):
+            yield
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the same step gives the same bits, under the same conditions."""
+        settings = self._settings
+        return not self._context.on_accelerator or (settings.is_deterministic and settings.deterministic != "warn")
+
+    @property
+    def rounding_tolerance(self) -> float:
+        """How far one loss can move, as a share, through rounding alone. A GPU may round fp32 to TF32's ten bits."""
+        return 5e-2 if self._settings.precision != "fp32" else 1e-2 if self._context.on_accelerator else 1e-4
+
+    def conditions(self) -> dict[str, Any]:
+        """What the promise of the same bits takes for granted."""
+        context, bitwise = self._context, self._settings.bitwise
+        conditions = {
+            "device": devices.name(context.device) if context.on_accelerator else platform.machine(),
+            "processor": _processor(),
+            "torch": torch.__version__,
+            "Samerun": __version__,
+            "threads": torch.get_num_threads(),
+            "processes": None if bitwise else context.world_size,
+        }
+        if context.on_accelerator and context.world_size > 2 and not bitwise:  # a ring's order follows the hardware
+            job = os.environ.get("SLURM_JOB_NODELIST"), os.environ.get("CUDA_VISIBLE_DEVICES")
+            conditions["placement"] = f"{socket.gethostname()} {job}"
+        return conditions
 
 
 def _deterministic_mode() -> tuple[bool, bool]:
@@ -51,27 +105,17 @@ def _set_deterministic_mode(mode: tuple[bool, bool]) -> None:
     torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])
 
 
-def _keep_compiled_graphs_whole() -> None:
-    """Under DDP, torch.compile cuts a graph at each bucket. Each piece draws its own seeds, so dropout masks would
-    depend on the process count. The price is that a compiled backward pass does not overlap with the all-reduce."""
-    from torch._dynamo import config
-
-    if config.optimize_ddp in (True, "ddp_optimizer"):
-        _set(lambda: config.optimize_ddp, functools.partial(setattr, config, "optimize_ddp"), False)
-
-
 def set_tf32(settings: TrainSettings) -> None:
     """Once everything is built. `train.tf32` wins if the config has it, and otherwise what the user has told torch.
 
     torch has an old and a new way to say this, and its getter raises once they disagree. Inductor calls that getter.
     """
     matmul, is_given = torch.backends.cuda.matmul, "tf32" in settings.model_fields_set
-    has_new_way = hasattr(torch.backends, "fp32_precision")
-    before = matmul.fp32_precision if has_new_way else "tf32" if matmul.allow_tf32 else "none"
+    before = matmul.fp32_precision if HAS_FP32_PRECISION else "tf32" if matmul.allow_tf32 else "none"
     if before == "none" or (is_given and settings.tf32 != (before == "tf32")):
         if before == "none":
             matmul.allow_tf32 = settings.tf32
-            _undo.append(functools.partial(_forget_tf32, has_new_way))
+            _undo.append(_forget_tf32)
         else:  # which sets both ways, for every back end
             torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
     if not settings.tf32:  # convolutions use TF32 unless told otherwise
@@ -79,9 +123,9 @@ def set_tf32(settings: TrainSettings) -> None:
         _undo.append(functools.partial(setattr, torch.backends.cudnn, "allow_tf32", True))
 
 
-def _forget_tf32(has_new_way: bool) -> None:
+def _forget_tf32() -> None:
     torch.backends.cuda.matmul.allow_tf32 = False
-    if has_new_way:
+    if HAS_FP32_PRECISION:
         torch.backends.cuda.matmul.fp32_precision = "none"
 
 
@@ -95,54 +139,9 @@ def _set(get: Callable[[], Any], put: Callable[[Any], None], value: Any) -> None
         _undo.append(undo)
 
 
-def is_repeatable(settings: TrainSettings) -> bool:
-    """Whether the same step gives the same bits, under the same conditions."""
-    return world().device.type == "cpu" or (settings.is_deterministic and settings.deterministic != "warn")
-
-
-def describe_conditions(settings: TrainSettings) -> dict[str, Any]:
-    """What the promise of the same bits takes for granted."""
-    device, size = world().device, world().size
-    conditions = {
-        "device": platform.machine() if device.type == "cpu" else devices.name(device),
-        "processor": _processor(),
-        "torch": torch.__version__,
-        "threads": torch.get_num_threads(),
-        "processes": None if settings.bitwise else size,
-    }
-    if device.type != "cpu" and size > 2 and not settings.bitwise:  # the order of a ring's sums follows the hardware
-        job = os.environ.get("SLURM_JOB_NODELIST"), os.environ.get("CUDA_VISIBLE_DEVICES")
-        conditions["placement"] = f"{socket.gethostname()} {job}"
-    return conditions
-
-
 @functools.cache
 def _processor() -> str:
     with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as file:
         model = re.search(r"model name.*: (.*)", file.read(4096))
         return f"{model and model[1]} {torch.backends.cpu.get_cpu_capability()}"
     return platform.processor()
-
-
-def rounding_tolerance(settings: TrainSettings) -> float:
-    """How far one loss can move, as a share, through rounding alone. A GPU may round fp32 to TF32's ten bits."""
-    return 5e-2 if settings.precision != "fp32" else 1e-4 if world().device.type == "cpu" else 1e-2
-
-
-@contextmanager
-def forward_pass(settings: TrainSettings) -> Iterator[None]:
-    """Mixed precision, and TorchScript held to one way of running.
-
-    Left alone, it rewrites a scripted function after a few calls, so a resumed run would round its first steps
-    differently. On a GPU that is a trade against speed, like the others that `train.deterministic` settles.
-    """
-    device = world().device.type
-    with (
-        torch.jit.optimized_execution(False) if device == "cpu" or settings.is_deterministic else nullcontext(),
-        torch.autocast(device, _DTYPES[settings.precision]) if settings.precision in _DTYPES else nullcontext(),
-    ):
-        yield
-
-
-def build_scaler(settings: TrainSettings) -> torch.amp.GradScaler:
-    return torch.amp.GradScaler(world().device.type, enabled=settings.precision == "fp16")

@@ -2,19 +2,17 @@
 
 import logging
 import os
-from pathlib import Path
 from typing import Any
 
 from framework.config.overrides import show_override
 from framework.config.plain import for_the_record
 from framework.config.validation import group_settings, wants_repeatable_sums
-from framework.distributed.collectives import barrier, on_rank_zero
-from framework.distributed.context import join, leave
-from framework.engine.session import WHOLE_STATE, Session
+from framework.distributed.group import join, leave
+from framework.engine.folder_session import FolderSession
+from framework.engine.starting_point import WHOLE_STATE, StartingPoint
 from framework.errors import UsageError
 from framework.launch.request import LaunchRequest
 from framework.logs.capture import show_debug_records
-from framework.run_folder.checkpoints import samples_in_name
 from framework.source.record import Code
 from framework.trainer import Trainer
 
@@ -30,14 +28,14 @@ def drive(trainer_class: type, configs: dict[str, Any], request: LaunchRequest, 
     if not ours:  # such a trainer often has no other way to show its progress
         show_debug_records()
     group = group_settings(configs if ours else {})
-    join(request.device, group.timeout, group.backend, repeatable=ours and wants_repeatable_sums(configs))
+    context = join(request.device, group.timeout, group.backend, repeatable=ours and wants_repeatable_sums(configs))
     launch = {
         "config": list(request.config.names.values()),
         "config_file": os.path.relpath(request.config.path, request.folder.path),
         "overrides": overrides,
         "resume_from": request.resume_from,
     }
-    with Session.hold(request.folder.path, launch) as session:
+    with FolderSession.hold(request.folder.path, context, launch) as session:
         if remembered := [text for text in overrides if text not in request.overrides]:
             logger.info(
                 "Remembered from the run's earlier launches: --set %s", " --set ".join(map(show_override, remembered))
@@ -45,44 +43,35 @@ def drive(trainer_class: type, configs: dict[str, Any], request: LaunchRequest, 
         if request.trainer_mode == "eval":
             _evaluate(trainer_class, configs, session, ours)
         else:
-            # A restarted job has gone past its --resume_from, unless it died before it had a checkpoint.
-            gone_past = session.restarted and on_rank_zero(session.folder.checkpoints)
-            origin = None if request.resume_from is None or gone_past else request.origin()
-            resumes = session.resumes(request.trainer_mode) or origin is not None
-            if resumes:
+            start = StartingPoint(
+                session, request.trainer_mode, request.origin if request.resume_from is not None else None
+            )
+            if start.resumes:
                 configs["trainer_mode"] = "train_resume"
-            (_train if ours else _train_foreign)(trainer_class, configs, session, origin, resumes)
+            if ours:
+                trainer = trainer_class(configs=configs)
+                start.load_into(trainer)
+                trainer.train()
+            else:
+                _train_foreign(trainer_class, configs, session, start)
     leave()
 
 
-def _train(trainer_class: type, configs: dict[str, Any], session: Session, origin: Path | None, resumes: bool) -> None:
-    trainer = trainer_class(configs=configs)
-    if origin is not None:
-        trainer.load_ckpt(str(origin), **WHOLE_STATE)
-    elif resumes:
-        session.load_newest(trainer)
-    trainer.train()
-
-
-def _train_foreign(
-    trainer_class: type, configs: dict[str, Any], session: Session, origin: Path | None, resumes: bool
-) -> None:
+def _train_foreign(trainer_class: type, configs: dict[str, Any], session: FolderSession, start: StartingPoint) -> None:
     """Its checkpoint is chosen by name. Its constructor may write to the folder, so room is made first."""
-    if origin is None and resumes:
-        origin = next(iter(session.checkpoints()), None)
-    plain = for_the_record(configs)
-    with session.room_made(origin, (origin and samples_in_name(origin.parent)) or 0, needed=0):
+    origin, plain = next(iter(start.candidates()), None), for_the_record(configs)
+    with session.room_made(origin, (origin and origin.samples) or 0, needed=0):
         trainer = trainer_class(configs=configs)
         if origin is not None:
             logger.info("Resuming from %s", origin)
             trainer.load_ckpt(str(origin), **WHOLE_STATE)
         session.begin_training(plain, 0, Code.of_this_process)
     trainer.train()
-    barrier()  # waits for every rank to finish
-    on_rank_zero(lambda: session.folder.end_if_running("finished"))
+    session.context.barrier()  # waits for every rank to finish
+    session.context.on_main(lambda: session.folder.end_if_running("finished"))
 
 
-def _evaluate(trainer_class: type, configs: dict[str, Any], session: Session, ours: bool) -> None:
+def _evaluate(trainer_class: type, configs: dict[str, Any], session: FolderSession, ours: bool) -> None:
     files, plain = list(configs["eval_ckpts"]), for_the_record(configs)
     trainer = trainer_class(configs=configs)
     for file in files:

@@ -74,7 +74,7 @@ def lasting_imports() -> Iterator[None]:
 
 def _quit(number: int, _: FrameType | None) -> None:
     """Outside the training loop there is nothing to save."""
-    if session := getattr(sys.modules.get("framework.engine.session"), "Session", None):
+    if session := getattr(sys.modules.get("framework.engine.folder_session"), "FolderSession", None):
         session.note_stopped()
     _exit_now(128 + number)
 

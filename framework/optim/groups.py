@@ -30,11 +30,11 @@ def select(model: nn.Module, patterns: Sequence[str], where: str) -> set[nn.Para
     return chosen
 
 
-def frozen_by(model: nn.Module, patterns: Sequence[str]) -> set[nn.Parameter | nn.Module]:
-    """The parameters that `optim.freeze` names, and the layers whose running statistics then stand still too."""
+def frozen_by(model: nn.Module, patterns: Sequence[str], where: str = "optim.freeze") -> set[nn.Parameter | nn.Module]:
+    """The parameters that the patterns name, and the layers whose running statistics then stand still too."""
     if not patterns:
         return set()
-    frozen = select(model, patterns, "optim.freeze")
+    frozen = select(model, patterns, where)
     tracking = [module for module in model.modules() if getattr(module, "track_running_stats", False)]
     return {*frozen, *(module for module in tracking if set() < set(module.parameters(recurse=False)) <= frozen)}
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from framework.config.intervals import Interval
+from framework.config.settings import OptimSettings
 from framework.errors import UsageError
 from framework.optim.schedule import Schedule
 
@@ -16,7 +18,25 @@ def by_name(optimizer: Optimizer | Mapping[str, Optimizer]) -> dict[str, Optimiz
     return dict(optimizer) if isinstance(optimizer, Mapping) else {ONLY: optimizer}
 
 
+def name_of(wanted: Optimizer, optimizers: Optimizer | Mapping[str, Optimizer]) -> str:
+    return next(name for name, optimizer in by_name(optimizers).items() if optimizer is wanted)
+
+
 class Schedules(dict[str, Schedule]):
+    @classmethod
+    def of(
+        cls,
+        optimizers: Mapping[str, Optimizer],
+        settings: OptimSettings,
+        in_iterations: Callable[[Interval | None], int],
+        parameter_names: Mapping[Any, str],
+    ) -> "Schedules":
+        schedules = cls()
+        for name, optimizer in optimizers.items():
+            own = settings.part(name)
+            schedules[name] = Schedule(optimizer, in_iterations(own.warmup), own.scheduler, parameter_names)
+        return schedules
+
     def start(self, total_steps: int, build_scheduler: Callable[[Optimizer], Any]) -> None:
         for schedule in self.values():
             schedule.start(total_steps, functools.partial(build_scheduler, schedule.optimizer))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from framework.checkpoint.frozen import recover_frozen
-from framework.checkpoint.names import named_like, unwrapped
+from framework.checkpoint.names import named_like
 from framework.checkpoint.reading import read_checkpoint
 from framework.config.secrets import MASK
 from framework.errors import UsageError, abridge, import_extra
@@ -20,6 +20,7 @@ from framework.launch.request import LaunchRequest
 from framework.run_folder.checkpoints import FILE_NAME, find_checkpoints, run_of
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import read_json, write_json
+from framework.torch_compat import unwrapped
 
 Weights = dict[str, Any]
 FILES = {"pt": "model.pt", "safetensors": "model.safetensors"}
@@ -32,9 +33,11 @@ def export(
     files = choose_checkpoints(run, names, average)
     if not overwrite and (taken := [output / name for name in FILES.values() if (output / name).exists()]):
         raise UsageError(f"{taken[0]} exists already. Choose another --output, or pass --overwrite.")
-    config = read_checkpoint(files[-1]).get("config", {})
-    ema = _evaluates_ema(config) if ema is None else ema
-    weights = _mean(bare_weights(file, ema) for file in files)
+    last = read_checkpoint(files[-1])
+    config, has_replacements = last.get("config", {}), bool(last.get("evaluation_weights"))
+    del last
+    as_evaluated, ema = ema is None, _evaluates_ema(config) if ema is None else ema
+    weights = _mean(bare_weights(file, ema, as_evaluated) for file in files)
     try:
         output.mkdir(parents=True, exist_ok=True)
         save_weights(weights, output / FILES[form])
@@ -46,9 +49,13 @@ def export(
     except OSError as error:
         raise UsageError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from None
     source = abridge((file.parent.name for file in files), 4)
-    what = "the mean of " * (len(files) > 1) + ("the moving average" if ema else "the weights")
-    caveat = f"\nmodel_config.json has {MASK} for what looks like a secret. Fill it in." * (MASK in str(model))
-    return f"Wrote {output / FILES[form]}: {what} of {source}.{caveat}"
+    what = (
+        "the evaluated weights" if as_evaluated and has_replacements else "the moving average" if ema else "the weights"
+    )
+    account = f"Wrote {output / FILES[form]}: {f'the mean of {what}' if len(files) > 1 else what} of {source}."
+    if MASK in str(model):
+        account += f"\nmodel_config.json has {MASK} for what looks like a secret. Fill it in."
+    return account
 
 
 def choose_checkpoints(run: Path, names: Sequence[str], average: int | None) -> list[Path]:
@@ -77,10 +84,11 @@ def _evaluates_ema(config: Mapping[str, Any]) -> bool:
 
 
 def evaluated_weights(file: Path) -> Weights:
-    return bare_weights(file, _evaluates_ema(read_checkpoint(file).get("config", {})))
+    return bare_weights(file, _evaluates_ema(read_checkpoint(file).get("config", {})), as_evaluated=True)
 
 
-def bare_weights(file: Path, ema: bool = False) -> Weights:
+def bare_weights(file: Path, ema: bool = False, as_evaluated: bool = False) -> Weights:
+    """`as_evaluated` adds what callbacks gave in place of the model's own."""
     saved = read_checkpoint(file)
     if ema and "ema" not in saved:
         raise UsageError(f'{file} has no moving average. Leave out --ema, or train with "ema" in the config.')
@@ -90,6 +98,8 @@ def bare_weights(file: Path, ema: bool = False) -> Weights:
     elif "format" not in saved:
         weights = named_like(weights, {})
     state = OrderedDict(weights)  # with its modules' versions, without which some refuse to load
+    if as_evaluated and "format" in saved:
+        state |= {name: value for name, value in saved.get("evaluation_weights", {}).items() if name in state}
     vars(state)["_metadata"] = getattr(saved["model"], "_metadata", None)
     return state
 

@@ -1,6 +1,7 @@
 """`samerun report`: one page that needs nothing else."""
 
 import base64
+import math
 import mimetypes
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -12,7 +13,7 @@ from framework.report.formats import columns_of, show
 from framework.report.listing import list_groups, list_runs, ranked
 from framework.report.runs import Run, differing_keys
 from framework.report.tables import headline_metrics
-from framework.run_folder.curves import is_evaluation, pictures, read_rows
+from framework.run_folder.curves import is_evaluation, pictures, read_rows, training_pictures
 
 _MOST_DRAWN, _MOST_WITH_PICTURES = 50, 8
 _LARGEST_PICTURE = 2**20  # bytes
@@ -47,14 +48,15 @@ def _asset(name: str) -> str:
 
 
 def _gallery(run: Run) -> dict[str, Any] | None:
-    """The pictures of its best evaluation, or else of its latest."""
+    """The pictures of its best evaluation, or else of its latest, and the latest that training has logged."""
     if not run.folder.train_predictions.exists():
         return None
     rows = {row["iter"]: row for row in read_rows(run.folder.metrics) if is_evaluation(row)}
     row = rows.get((run.summary.get("best") or {}).get("iter")) or rows.get(max(rows, default=0))
+    files = (pictures(run.folder, row) if row else {}) | training_pictures(run.folder, -1, math.inf)
     images = {
         name: f"data:{mimetypes.guess_type(file.name)[0]};base64,{base64.b64encode(file.read_bytes()).decode()}"
-        for name, file in (pictures(run.folder, row) if row else {}).items()
+        for name, file in files.items()
         if file.stat().st_size <= _LARGEST_PICTURE
     }
-    return {"run": run.name, "iter": row["iter"], "images": images} if row and images else None
+    return {"run": run.name, "iter": row and row["iter"], "images": images} if images else None

@@ -1,6 +1,7 @@
 """Checkpoints by name: `epc[1]_iter[5000]_sap[60009]/ckpt.pth.tar`. No file is opened here."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from framework.errors import UsageError
@@ -8,6 +9,28 @@ from framework.errors import UsageError
 FILE_NAME = "ckpt.pth.tar"
 # Hand-written launchers also wrote epc[1_25], and left the iteration out.
 _FOLDER_NAME = re.compile(r"epc\[[^\]]*\](?:_iter\[\d+\])?_sap\[(\d+)\]")
+
+
+@dataclass(frozen=True)
+class CheckpointRef:
+    """One checkpoint, of this run or from anywhere. A `CheckpointStore` opens it."""
+
+    file: Path
+
+    @property
+    def name(self) -> str:
+        return self.file.parent.name
+
+    @property
+    def samples(self) -> int | None:
+        return samples_in_name(self.file.parent)
+
+    @property
+    def run(self) -> Path | None:
+        return run_of(self.file)
+
+    def __str__(self) -> str:
+        return str(self.file)
 
 
 def folder_name(epoch: int, iteration: int, samples: int) -> str:

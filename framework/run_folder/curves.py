@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from framework.run_folder.checkpoints import folder_name
+from framework.run_folder.checkpoints import folder_name, samples_in_name
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row
 
@@ -93,3 +93,10 @@ def pictures(folder: RunFolder, row: Row) -> dict[str, Path]:
         files = sorted(file for file in split.glob("*") if file.suffix.lower() in _PICTURE_SUFFIXES)
         found |= {f"{split.name}/{file.stem}": file for file in files[:_MOST_PICTURES]}
     return found
+
+
+def training_pictures(folder: RunFolder, after: float, through: float) -> dict[str, Path]:
+    """The latest of each name that `log_image` wrote between these sample counts, by "train/<name>"."""
+    steps = sorted((samples_in_name(step) or 0, step) for step in folder.train_images.glob("epc*"))
+    chosen = (step for samples, step in steps if after < samples <= through)
+    return {f"train/{file.stem}": file for step in chosen for file in sorted(step.glob("*.png"))}

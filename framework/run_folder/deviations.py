@@ -1,7 +1,6 @@
 """The ways in which a run is not the one that its config describes."""
 
 import logging
-from collections.abc import Iterable
 
 from framework.errors import RunFailure
 from framework.run_folder.json_files import Row
@@ -16,8 +15,15 @@ def deviation_kinds(summary: Row) -> list[str]:
 class Deviations:
     """Rank 0's list is the run's. Checkpoints carry it, so going back to before a deviation leaves that behind."""
 
-    def __init__(self, found: Iterable[Row] = (), warns: bool = True) -> None:
-        self.found, self._warns = list(found), warns
+    def __init__(self, warns: bool = True) -> None:
+        self.found: list[Row] = []
+        self._inherited, self._warns = 0, warns
+
+    def state_dict(self) -> Row:
+        return {"deviations": self.found}
+
+    def load_state_dict(self, checkpoint: Row) -> None:
+        self.found = list(checkpoint.get("deviations", ()))
         self._inherited = len(self.found)
 
     def add(self, iteration: int, kind: str, message: str) -> None:

@@ -42,6 +42,7 @@ class RunFolder:
     train_log = _Name("train.txt")
     train_config = _Name("config_train.yaml")
     train_predictions = _Name("predictions")
+    train_images = _Name("predictions/train")  # no split can have that name
     profile = _Name("profile")
     tracked = _Name(".tracked")
     eval_rows = _Name("eval.jsonl")
@@ -179,8 +180,9 @@ class RunFolder:
             *(self.summary, self.metrics, self.train_log, self.train_config, self.train_predictions, self.profile),
             *(self.eval_rows, self.eval_log, self.eval_config, self.eval_predictions),
             *(self.record, self.code),
-            *[self.tracked, self.path / "tensorboard", self.path / "wandb"] * with_trackers,
         ]
+        if with_trackers:
+            ours += [self.tracked, self.path / "tensorboard", self.path / "wandb"]
         return self._move_to_new_attempt(path for path in ours if path.exists())
 
     def unarchive(self, attempt: Path) -> None:
@@ -200,10 +202,10 @@ class RunFolder:
         later = [file.parent for file in self.checkpoints() if (samples_in_name(file.parent) or 0) > samples]
         attempt = self._move_to_new_attempt(later, copied=(self.metrics, self.summary, self.train_config, self.record))
         if attempt:
-            for path in list(self.train_predictions.glob("epc*")):
+            for path in [*self.train_predictions.glob("epc*"), *self.train_images.glob("epc*")]:
                 if (samples_in_name(path) or 0) > samples:
-                    (attempt / self.train_predictions.name).mkdir(exist_ok=True)
-                    path.rename(attempt / self.train_predictions.name / path.name)
+                    (moved := attempt / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+                    path.rename(moved)
         return attempt
 
     def set_predictions_aside(self, root: Path, name: str) -> None:

@@ -20,7 +20,8 @@ def sections(runs: Sequence[Run]) -> dict[str, list[Figure]]:
         name = "/".join(path.parts[-4:])
         try:
             if record := StudyFolder(path).read():
-                found[f"Study {name}" + f" ({record.get('group')})" * bool(record.get("group"))] = study_figures(record)
+                title = f"Study {name} ({record['group']})" if record.get("group") else f"Study {name}"
+                found[title] = study_figures(record)
             elif history := PopulationFolder(path).read_history():
                 found[f"Population {name}"] = population_figures(history)
         except (UsageError, KeyError, TypeError, ValueError) as error:

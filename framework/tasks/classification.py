@@ -7,9 +7,10 @@ import torch
 from torch import nn
 
 from framework.data.datasets.classes import shared_classes
-from framework.engine.losses import loss_as_metrics
+from framework.engine.loss_terms import loss_as_metrics
 from framework.errors import UsageError
 from framework.registry import build_function, subclasses_in
+from framework.torch_compat import LossModule
 from framework.trainer import Trainer
 
 Metric = Callable[[torch.Tensor, torch.Tensor], Any]
@@ -48,7 +49,7 @@ class ClassificationTrainer(Trainer):
         if isinstance(spec, Mapping):  # torch wants tensors for these, and --set can only give lists
             lists = [key for key in ("weight", "pos_weight") if isinstance(spec.get(key), list | tuple)]
             spec = {**spec, **{key: torch.tensor(spec[key], dtype=torch.float32) for key in lists}}
-        criterion = build_function(spec, "criterion", 2, known=subclasses_in(nn, nn.modules.loss._Loss))
+        criterion = build_function(spec, "criterion", 2, known=subclasses_in(nn, LossModule))
         if getattr(criterion, "reduction", "mean") not in ("mean", "batchmean"):
             raise UsageError('criterion.reduction must be "mean": the means of micro-batches are what Samerun weighs.')
         return criterion
@@ -60,8 +61,7 @@ class ClassificationTrainer(Trainer):
             parameter for parameter in criterion.parameters() if parameter.requires_grad and parameter not in of_model
         ]
         if own and isinstance(self.optimizer, torch.optim.Optimizer):
-            self.optimizer.add_param_group({"params": own})
-            self._run.weights.criterion = criterion
+            self._train_criterion(criterion, own)
 
     def build_metrics(self) -> dict[str, Metric]:
         """Functions of the outputs and the targets, or torchmetrics objects, by the names to report them under."""
@@ -93,7 +93,7 @@ class ClassificationTrainer(Trainer):
 
     def eval_step(self, batch: Any) -> dict[str, Any]:
         outputs, targets = self._predict(batch)
-        loss = loss_as_metrics(self.criterion(outputs, targets), self.loss_count(batch))
+        loss = loss_as_metrics(self.criterion(outputs, targets), self.loss_count(batch), self.device)
         if self.evaluators:
             predictions, labels = self._for_evaluators(outputs.float(), batch[1].view_as(targets))
             for evaluator in self.evaluators.values() if len(labels) else ():  # all of a batch may be ignored

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 from framework.config.plain import flatten
+from framework.config.settings import DataSettings
+from framework.config.validation import parse_section
 from framework.data.datasets import build_dataset
 from framework.data.datasets.classes import shared_classes
 from framework.errors import UsageError, import_extra
@@ -69,7 +71,7 @@ class DetectionTrainer(Trainer):
         return DatasetMapper(self.cfg, is_train)  # type: ignore[no-any-return]
 
     def build_train_data(self) -> Any:
-        data, mapper = self._run.settings.data, self.build_mapper(is_train=True)
+        data, mapper = parse_section(DataSettings, self.configs, "data"), self.build_mapper(is_train=True)
         if data.train is None:
             raise UsageError('There is no training set. Add data.train: a catalog name, or a "voc" or "coco" entry.')
 
@@ -85,7 +87,7 @@ class DetectionTrainer(Trainer):
         return build_dataset(spec, "data.train", data.root, leaf)
 
     def build_eval_data(self) -> dict[str, MappedRecords]:
-        data, mapper = self._run.settings.data, self.build_mapper(is_train=False)
+        data, mapper = parse_section(DataSettings, self.configs, "data"), self.build_mapper(is_train=False)
         names = {
             split: register_entry(spec, f"data.evaluate.{split}", data.root) for split, spec in data.splits.items()
         }

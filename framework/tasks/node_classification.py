@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from framework.config.settings import Count, Section
+from framework.config.settings import Count, DataSettings, Section
 from framework.config.validation import parse_section
 from framework.data.stream import Indices
-from framework.distributed.context import world
 from framework.errors import UsageError, import_extra
 from framework.registry import build_entry
 from framework.trainer import Trainer
@@ -63,16 +62,16 @@ class NodeClassificationTrainer(Trainer):
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self.options = parse_section(GraphSettings, configs, "graph")
-        _check_dgl_supports(world().device)
         super().__init__(configs)
 
     def build_graph(self) -> Any:
         """A DGLGraph with the node data `feat`, `label`, `train_mask`, and a `<split>_mask` for each other split."""
-        root = self._run.settings.data.root
+        root = parse_section(DataSettings, self.configs, "data").root
         return build_entry(self.options.source, "graph.source", known={}, offered={"root": root} if root else {})
 
     @cached_property
     def graph(self) -> Any:
+        _check_dgl_supports(self.device)
         graph = self.build_graph()
         if missing := [key for key in ("feat", "label", "train_mask") if key not in getattr(graph, "ndata", {})]:
             raise UsageError(f"graph.source should give a DGLGraph whose ndata has {' and '.join(missing)}.")

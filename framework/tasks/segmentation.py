@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from framework.config.settings import Natural, Section
 from framework.config.validation import parse_section
-from framework.engine.losses import loss_as_metrics
+from framework.engine.loss_terms import loss_as_metrics
 from framework.errors import UsageError
 from framework.tracking.pictures import save_grid
 from framework.trainer import Trainer
@@ -56,7 +56,7 @@ class SegmentationTrainer(Trainer):
     def eval_step(self, batch: tuple[Tensor, Tensor]) -> dict[str, Any]:
         (images, masks), scores = batch, self._scores(batch)
         self._save_pictures(images, masks, scores.argmax(1))
-        metrics = loss_as_metrics(self.losses(scores, masks), self.loss_count(batch))
+        metrics = loss_as_metrics(self.losses(scores, masks), self.loss_count(batch), self.device)
         truth, predicted = self._one_hot(masks), self._one_hot(scores.argmax(1)) & self._counted(masks)[:, None]
         for number, name in enumerate(self.options.classes):
             both, either = (pixels[:, number].sum() for pixels in (predicted & truth, predicted | truth))

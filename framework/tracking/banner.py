@@ -16,19 +16,18 @@ from framework import __version__
 from framework import device as devices
 from framework.config.files import loaded_project
 from framework.config.plain import to_yaml
-from framework.distributed.collectives import gather_objects
-from framework.distributed.context import world
+from framework.distributed.context import ProcessContext
 from framework.logs.handlers import AS_YAML
 
 logger = logging.getLogger(__name__)
 
 
-def log_setting(plain_config: Mapping[str, Any]) -> None:
+def log_setting(plain_config: Mapping[str, Any], context: ProcessContext) -> None:
     """A collective."""
-    device = world().device
+    device = context.device
     name = devices.name(device) + (f" ({torch.get_num_threads()} threads)" if device.type == "cpu" else "")
-    counts = Counter(gather_objects(f"{name} on {socket.gethostname()}"))  # waits for every rank's device
-    if world().rank != 0:
+    counts = Counter(context.all_gather_object(f"{name} on {socket.gethostname()}"))  # waits for every rank's device
+    if not context.is_main:
         return
     logger.info("Config:\n%s", to_yaml(plain_config), extra=AS_YAML)
     toolkit = "" if device.type == "cpu" else f", {devices.toolkit()}"
@@ -36,7 +35,7 @@ def log_setting(plain_config: Mapping[str, Any]) -> None:
         "Samerun %s, Python %s, torch %s%s, NumPy %s. Git commit: %s",
         *(__version__, platform.python_version(), torch.__version__, toolkit, np.__version__, _git_commit()),
     )
-    backend = f" over {torch.distributed.get_backend()}" if world().size > 1 else ""
+    backend = f" over {torch.distributed.get_backend()}" if context.world_size > 1 else ""
     logger.info("Devices%s: %s", backend, ", ".join(f"{count} x {name}" for name, count in counts.items()))
 
 

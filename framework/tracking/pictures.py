@@ -1,19 +1,27 @@
-"""Writing tensors as a picture."""
+"""Writing tensors and figures as pictures."""
 
+import io
 import math
+import re
+import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 from torch.nn import functional
 
-from framework.errors import import_extra
+from framework.errors import UsageError, import_extra
 
 _SMALLEST_SIDE = 48
 _MARGIN = 4
+_CHANNELS = (1, 3, 4)
+_LONGEST_NAME = 200
 
 
-def save_grid(images: Sequence[torch.Tensor] | torch.Tensor, columns: int, path: Path) -> None:
+def save_grid(images: Sequence[torch.Tensor] | torch.Tensor, columns: int, path: Path | BinaryIO) -> None:
     """Equally sized images in [0, 1], channels first. Tiny ones are enlarged, and odd channel counts show the first."""
     pil = import_extra("PIL.Image", "pillow", "Saving pictures")
     tiles = torch.stack([image if len(image) == 3 else image[:1].expand(3, -1, -1) for image in images]).float().cpu()
@@ -21,4 +29,55 @@ def save_grid(images: Sequence[torch.Tensor] | torch.Tensor, columns: int, path:
     tiles = functional.pad(functional.interpolate(tiles, scale_factor=zoom), [_MARGIN] * 4, value=0.25)
     tiles = torch.cat([tiles, tiles.new_zeros(-len(tiles) % columns, *tiles.shape[1:])])
     grid = torch.cat([torch.cat(list(row), dim=2) for row in tiles.split(columns)], dim=1)
-    pil.fromarray(grid.nan_to_num().clamp(0, 1).mul(255).round().byte().permute(1, 2, 0).numpy()).save(path)
+    pil.fromarray(grid.nan_to_num().clamp(0, 1).mul(255).round().byte().permute(1, 2, 0).numpy()).save(path, "PNG")
+
+
+def file_stem(name: str) -> str:
+    """A picture's name, as one that stays in its folder on any file system."""
+    stem = re.sub(r"[^\w. -]", "_", str(name)).strip(". ")
+    if not 0 < len(stem.encode()) <= _LONGEST_NAME:
+        raise UsageError(f"A picture cannot be named {name!r}. Give it a name of 1 to {_LONGEST_NAME} bytes.")
+    return stem
+
+
+def to_png(image: Any) -> bytes:
+    """From a matplotlib figure, a PIL image, or a tensor or array with one picture or a batch of them."""
+    file = io.BytesIO()
+    if hasattr(image, "savefig"):
+        image.savefig(file, format="png")
+    elif hasattr(image, "getbands"):
+        image.convert("RGBA" if "A" in image.getbands() else "RGB").save(file, "PNG")
+    else:
+        batch = _as_batch(image)
+        save_grid(batch, math.ceil(math.sqrt(len(batch))), file)
+    return file.getvalue()
+
+
+def _as_batch(image: Any) -> torch.Tensor:
+    """Channels first, and in [0, 1]."""
+    pixels = torch.from_numpy(image.copy()) if isinstance(image, np.ndarray) else image
+    if isinstance(pixels, torch.Tensor) and 2 <= pixels.ndim <= 4 and pixels.numel():
+        batch = pixels.detach().reshape((1,) * (4 - pixels.ndim) + pixels.shape).cpu()
+        if batch.shape[1] not in _CHANNELS and batch.shape[3] in _CHANNELS:
+            batch = batch.movedim(3, 1)
+        if batch.shape[1] in _CHANNELS:
+            batch = batch[:, :3] / 255 if batch.dtype == torch.uint8 else batch[:, :3].float()
+            low, high = batch.nan_to_num(0, 1, 0).aminmax()
+            return batch if 0 <= low <= high <= 1 else (batch - low) / (high - low)
+    what = f"one of shape {tuple(image.shape)}" if hasattr(image, "shape") else f"a {type(image).__name__}"
+    raise UsageError(
+        f"log_image cannot draw {what}. Give a figure, a PIL image, or a tensor or array of shape (H, W), (C, H, W) "
+        "or (N, C, H, W), with 1, 3 or 4 channels."
+    )
+
+
+def write_png(png: bytes, path: Path, replace: bool) -> None:
+    """Several ranks may write the same file, of which one has the last word."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if replace:
+        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+        draft.write_bytes(png)
+        draft.replace(path)
+    else:
+        with suppress(FileExistsError), path.open("xb") as file:
+            file.write(png)

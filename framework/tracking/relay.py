@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from framework.errors import FolderLost, UsageError
 from framework.registry import build_entry
-from framework.run_folder.curves import PAUSED, BestSoFar, is_evaluation, parse_row, pictures
+from framework.run_folder.curves import PAUSED, BestSoFar, is_evaluation, parse_row, pictures, training_pictures
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json, write_json
 from framework.tracking.tensorboard import TensorBoardTracker
@@ -37,7 +37,7 @@ def build_trackers(specs: Sequence[Any]) -> list[Tracker]:
     for number, spec in enumerate(specs):
         tracker = spec if isinstance(spec, Tracker) else build_entry(spec, f"track.{number}", known=_BUILT_IN)
         if not all(callable(getattr(tracker, method, None)) for method in ("start", "log", "finish")):
-            raise UsageError(f"track.{number} is a {type(tracker).__name__}. Make it a subclass of framework.Tracker.")
+            raise UsageError(f"track.{number} is a {type(tracker).__name__}. Make it a subclass of samerun.Tracker.")
         trackers.append(tracker)
     return trackers
 
@@ -47,7 +47,8 @@ class Relay:
         seen, self._followers = Counter[str](), []
         for tracker in trackers:
             seen[kind := type(tracker).__name__] += 1
-            self._followers.append(_Follower(tracker, kind + f"-{seen[kind]}" * (seen[kind] > 1), run, folder))
+            name = kind if seen[kind] == 1 else f"{kind}-{seen[kind]}"
+            self._followers.append(_Follower(tracker, name, run, folder))
 
     def send_through(self, iteration: int) -> None:
         """The rows up to this iteration are all written."""
@@ -75,7 +76,7 @@ class _Follower(threading.Thread):
         self._tracker, self._run, self._folder = tracker, run, folder
         self.through, self.is_last_round, self.wake = 0, False, threading.Event()
         self.busy_since: float | None = None
-        self._warned = False
+        self._warned, self._samples_passed = False, -1
         self._seconds, self._timed = 0.0, {"iter": 0, "epoch": 0.0}  # training time, and the position that it led to
         self.start()
 
@@ -109,8 +110,10 @@ class _Follower(threading.Thread):
                 self.wake.clear()
                 is_last_round = self.is_last_round
                 for iteration, rows in groupby(map(with_best, self._new_rows(file)), itemgetter("iter")):
+                    merged = functools.reduce(dict.__or__, rows)
                     if iteration > has:
-                        self._deliver(iteration, list(rows))
+                        self._deliver(iteration, merged)
+                    self._samples_passed = merged.get("samples", 0)
                 if is_last_round:
                     break
         self._call(self._tracker.finish, self._summary())
@@ -128,10 +131,10 @@ class _Follower(threading.Thread):
                     self._timed = row
                 yield row
 
-    def _deliver(self, iteration: int, rows: list[Row]) -> None:
-        merged = functools.reduce(dict.__or__, rows)
+    def _deliver(self, iteration: int, merged: Row) -> None:
         values = {name: value for name, value in merged.items() if value is not None and name not in ("iter", PAUSED)}
         images: dict[str, Path] = pictures(self._folder, merged) if is_evaluation(merged) else {}
+        images |= training_pictures(self._folder, self._samples_passed, merged.get("samples", 0))
         self._call(self._tracker.log, iteration, values, images)
         write_json(self._mark, {"id": self._run.id, "iter": iteration}, durable=False)
 

@@ -37,9 +37,8 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         values = " ({} against {})".format(*self.values) if self.kind in ("loss", "metric") else ""
-        return (
-            f"{_WORDS[self.kind].format(self.name)}{f', in iteration {self.iteration}' * bool(self.iteration)}{values}."
-        )
+        when = f", in iteration {self.iteration}" if self.iteration else ""
+        return f"{_WORDS[self.kind].format(self.name)}{when}{values}."
 
 
 class Trace:

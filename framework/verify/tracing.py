@@ -1,4 +1,4 @@
-"""The worker of a verification run: the user's trainer, writing down a digest of all that it sees and makes."""
+"""The worker of a verification run: the user's trainer, and a callback that writes down a digest of its work."""
 
 import itertools
 import json
@@ -13,7 +13,8 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from framework import device as devices
-from framework.config.overrides import apply_overrides
+from framework.callbacks.callback import Callback, MicroBatchObserver
+from framework.config.overrides import apply_overrides, with_values
 from framework.config.plain import to_plain
 from framework.config.validation import parse_settings
 from framework.data.iterable import has_shards
@@ -32,11 +33,10 @@ def run_traced(orders: str) -> int:
 
     def adapt(trainer_class: type, configs: dict[str, Any]) -> tuple[type, dict[str, Any]]:
         if not issubclass(trainer_class, Trainer):
-            raise UsageError(
-                f"{trainer_class.__name__} has a loop of its own. Only a framework.Trainer can be verified."
-            )
-        traced = type(trainer_class.__name__, (Tracing, trainer_class), {"_variation": variation})
-        return traced, apply_overrides(configs, _overrides(configs, variation))
+            raise UsageError(f"{trainer_class.__name__} has a loop of its own. Only a samerun.Trainer can be verified.")
+        configs = apply_overrides(configs, _overrides(configs, variation))
+        callbacks = [*parse_settings(configs).train.callbacks, Tracing(variation, Path(configs["out_dir"]))]
+        return trainer_class, with_values(configs, [("train.callbacks", callbacks)])
 
     return run_worker(LaunchRequest(**request), adapt)
 
@@ -57,76 +57,67 @@ def _overrides(configs: Mapping[str, Any], variation: Variation) -> Iterator[str
         yield from ("train.bitwise=true", f"train.micro_batch_size={size}")
 
 
-class Tracing(Trainer):
-    """Goes before the user's class, and passes every call on to it."""
+class Tracing(Callback, MicroBatchObserver):
+    """The last callback, so that it sees what the trainer and the others have done."""
 
-    _variation: Variation
+    def __init__(self, variation: Variation, folder: Path) -> None:
+        self._variation, self._folder = variation, folder
 
-    def before_training(self) -> None:
-        super().before_training()
-        limit = 2 * self._run.settings.eval_batch_size
-        self.eval_data = {split: _shorten(dataset, limit) for split, dataset in self.eval_data.items()}
-        self._rows: list[tuple[int, str, int, str, Any]] = []
-        if self.rank == 0 and self.num_iterations == 0:
+    def __repr__(self) -> str:
+        return "Tracing()"  # the same in every variation, as the rest of the config is
+
+    def before_training(self, trainer: Trainer) -> None:
+        self._trainer, self._rows = trainer, list[tuple[int, str, int, str, Any]]()
+        settings = parse_settings(trainer.configs)
+        size = settings.eval.batch_size or settings.train.known_micro_batch_size or settings.train.batch_size.sizes[0]
+        trainer.eval_data = {split: _shorten(dataset, 2 * size) for split, dataset in trainer.eval_data.items()}
+        if trainer.rank == 0 and trainer.num_iterations == 0:
             self._note_tensors("initial")
-            generators = [
-                name for name, value in _attributes(self.train_data, "dataset") if isinstance(value, GENERATORS)
-            ]
-            sharded = isinstance(self.train_data, IterableDataset) and has_shards(self.train_data)
+            data = trainer.train_data
+            generators = [name for name, value in _attributes(data, "dataset") if isinstance(value, GENERATORS)]
+            sharded = isinstance(data, IterableDataset) and has_shards(data)
             self._rows += [(0, "fact", 0, "generators", generators), (0, "fact", 0, "sharded", sharded)]
 
-    def compute_loss(self, batch: Any) -> Any:
-        micro = self._run.batch
-        if micro is None or self._run.eval_dir is not None:
-            return super().compute_loss(batch)
-        self._note_samples(micro)
-        loss = super().compute_loss(batch)
-        terms = loss if isinstance(loss, Mapping) else {self.phase or "": loss}
-        for name, term in terms.items():
-            value = repr(to_plain(term))
-            self._rows.append(
-                (self.num_iterations + 1, "loss", micro.number, f"micro-batch {micro.number} {name}".strip(), value)
-            )
-        return loss
+    def before_forward(self, batch: Batch, position: int) -> None:
+        iteration, indices, (samples, whole) = self._trainer.num_iterations + 1, batch.indices, _digests(batch)
+        for row, digest in enumerate(samples):
+            place = f"position {position + row} of the stream" if indices is None else f"dataset index {indices[row]}"
+            self._rows.append((iteration, "sample", position + row, place, digest))
+        self._rows.append((iteration, "batch", batch.number, f"micro-batch {batch.number}", whole))
 
-    def after_step(self) -> None:
-        super().after_step()
-        if self.rank == 0:
+    def after_forward(self, batch: Batch, terms: Mapping[str, torch.Tensor]) -> None:
+        for name, term in terms.items():
+            label = f"micro-batch {batch.number}" if name == "loss" else f"micro-batch {batch.number} {name}"
+            self._rows.append((self._trainer.num_iterations + 1, "loss", batch.number, label, repr(to_plain(term))))
+
+    def after_step(self, trainer: Trainer) -> None:
+        if trainer.rank == 0:
             self._note_tensors("tensor")
             self._note_attributes()
         self._flush()
-        if self.num_iterations == self._variation.signal_after:
+        if trainer.num_iterations == self._variation.signal_after:
             signal.raise_signal(signal.SIGTERM)
 
-    def after_evaluation(self, metrics: dict[str, float]) -> None:
-        if self.rank == 0:
-            self._rows += [(self.num_iterations, "metric", 0, name, repr(value)) for name, value in metrics.items()]
+    def after_evaluation(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        if trainer.rank == 0:
+            self._rows += [(trainer.num_iterations, "metric", 0, name, repr(value)) for name, value in metrics.items()]
             self._flush()
-        super().after_evaluation(metrics)
-
-    def _note_samples(self, micro: Batch) -> None:
-        feed, iteration = self._run.feed, self.num_iterations + 1
-        start = self.num_samples + feed.layout_at(self.num_samples).micro_batches[micro.number].start
-        indices, (samples, whole) = micro.indices, _digests(micro)
-        for row, digest in enumerate(samples):
-            place = f"position {start + row} of the stream" if indices is None else f"dataset index {indices[row]}"
-            self._rows.append((iteration, "sample", start + row, place, digest))
-        self._rows.append((iteration, "batch", micro.number, f"micro-batch {micro.number}", whole))
 
     def _note_tensors(self, kind: str) -> None:
-        for order, (name, value) in enumerate(self.model.state_dict().items()):
-            self._rows.append((self.num_iterations, kind, order, name, fingerprint(value)))
+        for order, (name, value) in enumerate(self._trainer.model.state_dict().items()):
+            self._rows.append((self._trainer.num_iterations, kind, order, name, fingerprint(value)))
 
     def _note_attributes(self) -> None:
-        owners = [("self", self), *((f"self.model.{name}".rstrip("."), m) for name, m in self.model.named_modules())]
-        for prefix, owner in owners:
+        trainer = self._trainer
+        modules = ((f"self.model.{name}".rstrip("."), module) for name, module in trainer.model.named_modules())
+        for prefix, owner in [("self", trainer), *modules]:
             for name, value in vars(owner).items():
-                if name != "_rows" and isinstance(value, (int, float, list, torch.Tensor, np.ndarray, *GENERATORS)):
+                if isinstance(value, (int, float, list, torch.Tensor, np.ndarray, *GENERATORS)):
                     digest = fingerprint(list(_leaves(value)))
-                    self._rows.append((self.num_iterations, "attribute", 0, f"{prefix}.{name}", digest))
+                    self._rows.append((trainer.num_iterations, "attribute", 0, f"{prefix}.{name}", digest))
 
     def _flush(self) -> None:
-        with (Path(self.configs["out_dir"]) / f"trace-{self.rank}").open("a") as file:
+        with (self._folder / f"trace-{self._trainer.rank}").open("a") as file:
             file.writelines(json.dumps(row) + "\n" for row in self._rows)
         self._rows = []
 

@@ -71,7 +71,7 @@ def start_ranks(processes, scratch):
 
 
 def _rank(scratch):
-    from framework.distributed.context import leave
+    from framework.distributed.group import leave
 
     function, args, kwargs = pickle.loads(Path(scratch, "call").read_bytes())
     Path(scratch, os.environ["RANK"]).write_bytes(pickle.dumps(function(*args, **kwargs)))

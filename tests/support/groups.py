@@ -30,7 +30,7 @@ def in_group(size, function, *args, **kwargs):
 
 
 def _rank(rank, size, scratch, function, args, kwargs):
-    from framework.distributed.context import leave
+    from framework.distributed.group import leave
     from framework.distributed.placement import STORE_FILE, Placement
 
     os.environ.update(Placement("samerun", rank, size, rank, size).as_environment(), **{STORE_FILE: f"{scratch}/store"})

@@ -13,7 +13,7 @@ from framework.config.plain import flatten, for_the_record, to_plain
 from framework.config.settings import DataSettings, OptimSettings, Settings
 from framework.config.validation import validate
 from framework.data.datasets import DATASETS
-from framework.engine.selection import DEFAULT_MONITOR, Selection
+from framework.engine.state.best_metric import DEFAULT_MONITOR, BestMetric
 from framework.errors import UsageError, nearest, suggest
 from framework.launch.project import load_project
 from framework.launch.request import LaunchRequest
@@ -37,11 +37,11 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None) -
     if not ours:
         return Baseline("", None, metric, {}, track)
     settings, monitoring = _check_values(configs, examples), {}
-    selection, own = Selection(settings.eval), None
-    monitor = selection.monitor or (DEFAULT_MONITOR if "val" in settings.data.splits else None)
+    best, own = BestMetric(settings.eval), None
+    monitor = best.monitor or (DEFAULT_MONITOR if "val" in settings.data.splits else None)
     if monitor and settings.eval.enabled:
         with suppress(UsageError):  # its name does not say which way is better
-            own = Metric(name=monitor, goal="maximize" if selection.mode == "max" else "minimize")
+            own = Metric(name=monitor, goal="maximize" if best.mode == "max" else "minimize")
     if metric is not None and _is_evaluated(metric.name, settings, trainer_class):
         differs = own is None or (own.name, own.goal) != (metric.name, metric.goal)
         monitoring = {"eval.monitor": metric.name, "eval.mode": metric.goal[:3]} if differs else {}

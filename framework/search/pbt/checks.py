@@ -4,18 +4,19 @@ import copy
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from framework.config.overrides import with_values
 from framework.config.settings import Settings
+from framework.config.validation import parse_settings
+from framework.data.batch_plan import BatchPlan
+from framework.data.training import epoch_length
 from framework.errors import UsageError
 from framework.launch.project import load_project
 from framework.launch.request import LaunchRequest
 from framework.nested import fingerprint
-from framework.optim.schedules import by_name
+from framework.optim.schedules import Schedules, by_name
 from framework.run_folder.json_files import Row
 from framework.search.pbt.evolution import first_round
 from framework.search.pbt.file import PbtFile
@@ -31,23 +32,34 @@ _FIXED = {
 _MOST_EXAMPLES, _STEPS = 8, 3
 
 
-@dataclass(frozen=True)
 class _Built:
-    shapes: dict[str, Any]
-    state: str
-    length: int | None
-    groups: list[list[dict[str, Any]]]  # the optimizers' hyperparameters at the first steps
+    """A trainer, with what a resume would overwrite in it or hold it to."""
 
-    @classmethod
-    def of(cls, trainer: Trainer) -> "_Built":
-        weights, run, groups = trainer.model.state_dict(), trainer._run, []
-        shapes = {name: getattr(value, "shape", None) for name, value in weights.items()}
-        state = fingerprint({"model": weights, "extra": trainer.state_dict()})
-        for _ in range(min(_STEPS, run.total_iterations)):
-            now = [group for schedule in run.schedules.values() for group in schedule.optimizer.param_groups]
-            groups.append([copy.deepcopy({key: group[key] for key in group if key != "params"}) for group in now])
-            run.schedules.advance()
-        return cls(shapes, state, run.feed.epoch_length, groups)
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.settings, weights = trainer, parse_settings(trainer.configs), trainer.model.state_dict()
+        self.shapes = {name: getattr(value, "shape", None) for name, value in weights.items()}
+        self.state = fingerprint({"model": weights, "extra": trainer.state_dict()})
+        self.length = epoch_length(trainer.train_data, self.settings.seed, trainer.epoch_indices)
+        plan = BatchPlan(self.settings.train, 1, lambda: self.length)
+        names = {parameter: name for name, parameter in trainer.model.named_parameters()}
+        self.schedules = Schedules.of(by_name(trainer.optimizer), self.settings.optim, plan.in_iterations, names)
+        self.restart()
+        self.groups = []  # the optimizers' hyperparameters at the first steps
+        for _ in range(min(_STEPS, trainer.total_iterations)):
+            now = [group for schedule in self.schedules.values() for group in schedule.optimizer.param_groups]
+            self.groups.append([copy.deepcopy({key: group[key] for key in group if key != "params"}) for group in now])
+            self.schedules.advance()
+
+    def restart(self) -> None:
+        for optimizer in by_name(self.trainer.optimizer).values():
+            optimizer.state.clear()
+        self.schedules.start(self.trainer.total_iterations, self.trainer.build_scheduler)
+
+    def step(self) -> None:
+        for parameter in self.trainer.model.parameters():
+            parameter.grad = torch.ones_like(parameter) if parameter.requires_grad else None
+        for optimizer in by_name(self.trainer.optimizer).values():
+            optimizer.step()
 
 
 def check_population(request: LaunchRequest, file: PbtFile) -> Row:
@@ -64,16 +76,20 @@ def check_population(request: LaunchRequest, file: PbtFile) -> Row:
     first = first_round(file)[0].values
     configs = with_values(configs, first.items())
     on_the_cpu = with_values(configs, [("train.precision", "fp32"), ("train.compile", False)])
-    trainer = trainer_class(configs=on_the_cpu)
-    settings, base = trainer._run.settings, _Built.of(trainer)
+    base = _Built(trainer_class(configs=on_the_cpu))
+    settings = base.settings
     _check_lengths(settings, file, "train.batch_size" in varied)
     for key in varied:
         others = [value for value in file.parameters[key].examples()[:_MOST_EXAMPLES] if value != first[key]]
         for value in others:
-            other = trainer_class(configs=with_values(on_the_cpu, [(key, value)]))
-            for reason in _obstacles(key, base, _Built.of(other), settings):
+            other = _Built(trainer_class(configs=with_values(on_the_cpu, [(key, value)])))
+            for reason in _obstacles(key, base, other, settings):
                 raise _refusal(key, reason)
-            if key.startswith("optim.") and _resumes(trainer, trainer) and not _resume_each_other(trainer, other):
+            if (
+                key.startswith("optim.")
+                and _resumes(base, base)
+                and not (_resumes(base, other) and _resumes(other, base))
+            ):
                 raise _refusal(key, f"the optimizer's state for {first[key]!r} does not fit {value!r}")
         for bound in file.parameters[key].extremes():
             try:
@@ -114,27 +130,14 @@ def _obstacles(key: str, base: _Built, other: _Built, settings: Settings) -> Ite
             yield f"the scheduler, or the trainer's own code, overwrites the optimizer's {option}"
 
 
-def _resume_each_other(one: Trainer, other: Trainer) -> bool:
-    return _resumes(one, other) and _resumes(other, one)
-
-
-def _resumes(donor: Trainer, taker: Trainer) -> bool:
+def _resumes(donor: _Built, taker: _Built) -> bool:
     """Whether the taker can step from the optimizer state that a step of the donor leaves."""
-
-    def step(trainer: Trainer) -> None:
-        for parameter in trainer.model.parameters():
-            parameter.grad = torch.ones_like(parameter) if parameter.requires_grad else None
-        for optimizer in by_name(trainer.optimizer).values():
-            optimizer.step()
-
     try:
-        for trainer in (donor, taker):
-            for optimizer in by_name(trainer.optimizer).values():
-                optimizer.state.clear()
-            trainer._run.schedules.start(trainer.total_iterations, trainer.build_scheduler)
-        step(donor)
-        taker._run.schedules.load_state_dict(copy.deepcopy(donor._run.schedules.state_dict()), 0)
-        step(taker)
+        donor.restart()
+        taker.restart()
+        donor.step()
+        taker.schedules.load_state_dict(copy.deepcopy(donor.schedules.state_dict()), 0)
+        taker.step()
     except Exception:
         return False
     return True

@@ -34,6 +34,11 @@ class Members:
         position = summary.get("iter", 0), summary.get("samples", 0)
         if status != 0:
             return Outcome(None, *position, finished=False) if summary.get("diverged") else None
+        if summary.get("stop_requested"):
+            raise RunFailure(
+                "A member has stopped before the end of its interval, through request_stop() or the time_limit "
+                "callback, so its score cannot be compared with the others'. Take that out for a population."
+            )
         last = summary["last"]
         if self.metric not in last:
             raise RunFailure(f"The members log no {self.metric}. {suggest(self.metric, last)}")

@@ -28,7 +28,7 @@ def study_figures(record: Row) -> list[Figure]:
     varying = {key: scale for key, scale in scales.items() if scale.size != 1}
     if varying and len(trials) >= _FEWEST_FOR_IMPORTANCES:
         figures.append(_importances(bayes.importances(varying, evidence)))
-    return figures + [_parallel_coordinates(trials, scales, metric)] * bool(scales)
+    return [*figures, _parallel_coordinates(trials, scales, metric)] if scales else figures
 
 
 def _scale(values: Sequence[Any]) -> Distribution:

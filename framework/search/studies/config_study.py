@@ -117,7 +117,7 @@ class ConfigStudy:
         file, points, total = self._file, self._points(), self._total()
         space = f"{points:,} points" if points else "a continuous space"
         what = f"{points} experiments" if file.experiments else f"A {file.method} search of {space}"
-        seeds = f", with {len(file.seeds)} seeds each" * bool(file.seeds)
+        seeds = f", with {len(file.seeds)} seeds each" if file.seeds else ""
         return f"{what}{seeds}: " + (f"{total:,} trials." if total else "it has no run_cap, and goes on until halted.")
 
 

@@ -88,7 +88,7 @@ class HostedSweep:
     def claim(self) -> "_Agent":
         self._started += 1
         track = self._baseline.track
-        track = track if isinstance(track, list) else [track] * bool(track)
+        track = track if isinstance(track, list) else [track] if track else []
         has_wandb = "wandb" in [entry.get("name") if isinstance(entry, dict) else entry for entry in track]
         values = {} if has_wandb else {"track": [*track, "wandb"]}
         request = trial_request(self._base, self._baseline, values, self._folder / f"trial-{uuid.uuid4().hex[:8]}")

@@ -1,0 +1,65 @@
+"""What a callback is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from framework.data.loading import Batch
+
+if TYPE_CHECKING:
+    from framework.trainer import Trainer
+
+
+class Callback:
+    """Override what you need. Each method runs on every rank, after the trainer's own of that name.
+
+    It has the global random generators to itself, so adding a callback changes no draw of the run.
+    """
+
+    state_key: str | None = None  # names its state in a checkpoint, and its seed. None stands for the class's name.
+
+    # What our own callbacks can promise, to save time.
+    _draws_random_numbers = True
+    _state_may_differ_by_rank = True
+
+    def before_training(self, trainer: "Trainer") -> None:
+        """At every launch, after a checkpoint has been loaded."""
+
+    def before_update(self, trainer: "Trainer") -> None:
+        """The gradients are summed over the ranks, unscaled and clipped."""
+
+    def after_step(self, trainer: "Trainer") -> None:
+        """`trainer.num_iterations` counts the step already. Logging, evaluation and saving come next."""
+
+    def before_evaluation(self, trainer: "Trainer") -> None:
+        """Before every evaluation. If no `after_evaluation` follows, the weights and `state_dict` are put back."""
+
+    def after_evaluation(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        """After each evaluation during training but that of a pause, and before the save that may follow."""
+
+    def after_training(self, trainer: "Trainer") -> None:
+        """The run has finished, and its last checkpoint is on disk."""
+
+    def evaluation_weights(self) -> Mapping[str, torch.Tensor]:
+        """Parameters and buffers, by name, to evaluate and export in place of the model's own."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors, numbers, strings, lists, tuples and dicts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave. Its tensors arrive on the CPU."""
+
+
+class MicroBatchObserver(ABC):
+    """For a callback that also watches each micro-batch of a real step, and changes nothing. Not public."""
+
+    @abstractmethod
+    def before_forward(self, batch: Batch, position: int) -> None:
+        """`position` is that of its first sample in the run."""
+
+    @abstractmethod
+    def after_forward(self, batch: Batch, terms: Mapping[str, torch.Tensor]) -> None: ...

@@ -1,0 +1,127 @@
+"""Which samples the step at a position takes, how they are cut into micro-batches, and how many steps a length is."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from framework.config.intervals import Interval
+from framework.config.settings import TrainSettings
+from framework.errors import UsageError
+
+
+def split_evenly(length: int, parts: int) -> tuple[range, ...]:
+    """Contiguous runs that cover `range(length)`. The first ones are longer where the numbers don't divide."""
+    size, longer = divmod(length, parts)
+    edges = [part * size + min(part, longer) for part in range(parts + 1)]
+    return tuple(range(start, stop) for start, stop in pairwise(edges))
+
+
+@dataclass(frozen=True)
+class StepLayout:
+    batch_size: int
+    micro_batches: tuple[range, ...]  # by number: the offsets that it takes from the global batch
+    shares: tuple[range, ...]  # by data-parallel rank: the numbers of its micro-batches. Rank 0 always has number 0.
+
+    @classmethod
+    def cut(cls, batch_size: int, micro_batch_size: int | None, dp_size: int) -> "StepLayout":
+        if micro_batch_size is None:
+            micro_batches = split_evenly(batch_size, min(dp_size, batch_size))
+        else:
+            starts = range(0, batch_size, micro_batch_size)
+            micro_batches = tuple(range(start, min(start + micro_batch_size, batch_size)) for start in starts)
+        return cls(batch_size, micro_batches, split_evenly(len(micro_batches), dp_size))
+
+
+class BatchPlan:
+    """A position is the number of samples that the run has trained on."""
+
+    def __init__(self, settings: TrainSettings, dp_size: int, find_epoch_length: Callable[[], int | None]) -> None:
+        """The epoch's length is asked for on first use, so that evaluating needs no training data."""
+        self._settings, self._dp_size, self._find_epoch_length = settings, dp_size, find_epoch_length
+        self._stages = settings.batch_size.stages
+        self.is_auto = settings.micro_batch_size == "auto"
+        self.set_micro_batch_size(settings.known_micro_batch_size)
+
+    def set_micro_batch_size(self, size: int | None) -> None:
+        """None cuts one micro-batch for each rank, as for "auto" until a size has been found."""
+        self.micro_batch_size = size
+        self._layouts = {batch: StepLayout.cut(batch, size, self._dp_size) for _, batch in self._stages}
+
+    @cached_property
+    def epoch_length(self) -> int | None:
+        return self._find_epoch_length()
+
+    @property
+    def layouts(self) -> list[StepLayout]:
+        """One for each batch size of the run."""
+        return list(self._layouts.values())
+
+    @property
+    def largest_layout(self) -> StepLayout:
+        return self._layouts[max(self._layouts)]
+
+    @property
+    def default_eval_batch_size(self) -> int:
+        return self.micro_batch_size or self.batch_size_at(0)
+
+    def batch_size_at(self, position: int) -> int:
+        return next(size for start, size in reversed(self._stages) if start <= position)
+
+    def layout_at(self, position: int) -> StepLayout:
+        return self._layouts[self.batch_size_at(position)]
+
+    def steps(self, iterations: range, position: int) -> Iterator[tuple[int, int, StepLayout]]:
+        """Each iteration with its position and layout. The first starts at `position`."""
+        for iteration in iterations:
+            layout = self.layout_at(position)
+            yield iteration, position, layout
+            position += layout.batch_size
+
+    def total_iterations(self, iterations_done: int, position: int) -> int:
+        """The iteration at which the run ends. The part already done may have had another batch size."""
+        if self._settings.iters is not None:
+            return self._settings.iters
+        assert self.epoch_length is not None, "Settings.check_without_epochs refuses this"
+        return iterations_done + self.steps_between(position, Fraction(str(self._settings.epochs)) * self.epoch_length)
+
+    def in_iterations(self, length: Interval | None, after: int = 0) -> int:
+        """The steps that a stretch takes, which starts `after` so many steps of the run."""
+        if length is None:
+            return 0
+        if length.unit == "iter":
+            return int(length.amount)
+        if length.unit == "ep" and self.epoch_length is None:
+            raise UsageError("The training set has no length, so a schedule cannot count in epochs. Give iterations.")
+        start = self._position_after(after)
+        return self.steps_between(start, start + length.in_samples(self.epoch_length))
+
+    def steps_between(self, position: int, target: Fraction) -> int:
+        """How many steps lead from `position` to at least `target`. Negative if that was a whole step ago."""
+        count = 0
+        for change, _ in self._stages:
+            if position < change < target:
+                size = self.batch_size_at(position)
+                more = math.ceil(Fraction(change - position, size))
+                count, position = count + more, position + more * size
+        if count and position >= target:
+            return count
+        return count + math.ceil((target - position) / self.batch_size_at(min(position, math.ceil(target) - 1)))
+
+    def _position_after(self, steps: int) -> int:
+        position = 0
+        for change, _ in self._stages:
+            size = self.batch_size_at(position)
+            taken = min(max(math.ceil(Fraction(change - position, size)), 0), steps)
+            position, steps = position + taken * size, steps - taken
+        return position + steps * self.batch_size_at(position)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"micro_batch_size": self.micro_batch_size}
+
+    def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if self.is_auto and checkpoint.get("micro_batch_size"):
+            self.set_micro_batch_size(checkpoint["micro_batch_size"])

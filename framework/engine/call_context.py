@@ -1,0 +1,91 @@
+"""What the trainer's methods can read of the work in hand, and what they log and request meanwhile."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from framework.data.loading import Batch
+
+
+@dataclass
+class Requests:
+    """This rank's, which the others have yet to hear of."""
+
+    stop: bool = False
+    save: bool = False
+    evaluation: bool = False
+
+
+@dataclass(frozen=True)
+class Split:
+    """One that is being evaluated."""
+
+    name: str
+    folder: Callable[[], Path]  # asked each time, because the run's folder may be renamed meanwhile
+    evaluators: dict[str, Any] = field(default_factory=dict)
+
+
+class CallContext:
+    def __init__(self) -> None:
+        self.batch: Batch | None = None
+        self.phase: str | None = None
+        self.split: Split | None = None
+        self.step_skipped = False
+        self.logged: dict[str, Any] = {}
+        self.images: dict[str, bytes] = {}
+        self.requests = Requests()
+
+    def call_with(self, batch: Batch, method: Callable[[Any], Any]) -> tuple[Any, dict[str, Any]]:
+        """What `method` returns for the batch, and the values that it logs."""
+        outer, self.batch, self.logged = self.logged, batch, {}
+        try:
+            return method(batch.data), self.logged
+        finally:
+            self.batch, self.logged = None, outer
+
+    @contextmanager
+    def in_phase(self, name: str | None) -> Iterator[None]:
+        self.phase = name
+        try:
+            yield
+        finally:
+            self.phase = None
+
+    @contextmanager
+    def in_split(self, split: Split) -> Iterator[Mapping[str, Any]]:
+        """Gives the values that are logged meanwhile, outside any batch."""
+        outer, self.split, self.logged = self.logged, split, {}
+        try:
+            yield self.logged
+        finally:
+            self.split, self.logged = None, outer
+
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """Whatever is logged or requested in here is dropped."""
+        outer = self.logged, self.images, self.requests
+        self.logged, self.images, self.requests = {}, {}, Requests()
+        try:
+            yield
+        finally:
+            self.logged, self.images, self.requests = outer
+
+    def begin_step(self) -> None:
+        self.logged, self.step_skipped = {}, False
+
+    def skip_step(self) -> None:
+        self.step_skipped = True
+
+    def take_logged(self) -> dict[str, Any]:
+        logged, self.logged = self.logged, {}
+        return logged
+
+    def take_images(self) -> dict[str, bytes]:
+        images, self.images = self.images, {}
+        return images
+
+    def take_requests(self) -> Requests:
+        requests, self.requests = self.requests, Requests()
+        return requests

@@ -1,0 +1,1 @@
+"""Running the model over the evaluation splits."""

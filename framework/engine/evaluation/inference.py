@@ -1,0 +1,71 @@
+"""One pass of the model over a split, with no gradients: dealing out its batches to the ranks."""
+
+import itertools
+import signal
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+
+import torch
+
+from framework.data.evaluation import evaluation_batches
+from framework.data.loading import Batch
+from framework.data.transfer import to_device
+from framework.engine.parallel.buffers import Buffers
+from framework.engine.run import Run
+from framework.engine.state.train_flags import in_eval_mode
+from framework.errors import UsageError, out_of_memory_advice
+from framework.torch_compat import uncompiled
+
+# Called with the split's name before each batch. Returns the signal that this rank has had, if any.
+Poll = Callable[[str], signal.Signals | None]
+
+
+class EvaluationInterrupted(Exception):
+    """Raised on all ranks together."""
+
+    def __init__(self, number: signal.Signals) -> None:
+        self.signal = number
+
+
+@contextmanager
+def model_for_inference(run: Run) -> Iterator[None]:
+    """In eval mode, with the weights that are meant to be used, such as a moving average. Afterwards as it was."""
+    with (
+        out_of_memory_advice(f"in an evaluation. Lower eval.batch_size from {run.eval_batch_size}."),
+        torch.no_grad(),
+        uncompiled(run.trainer.model),
+        in_eval_mode(run.trainer.model),
+        run.weights.schedule_free.evaluated(),
+        run.weights.replaced(run.callbacks.evaluation_weights()),
+    ):
+        yield
+
+
+def inference_batches(run: Run, split: str, poll: Poll, first_only: bool) -> Generator[Batch, None, None]:
+    """This rank's batches, on the device, each with the generators seeded for it. A collective."""
+    context, seen_any = run.context, False
+    batches = evaluation_batches(
+        split,
+        run.trainer.eval_data[split],
+        run.trainer.collate,
+        context,
+        seed=run.settings.seed,
+        batch_size=run.eval_batch_size,
+        num_workers=0 if first_only else run.settings.data.num_workers,
+    )
+    with closing(batches), Buffers(run.weights.trained, with_caches=True).unchanged() as buffers:
+        for _ in range(1) if first_only else itertools.count():
+            batch = next(batches, None)
+            # Waits for the other ranks' previous batch, so that all can leave at the same one after a signal.
+            any_has_one, stop = context.all_reduce_max(int(batch is not None), poll(split) or 0)
+            if stop:
+                raise EvaluationInterrupted(signal.Signals(stop))
+            if not any_has_one:
+                break
+            seen_any = True
+            if batch is not None:
+                run.seeder.seed_for("evaluate", split, "forward", batch.number)
+                yield batch._replace(data=to_device(batch.data, context.device)) if context.on_accelerator else batch
+                buffers.restore()  # some move in eval mode too, and a batch would then depend on those of its rank
+    if not seen_any:
+        raise UsageError(f"The evaluation set {split!r} is empty: it gave no samples. Check its path and filters.")

@@ -1,0 +1,70 @@
+"""The metrics of the present weights on every split."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+
+from framework.data.loading import Batch, check_dataset
+from framework.engine.call_context import Split
+from framework.engine.evaluation import evaluators
+from framework.engine.evaluation.inference import Poll, inference_batches, model_for_inference
+from framework.engine.metric_averages import MetricAverager, averages_of_logged
+from framework.engine.parallel.buffers import Buffers
+from framework.engine.run import Run
+from framework.errors import UsageError
+
+
+def check_splits(splits: object) -> None:
+    if not isinstance(splits, Mapping):
+        raise UsageError(f'build_eval_data gave a {type(splits).__name__}. Return a dict, like {{"val": dataset}}.')
+    for split, dataset in splits.items():
+        if not isinstance(split, str) or split in ("", ".", "..", "train", "time", "best") or "/" in split:
+            raise UsageError(
+                f'An evaluation split cannot be named {split!r}: "train", "time" and "best" start other names, and '
+                'the name is a folder\'s too. Choose another, such as "train_eval".'
+            )
+        check_dataset(dataset, f"The evaluation set {split!r}")
+
+
+def evaluate_splits(
+    run: Run, folder: Callable[[], Path], poll: Poll, is_followed_up: bool = False, first_only: bool = False
+) -> dict[str, float]:
+    """The metrics by "split/name", on every rank.
+
+    `is_followed_up` says that `after_evaluation` will be called. `first_only` takes one batch a split on each rank.
+    """
+    metrics: dict[str, float] = {}
+    with (
+        run.callbacks.evaluating(run.weights.trained, is_followed_up),
+        Buffers(run.weights.trained, with_caches=True).unchanged(),
+        model_for_inference(run),
+    ):
+        for name in run.trainer.eval_data:
+            values = _evaluate_split(run, name, folder, poll, first_only)
+            metrics |= {f"{name}/{key}": value for key, value in values.items()}
+    return metrics
+
+
+def _evaluate_split(run: Run, name: str, folder: Callable[[], Path], poll: Poll, first_only: bool) -> dict[str, float]:
+    split, averager, had_batch = Split(name, lambda: folder() / name), MetricAverager(), False
+    with run.current.in_split(split) as logged:
+        run.seeder.seed_for("evaluate", name)
+        split.evaluators.update(run.trainer.build_evaluators(name))
+        evaluators.reset(split.evaluators, run.context)
+        with closing(inference_batches(run, name, poll, first_only)) as batches:
+            for batch in batches:
+                had_batch = True
+                _evaluate_batch(run, batch, averager)
+        run.seeder.seed_for("evaluate", name, "results")
+        metrics = averager.averages(run.context) | evaluators.results(split.evaluators, had_batch, run.context)
+        derived = {key: float(value) for key, value in run.trainer.derive_metrics(dict(metrics)).items()}
+        return averages_of_logged(logged) | metrics | derived
+
+
+def _evaluate_batch(run: Run, batch: Batch, averager: MetricAverager) -> None:
+    with run.numerics.forward_pass():
+        values, logged = run.current.call_with(batch, run.trainer.eval_step)
+    if not isinstance(values, Mapping | None):
+        raise UsageError(f'eval_step gave a {type(values).__name__}. Return a dict, like {{"accuracy": correct}}.')
+    for name, value in {**logged, **(values or {})}.items():
+        averager.add(name, value, batch.size)

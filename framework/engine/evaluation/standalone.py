@@ -1,0 +1,47 @@
+"""An evaluation outside training: `--trainer_mode eval`, and `Trainer.evaluate`."""
+
+import logging
+import zlib
+
+from framework.distributed.watchdog import Watchdog
+from framework.engine.evaluation.splits import evaluate_splits
+from framework.engine.folder_session import FolderSession
+from framework.engine.run import Run
+from framework.errors import UsageError
+from framework.run_folder.json_files import append_row
+from framework.tracking.progress import format_metrics
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(run: Run) -> dict[str, float]:
+    if not run.trainer.eval_data:
+        raise UsageError("There is nothing to evaluate. Add a split to data.evaluate, or override build_eval_data.")
+    run.numerics.apply_for_work()
+    with FolderSession.hold(run.settings.out_dir, run.context) as session:
+        run.weights.announce()
+        session.begin_evaluation(run.provenance.config)
+        folder, name, progress = session.folder, _name_of_weights(run, session), run.progress
+        run.context.on_main(lambda: folder.set_predictions_aside(folder.eval_predictions, name))
+        watchdog = Watchdog(run.settings.distributed.timeout)
+        with session.watched_by(watchdog, None), session.reporting():
+            metrics = evaluate_splits(
+                run,
+                lambda: folder.eval_predictions / name,
+                lambda split: watchdog.beat(f"evaluating {split}", progress.iteration),
+            )
+        logger.info("%s:  %s", name, format_metrics(metrics))
+        if run.context.is_main:
+            origin = run.checkpointer.weights_origin
+            row = {"checkpoint": origin and str(origin), "iter": progress.iteration, "samples": progress.samples}
+            append_row(folder.eval_rows, row | metrics)
+        return metrics
+
+
+def _name_of_weights(run: Run, session: FolderSession) -> str:
+    origin = run.checkpointer.weights_origin
+    name = origin.name if origin and origin.run else f"iter[{run.progress.iteration}]_sap[{run.progress.samples}]"
+    if origin and not session.store.holds(origin):  # other runs' checkpoints have the same names
+        source = origin.run or origin.file
+        return f"{source.name}-{zlib.crc32(bytes(source)):08x}/{name}"
+    return name

@@ -1,0 +1,180 @@
+"""One launch's hold on a run folder: the lock, the log, and what to do with earlier files."""
+
+import logging
+import os
+import signal
+import socket
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+from framework.checkpoint.store import CheckpointStore
+from framework.config.identity import params_hash
+from framework.config.overrides import show_override
+from framework.config.plain import to_yaml
+from framework.distributed import failures
+from framework.distributed.context import ProcessContext
+from framework.distributed.job import describe_job, is_restart, torchrun_identity
+from framework.distributed.shared_folder import check_shared
+from framework.distributed.signals import StopRequest
+from framework.distributed.watchdog import Watchdog
+from framework.errors import Diverged, FolderLost, Interrupted, UsageError
+from framework.logs.capture import capture_logs
+from framework.logs.handlers import FILE_ONLY, LogFile
+from framework.run_folder.checkpoints import CheckpointRef
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import replace_text, write_json
+from framework.source.record import Code
+from framework.tracking.banner import log_setting
+
+logger = logging.getLogger(__name__)
+
+
+class FolderSession:
+    """Nothing that an earlier run wrote is touched before `room_made` or a `begin_` method. All ranks call each."""
+
+    _current: ClassVar["FolderSession | None"] = None
+
+    def __init__(
+        self, folder: RunFolder, context: ProcessContext, log_file: LogFile, launch: Mapping[str, Any] | None
+    ) -> None:
+        self.folder, self.context, self.launched = folder, context, launch is not None
+        self.store = CheckpointStore(folder)
+        self._log_file, self._launch = log_file, launch or {}
+        self._training = self._owns_log = False
+        self._job = describe_job(self.context.all_gather_object(torchrun_identity()))  # waits for every rank
+        self._earlier = self.context.on_main(folder.read_record)
+        self.restarted = is_restart(self._job, self._earlier.get("job", {}))
+        self._resumes = self._is_same_run = False
+
+    @classmethod
+    @contextmanager
+    def hold(
+        cls, out_dir: Path | None, context: ProcessContext, launch: Mapping[str, Any] | None = None
+    ) -> Iterator["FolderSession"]:
+        """The launcher opens the session, with what to record of its `launch`, and a trainer joins it.
+
+        In a plain script the trainer opens its own.
+        """
+        if out_dir is None:
+            raise UsageError('The run has no folder for its files. Add "out_dir" to the config.')
+        folder = RunFolder(out_dir)
+        if cls._current is not None and cls._current.folder.given_path == folder.path:
+            yield cls._current
+            return
+        with ExitStack() as stack:
+            log_file = stack.enter_context(capture_logs(context.rank, context.world_size))
+            context.on_main(lambda: stack.enter_context(folder.locked()))
+            check_shared(folder, context)
+            stack.enter_context(folder.followed())
+            stack.callback(setattr, cls, "_current", cls._current)
+            if launch is None:
+                stack.callback(failures.forget)
+            cls._current = session = cls(folder, context, log_file, launch)
+            with session.reporting():
+                yield session
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Put a failure's first cause in the log and the summary."""
+        try:
+            yield
+        except Interrupted:
+            raise
+        except BaseException as error:
+            failed = isinstance(error, Exception) or (isinstance(error, SystemExit) and bool(error.code))
+            if self._training:
+                self.folder.end_if_running("failed" if failed else "stopped", diverged=isinstance(error, Diverged))
+            if failed and not isinstance(error, UsageError):
+                self._open_log_early()
+            if failed:  # in a script, Python prints it
+                failures.report(
+                    error, lambda account: logger.error(account, extra=None if self.launched else FILE_ONLY)
+                )
+            raise
+
+    @classmethod
+    def note_stopped(cls) -> None:
+        if cls._current is not None and cls._current._training:
+            cls._current.folder.end_if_running("stopped")
+
+    @property
+    def overrides(self) -> list[str] | None:
+        return list(map(show_override, self._launch["overrides"])) if self.launched else None
+
+    def watched_by(self, watchdog: Watchdog, stop: StopRequest | None) -> AbstractContextManager[None]:
+        if not self.launched and self.context.world_size == 1:
+            if stop is None:
+                return nullcontext()
+            # Ending the process would take the user's notebook with it, so only if a signal has asked for that.
+            watchdog.is_armed = lambda: stop.signal not in (None, signal.SIGINT)
+        return watchdog.watching(lambda: self._log_file.descriptor, self._note_stall)
+
+    def _note_stall(self) -> None:
+        self._open_log_early()
+        if self._training:
+            self.folder.end_if_running("failed")
+
+    def _open_log_early(self) -> None:
+        """A failure before training begins belongs in train.txt too, unless that is still an earlier attempt's."""
+        if self._owns_log and self._log_file.descriptor is None:
+            with suppress(OSError, FolderLost):  # which must not hide the failure
+                self._log_file.open(self.folder.train_log)
+
+    def note_start(self, continues: bool) -> None:
+        """Whether this launch goes on with the run that the folder has."""
+        self._resumes = continues
+        self._owns_log = continues or not self.folder.train_log.exists()
+
+    @contextmanager
+    def room_made(self, origin: CheckpointRef | None, samples: int, needed: int) -> Iterator[Path | None]:
+        """Move aside whatever doesn't lead up to `origin`, the checkpoint to go on from. Gives where it went.
+
+        The disk must have `needed` bytes free. If the launch fails in here all the same, the files come back.
+        """
+        self.context.on_main(lambda: self.folder.check_room(needed))
+        attempt = self._make_room(origin, samples)
+        try:
+            yield attempt
+        except Exception:
+            if attempt is not None and self.context.is_main:
+                self._training = False
+                self.folder.unarchive(attempt)
+            raise
+
+    def _make_room(self, origin: CheckpointRef | None, samples: int) -> Path | None:
+        if self.store.holds(origin):
+            attempt = self.context.on_main(lambda: self.folder.archive_after(samples))
+            went_back = attempt is not None and self._launch.get("resume_from") is not None and not self.restarted
+            self._is_same_run = not went_back
+        else:
+            self._is_same_run = self._resumes and origin is None  # it had died before its first checkpoint
+            self._earlier["launches"] = []
+            attempt = self.context.on_main(lambda: self.folder.archive(with_trackers=not self._is_same_run))
+        if attempt is not None:
+            logger.info("Moved %s to %s", "later checkpoints" if self.store.holds(origin) else "earlier files", attempt)
+        return attempt
+
+    def begin_training(self, config: Mapping[str, Any], iteration: int, code: Callable[[], Code]) -> None:
+        def write() -> None:
+            code().write(self.folder, iteration)
+            launches = [launch for launch in self._earlier.get("launches", []) if launch["iter"] < iteration]
+            launches.append({"iter": iteration, "processes": self.context.world_size})
+            run_id = (self._is_same_run and self._earlier.get("id")) or uuid.uuid4().hex[:12]
+            process = {"host": socket.gethostname(), "pid": os.getpid(), "job": self._job}
+            self.folder.write_record({"id": run_id, **self._launch, **process, "launches": launches})
+            replace_text(self.folder.train_config, to_yaml(config))
+            write_json(self.folder.summary, {"status": "running", "params_hash": params_hash(config)})
+
+        self.context.on_main(write)
+        self._training = True
+        self._log_file.open(self.folder.train_log)
+        log_setting(config, self.context)
+
+    def begin_evaluation(self, config: Mapping[str, Any]) -> None:
+        if self._log_file.descriptor is None:  # not for a second checkpoint, or a call from within training
+            self.context.on_main(lambda: replace_text(self.folder.eval_config, to_yaml(config)))
+            self._log_file.open(self.folder.eval_log)
+            log_setting(config, self.context)

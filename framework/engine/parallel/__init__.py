@@ -1,0 +1,1 @@
+"""Spreading a step over processes: the model, its gradients and its buffers."""

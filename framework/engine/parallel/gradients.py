@@ -1,0 +1,27 @@
+"""Adding up the gradients of a step's micro-batches: what every way does, and the way of one process."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from framework.data.batch_plan import StepLayout
+
+# Runs one micro-batch forward, and returns its part of the step's loss.
+Forward = Callable[[], torch.Tensor]
+
+
+class GradientReducer(Protocol):
+    def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
+        """Leave in each `.grad`, which starts as None, the gradient of the sum of all ranks' losses."""
+
+
+class LocalReducer:
+    def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
+        for forward in forwards:
+            backward(forward())
+
+
+def backward(loss: torch.Tensor) -> None:
+    if loss.requires_grad:  # a micro-batch with nothing to learn from may give a constant
+        loss.backward()

@@ -1,0 +1,131 @@
+"""The parts of one trainer's run, wired together. Each part keeps its own state."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from framework.checkpoint.store import CheckpointStore
+from framework.config.plain import for_the_record
+from framework.config.settings import Settings
+from framework.data.batch_plan import BatchPlan
+from framework.distributed.context import ProcessContext
+from framework.engine.call_context import CallContext
+from framework.engine.callback_runner import CallbackRunner
+from framework.engine.numerics import Numerics
+from framework.engine.parallel.parallelism import choose_parallelism
+from framework.engine.state.best_metric import BestMetric
+from framework.engine.state.checkpointer import Checkpointer, LoadSwitches
+from framework.engine.state.evaluation_history import EvaluationHistory
+from framework.engine.state.optimizers import Optimizers
+from framework.engine.state.progress import Progress
+from framework.engine.state.provenance import Provenance
+from framework.engine.state.train_data import TrainData
+from framework.engine.state.train_flags import TrainFlags
+from framework.engine.state.user_state import TrainerState
+from framework.engine.state.weights import Weights
+from framework.engine.trainer_protocol import TrainerProtocol
+from framework.run_folder.checkpoints import CheckpointRef
+from framework.run_folder.deviations import Deviations
+from framework.seeding import Seeder
+from framework.torch_compat import unwrapped
+
+
+class Run:
+    def __init__(
+        self, trainer: TrainerProtocol, configs: Mapping[str, Any], settings: Settings, context: ProcessContext
+    ) -> None:
+        """The parts that need no model. The trainer builds that next, and then calls `take_model`."""
+        self.trainer, self.settings, self.context = trainer, settings, context
+        self.seeder = Seeder(settings.seed, context.device)
+        self.numerics = Numerics(settings.train, context)
+        self.parallelism = choose_parallelism(settings, context)
+        self.current = CallContext()
+        self.plan: BatchPlan = BatchPlan(settings.train, context.dp_size, lambda: self.data.loader.epoch_length)
+        self.progress = Progress(self.plan, settings.train)
+        self.deviations = Deviations(warns=context.is_main)
+        self.provenance = Provenance(for_the_record(configs), settings.seed, context)
+        self.data: TrainData = TrainData(trainer, settings, self.plan, context)
+        self.evaluations = EvaluationHistory()
+        self.best = BestMetric(settings.eval)
+        self.trainer_state = TrainerState(trainer, self.seeder, self.deviations, context)
+        self.callbacks = CallbackRunner(
+            trainer, settings.train.callbacks, self.seeder, self.progress, self.deviations, context
+        )
+
+    def take_model(self) -> None:
+        model, settings = self.trainer.model, self.settings
+        self.parallelism.place(model)
+        self.weights = Weights(model, settings, self.parallelism, self.current)
+        if self.weights.average is not None:
+            self.callbacks.add_built_in(self.weights.average)
+        self.parallelism.prepare(model)
+        self.flags = TrainFlags(lambda: unwrapped(self.trainer.model), settings.optim.freeze)
+        self.optimizers = Optimizers(
+            self.trainer, settings, self.weights, self.plan, self.progress, self.seeder, self.deviations
+        )
+        self.checkpointer = Checkpointer(
+            {
+                "deviations": self.deviations,
+                "weights": self.weights,
+                "trainer": self.trainer_state,
+                "callbacks": self.callbacks,
+                "progress": self.progress,
+                "batch_plan": self.plan,
+                "evaluations": self.evaluations,
+                "best": self.best,
+                "data": self.data,
+                "flags": self.flags,
+                "provenance": self.provenance,
+                "optimizers": self.optimizers,
+            }
+        )
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.settings.eval.batch_size or self.plan.default_eval_batch_size
+
+    @property
+    def evaluates(self) -> bool:
+        """During training."""
+        return self.settings.eval.enabled and bool(self.trainer.eval_data)
+
+    @property
+    def at_pause(self) -> bool:
+        return self.settings.pause_at is not None and self.progress.has_reached(self.settings.pause_at)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.progress.iteration >= self.progress.total_iterations or self.best.out_of_patience
+
+    def deviate(self, kind: str, message: str) -> None:
+        self.deviations.add(self.progress.iteration, kind, message)
+
+    def finish_step(self) -> None:
+        self.progress.advance()
+        self.checkpointer.note_step()
+        self.optimizers.schedules.advance()
+
+    @contextmanager
+    def trainer_state_kept(self) -> Iterator[None]:
+        """For work that is no part of the run: it leaves no trace in the trainer's `state_dict`, log or requests."""
+        with self.trainer_state.kept(), self.current.discarding():
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint's content, sharing the live tensors. A collective."""
+        self.seeder.seed_for("checkpoint", self.progress.iteration)  # so that `load_random` has a state to go back to
+        return self.checkpointer.state_dict()
+
+    def load(self, ref: CheckpointRef, switches: LoadSwitches) -> None:
+        checkpoint = CheckpointStore.load(ref)
+        if self.settings.trainer_mode == "eval":  # weights are enough for that
+            checkpoint.setdefault("num_iterations", 0)
+            checkpoint.setdefault("num_samples", 0)
+        if switches.load_schedule and switches.load_random:
+            self.provenance.check_seed(checkpoint)
+        self.checkpointer.load(checkpoint, switches)
+        if switches.load_model and switches.load_optimize:
+            self.weights.load_training_weights(checkpoint)
+        if switches.load_random:
+            seed = checkpoint.get("seed", self.settings.seed)
+            Seeder(seed, self.context.device).seed_for("checkpoint", checkpoint.iteration)

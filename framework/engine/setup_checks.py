@@ -1,0 +1,146 @@
+"""Combinations of trainer and config that cannot work, refused or warned of as early as they can be seen."""
+
+import inspect
+import logging
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from framework.config.settings import DistributedSettings
+from framework.distributed.context import ProcessContext
+from framework.engine.run import Run
+from framework.engine.step import needs_closure
+from framework.errors import UsageError, abridge, suggest
+from framework.torch_compat import foreach_norm
+
+logger = logging.getLogger(__name__)
+
+
+def check_optimizers(run: Run) -> None:
+    unclaimed = set(run.weights.trained.parameters())
+    for optimizer in run.optimizers.by_name.values():
+        parameters = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if not parameters <= unclaimed:
+            raise UsageError(
+                "An optimizer has parameters that another has too, or that are not the model's and would be neither "
+                "synced nor saved. Make each part of the module that build_model returns, and give it one optimizer."
+            )
+        unclaimed -= parameters
+        if needs_closure(optimizer) and (run.settings.train.bitwise or run.optimizers.scaler.is_enabled()):
+            raise UsageError(
+                f"{type(optimizer).__name__} evaluates the loss again within a step, which works with neither fp16 "
+                "nor train.bitwise. Turn those off, or choose another optimizer."
+            )
+    idle = [name for name, p in run.trainer.model.named_parameters() if p in unclaimed and p.requires_grad]
+    if idle and run.settings.optim.parts:
+        raise UsageError(
+            f"No optimizer of optim.parts has {abridge(idle, 4)}, so they would never train. Add their module to "
+            "optim.parts, or to optim.freeze. For other options on part of one optimizer, use optim.groups."
+        )
+
+
+def check_ddp_arguments(settings: DistributedSettings) -> None:
+    """On one process too, where they are not used yet."""
+    known = inspect.signature(nn.parallel.DistributedDataParallel).parameters
+    for name in settings.ddp.keys() - known.keys():
+        raise UsageError(f"distributed.ddp.{name}: torch's DDP takes no such argument. {suggest(name, known)}")
+
+
+def check_modes(model: nn.Module, context: ProcessContext) -> None:
+    """A pretrained backbone arrives in eval mode, and inside the user's module it would train with no dropout."""
+    dropouts = {
+        f"{name}."
+        for name, module in model.named_modules()
+        if (isinstance(module, nn.Dropout) and module.p) or vars(module).get("gradient_checkpointing") is True
+    }
+    for name, module in model.named_modules():
+        trains = not module.training and any(parameter.requires_grad for parameter in module.parameters())
+        if trains and any(dropout.startswith(f"{name}.") for dropout in dropouts) and context.is_main:
+            logger.warning(
+                "%s trains in eval mode, with no dropout and no gradient checkpointing. If that is not meant, call "
+                "its .train().",
+                name,
+            )
+            return
+
+
+def check_stray_parameters(run: Run) -> None:
+    """After a launch's first step: a loss or a head that the trainer keeps beside its model would never train."""
+    held = vars(run.trainer)
+    known = set(run.weights.trained.parameters())
+    for optimizer in (value for value in held.values() if isinstance(value, Optimizer)):  # one that it steps itself
+        known.update(parameter for group in optimizer.param_groups for parameter in group["params"])
+    for name, value in held.items():
+        parameters = value.parameters() if isinstance(value, nn.Module) else [value]
+        if any(isinstance(p, nn.Parameter) and p.grad is not None and p not in known for p in parameters):
+            logger.warning(
+                "self.%s gets gradients, but is no part of the model, so it is neither trained nor saved. Make it a "
+                "part of what build_model returns, or freeze it with requires_grad_(False).",
+                name,
+            )
+
+
+def check_resumable(run: Run) -> Iterator[str]:
+    """At a save: what a resume from it could not bring back."""
+    if names := run.weights.built.changed_parameters():
+        yield (
+            f"The model's parameters have changed since it was built ({abridge(names, 4)}), as they do when it is "
+            "pruned or grown. A resume builds it anew, and will refuse this checkpoint. Give the model its final "
+            "parameters in build_model (torch.nn.utils.prune.identity does that), and change only their values later."
+        )
+    for account in run.optimizers.unsaved():
+        yield f"{account}, so a resume would be another run. Add that to its state_dict and load_state_dict."
+
+
+@torch.no_grad()
+def check_ranks_agree(run: Run) -> None:
+    """A collective. A checkpoint has rank 0's parameters, and the ranks are only ever sent gradients."""
+    parameters = {p: name for p, name in run.weights.parameter_names().items() if p.is_floating_point()}
+    if run.context.world_size == 1 or not parameters:
+        return
+    norms = torch.stack([norm.double() for norm in foreach_norm(list(parameters))]).cpu().nan_to_num()
+    first, *others = run.context.all_gather_object(norms.tolist())  # waits for every rank's norms
+    agree = torch.isclose(torch.tensor(others), torch.tensor(first), rtol=1e-5, atol=0).all(0).tolist()
+    if names := [name for name, same in zip(parameters.values(), agree, strict=True) if not same]:
+        run.deviate(
+            "ranks",
+            f"The ranks have different values of {abridge(names, 4)}, so the result depends on the process count. "
+            "Change parameters only from what all ranks share, and keep what a forward pass updates in a buffer.",
+        )
+
+
+def check_loss_separates(run: Run) -> None:
+    if reason := _why_loss_spans_batch(run):
+        if run.settings.train.bitwise:
+            raise UsageError(f"train.bitwise needs a loss that separates by micro-batch, but {reason}. Turn it off.")
+        if run.plan.is_auto:
+            raise UsageError(f'train.micro_batch_size cannot be "auto", because {reason}. Leave it unset.')
+
+
+def check_micro_batches(run: Run) -> None:
+    reason, ranks = _why_loss_spans_batch(run), run.context.dp_size
+    for layout in run.plan.layouts:
+        count = len(layout.micro_batches)
+        if reason and (count != ranks or layout.batch_size != ranks * len(layout.micro_batches[0])):
+            raise UsageError(
+                f"Each process needs one equal micro-batch, with no accumulation, because {reason}. Leave "
+                f"train.micro_batch_size unset, and make train.batch_size ({layout.batch_size}) a multiple of {ranks}."
+            )
+    fewest = min(len(layout.micro_batches) for layout in run.plan.layouts)
+    if fewest < ranks and run.context.is_main:
+        logger.warning(
+            "A step has %d micro-batch(es) for %d processes, so %d will idle. Lower train.micro_batch_size or "
+            "raise train.batch_size to use them all.",
+            *(fewest, ranks, ranks - fewest),
+        )
+
+
+def _why_loss_spans_batch(run: Run) -> str | None:
+    if run.trainer.loss_spans_batch:
+        return "the trainer declares loss_spans_batch"
+    for name, module in run.trainer.model.named_modules():
+        if "SyncBatchNorm" in type(module).__name__:  # by name, because detectron2 has one of its own
+            return f"{name or 'the model'} is a SyncBatchNorm, which takes its statistics over all processes"
+    return None

@@ -1,0 +1,114 @@
+"""The best evaluation so far, and patience."""
+
+import logging
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from framework.checkpoint.store import Checkpoint
+from framework.config.settings import EvalSettings
+from framework.errors import UsageError, suggest
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_MONITOR = "val/loss"
+_LOWER = {"loss", "error", "err", "mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl", "wer", "cer", "fid", "bpc"}
+_HIGHER = {
+    *("accuracy", "acc", "top", "precision", "recall", "f", "auc", "auroc", "ap", "map", "iou", "miou", "dice"),
+    *("bleu", "rouge", "psnr", "ssim", "mrr", "ndcg"),
+}
+
+
+def infer_mode(metric: str) -> str:
+    words = set(re.findall("[a-z]+", metric.partition("/")[2].lower() or metric.lower()))
+    lower, higher = words & _LOWER, words & _HIGHER
+    negated = words & {"neg", "negative", "minus", "inverse"}
+    if not negated and (words & {"loss", "error"} or bool(lower) != bool(higher)):  # "dice_loss" is a loss
+        return "min" if lower else "max"
+    raise UsageError(f'Is a higher or a lower {metric} better? Its name does not say. Set eval.mode to "max" or "min".')
+
+
+class BestMetric:
+    def __init__(self, settings: EvalSettings) -> None:
+        self._settings = settings
+        self.monitor = settings.monitor
+        self.evaluation: dict[str, Any] | None = None
+        self._former: list[str] = []  # checkpoints that were best by a metric that is monitored no more
+        # Patience follows the scheduled evaluations alone, so that a run that is made longer goes on as if it had been.
+        self._to_beat: float | None = None
+        self._without_gain = 0  # evaluations in a row
+        self._criterion: list[str] | None = None  # the monitor and mode that it was chosen by
+
+    @property
+    def mode(self) -> str:
+        return self._settings.mode or infer_mode(self.monitor or DEFAULT_MONITOR)
+
+    @property
+    def out_of_patience(self) -> bool:
+        return self._settings.patience is not None and self._without_gain >= self._settings.patience
+
+    def settle(self, produced: Collection[str], plateau: bool) -> None:
+        """Choose or check the monitored metric, given the names that an evaluation produces."""
+        if self.monitor is None and DEFAULT_MONITOR in produced:
+            self.monitor = DEFAULT_MONITOR
+        if self.monitor is not None and self.monitor not in produced:
+            hint = suggest(self.monitor, produced) if produced else "No split is evaluated: see data.evaluate."
+            raise UsageError(f"eval.monitor is {self.monitor!r}, which nothing produces. {hint}")
+        if follower := "eval.patience" if self._settings.patience else "ReduceLROnPlateau" if plateau else None:
+            if self.monitor is None:
+                raise UsageError(f"{follower} needs a metric to follow. Set eval.monitor, and data.evaluate for it.")
+            if self._settings.every is None or self._settings.every.timed:
+                raise UsageError(
+                    f"With {follower}, the evaluations steer the run, so eval.every cannot be a time or None. "
+                    "Give it in iterations, epochs or samples."
+                )
+        if self.monitor is not None and self._criterion != (criterion := [self.monitor, self.mode]):
+            if self.evaluation is not None:
+                logger.info("The monitored metric has changed, so the search for the best evaluation starts again.")
+                self._former = self.protected
+            self.evaluation, self._to_beat, self._without_gain, self._criterion = None, None, 0, criterion
+
+    @property
+    def protected(self) -> list[str]:
+        """The names of the checkpoints that pruning must spare."""
+        return self._former + ([self.evaluation["checkpoint"]] if self.evaluation else [])
+
+    def score(self, metrics: Mapping[str, float]) -> float:
+        return metrics.get(self.monitor or "", math.nan)
+
+    def update(self, metrics: Mapping[str, float], point: Mapping[str, Any], counts_for_patience: bool) -> bool:
+        """Returns whether this is a new best. A tie is not, and neither is a score that is not finite."""
+        score = self.score(metrics)
+        if counts_for_patience:
+            gains = self._beats(score, self._to_beat)
+            self._to_beat, self._without_gain = (score, 0) if gains else (self._to_beat, self._without_gain + 1)
+        if improved := self._beats(score, self.score(self.evaluation["metrics"]) if self.evaluation else None):
+            self.evaluation = {**point, "metrics": dict(metrics)}
+        return improved
+
+    def _beats(self, score: float, other: float | None) -> bool:
+        return math.isfinite(score) and (other is None or (score > other if self.mode == "max" else score < other))
+
+    def choose_again(self, evaluations: Iterable[tuple[Mapping[str, float], Mapping[str, Any]]]) -> None:
+        """Among these metrics and their points alone. Patience still follows the score that it has."""
+        self.evaluation = None
+        for metrics, point in evaluations:
+            self.update(metrics, point, counts_for_patience=False)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = {
+            "best": self.evaluation,
+            "to_beat": self._to_beat,
+            "without_gain": self._without_gain,
+            "criterion": self._criterion,
+            "former": self._former,
+        }
+        return {"selection": saved}
+
+    def load_state_dict(self, checkpoint: Checkpoint) -> None:
+        saved = checkpoint["selection"] if checkpoint.is_ours else {}
+        self.evaluation, self._criterion = saved.get("best"), saved.get("criterion")
+        self._without_gain, self._former = saved.get("without_gain", 0), saved.get("former", [])
+        of_format_1 = self.evaluation["metrics"][saved["criterion"][0]] if self.evaluation else None
+        self._to_beat = saved.get("to_beat", of_format_1)

@@ -1,0 +1,39 @@
+"""The training set's loader, and its position in a checkpoint."""
+
+from functools import cached_property
+from typing import Any
+
+from framework.checkpoint.store import Checkpoint
+from framework.config.settings import Settings
+from framework.data.batch_plan import BatchPlan
+from framework.data.training import Deviate, TrainLoader, build_train_loader
+from framework.distributed.context import ProcessContext
+from framework.engine.trainer_protocol import TrainerProtocol
+from framework.seeding import generators_kept
+
+
+class TrainData:
+    """The loader is built on first use, and seeks only once training begins, so that evaluating needs no such data."""
+
+    def __init__(self, trainer: TrainerProtocol, settings: Settings, plan: BatchPlan, context: ProcessContext) -> None:
+        self._trainer, self._settings, self._plan, self._context = trainer, settings, plan, context
+        self._loaded: dict[str, Any] | None = None
+
+    @cached_property
+    def loader(self) -> TrainLoader:
+        trainer = self._trainer
+        with generators_kept(self._context.device):
+            return build_train_loader(
+                trainer.train_data, self._settings, self._plan, self._context, trainer.collate, trainer.epoch_indices
+            )
+
+    def seek(self, deviate: Deviate) -> None:
+        if self._loaded is not None:
+            self.loader.load_state_dict(self._loaded, deviate)
+        self._loaded = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"data": self.loader.state_dict()}
+
+    def load_state_dict(self, checkpoint: Checkpoint) -> None:
+        self._loaded = checkpoint["data"] if checkpoint.is_ours else None

@@ -1,0 +1,124 @@
+"""Which parameters train and which modules are in train mode, at the start of a run and after a resume."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from framework.checkpoint.store import Checkpoint
+from framework.nested import plain_name
+from framework.optim.groups import freeze, frozen_by
+
+Flags = dict[str, bool]  # a parameter's requires_grad and a module's training, by their paths
+
+
+class TrainFlags:
+    """The flags are first read when training begins, because a trainer's constructor may still change them."""
+
+    def __init__(self, model: Callable[[], nn.Module], freeze_patterns: Sequence[str]) -> None:
+        self._model, self._patterns = model, freeze_patterns
+        self._loaded: dict[str, Any] = {}
+
+    @cached_property
+    def _changes(self) -> "_FlagChanges":
+        return _FlagChanges(self._model(), self._patterns)
+
+    def restored(self) -> AbstractContextManager[None]:
+        """Around `before_training`."""
+        loaded, self._loaded = self._loaded or self.state_dict(), {}
+        return self._changes.restored(loaded["flags"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"flags": self._changes.state_dict()}
+
+    def load_state_dict(self, checkpoint: Checkpoint) -> None:
+        self._loaded = {"flags": checkpoint.get("flags")} if checkpoint.is_ours else {}
+
+
+class _FlagChanges:
+    """A checkpoint holds only the flags that have changed, so that a resume may build the model with others."""
+
+    def __init__(self, model: nn.Module, freeze_patterns: Sequence[str]) -> None:
+        """Puts the model into train mode."""
+        self._model, self._patterns = model, freeze_patterns
+        if not model.training:  # as pretrained models arrive. Parts that the user set apart stay as they are.
+            self._to_train_mode(model)
+        # A run of checkpoint format 1 had a model inside a PEFT wrapper in eval mode, and goes on like that.
+        self._as_in_format_1 = self._read()
+        for module in model.modules():
+            if _is_peft_wrapper(module) and module.training and not module.get_base_model().training:  # type: ignore[operator]
+                self._to_train_mode(module)
+        self._built = self._at_launch = self._read()
+        self._by_steps: set[str] = set()  # flags that changed during the steps of earlier launches
+        frozen = frozen_by(model, freeze_patterns)
+        self._frozen = {name for name, owner in self._owners() if owner in frozen}
+
+    def state_dict(self) -> dict[str, Any]:
+        now = self._read()
+        by_steps = self._by_steps | {name for name, _ in now.items() - self._at_launch.items()}
+        changed = {name: flag for name, flag in now.items() if flag != self._built.get(name) or name in by_steps}
+        return {
+            "changed": changed,
+            "by_steps": sorted(by_steps & changed.keys()),
+            "frozen_by_config": sorted(self._frozen & changed.keys()),
+        }
+
+    @contextmanager
+    def restored(self, state: Mapping[str, Any] | None) -> Iterator[None]:
+        """Around `before_training`, which sees the saved flags, and cannot undo what the run's steps had changed.
+
+        `state` is None for a checkpoint of format 1.
+        """
+        if state is None:
+            state = {"changed": self._as_in_format_1, "by_steps": [], "frozen_by_config": self._frozen}
+        # Where the resume has changed optim.freeze, the config wins.
+        overruled = self._frozen.symmetric_difference(state["frozen_by_config"])
+        changed = {name: flag for name, flag in state["changed"].items() if name not in overruled}
+        self._write(self._built | changed)
+        yield
+        self._by_steps = changed.keys() & state["by_steps"]
+        self._write(self._read() | {name: changed[name] for name in self._by_steps})
+        self._at_launch = self._read()
+
+    def _to_train_mode(self, module: nn.Module) -> None:
+        module.train()
+        freeze(self._model, self._patterns)
+
+    def _owners(self) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
+        for name, owner in (*self._model.named_modules(), *self._model.named_parameters()):
+            yield plain_name(name), owner
+
+    def _read(self) -> Flags:
+        return {
+            n: owner.training if isinstance(owner, nn.Module) else owner.requires_grad for n, owner in self._owners()
+        }
+
+    def _write(self, flags: Flags) -> None:
+        owners = [(owner, flags[name]) for name, owner in self._owners() if name in flags]
+        _set_modes([(owner, flag) for owner, flag in owners if isinstance(owner, nn.Module)])
+        for owner, flag in owners:
+            if not isinstance(owner, nn.Module):
+                owner.requires_grad_(flag)
+
+
+def _is_peft_wrapper(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("peft.") and hasattr(kind, "get_base_model") for kind in type(module).__mro__)
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Each module gets its own mode back, so a BatchNorm that the user froze stays frozen."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        _set_modes(modes)
+
+
+def _set_modes(modes: Sequence[tuple[nn.Module, bool]]) -> None:
+    for module, training in modes:  # parents come first, and through train(), which some layers override
+        if module.training != training:
+            module.train(training)

@@ -1,0 +1,56 @@
+"""What the user's own `state_dict` methods give, which may differ from rank to rank."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from framework.checkpoint.store import Checkpoint
+from framework.distributed.context import ProcessContext
+from framework.engine.trainer_protocol import TrainerProtocol
+from framework.nested import copy_to_host, fingerprint
+from framework.run_folder.deviations import Deviations
+from framework.seeding import Seeder
+
+State = dict[str, Any]
+_OF_TRAINER = "The trainer's state_dict()"
+
+
+def gather_states(mine: State, owner: str, context: ProcessContext) -> list[State]:
+    """One copy if the ranks agree on it, or else one for each. A collective."""
+    if context.world_size > 1 and len(set(context.all_gather_object(fingerprint(mine, owner)))) > 1:
+        return context.all_gather_object(copy_to_host(mine, owner))
+    return [mine]
+
+
+def own_state(
+    by_rank: Sequence[State], owner: str, context: ProcessContext, deviations: Deviations, iteration: int
+) -> State:
+    if len(by_rank) == context.world_size:
+        return by_rank[context.rank]
+    if len(by_rank) > 1:
+        message = f"{owner} differed between the {len(by_rank)} ranks that saved it. All now take rank 0's."
+        deviations.add(iteration, "rank_state", message)
+    return by_rank[0] if by_rank else {}
+
+
+class TrainerState:
+    def __init__(
+        self, trainer: TrainerProtocol, seeder: Seeder, deviations: Deviations, context: ProcessContext
+    ) -> None:
+        self._trainer, self._seeder, self._deviations, self._context = trainer, seeder, deviations, context
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        before = copy_to_host(self._trainer.state_dict(), _OF_TRAINER)
+        yield
+        if before:
+            self._trainer.load_state_dict(before)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"extra": gather_states(self._trainer.state_dict(), _OF_TRAINER, self._context)}
+
+    def load_state_dict(self, checkpoint: Checkpoint) -> None:
+        by_rank = checkpoint.get("extra", []) if checkpoint.is_ours else []
+        if mine := own_state(by_rank, _OF_TRAINER, self._context, self._deviations, checkpoint.iteration):
+            with self._seeder.aside("load_state_dict"):
+                self._trainer.load_state_dict(mine)

@@ -1,0 +1,155 @@
+"""Training from start to end. Every check comes before the first change to the run's folder."""
+
+import logging
+import math
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from framework.distributed.signals import StopRequest
+from framework.distributed.watchdog import Watchdog
+from framework.engine import setup_checks
+from framework.engine.auto_micro_batch import fit_micro_batch, memory_advice
+from framework.engine.evaluation.splits import evaluate_splits
+from framework.engine.folder_session import FolderSession
+from framework.engine.loop import Loop
+from framework.engine.metrics_writer import MetricsWriter
+from framework.engine.run import Run
+from framework.engine.starting_point import StartingPoint
+from framework.engine.step import Step
+from framework.errors import out_of_memory_advice
+from framework.nested import map_tensors
+from framework.run_folder.curves import PAUSED, checkpoint_name, evaluated, is_evaluation, read_rows
+from framework.run_folder.json_files import Row
+from framework.tracking.banner import log_model
+from framework.tracking.relay import build_trackers
+
+logger = logging.getLogger(__name__)
+
+
+def train(run: Run) -> None:
+    run.numerics.apply_for_work()
+    with FolderSession.hold(run.settings.out_dir, run.context) as session:
+        if not session.launched:  # the launcher does this before it calls `train`
+            start = StartingPoint(session, run.settings.trainer_mode)
+            if run.checkpointer.origin is None:
+                start.load_into(run.trainer)
+        trackers = build_trackers(run.settings.track if run.context.is_main else [])
+        run.provenance.note_overrides(session.overrides)
+        step = _prepare(run)
+        watchdog, stop = Watchdog(run.settings.distributed.timeout), StopRequest()
+        with session.watched_by(watchdog, stop):
+            _sanity_check(run, watchdog)
+            with stop:
+                _open_folder(run, session)
+                metrics = MetricsWriter(run, session.folder, trackers)
+                # A failure is reported from the inside, while signals are still held off.
+                loop = Loop(run, step, metrics, stop, watchdog, in_script=not session.launched)
+                with closing(loop), session.reporting(), out_of_memory_advice(memory_advice(run)):
+                    loop.train()
+        if run.is_finished:
+            run.weights.schedule_free.eval()
+            run.seeder.seed_for("checkpoint", run.progress.iteration)  # as the last save left them
+            run.current.take_logged()
+            run.callbacks.after_training()
+            metrics.add_logged()
+
+
+def _prepare(run: Run) -> Step:
+    progress = run.progress
+    run.weights.announce()
+    progress.refuse_if_past_end()
+    if run.checkpointer.origin is not None:
+        logger.info("Resuming from %s, at iteration %d.", run.checkpointer.origin, progress.iteration)
+    run.provenance.announce_changes(run.is_finished)
+    _ = run.weights.built, run.optimizers.schedules
+    run.weights.schedule_free.train(run.optimizers.by_name.values())
+    if progress.iteration == progress.total_iterations:
+        run.evaluations.forget_pause_at(progress.iteration)
+    with run.flags.restored():
+        run.seeder.seed_for("before_training", progress.iteration)
+        run.callbacks.before_training()
+    setup_checks.check_modes(run.trainer.model, run.context)
+    setup_checks.check_optimizers(run)
+    setup_checks.check_ddp_arguments(run.settings.distributed)
+    setup_checks.check_loss_separates(run)
+    if run.plan.is_auto:
+        fit_micro_batch(run)
+    run.data.seek(run.deviate)
+    setup_checks.check_micro_batches(run)
+    return Step(run)
+
+
+def _sanity_check(run: Run, watchdog: Watchdog) -> None:
+    """Try what would otherwise first happen far into the run: evaluating, and saving."""
+    schedules, produced = run.optimizers.schedules, dict[str, float]()
+    run.data.loader.check_readable()
+    if run.settings.checkpoint.enabled:
+        map_tensors({"model": run.trainer.model.state_dict(), **schedules.state_dict()}, lambda t, _: t, "checkpoint")
+        run.callbacks.check_states()
+    with run.trainer_state_kept():  # or a resume would differ
+        if run.evaluates:
+            with tempfile.TemporaryDirectory() as scratch:
+                produced = evaluate_splits(
+                    run,
+                    lambda: Path(scratch),
+                    lambda split: watchdog.beat(f"evaluating {split}", run.progress.iteration),
+                    first_only=True,
+                )
+    run.best.settle(produced, schedules.follow_metric)
+
+
+def _open_folder(run: Run, session: FolderSession) -> None:
+    origin, progress = run.checkpointer.origin, run.progress
+    run.context.barrier()  # waits until every rank has passed every check
+    forks = origin is not None and not session.store.holds(origin)
+    with session.room_made(origin, progress.samples, _least_checkpoint_size(run)) as attempt:
+        if origin is not None and forks and run.context.is_main:
+            best = run.best.evaluation
+            session.store.copy_in(origin, progress.checkpoint_name, best["checkpoint"] if best else None)
+        session.begin_training(run.provenance.config, progress.iteration, lambda: run.provenance.code)
+    if origin is not None and (forks or attempt is not None):
+        _replace_pruned_best(run, session)
+    log_model(run.trainer.model)
+    layout, length = run.plan.layout_at(progress.samples), run.plan.epoch_length
+    logger.info(
+        "Training for %d iterations. The next has %d samples, in %d micro-batch(es). An epoch has %s samples.",
+        *(progress.total_iterations, layout.batch_size, len(layout.micro_batches), length or "an unknown number of"),
+    )
+
+
+def _least_checkpoint_size(run: Run) -> int:
+    """In bytes. Only a fresh start asks for it: a resume may have nothing left to save."""
+    if run.checkpointer.origin is not None or not run.settings.checkpoint.enabled:
+        return 0
+    saves_frozen = run.settings.checkpoint.save_frozen
+    return sum(p.nbytes for p in run.trainer.model.parameters() if p.requires_grad or saves_frozen)
+
+
+def _replace_pruned_best(run: Run, session: FolderSession) -> None:
+    """A run that goes back may have pruned the best of that time since."""
+    best, store = run.best.evaluation, session.store
+
+    def kept_evaluations() -> list[Row] | None:
+        if best is None or store.exists(best["checkpoint"]):
+            return None
+        rows = (row for row in read_rows(session.folder.metrics) if is_evaluation(row) and not row.get(PAUSED))
+        return [
+            row for row in rows if store.exists(checkpoint_name(row)) and row["iter"] <= run.evaluations.evaluated_at
+        ]
+
+    if (rows := run.context.on_main(kept_evaluations)) is None or best is None:
+        return
+    run.best.choose_again(
+        (
+            {name: math.nan if value is None else value for name, value in evaluated(row).items()},
+            {"iter": row["iter"], "samples": row["samples"], "checkpoint": checkpoint_name(row)},
+        )
+        for row in rows
+    )
+    if run.context.is_main:
+        successor = run.best.evaluation
+        logger.warning(
+            "The best checkpoint up to here, that of iteration %d, is no longer on disk. The best is now %s.",
+            *(best["iter"], f"that of iteration {successor['iter']}" if successor else "chosen among those to come"),
+        )

@@ -1,0 +1,146 @@
+"""What is due after a step: logging, evaluating, saving or stopping. Every rank comes to the same answer."""
+
+import time
+from dataclasses import dataclass
+from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, Signals
+
+from framework.config.intervals import Interval
+from framework.distributed.lagged_all_reduce import LAG
+from framework.distributed.signals import StopRequest
+from framework.engine.nonfinite import NonFiniteGuard
+from framework.engine.run import Run
+from framework.engine.state.progress import Progress
+from framework.engine.step import Step
+from framework.engine.step_report import StepReport
+from framework.engine.step_result import StepResult
+from framework.errors import abridge
+from framework.run_folder.folder import RunFolder
+
+
+@dataclass
+class Due:
+    log: bool = False
+    evaluate: bool = False  # by eval.every
+    requested_evaluation: bool = False
+    save: bool = False
+    last_step: bool = False  # of the run, or before a pause
+    signal: Signals | None = None
+    folder_moved: bool = False
+    new_buffers: bool = False
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+
+class _Trigger:
+    def __init__(self, interval: Interval | None) -> None:
+        self._counted = interval if interval and not interval.timed else None
+        self._seconds = float(interval.amount) if interval and interval.timed else float("inf")
+        self.restart_clock()
+
+    def count_is_reached(self, progress: Progress) -> bool:
+        return self._counted is not None and progress.is_due(self._counted)
+
+    def time_is_up(self, now: float) -> bool:
+        return now - self._last_done >= self._seconds
+
+    def restart_clock(self) -> None:
+        self._last_done = time.monotonic()
+
+
+class Triggers:
+    """Counted intervals need no agreement. Clocks, signals, requests and the loss differ by rank, and are reported."""
+
+    def __init__(self, run: Run, step: Step, stop: StopRequest, guard: NonFiniteGuard, folder: RunFolder) -> None:
+        self._run, self._step, self._stop, self._guard, self._folder = run, step, stop, guard, folder
+        settings, epoch_length = run.settings, run.plan.epoch_length
+        self._log = _Trigger(settings.train.log_every)
+        self._evaluate = _Trigger(settings.eval.interval(epoch_length) if run.trainer.eval_data else None)
+        self._save = _Trigger(settings.checkpoint.interval(epoch_length))
+        self._total = run.progress.total_iterations
+        self.recent_loss: float | None = None
+
+    def after(self, result: StepResult) -> Due:
+        """Raises if a step turns out not to have been finite. If anything is due, all steps so far are known to be."""
+        run, progress = self._run, self._run.progress
+        due = Due(
+            log=self._log.count_is_reached(progress),
+            evaluate=self._evaluate.count_is_reached(progress),
+            save=self._save.count_is_reached(progress),
+            last_step=progress.iteration == self._total or run.at_pause,
+        )
+        self._step.reports.submit(result, self._report(result))
+        self._read_reports(due, drain=False)
+        due.requested_evaluation = run.evaluations.is_requested(progress.iteration)
+        if due:
+            self._read_reports(due, drain=True)
+        if due.new_buffers and (names := self._step.buffers.take_in_unexpected()):
+            run.deviate(
+                "buffers",
+                f"The model has made {abridge(names, 4)} during training, and the ranks had their own for a few "
+                "steps. Register such a buffer in __init__, as None, and they agree on it at once.",
+            )
+        return due
+
+    def after_evaluation(self, due: Due) -> None:
+        """Add what was requested during an evaluation. The ranks are together then, so they need not lag."""
+        mine = self._run.current.take_requests()
+        stop, save, evaluation = self._run.context.all_reduce_max(int(mine.stop), int(mine.save), int(mine.evaluation))
+        self._grant(due, self._run.progress.iteration, stop, save, evaluation)
+
+    def restart_clocks(self, due: Due) -> None:
+        """Once the work is done, so that an evaluation longer than its interval still leaves time to train."""
+        for trigger, is_done in ((self._log, due.log), (self._evaluate, due.evaluate), (self._save, due.save)):
+            if is_done:
+                trigger.restart_clock()
+
+    def _report(self, result: StepResult) -> StepReport:
+        now, signal, requests = time.monotonic(), self._stop.signal, self._run.current.take_requests()
+        return StepReport(
+            loss=result.loss(),
+            grad_norm=result.grad_norm(),
+            time_to_log=self._log.time_is_up(now),
+            time_to_evaluate=self._evaluate.time_is_up(now),
+            time_to_save=self._save.time_is_up(now),
+            folder_moved=self._folder.has_moved,
+            new_buffers=self._step.buffers.has_unexpected,
+            stop_requested=requests.stop,
+            save_requested=requests.save,
+            evaluation_requested=requests.evaluation,
+            sigint=signal is SIGINT,
+            sigterm=signal is SIGTERM,
+            sigusr1=signal is SIGUSR1,
+            sighup=signal is SIGHUP,
+        )
+
+    def _read_reports(self, due: Due, drain: bool) -> None:
+        for result, sums in self._step.reports.results(drain):
+            report = StepReport(*sums)
+            self.recent_loss = float(report.loss)
+            self._guard.check_step(result, self.recent_loss, float(report.grad_norm))
+            due.log |= report.time_to_log > 0
+            due.evaluate |= report.time_to_evaluate > 0
+            due.save |= report.time_to_save > 0
+            due.folder_moved |= report.folder_moved > 0
+            due.new_buffers |= report.new_buffers > 0
+            due.signal = due.signal or _signal_in(report)
+            self._grant(
+                due, result.iteration, report.stop_requested, report.save_requested, report.evaluation_requested
+            )
+
+    def _grant(self, due: Due, asked_at: int, stop: float, save: float, evaluation: float) -> None:
+        due.last_step |= stop > 0
+        due.save |= save > 0
+        if evaluation > 0 and self._run.evaluates:
+            # An evaluation can steer the run, so even one process waits for as long as several may need.
+            self._run.evaluations.request(asked_at + LAG)
+
+
+def _signal_in(report: StepReport) -> Signals | None:
+    if report.sigint:
+        return SIGINT
+    if report.sigterm:
+        return SIGTERM
+    if report.sigusr1:
+        return SIGUSR1
+    return SIGHUP if report.sighup else None
