@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import logging
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from framework.errors import UsageError, suggest
+
+logger = logging.getLogger(__name__)
 
 Named = TypeVar("Named", bound=Callable[..., Any])
 Factories = Mapping[str, Callable[..., Any]]
@@ -43,7 +46,7 @@ def build(spec: Any, *args: Any) -> Any:
     """Build what a config entry describes, passing `args` before the entry's own keys. `torch.nn`'s names are known."""
     from torch import nn
 
-    return build_entry(spec, "framework.build", *args, known=subclasses_in(nn, nn.Module))
+    return build_entry(spec, "samerun.build", *args, known=subclasses_in(nn, nn.Module))
 
 
 def subclasses_in(module: ModuleType, *bases: type) -> dict[str, type]:
@@ -62,6 +65,9 @@ def build_entry(spec: Any, where: str, *args: Any, known: Factories, offered: Ma
     signature names and the entry leaves out.
     """
     factory, options = parse_entry(spec, where, known)
+    name = spec["name"] if isinstance(spec, Mapping) else spec
+    if isinstance(name, str) and name in known and name in _components:
+        factory = _registered_or_built_in(name, where, known, len(args), {*options, *(offered or ())})
     parameters = _parameters(factory)
     options = {name: value for name, value in (offered or {}).items() if name in parameters} | options
     _check_arguments(factory, where, len(args), options)
@@ -75,7 +81,7 @@ def build_function(spec: Any, where: str, arity: int, known: Factories) -> Calla
         return spec  # type: ignore[no-any-return]
     factory, options = parse_entry(spec, where, known)
     if isinstance(factory, type):
-        return build_entry(spec, where, known=known)  # type: ignore[no-any-return]
+        return build_entry({"name": factory, **options}, where, known={})  # type: ignore[no-any-return]
     _check_arguments(factory, where, arity, options)
     return functools.partial(factory, **options)
 
@@ -90,6 +96,31 @@ def parse_entry(spec: Any, where: str, known: Factories) -> tuple[Callable[..., 
     if not callable(factory):
         raise UsageError(f"{where}.name is {name!r}. Make it a registered name, or a class or function or its path.")
     return factory, options
+
+
+def _registered_or_built_in(
+    name: str, where: str, known: Factories, positional: int, given: set[str]
+) -> Callable[..., Any]:
+    """The registered one, unless it is plainly of another kind: all kinds share one table of names."""
+    registered, built_in = _components[name], known[name]
+    is_misplaced_module = _is_module(registered) and not any(map(_is_module, known.values()))
+    begins_alike = list(_parameters(registered))[:1] == list(_parameters(built_in))[:1]
+    lacks_arguments = any(p.default is p.empty and p.name not in given for p in _named(registered, positional))
+    if is_misplaced_module or (lacks_arguments and not begins_alike):
+        _say_built_in_is_used(name, where)
+        return built_in
+    return registered
+
+
+@functools.cache
+def _say_built_in_is_used(name: str, where: str) -> None:
+    logger.info("%s uses the built-in %r, because what you registered under that name does not fit there.", where, name)
+
+
+def _is_module(factory: Callable[..., Any]) -> bool:
+    from torch import nn
+
+    return isinstance(factory, type) and issubclass(factory, nn.Module)
 
 
 def _look_up(name: str, where: str, factories: Factories) -> Any:
@@ -132,9 +163,14 @@ def argument_names(factory: Callable[..., Any]) -> list[str] | None:
     return None if any(p.kind is p.VAR_KEYWORD for p in parameters) else [p.name for p in parameters]
 
 
+def _named(factory: Callable[..., Any], positional: int) -> list[inspect.Parameter]:
+    """The parameters that an entry's keys can give."""
+    parameters = list(_parameters(factory).values())[positional:]
+    return [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
 def _check_arguments(factory: Callable[..., Any], where: str, positional: int, options: Mapping[str, Any]) -> None:
-    parameters = list(_parameters(factory).values())
-    named = [p for p in parameters[positional:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    named = _named(factory, positional)
     names, label = [p.name for p in named], getattr(factory, "__name__", repr(factory))
     if argument_names(factory) is not None:
         for option in options:

@@ -106,7 +106,7 @@ def test_a_stalled_tracker_holds_nothing_up(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("track", "message"), [("tensorbord", "Did you mean 'tensorboard'"), (["collections.Counter"], "framework.Tracker")]
+    ("track", "message"), [("tensorbord", "Did you mean 'tensorboard'"), (["collections.Counter"], "samerun.Tracker")]
 )
 def test_a_mistake_in_track(tmp_path, track, message):
     with pytest.raises(UsageError, match=message):

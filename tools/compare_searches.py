@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from framework.cli.main import main as samerun
+from samerun.cli.main import main as samerun
 
 ROOT = Path(__file__).parents[1]
 

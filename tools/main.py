@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-    from framework.cli.main import main
+    from samerun.cli.main import main
 
     sys.exit(main(["run", *sys.argv[1:]]))

@@ -1,7 +1,7 @@
 """This checkout's own networks and datasets, laid out as in any user's project."""
 
-from framework import task_to_trainer
-from framework.tasks.classification import ClassificationTrainer
+from samerun import task_to_trainer
+from samerun.tasks.classification import ClassificationTrainer
 
 task_to_trainer.setdefault("classification", ClassificationTrainer)
 

@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from framework import UsageError
+from samerun import UsageError
 
 
 class _DataOnly(pickle.Unpickler):

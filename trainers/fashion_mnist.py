@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from framework import UsageError
-from framework.data.datasets.idx import idx_dataset
+from samerun import UsageError
+from samerun.data.datasets.idx import idx_dataset
 
 DEBIAN_COPY = Path("/usr/share/datasets/fashion-mnist")
 

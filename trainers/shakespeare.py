@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from framework import UsageError
-from framework.data.datasets import TokenWindows
-from framework.tasks.language_model import load_tokenizer
+from samerun import UsageError
+from samerun.data.datasets import TokenWindows
+from samerun.tasks.language_model import load_tokenizer
 
 _WHERE = "input.txt from github.com/karpathy/char-rnn, under data/tinyshakespeare"
 

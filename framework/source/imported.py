@@ -17,7 +17,8 @@ from weakref import WeakKeyDictionary
 from framework.source.snapshot import read_source
 
 LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-_NOT_THE_USERS = (*LIBRARY_FOLDERS, f"{Path(__file__).parents[1]}{os.sep}")
+_OUR_FOLDERS = [f"{Path(__file__).parents[2] / package}{os.sep}" for package in ("framework", "samerun")]
+_NOT_THE_USERS = (*LIBRARY_FOLDERS, *_OUR_FOLDERS)
 _INSTALLED = re.compile(r"([^-]+)-([^-]+)(-py.*)?\.(dist|egg)-info")
 
 # Each module's text when it was first seen, because the file may be edited later. A reload gives it a new spec.

@@ -86,6 +86,8 @@ def _allowed(node: Any, parent: str, examples: Examples) -> set[str] | None:
         if arguments is None:
             return None
         allowed |= {"name", *arguments}
+        if isinstance(name, str) and name in _KNOWN:  # what is registered under that name may be of another kind
+            allowed |= set(argument_names(_KNOWN[name]) or ())
     return allowed
 
 

@@ -1,6 +1,6 @@
 """This project's tasks. Importing a module registers the tasks in it."""
 
-from framework import task_to_trainer
+from samerun import task_to_trainer
 from trainers import spirals
 
 __all__ = ["spirals", "task_to_trainer"]

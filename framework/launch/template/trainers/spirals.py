@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from framework import Trainer, register_task
+from samerun import Trainer, register_task
 
 ARMS = 3
 

@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from framework import build, register_task
-from framework.tasks.language_model import LanguageModelTrainer
+from samerun import build, register_task
+from samerun.tasks.language_model import LanguageModelTrainer
 
 
 @register_task("language_model")

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from framework import Trainer, register_task
+from samerun import Trainer, register_task
 
 
 @register_task("quadratic")

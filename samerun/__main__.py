@@ -1,0 +1,3 @@
+from samerun.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,5 @@
+"""The `samerun` command, as a function."""
+
+from framework.cli.main import main
+
+__all__ = ["main"]

@@ -1,0 +1,5 @@
+"""A class for each sample."""
+
+from framework.tasks.classification import ClassificationTrainer
+
+__all__ = ["ClassificationTrainer"]

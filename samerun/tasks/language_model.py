@@ -1,0 +1,5 @@
+"""The next token."""
+
+from framework.tasks.language_model import LanguageModelTrainer, load_tokenizer
+
+__all__ = ["LanguageModelTrainer", "load_tokenizer"]
