@@ -66,6 +66,11 @@ def _check_methods(callback: Callback, where: str) -> None:
     name = type(callback).__name__
     if overrides(callback, "state_dict") and not overrides(callback, "load_state_dict"):
         raise UsageError(f"{where}: {name} has a state_dict, but no load_state_dict. Add one.")
+
+
+def warn_of_uncalled_methods(callback: Callback) -> None:
+    """Such as those of a callback that was written for another framework."""
+    name = type(callback).__name__
     for method in dir(type(callback)):
         looks_like_one = method.startswith(("on_", "before_", "after_")) and callable(getattr(type(callback), method))
         if looks_like_one and method not in POINTS and not isinstance(callback, MicroBatchObserver):

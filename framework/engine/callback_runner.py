@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from framework.callbacks.building import POINTS, build_callbacks, overrides
+from framework.callbacks.building import POINTS, build_callbacks, overrides, warn_of_uncalled_methods
 from framework.callbacks.callback import Callback, MicroBatchObserver
 from framework.checkpoint.names import under_every_name
 from framework.checkpoint.store import Checkpoint
@@ -51,6 +51,9 @@ class CallbackRunner:
         self._built_in.append(callback)
 
     def before_training(self) -> None:
+        if self._context.is_main:
+            for callback in self.by_key.values():
+                warn_of_uncalled_methods(callback)
         self._call_all("before_training")
 
     def before_update(self, turn: int) -> None:
@@ -138,7 +141,9 @@ class CallbackRunner:
         return {"callbacks": states, "evaluation_weights": weights and under_every_name(weights, self._trainer.model)}
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
-        for key, by_rank in checkpoint.get("callbacks", {}).items() if checkpoint.is_ours else ():
+        if not checkpoint.is_ours:
+            return
+        for key, by_rank in checkpoint.get("callbacks", {}).items():
             if key in self.by_key:
                 self._load_one(
                     key, own_state(by_rank, _owner(key), self._context, self._deviations, checkpoint.iteration)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from framework.errors import UsageError, import_extra
-from framework.registry import build_entry, subclasses_in
+from framework.registry import Factories, build_entry, subclasses_in
 from framework.trainer import Trainer
 
 NO_TARGET = -100
@@ -45,7 +45,7 @@ class LanguageModelTrainer(Trainer):
     def build_model(self) -> nn.Module:
         spec = self.configs.get("model")
         if isinstance(spec, Mapping) and spec.get("name") == "huggingface":
-            known = {**subclasses_in(nn, nn.Module), "huggingface": huggingface}
+            known: Factories = {**subclasses_in(nn, nn.Module), "huggingface": huggingface}
             return build_entry(spec, "model", known=known)  # type: ignore[no-any-return]
         return super().build_model()
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
 
 def checkpoints(folder):
     """By iteration."""

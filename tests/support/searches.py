@@ -10,7 +10,7 @@ from tests.support.tracked import samerun
 
 pytest.importorskip("optuna")
 
-SAMERUN = [sys.executable, "-m", "framework"]
+SAMERUN = [sys.executable, "-m", "samerun"]
 LOSS = "metric: {name: val/loss, goal: minimize}\n"
 
 # The toy task, which waits after a step for as long as its folder, or the project, has a file "hold <iteration>".

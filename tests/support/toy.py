@@ -16,6 +16,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from framework import Trainer
 from framework.config.overrides import apply_overrides
+from framework.tracking.pictures import save_grid
 
 
 class Points(Dataset):
@@ -146,6 +147,12 @@ class Toy(Trainer):
 
     def load_state_dict(self, state):
         self.heat = state["heat"]
+
+
+class Drawing(Toy):
+    def eval_step(self, batch):
+        save_grid(torch.rand(1, 3, 48, 48), 1, self.eval_dir / "picture.png")
+        return super().eval_step(batch)
 
 
 class Crash(Exception):

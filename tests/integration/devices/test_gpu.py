@@ -17,6 +17,7 @@ from framework.launch.project import load_project
 from framework.launch.request import LaunchRequest
 from framework.tasks.classification import ClassificationTrainer
 from tests.support import files, parts, toy
+from tests.support.callbacks import Annealed, Swapping
 from tests.support.gpus import ON_GPUS, REAL, SIMULATED, Gpus
 from tests.support.project import ROOT, TOY, sets
 from tests.support.research import Research
@@ -74,6 +75,14 @@ def test_bitwise_is_the_same_on_one_and_two_gpus_from_the_command_line(project, 
     assert "x CPU" not in files.log(project.root / "2")
 
 
+@ON_GPUS
+def test_callbacks_resume_exactly(tmp_path, gpus):
+    unfreezing = {"name": "gradual_unfreezing", "stages": [{"match": "body", "at": 3}]}
+    callbacks = [{"name": "swa", "start": 2, "every": 2, "batch_norm_steps": 2}, unfreezing, "gradient_norms"]
+    gpus.call(2, stop_often, tmp_path, train__callbacks=[*callbacks, Annealed, Swapping], train__deterministic=True)
+    files.assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
 def crash_and_resume(folder, does):
     toy.train(folder, Research, does=does, events={7: "crash"}, eval=False)
     toy.resume(folder, Research, does=does, eval=False)
@@ -101,8 +110,15 @@ def steps_without_waiting(folder, workers=0, trainer=NeverWaiting, **train):
 @ON_ONE_AND_TWO
 @pytest.mark.parametrize(
     "changes",
-    [{}, {"precision": "bf16"}, {"precision": "fp16"}, {"workers": 2}, {"bitwise": True}],
-    ids=["fp32", "bf16", "fp16", "workers", "bitwise"],
+    [
+        {},
+        {"precision": "bf16"},
+        {"precision": "fp16"},
+        {"workers": 2},
+        {"bitwise": True},
+        {"callbacks": ["gradient_norms", Annealed]},
+    ],
+    ids=["fp32", "bf16", "fp16", "workers", "bitwise", "callbacks"],
 )
 def test_an_ordinary_step_never_waits_for_the_gpu(tmp_path, gpus, processes, changes):
     gpus.call(processes, steps_without_waiting, tmp_path, **changes)
@@ -276,7 +292,7 @@ Toy.compute_loss = compute_loss
 def test_verify_names_an_operation_that_is_not_repeatable(project, gpus):
     gpus.need(1)
     project.write_config(TOY + UNREPEATABLE)
-    options = {"before": [sys.executable, "-m", "framework", "verify", "--steps=4", "--nproc=1"], "env": gpus.env}
+    options = {"before": [sys.executable, "-m", "samerun", "verify", "--steps=4", "--nproc=1"], "env": gpus.env}
     error = project.run(status=1, **options).err
     assert "put_ is not repeatable on this device" in error and "--set train.deterministic=warn" in error
     assert (
@@ -288,7 +304,7 @@ def test_verify_names_an_operation_that_is_not_repeatable(project, gpus):
 @pytest.mark.slow
 def test_the_doctor_proves_the_promise(project, gpus):
     gpus.need(1)
-    job = project.spawn([sys.executable, "-m", "framework", "doctor", "--promise"], env=gpus.env)
+    job = project.spawn([sys.executable, "-m", "samerun", "doctor", "--promise"], env=gpus.env)
     job.process.wait(600)
     report = job.ends_with(0).out
     assert (report.count("the same bits"), report.count("all-reduce"), "GPU 0" in report) == (6, 2, True)

@@ -198,7 +198,7 @@ def test_the_doctor_uses_every_rank_of_every_host(project):
     with two_hosts() as hosts:
         env = {"GLOO_SOCKET_IFNAME": "wire"}
         first, second = on_two_hosts(
-            project, hosts, "--nproc-per-node=2", "-m", "framework", "doctor", "--promise", env=env
+            project, hosts, "--nproc-per-node=2", "-m", "samerun", "doctor", "--promise", env=env
         )
         first.process.wait(600)
         report = first.ends_with(0).out

@@ -5,11 +5,9 @@ import threading
 from importlib.util import find_spec
 
 import pytest
-import torch
 
 from framework import Tracker, UsageError
 from framework.tracking import relay
-from framework.tracking.pictures import save_grid
 from tests.support import files, toy, tracked
 from tests.support.groups import in_group
 from tests.support.project import TOY, have_ended, sets, wait_for
@@ -17,12 +15,6 @@ from tests.support.project import TOY, have_ended, sets, wait_for
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 SECRET = "hunter" + str(2)  # in two parts, because a run keeps a copy of this file
 WITH_TEST = {"data__evaluate__test": {"name": "tests.support.toy.Points", "size": 17}}
-
-
-class Drawing(toy.Toy):
-    def eval_step(self, batch):
-        save_grid(torch.rand(1, 3, 48, 48), 1, self.eval_dir / "picture.png")
-        return super().eval_step(batch)
 
 
 class Notebook(Tracker):
@@ -57,7 +49,7 @@ def test_a_users_tracker_gets_each_iteration_once_across_stops(tmp_path):
     folder, notes = tmp_path / "run", tmp_path / "notes"
     changes = {"track": {"name": Notebook, "file": notes}, "optim__lr": 0.8, **WITH_TEST}
     for events, status in (({2: "crash"}, 1), ({"eval 6": "SIGTERM"}, 143), ({11: "crash"}, 1), ({}, 0)):
-        assert toy.resume(folder, Drawing, events=events, **changes) == status
+        assert toy.resume(folder, toy.Drawing, events=events, **changes) == status
     rows = {row["iter"]: row for row in noted(notes, "iter")}
     assert [row["iter"] for row in noted(notes, "iter")] == list(range(1, 13))
     for name in ("train/loss", "train/lr", "val/loss"):
@@ -117,7 +109,7 @@ def test_a_mistake_in_track(tmp_path, track, message):
 def test_tensorboard_and_wandb_have_one_curve_after_a_kill(project):
     if not (find_spec("tensorboard") and find_spec("wandb")):
         pytest.skip("tensorboard and wandb are not both installed")
-    project.write_config(TOY + "from tests.test_trackers import Drawing\nregister_task('toy')(Drawing)")
+    project.write_config(TOY + "from tests.support.toy import Drawing\nregister_task('toy')(Drawing)")
     track = ["tensorboard", {"name": "wandb", "project": "cells", "entity": "lab"}]
     env = OFFLINE | {name: str(project.root) for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")}
     # Long enough to fill blocks of W&B's file, and killed long after its last checkpoint.

@@ -4,11 +4,11 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
+from tests.support import files
 from tests.support.searches import Search
 
-FIXTURES = Path(__file__).parent / "fixtures/format_1"
+FIXTURES = files.FIXTURES / "format_1"
 
 
 def restored(project, capsys, command, name):

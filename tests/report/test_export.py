@@ -75,6 +75,6 @@ def test_frozen_and_channels_last_weights_come_out_whole_with_no_samerun(project
         model=model, eval=False, optim__freeze="bias", checkpoint__save_frozen=False, train__channels_last=True
     )
     assert project.call(*changes)[0] == 0 and list(files.load(project.folder)["model"]) == ["weight"]
-    export = ["-m", "framework", "export", project.folder, "--output=out", "--format=safetensors"]
+    export = ["-m", "samerun", "export", project.folder, "--output=out", "--format=safetensors"]
     project.spawn([sys.executable, *export]).ends_with(0)
     project.spawn([sys.executable, "-c", ALONE]).ends_with(0)

@@ -1,7 +1,6 @@
 """The first two rows of the promise: a stop, loader workers and the intervals change nothing."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -179,7 +178,7 @@ def test_a_change_that_cannot_take_effect_is_refused(tmp_path, unbroken, change,
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_run_folder_resumes(tmp_path, version):
     """The toy run with this test's checkpoint setting, stopped after step 6. The fixtures are never to be rewritten."""
-    fixture = Path(__file__).parent / f"fixtures/format_{version}"
+    fixture = files.FIXTURES / f"format_{version}"
     shutil.copytree(fixture / "stopped", tmp_path, dirs_exist_ok=True)
     assert files.load(tmp_path)["format"] == version
     assert toy.resume(tmp_path, checkpoint={"every": None, "keep": 1}) == 0

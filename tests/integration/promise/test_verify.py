@@ -5,7 +5,7 @@ import pytest
 from tests.support import files
 from tests.support.project import TOY
 
-VERIFY = [sys.executable, "-m", "framework", "verify", "--steps", 4]
+VERIFY = [sys.executable, "-m", "samerun", "verify", "--steps", 4]
 
 PRIVATE_GENERATOR = """
 import numpy as np

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import files, toy
+from tests.support.callbacks import Annealed, Swapping, asks
 from tests.support.groups import in_group
 from tests.support.research import Master, Research
 
@@ -22,6 +23,8 @@ SETTINGS = [
     {"eval__patience": 2, "eval__every": 2},
     {"checkpoint__keep": 1},
     {"data__train__name": toy.StatefulStream},
+    {"train__callbacks": [Annealed, Swapping, asks("evaluation", 5)]},
+    {"train__callbacks": [{"name": "swa", "start": 3, "every": 2, "batch_norm_steps": 0}, "gradient_norms"]},
 ]
 
 

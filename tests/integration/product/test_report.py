@@ -9,8 +9,8 @@ from tests.support import files, toy
 from tests.support.browser import chromium
 from tests.support.groups import in_group
 from tests.support.project import wait_for
+from tests.support.toy import Drawing
 from tests.support.tracked import samerun
-from tests.test_trackers import Drawing
 
 pytest.importorskip("plotly")
 

@@ -1,7 +1,6 @@
 """What a run changes in its model and optimizer, beside the weights, comes back with a resume."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ from tests.support.scenarios import move_between
 from tests.support.tracked import samerun
 
 BITWISE = {"train__bitwise": True, "train__micro_batch_size": 12}
-STORED = Path(__file__).parent / "fixtures/format_1_models"
+STORED = files.FIXTURES / "format_1_models"
 
 
 def stop_twice(folder, trainer=Research, **changes):

@@ -29,7 +29,7 @@ def install(project, requirement):
     (next(home.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     pip = [home / "bin/python", "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "-I"]
     project.spawn([*pip, requirement], env=AWAY).ends_with(0)
-    where = project.spawn([home / "bin/python", "-c", "import framework; print(framework)"], env=AWAY).ends_with(0)
+    where = project.spawn([home / "bin/python", "-c", "import samerun.tasks; print(samerun)"], env=AWAY).ends_with(0)
     assert str(home) in where.out
     return home / "bin"
 
@@ -61,5 +61,5 @@ def test_from_a_git_url_the_doctor_finds_all_well(project, source):
 
 
 def test_the_doctor_reports_an_all_reduce_that_fails(project):
-    job = project.spawn([sys.executable, "-m", "framework", "doctor"], env={"GLOO_SOCKET_IFNAME": "no-such-link"})
+    job = project.spawn([sys.executable, "-m", "samerun", "doctor"], env={"GLOO_SOCKET_IFNAME": "no-such-link"})
     assert "FAILED" in job.ends_with(1).out

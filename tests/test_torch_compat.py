@@ -1,0 +1,103 @@
+"""Each private or changing part of torch still does what `torch_compat` counts on."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from framework import torch_compat as compat
+from tests.support.groups import in_group
+
+pytestmark = pytest.mark.oldest
+
+
+def test_the_base_classes():
+    assert isinstance(nn.CrossEntropyLoss(), compat.LossModule) and not isinstance(nn.ReLU(), compat.LossModule)
+    layers = nn.BatchNorm2d(1), nn.SyncBatchNorm(1), nn.InstanceNorm1d(1), nn.LayerNorm(1)
+    assert [isinstance(layer, compat.NormModule) for layer in layers] == [True, True, True, False]
+    assert [isinstance(layer, compat.BatchNormModule) for layer in layers] == [True, True, False, False]
+
+
+def test_a_modules_tables_are_live_and_have_what_is_none():
+    layer = nn.Linear(1, 1, bias=False)
+    layer.register_buffer("cache", None, persistent=False)
+    assert list(compat.own_parameters(layer)) == ["weight", "bias"]
+    assert compat.non_persistent_names(layer) == {"cache"}
+    compat.own_buffers(layer)["cache"] = ones = torch.ones(1)
+    assert layer.cache is ones
+
+
+def test_the_names_that_wrappers_add():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    layer = nn.Linear(1, 1)
+    compiled = torch.compile(layer, backend="eager")
+    assert compat.unwrapped(compiled) is compat.unwrapped(layer) is layer
+    added = [name for wrapper in (compiled, checkpoint_wrapper(layer)) for name, _ in wrapper.named_children()]
+    assert tuple(added) == compat.WRAPPER_NAMES
+
+
+def test_operations_on_lists():
+    tensors = [torch.tensor([3.0, 4.0]), torch.tensor([2.0])]
+    assert compat.foreach_norm(tensors) == [5, 2]
+    compat.foreach_mul_(tensors, torch.tensor(2.0))
+    compat.foreach_lerp_(tensors, [torch.zeros(2), torch.zeros(1)], 0.25)
+    assert [tensor.tolist() for tensor in tensors] == [[4.5, 6], [3]]
+
+
+def test_a_model_is_compiled_in_place_and_can_be_called_without():
+    calls, model = [], nn.Sequential(nn.Linear(1, 1))
+    compat.compile_in_place(model, {"backend": lambda graph, _: lambda *args: calls.append(1) or graph(*args)})
+    with compat.uncompiled(model):
+        model(torch.ones(1))
+    assert not calls
+    model(torch.ones(1))
+    assert calls
+
+
+def test_the_compilers_settings():
+    from torch._inductor import config
+
+    for is_on in (True, False):
+        with config.patch({"triton.cudagraphs": is_on}):
+            assert compat.inductor_uses_cuda_graphs() == is_on
+    with torch._dynamo.config.patch(optimize_ddp=True):
+        assert compat.ddp_splits_graphs()
+        compat.set_ddp_splits_graphs(False)
+        assert not compat.ddp_splits_graphs()
+
+
+def forward_with_own_buffers():
+    from framework.distributed.group import join
+
+    rank, layer = join().rank, nn.Linear(1, 1)
+    layer.register_buffer("mine", torch.zeros(1))
+    wrapped = nn.parallel.DistributedDataParallel(layer, **compat.ddp_without_buffer_sync())
+    layer.mine.fill_(rank)
+    wrapped(torch.ones(1)).backward()
+    compat.default_store().set(f"from {rank}", "hello")
+    dist.barrier()
+    return layer.mine.item(), compat.default_store().get(f"from {1 - rank}")
+
+
+def test_ddp_leaves_buffers_alone_and_the_store_is_shared():
+    assert in_group(2, forward_with_own_buffers) == [(0, b"hello"), (1, b"hello")]
+
+
+class Asking(IterableDataset):
+    def __iter__(self):
+        with compat.worker_info_hidden() as number:
+            is_hidden = get_worker_info() is None
+        yield number, is_hidden, get_worker_info().id
+
+
+def test_a_workers_info_is_hidden_and_comes_back():
+    assert list(DataLoader(Asking(), batch_size=None, num_workers=2)) == [[0, True, 0], [1, True, 1]]
+
+
+def test_what_depends_on_the_version():
+    assert (torch.__version__ >= "2.6") == compat.HAS_ACCELERATOR_API
+    assert (torch.__version__ >= "2.9") == compat.HAS_FP32_PRECISION
+    assert (torch.__version__ < "2.4") == compat.CACHES_DEVICE_COUNT
+    assert hasattr(torch.serialization, "safe_globals") or not compat.CAN_ALLOW_NUMPY
