@@ -11,11 +11,11 @@ from framework.checkpoint.writing import CheckpointWriter
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
 from framework.engine.evaluation.inference import EvaluationInterrupted
-from framework.engine.evaluation.splits import evaluate_splits
+from framework.engine.evaluation.split_metrics import evaluate_splits
 from framework.engine.metrics_writer import MetricsWriter
 from framework.engine.nonfinite import NonFiniteGuard
 from framework.engine.resume_check.journaling import Journaling
-from framework.engine.run import Run
+from framework.engine.run_parts import Run
 from framework.engine.setup_checks import check_ranks_agree, check_resumable, check_stray_parameters
 from framework.engine.step import Step
 from framework.engine.step_result import StepResult

@@ -9,7 +9,7 @@ from typing import Any
 
 from framework.config.identity import params_hash
 from framework.engine.metric_averages import MetricAverager, Sums, averages_of, averages_of_logged, exact_sum
-from framework.engine.run import Run
+from framework.engine.run_parts import Run
 from framework.engine.step_result import StepResult
 from framework.errors import abridge
 from framework.run_folder.checkpoints import FILE_NAME

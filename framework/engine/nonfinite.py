@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from framework.engine.run import Run
+from framework.engine.run_parts import Run
 from framework.engine.step_result import StepResult
 from framework.errors import Diverged, abridge
 from framework.optim.schedules import ONLY

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from framework.config.settings import DistributedSettings
 from framework.distributed.context import ProcessContext
-from framework.engine.run import Run
+from framework.engine.run_parts import Run
 from framework.engine.step import needs_closure
 from framework.errors import UsageError, abridge, suggest
 from framework.torch_compat import foreach_norm

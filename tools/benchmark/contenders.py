@@ -73,7 +73,7 @@ def limit(entry: Entry) -> None:
     """That loop, with every option that Samerun uses."""
     torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
     if entry.device.type == "cpu":
-        from framework.engine.memory_tuning import keep_freed_memory
+        from framework.engine.host_allocator import keep_freed_memory
 
         keep_freed_memory()
     if entry.workload.channels_last:

@@ -11,7 +11,7 @@ from framework.data.evaluation import evaluation_batches
 from framework.data.loading import Batch
 from framework.data.transfer import to_device
 from framework.engine.parallel.buffers import Buffers
-from framework.engine.run import Run
+from framework.engine.run_parts import Run
 from framework.engine.state.train_flags import in_eval_mode
 from framework.errors import UsageError, out_of_memory_advice
 from framework.torch_compat import uncompiled

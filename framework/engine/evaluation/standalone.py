@@ -4,9 +4,9 @@ import logging
 import zlib
 
 from framework.distributed.watchdog import Watchdog
-from framework.engine.evaluation.splits import evaluate_splits
+from framework.engine.evaluation.split_metrics import evaluate_splits
 from framework.engine.folder_session import FolderSession
-from framework.engine.run import Run
+from framework.engine.run_parts import Run
 from framework.errors import UsageError
 from framework.run_folder.json_files import append_row
 from framework.tracking.progress import format_metrics

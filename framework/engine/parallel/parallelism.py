@@ -10,8 +10,9 @@ from framework.checkpoint.names import with_plain_names
 from framework.config.settings import OptimSettings, Settings
 from framework.distributed.context import ProcessContext
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
+from framework.engine.channels_last import to_channels_last
 from framework.engine.compiling import compile_model
-from framework.engine.memory_tuning import keep_freed_memory, to_channels_last
+from framework.engine.host_allocator import keep_freed_memory
 from framework.engine.parallel.bitwise import BitwiseReducer
 from framework.engine.parallel.buffers import StepBuffers
 from framework.engine.parallel.ddp import DDPReducer

@@ -16,10 +16,10 @@ from framework.data.loading import Batch
 from framework.device import HostCopy
 from framework.engine.resume_check.attributes import describe_attributes, has_iterators
 from framework.engine.resume_check.comparison import ResumeCheck
-from framework.engine.run import Run
-from framework.engine.side_effects import no_side_effects
+from framework.engine.run_parts import Run
 from framework.engine.step import Step
 from framework.engine.step_result import StepResult
+from framework.engine.undo_side_effects import no_side_effects
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.journal import MOST_STEPS, Journal, JournalWriter
 from framework.run_folder.json_files import Row, strict

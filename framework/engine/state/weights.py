@@ -16,8 +16,8 @@ from framework.checkpoint.reading import load_weights
 from framework.checkpoint.store import Checkpoint
 from framework.checkpoint.structure import BuiltStructure
 from framework.config.settings import Settings
-from framework.engine.call_context import CallContext
 from framework.engine.parallel.parallelism import Parallelism
+from framework.engine.trainer_call_context import CallContext
 from framework.errors import UsageError, suggest
 from framework.nested import plain_name
 from framework.optim.groups import freeze

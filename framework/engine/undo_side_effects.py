@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from framework.engine.parallel.buffers import Buffers
 from framework.engine.resume_check.attributes import attributes_kept
-from framework.engine.run import Run
+from framework.engine.run_parts import Run
 from framework.seeding import generators_kept
 
 

@@ -5,12 +5,12 @@ from contextlib import closing
 from pathlib import Path
 
 from framework.data.loading import Batch, check_dataset
-from framework.engine.call_context import Split
 from framework.engine.evaluation import evaluators
 from framework.engine.evaluation.inference import Poll, inference_batches, model_for_inference
 from framework.engine.metric_averages import MetricAverager, averages_of_logged
 from framework.engine.parallel.buffers import Buffers
-from framework.engine.run import Run
+from framework.engine.run_parts import Run
+from framework.engine.trainer_call_context import Split
 from framework.errors import UsageError
 
 

@@ -9,7 +9,6 @@ from framework.config.plain import for_the_record
 from framework.config.settings import Settings
 from framework.data.batch_plan import BatchPlan
 from framework.distributed.context import ProcessContext
-from framework.engine.call_context import CallContext
 from framework.engine.callback_runner import CallbackRunner
 from framework.engine.numerics import Numerics
 from framework.engine.parallel.parallelism import choose_parallelism
@@ -23,6 +22,7 @@ from framework.engine.state.train_data import TrainData
 from framework.engine.state.train_flags import TrainFlags
 from framework.engine.state.user_state import TrainerState
 from framework.engine.state.weights import Weights
+from framework.engine.trainer_call_context import CallContext
 from framework.engine.trainer_protocol import TrainerProtocol
 from framework.run_folder.checkpoints import CheckpointRef
 from framework.run_folder.deviations import Deviations

@@ -10,11 +10,11 @@ from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
 from framework.engine import setup_checks
 from framework.engine.auto_micro_batch import fit_micro_batch, memory_advice
-from framework.engine.evaluation.splits import evaluate_splits
+from framework.engine.evaluation.split_metrics import evaluate_splits
 from framework.engine.folder_session import FolderSession
 from framework.engine.loop import Loop
 from framework.engine.metrics_writer import MetricsWriter
-from framework.engine.run import Run
+from framework.engine.run_parts import Run
 from framework.engine.starting_point import StartingPoint
 from framework.engine.step import Step
 from framework.errors import out_of_memory_advice

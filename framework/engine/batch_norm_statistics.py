@@ -11,8 +11,8 @@ from framework.data.loading import Batch
 from framework.data.transfer import to_device
 from framework.distributed.watchdog import note_background_progress
 from framework.engine.parallel.buffers import Buffers
-from framework.engine.run import Run
-from framework.engine.side_effects import no_side_effects
+from framework.engine.run_parts import Run
+from framework.engine.undo_side_effects import no_side_effects
 from framework.errors import UsageError
 from framework.nested import plain_name
 from framework.torch_compat import BatchNormModule, uncompiled

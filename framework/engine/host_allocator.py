@@ -1,20 +1,10 @@
-"""The layout of the weights in memory, and the host's allocator. Both change only how fast the model runs."""
+"""Tuning the host's allocator. It changes only how fast the model runs."""
 
 import ctypes
 import os
 import platform
 
-import torch
-from torch import nn
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def to_channels_last(model: nn.Module) -> None:
-    for parameter in model.parameters():
-        if parameter.ndim in _CHANNELS_LAST:  # a convolution's output follows its weight
-            parameter.data = parameter.data.to(memory_format=_CHANNELS_LAST[parameter.ndim])
 
 
 def keep_freed_memory() -> None:
