@@ -17,10 +17,10 @@ from framework.data.datasets import build_dataset
 from framework.data.loading import check_dataset
 from framework.data.stacking import only_stacks
 from framework.distributed.group import join_if_launched
-from framework.engine.batch_norm_statistics import measure_batch_norm
 from framework.engine.evaluation.split_metrics import check_splits
 from framework.engine.evaluation.standalone import evaluate
 from framework.engine.loss_terms import loss_as_metrics
+from framework.engine.remeasure_batch_norm import measure_batch_norm
 from framework.engine.run_parts import Run
 from framework.engine.state.checkpointer import LoadSwitches
 from framework.engine.train_lifecycle import train

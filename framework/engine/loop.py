@@ -10,15 +10,15 @@ from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.writing import CheckpointWriter
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
-from framework.engine.evaluation.inference import EvaluationInterrupted
+from framework.engine.evaluation.inference_batches import EvaluationInterrupted
 from framework.engine.evaluation.split_metrics import evaluate_splits
 from framework.engine.metrics_writer import MetricsWriter
 from framework.engine.nonfinite import NonFiniteGuard
 from framework.engine.resume_check.journaling import Journaling
 from framework.engine.run_parts import Run
-from framework.engine.setup_checks import check_ranks_agree, check_resumable, check_stray_parameters
 from framework.engine.step import Step
 from framework.engine.step_result import StepResult
+from framework.engine.trainer_checks import check_ranks_agree, check_resumable, check_stray_parameters
 from framework.engine.triggers import Due, Triggers
 from framework.errors import FolderLost, Interrupted, RunFailure
 from framework.tracking.profiling import Profiler
@@ -44,7 +44,7 @@ class Loop:
         self._has_saved, self._warnings = False, set[str]()
 
     def train(self) -> None:
-        due = self.finish_last_launch()
+        due = self.make_pending_evaluation()
         while not (due.last_step or self.run.best.out_of_patience):
             result = self.take_step()
             due = self.triggers.after(result)
@@ -64,7 +64,7 @@ class Loop:
         self.look_ahead()
         self.run.context.barrier()  # waits for rank 0's files, which after_training and the caller may read
 
-    def finish_last_launch(self) -> Due:
+    def make_pending_evaluation(self) -> Due:
         """Make the evaluation that a stop has put off, or that the run needs because it now ends here."""
         run, history, iteration = self.run, self.run.evaluations, self.progress.iteration
         self.stop_if_deviated()

@@ -10,6 +10,7 @@ from framework.config.settings import Settings
 from framework.data.batch_plan import BatchPlan
 from framework.distributed.context import ProcessContext
 from framework.engine.callback_runner import CallbackRunner
+from framework.engine.current_work import CurrentWork
 from framework.engine.numerics import Numerics
 from framework.engine.parallel.parallelism import choose_parallelism
 from framework.engine.state.best_metric import BestMetric
@@ -22,7 +23,6 @@ from framework.engine.state.train_data import TrainData
 from framework.engine.state.train_flags import TrainFlags
 from framework.engine.state.user_state import TrainerState
 from framework.engine.state.weights import Weights
-from framework.engine.trainer_call_context import CallContext
 from framework.engine.trainer_protocol import TrainerProtocol
 from framework.run_folder.checkpoints import CheckpointRef
 from framework.run_folder.deviations import Deviations
@@ -39,7 +39,7 @@ class Run:
         self.seeder = Seeder(settings.seed, context.device)
         self.numerics = Numerics(settings.train, context)
         self.parallelism = choose_parallelism(settings, context)
-        self.current = CallContext()
+        self.current = CurrentWork()
         self.plan: BatchPlan = BatchPlan(settings.train, context.dp_size, lambda: self.data.loader.epoch_length)
         self.progress = Progress(self.plan, settings.train)
         self.deviations = Deviations(warns=context.is_main)

@@ -14,10 +14,10 @@ from framework.data.loading import Batch
 from framework.data.transfer import to_device
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
 from framework.engine.compiling import check_accumulation
-from framework.engine.cross_rank_report import StepReport
 from framework.engine.loss_terms import LossWeights, Shares, named_terms
 from framework.engine.parallel.buffers import StepBuffers
 from framework.engine.run_parts import Run
+from framework.engine.step_all_reduce_slots import StepReport
 from framework.engine.step_result import MicroBatchResult, StepResult, total
 from framework.errors import UsageError, suggest
 from framework.optim.fusing import prepare_fused

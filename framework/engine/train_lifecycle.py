@@ -8,7 +8,7 @@ from pathlib import Path
 
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
-from framework.engine import setup_checks
+from framework.engine import trainer_checks
 from framework.engine.auto_micro_batch import fit_micro_batch, memory_advice
 from framework.engine.evaluation.split_metrics import evaluate_splits
 from framework.engine.folder_session import FolderSession
@@ -62,21 +62,21 @@ def _prepare(run: Run) -> Step:
     if run.checkpointer.origin is not None:
         logger.info("Resuming from %s, at iteration %d.", run.checkpointer.origin, progress.iteration)
     run.provenance.announce_changes(run.is_finished)
-    _ = run.weights.built, run.optimizers.schedules
+    _ = run.weights.built, run.optimizers.schedules  # both are made on first use, which must come before user code
     run.weights.schedule_free.train(run.optimizers.by_name.values())
     if progress.iteration == progress.total_iterations:
         run.evaluations.forget_pause_at(progress.iteration)
     with run.flags.restored():
         run.seeder.seed_for("before_training", progress.iteration)
         run.callbacks.before_training()
-    setup_checks.check_modes(run.trainer.model, run.context)
-    setup_checks.check_optimizers(run)
-    setup_checks.check_ddp_arguments(run.settings.distributed)
-    setup_checks.check_loss_separates(run)
+    trainer_checks.check_modes(run.trainer.model, run.context)
+    trainer_checks.check_optimizers(run)
+    trainer_checks.check_ddp_arguments(run.settings.distributed)
+    trainer_checks.check_loss_separates(run)
     if run.plan.is_auto:
         fit_micro_batch(run)
     run.data.seek(run.deviate)
-    setup_checks.check_micro_batches(run)
+    trainer_checks.check_micro_batches(run)
     return Step(run)
 
 

@@ -5,12 +5,12 @@ from contextlib import closing
 from pathlib import Path
 
 from framework.data.loading import Batch, check_dataset
-from framework.engine.evaluation import evaluators
-from framework.engine.evaluation.inference import Poll, inference_batches, model_for_inference
+from framework.engine.current_work import Split
+from framework.engine.evaluation import metric_objects
+from framework.engine.evaluation.inference_batches import Poll, inference_batches, model_for_inference
 from framework.engine.metric_averages import MetricAverager, averages_of_logged
 from framework.engine.parallel.buffers import Buffers
 from framework.engine.run_parts import Run
-from framework.engine.trainer_call_context import Split
 from framework.errors import UsageError
 
 
@@ -50,13 +50,13 @@ def _evaluate_split(run: Run, name: str, folder: Callable[[], Path], poll: Poll,
     with run.current.in_split(split) as logged:
         run.seeder.seed_for("evaluate", name)
         split.evaluators.update(run.trainer.build_evaluators(name))
-        evaluators.reset(split.evaluators, run.context)
+        metric_objects.reset(split.evaluators, run.context)
         with closing(inference_batches(run, name, poll, first_only)) as batches:
             for batch in batches:
                 had_batch = True
                 _evaluate_batch(run, batch, averager)
         run.seeder.seed_for("evaluate", name, "results")
-        metrics = averager.averages(run.context) | evaluators.results(split.evaluators, had_batch, run.context)
+        metrics = averager.averages(run.context) | metric_objects.results(split.evaluators, had_batch, run.context)
         derived = {key: float(value) for key, value in run.trainer.derive_metrics(dict(metrics)).items()}
         return averages_of_logged(logged) | metrics | derived
 

@@ -53,7 +53,7 @@ class Buffers:
 
 
 class BufferSnapshot:
-    """A module that makes or resizes a buffer often logged so in a plain attribute, so those go back with it."""
+    """A module that makes or resizes a buffer often records that in a plain attribute, so those go back with it."""
 
     def __init__(self, buffers: Buffers) -> None:
         self._buffers, self._tensors, self._caches = buffers, buffers.current(), buffers.caches()

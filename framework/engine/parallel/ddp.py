@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from framework.data.batch_plan import StepLayout
 from framework.distributed.context import ProcessContext
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
-from framework.engine.parallel.gradients import Forward
+from framework.engine.parallel.reducer import Forward
 from framework.torch_compat import ddp_without_buffer_sync
 
 
@@ -64,6 +64,7 @@ class _Loss(nn.Module):
         super().__init__()
         self.model, self._ranks = model, context.dp_size
         # DDP starts to reduce when a gradient arrives. This gets zeros even on a rank whose loss uses no weight.
+        # Its gradient also carries the last step's reports, which saves them an all-reduce of their own.
         self.anchor = nn.Parameter(torch.zeros(anchor_size, dtype=torch.float32, device=context.device))
 
     def zero(self) -> torch.Tensor:

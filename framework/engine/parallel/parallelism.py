@@ -16,7 +16,7 @@ from framework.engine.host_allocator import keep_freed_memory
 from framework.engine.parallel.bitwise import BitwiseReducer
 from framework.engine.parallel.buffers import StepBuffers
 from framework.engine.parallel.ddp import DDPReducer
-from framework.engine.parallel.gradients import GradientReducer, LocalReducer
+from framework.engine.parallel.reducer import GradientReducer, LocalReducer
 from framework.torch_compat import foreach_mul_, foreach_norm
 
 
