@@ -24,6 +24,7 @@ from framework.engine.remeasure_batch_norm import measure_batch_norm
 from framework.engine.run_parts import Run
 from framework.engine.state.checkpointer import LoadSwitches
 from framework.engine.train_lifecycle import train
+from framework.engine.trainer_protocol import does_nothing
 from framework.errors import UsageError
 from framework.optim.building import build_optimizers, build_scheduler
 from framework.optim.schedules import name_of
@@ -138,13 +139,15 @@ class Trainer:
         """The batch's mean loss, or a dict of named terms to add up."""
         raise UsageError(f"{type(self).__name__} has no loss. Give it a compute_loss(self, batch) method.")
 
+    @does_nothing
     def loss_count(self, batch: Any) -> Any:
         """How many items (tokens, boxes) that mean is over: a number, or a dict by term. None counts samples."""
         return None
 
     def eval_step(self, batch: Any) -> Mapping[str, Any] | None:
         """Metrics by name: each one value per sample, a `(sum, count)` pair, or the batch's mean."""
-        return loss_as_metrics(self.compute_loss(batch), self.loss_count(batch), self.device)
+        count = self.loss_count(batch)  # first, as in a step
+        return loss_as_metrics(self.compute_loss(batch), count, self.device)
 
     def derive_metrics(self, metrics: dict[str, float]) -> Mapping[str, float]:
         """Further metrics that follow from a split's finished ones, as perplexity does from the loss."""
@@ -159,7 +162,7 @@ class Trainer:
     def log(self, name: str, value: Any) -> None:
         """Record a value without optimising it, in any form that `eval_step` may give.
 
-        It appears as "train/<name>", or from within an evaluation as "<split>/<name>".
+        It appears as "train/<name>" if the step is logged, or from within an evaluation as "<split>/<name>".
         """
         self._run.current.logged[name] = value.detach() if isinstance(value, torch.Tensor) else value
 
@@ -190,8 +193,13 @@ class Trainer:
     # For callbacks.
 
     def is_due(self, every: int | str) -> bool:
-        """Whether the step that has just finished reached a mark of an interval, like 100 or "0.5ep"."""
-        return self._run.progress.is_due(parse_interval(every))
+        """Whether the step that has just finished reached a mark of an interval, like 100 or "0.5ep".
+
+        If so, what is logged in `after_step` is written, whatever `train.log_every` says.
+        """
+        is_due = self._run.progress.is_due(parse_interval(every))
+        self._run.current.is_at_mark |= is_due
+        return is_due
 
     def has_reached(self, point: int | str) -> bool:
         """Whether the run has come this far, like 100 or "2ep"."""
@@ -227,6 +235,7 @@ class Trainer:
     def after_step(self) -> None:
         """`num_iterations` counts the step already. Logging, evaluation and saving come next."""
 
+    @does_nothing
     def after_evaluation(self, metrics: dict[str, float]) -> None:
         """After each evaluation during training but that of a pause, and before the save that may follow."""
 

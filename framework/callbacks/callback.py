@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Override what you need. Each method runs on every rank, after the trainer's own of that name.
+    """Override what you need. Each method runs on every rank, after the trainer's own of that name, if it has one.
 
     It has the global random generators to itself, so adding a callback changes no draw of the run.
     """
@@ -22,7 +22,7 @@ class Callback:
 
     # What our own callbacks can promise, to save time.
     _draws_random_numbers = True
-    _state_may_differ_by_rank = True
+    _state_follows_batches = True  # so that it may differ by rank, and any forward pass may change it
 
     def before_training(self, trainer: "Trainer") -> None:
         """At every launch, after a checkpoint has been loaded."""

@@ -31,7 +31,7 @@ class StochasticWeightAveraging(Callback):
     Training goes on from the model's own weights, so a finished run can still be made longer.
     """
 
-    _draws_random_numbers = _state_may_differ_by_rank = False
+    _draws_random_numbers = _state_follows_batches = False
     state_key = "swa"
 
     def __init__(self, start: int | str, every: int | str = "1ep", batch_norm_steps: int = 100) -> None:
@@ -47,9 +47,12 @@ class StochasticWeightAveraging(Callback):
         """Whatever cannot work fails now, and not most of the way through the run."""
         trainer.has_reached(self._start)
         trainer.is_due(self._every)
-        trainer.measure_batch_norm({}, min(self._batch_norm_steps, 1))
+        self._has_tried = False
 
     def after_step(self, trainer: "Trainer") -> None:
+        if not self._has_tried:  # not before, when a micro-batch size of "auto" has yet to be found
+            self._has_tried = True
+            trainer.measure_batch_norm({}, min(self._batch_norm_steps, 1))
         if not (trainer.has_reached(self._start) and trainer.is_due(self._every)):
             return
         for path, parameter in trainer.model.named_parameters():

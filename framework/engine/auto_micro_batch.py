@@ -13,6 +13,7 @@ from framework.engine.loss_terms import named_terms
 from framework.engine.parallel.buffers import Buffers
 from framework.engine.parallel.reducer import backward
 from framework.engine.run_parts import Run
+from framework.engine.undo.side_effects import no_side_effects
 from framework.errors import RunFailure, is_out_of_memory
 from framework.torch_compat import uncompiled
 
@@ -27,7 +28,7 @@ def fit_micro_batch(run: Run) -> None:
     largest = run.plan.largest_layout.batch_size
     share = min(recorded or math.ceil(largest / run.context.dp_size), largest)
     sizes = sorted({math.ceil(share / parts) for parts in range(1, share + 1)}, reverse=True)
-    with run.trainer_state_kept():  # the first on its own, because it mostly fits
+    with no_side_effects(run):  # the first on its own, because it mostly fits
         mine = 0 if _fits(run, share) else bisect_left(sizes, True, lo=1, key=lambda size: _fits(run, size))
     [place] = run.context.all_reduce_max(mine)  # waits for every rank's search
     if place == len(sizes):
@@ -74,6 +75,7 @@ def _try_out(run: Run, size: int) -> None:
     batch = run.data.loader.trial_batch(size)
     count = math.ceil(run.plan.largest_layout.batch_size / run.context.dp_size / size)
     uploaded = [to_device(batch.data, run.context.device) for _ in range(count)]  # a step uploads them all
+    run.trainer.loss_count(uploaded[0])  # a step calls it first, and it may prepare the batch
     for _pass in range(2):
         for name in run.optimizers.by_name:
             with run.current.in_phase(name or None), run.numerics.forward_pass():

@@ -16,8 +16,8 @@ from framework.distributed.context import ProcessContext
 from framework.engine.parallel.buffers import Buffers, BufferSnapshot
 from framework.engine.state.progress import Progress
 from framework.engine.state.user_state import gather_states, own_state
-from framework.engine.trainer_protocol import TrainerProtocol
-from framework.nested import copy_to_host, map_tensors
+from framework.engine.trainer_protocol import TrainerProtocol, is_overridden
+from framework.nested import copy_to_host, fingerprint, map_tensors
 from framework.run_folder.deviations import Deviations
 from framework.seeding import Seeder
 
@@ -54,6 +54,8 @@ class CallbackRunner:
         if self._context.is_main:
             for callback in self.by_key.values():
                 warn_of_uncalled_methods(callback)
+            if hasattr(self._trainer, "before_evaluation"):
+                logger.warning("Samerun calls before_evaluation only on callbacks. Move the trainer's into one.")
         self._call_all("before_training")
 
     def before_update(self, turn: int) -> None:
@@ -104,22 +106,35 @@ class CallbackRunner:
     def _snapshot(self, model: nn.Module) -> Callable[[], None]:
         weights = {p: p.detach().to("cpu", copy=True) for p in model.parameters() if p.requires_grad}
         buffers = BufferSnapshot(Buffers(model, with_caches=True))
-        listeners = self._listeners["before_evaluation"]
-        states = {key: copy_to_host(callback.state_dict(), _owner(key)) for key, callback in listeners.items()}
+        restore_states = self.snapshot_states()
 
         def undo() -> None:
             for parameter, value in weights.items():
                 parameter.data.copy_(value)
             buffers.restore()
-            for key, state in states.items():
-                self._load_one(key, state)
+            restore_states()
 
         return undo
 
     @property
+    def of_user(self) -> dict[str, Callback]:
+        return {key: callback for key, callback in self.by_key.items() if callback._state_follows_batches}
+
+    def snapshot_states(self) -> Callable[[], None]:
+        """Returns what puts back those that have changed by then."""
+        states = {key: copy_to_host(callback.state_dict(), _owner(key)) for key, callback in self.of_user.items()}
+
+        def restore() -> None:
+            for key, state in states.items():
+                if state and fingerprint(self.by_key[key].state_dict()) != fingerprint(state):
+                    self._load_one(key, state)
+
+        return restore
+
+    @property
     def follow_evaluations(self) -> bool:
         """Whether any of the user's code is told of an evaluation, and so may let it steer the run."""
-        of_trainer = getattr(self._trainer.after_evaluation, "__qualname__", "") != "Trainer.after_evaluation"
+        of_trainer = is_overridden(self._trainer.after_evaluation)
         return of_trainer or bool(self._listeners["before_evaluation"] or self._listeners["after_evaluation"])
 
     def evaluation_weights(self) -> dict[str, torch.Tensor]:
@@ -135,7 +150,7 @@ class CallbackRunner:
         for key, callback in self.by_key.items():
             if not overrides(callback, "state_dict"):
                 continue
-            state, may_differ = callback.state_dict(), callback._state_may_differ_by_rank
+            state, may_differ = callback.state_dict(), callback._state_follows_batches
             states[key] = gather_states(state, _owner(key), self._context) if may_differ else [state]
         weights = _weights_of(list(self.by_key.values()))
         return {"callbacks": states, "evaluation_weights": weights and under_every_name(weights, self._trainer.model)}

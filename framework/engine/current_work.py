@@ -33,6 +33,7 @@ class CurrentWork:
         self.phase: str | None = None
         self.split: Split | None = None
         self.step_skipped = False
+        self.is_at_mark = False  # `Trainer.is_due` has said yes in this step
         self.logged: dict[str, Any] = {}
         self.images: dict[str, bytes] = {}
         self.requests = Requests()
@@ -73,7 +74,7 @@ class CurrentWork:
             self.logged, self.images, self.requests = outer
 
     def begin_step(self) -> None:
-        self.logged, self.step_skipped = {}, False
+        self.logged, self.step_skipped, self.is_at_mark = {}, False, False
 
     def skip_step(self) -> None:
         self.step_skipped = True

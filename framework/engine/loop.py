@@ -3,7 +3,8 @@
 import logging
 import signal
 import time
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import NoReturn
 
 from framework.checkpoint.store import CheckpointStore
@@ -20,6 +21,7 @@ from framework.engine.step import Step
 from framework.engine.step_result import StepResult
 from framework.engine.trainer_checks import check_ranks_agree, check_resumable, check_stray_parameters
 from framework.engine.triggers import Due, Triggers
+from framework.engine.undo.side_effects import UserStateSnapshot, user_state_kept
 from framework.errors import FolderLost, Interrupted, RunFailure
 from framework.tracking.profiling import Profiler
 
@@ -27,9 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 class Loop:
-    def __init__(
-        self, run: Run, step: Step, metrics: MetricsWriter, stop: StopRequest, watchdog: Watchdog, in_script: bool
-    ) -> None:
+    def __init__(self, run: Run, step: Step, metrics: MetricsWriter, stop: StopRequest, watchdog: Watchdog) -> None:
         self.run, self.step, self.metrics, self.stop, self.watchdog = run, step, metrics, stop, watchdog
         self.progress, self.folder = run.progress, metrics.folder
         self.guard = NonFiniteGuard(run)
@@ -40,7 +40,7 @@ class Loop:
         self.journal = Journaling(run, self.folder)
         iterations = range(self.progress.iteration, self.progress.total_iterations)
         self.batches = run.data.loader.steps(iterations, self.progress.samples)
-        self._in_script, self._first_iteration = in_script, self.progress.iteration + 1
+        self._first_iteration = self.progress.iteration + 1
         self._has_saved, self._warnings = False, set[str]()
 
     def train(self) -> None:
@@ -49,9 +49,11 @@ class Loop:
             result = self.take_step()
             due = self.triggers.after(result)
             self.metrics.display.step(self.progress.iteration, self.progress.samples, self.triggers.recent_loss)
+            if due.log or due.last_step:
+                self.metrics.step(result)
+            elif self.run.current.is_at_mark:
+                self.metrics.values_at_mark()
             if due:
-                if due.log or due.last_step:
-                    self.metrics.step(result)
                 self.evaluate_and_save(due)
                 self.triggers.restart_clocks(due)
                 self.metrics.release()
@@ -129,7 +131,7 @@ class Loop:
         self.guard.check_state()
         run.context.on_main(lambda: folder.set_predictions_aside(folder.train_predictions, name))
         run.current.take_logged()  # the step's, which are not this evaluation's
-        with run.trainer_state_kept() if for_pause else nullcontext():
+        with user_state_kept(run) if for_pause else self.undone_if_interrupted():
             values = evaluate_splits(
                 run, lambda: folder.train_predictions / name, self.poll, is_followed_up=not for_pause
             )
@@ -145,6 +147,16 @@ class Loop:
             self.metrics.add_logged()
             self.triggers.after_evaluation(due)
         return improved
+
+    @contextmanager
+    def undone_if_interrupted(self) -> Iterator[None]:
+        """The resume makes such an evaluation again, from its start."""
+        before = UserStateSnapshot(self.run)
+        try:
+            yield
+        except EvaluationInterrupted:
+            before.restore()
+            raise
 
     def save(self) -> None:
         run, name = self.run, self.progress.checkpoint_name
@@ -197,7 +209,7 @@ class Loop:
         if self.run.checkpointer.origin is not None and self._has_saved and not self.run.is_finished:
             self.run.context.barrier()  # waits until the checkpoint is safe, whatever the trainer's code does next
             self.beat("computing the next loss, for the resume check")
-            self.journal.look_ahead(self.step, self.batches, keeps_weights=self._in_script)
+            self.journal.look_ahead(self.step, self.batches)
 
     def stop_if_deviated(self) -> None:
         run = self.run

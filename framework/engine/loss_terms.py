@@ -9,7 +9,7 @@ import torch
 from framework.data.batch_plan import StepLayout
 from framework.data.loading import Batch
 from framework.distributed.context import ProcessContext
-from framework.engine.trainer_protocol import TrainerProtocol
+from framework.engine.trainer_protocol import TrainerProtocol, is_overridden
 from framework.errors import UsageError, suggest
 
 logger = logging.getLogger(__name__)
@@ -66,7 +66,7 @@ class LossWeights:
     def counts(self, batches: Sequence[Batch], seed_for: Callable[[Batch], None]) -> list[dict[str, Any]]:
         counts = []
         for batch in batches:
-            if self._names != []:  # a trainer that counts nothing is spared the seeding
+            if is_overridden(self._trainer.loss_count):  # the default is spared the seeding
                 seed_for(batch)
             counts.append(_named_counts(self._trainer.loss_count(batch.data)))
         return counts

@@ -86,6 +86,12 @@ class MetricsWriter:
             values, self.display.line(run.progress.iteration, run.progress.samples, values, max(waits), max(peaks))
         )
 
+    def values_at_mark(self) -> None:
+        """What was logged under `if trainer.is_due(...)`, in a step that has no row of its own."""
+        logged = averages_of_logged(self._run.current.logged) if self._writes else {}
+        if values := {f"train/{name}": value for name, value in logged.items() if name != "loss"}:
+            self._row(values, {})
+
     def evaluation(self, metrics: dict[str, float], started: float, is_best: bool, paused: bool) -> None:
         run = self._run
         best = "  (best so far)" if is_best else ""

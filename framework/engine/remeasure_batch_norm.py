@@ -12,7 +12,7 @@ from framework.data.transfer import to_device
 from framework.distributed.watchdog import note_background_progress
 from framework.engine.parallel.buffers import Buffers
 from framework.engine.run_parts import Run
-from framework.engine.undo_side_effects import no_side_effects
+from framework.engine.undo.side_effects import no_side_effects
 from framework.errors import UsageError
 from framework.nested import plain_name
 from framework.torch_compat import BatchNormModule, uncompiled
@@ -36,7 +36,7 @@ def measure_batch_norm(run: Run, weights: Mapping[str, torch.Tensor], steps: int
         )
     mine = {}
     with (
-        no_side_effects(run, keeps_weights=False),
+        no_side_effects(run),
         uncompiled(run.trainer.model),
         run.weights.replaced(weights),
         Buffers(run.weights.trained, with_caches=True).unchanged() as buffers,

@@ -1,7 +1,6 @@
 """The parts of one trainer's run, wired together. Each part keeps its own state."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from framework.checkpoint.store import CheckpointStore
@@ -104,12 +103,6 @@ class Run:
         self.progress.advance()
         self.checkpointer.note_step()
         self.optimizers.schedules.advance()
-
-    @contextmanager
-    def trainer_state_kept(self) -> Iterator[None]:
-        """For work that is no part of the run: it leaves no trace in the trainer's `state_dict`, log or requests."""
-        with self.trainer_state.kept(), self.current.discarding():
-            yield
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint's content, sharing the live tensors. A collective."""

@@ -17,6 +17,7 @@ from framework.engine.metrics_writer import MetricsWriter
 from framework.engine.run_parts import Run
 from framework.engine.starting_point import StartingPoint
 from framework.engine.step import Step
+from framework.engine.undo.side_effects import user_state_kept
 from framework.errors import out_of_memory_advice
 from framework.nested import map_tensors
 from framework.run_folder.curves import PAUSED, checkpoint_name, evaluated, is_evaluation, read_rows
@@ -44,7 +45,7 @@ def train(run: Run) -> None:
                 _open_folder(run, session)
                 metrics = MetricsWriter(run, session.folder, trackers)
                 # A failure is reported from the inside, while signals are still held off.
-                loop = Loop(run, step, metrics, stop, watchdog, in_script=not session.launched)
+                loop = Loop(run, step, metrics, stop, watchdog)
                 with closing(loop), session.reporting(), out_of_memory_advice(memory_advice(run)):
                     loop.train()
         if run.is_finished:
@@ -87,15 +88,14 @@ def _sanity_check(run: Run, watchdog: Watchdog) -> None:
     if run.settings.checkpoint.enabled:
         map_tensors({"model": run.trainer.model.state_dict(), **schedules.state_dict()}, lambda t, _: t, "checkpoint")
         run.callbacks.check_states()
-    with run.trainer_state_kept():  # or a resume would differ
+    with user_state_kept(run), tempfile.TemporaryDirectory() as scratch:  # which also tries load_state_dict
         if run.evaluates:
-            with tempfile.TemporaryDirectory() as scratch:
-                produced = evaluate_splits(
-                    run,
-                    lambda: Path(scratch),
-                    lambda split: watchdog.beat(f"evaluating {split}", run.progress.iteration),
-                    first_only=True,
-                )
+            produced = evaluate_splits(
+                run,
+                lambda: Path(scratch),
+                lambda split: watchdog.beat(f"evaluating {split}", run.progress.iteration),
+                first_only=True,
+            )
     run.best.settle(produced, schedules.follow_metric)
 
 

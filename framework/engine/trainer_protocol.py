@@ -1,10 +1,22 @@
 """What the engine asks of a trainer. `Trainer` documents each member."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def does_nothing(method: Method) -> Method:
+    """Marks a default of `Trainer`, so that the engine can skip what only an override would need."""
+    vars(method)["does_nothing"] = True
+    return method
+
+
+def is_overridden(method: Callable[..., Any]) -> bool:
+    return not hasattr(method, "does_nothing")
 
 
 class Loadable(Protocol):

@@ -34,3 +34,22 @@ def test_no_value_is_lost(tmp_path):
         assert files.curve(tmp_path, f"{prefix}/{point}") == dict.fromkeys(iterations, 7), point
         assert files.summary(tmp_path)["last"][f"{prefix}/{point}"] == 7
     assert files.summary(tmp_path)["status"] == "finished" and len(files.rows(tmp_path)) == 4
+
+
+def test_a_value_logged_at_a_mark_is_written_between_the_rows_too(tmp_path):
+    class Marking(toy.Toy):
+        def after_step(self):
+            super().after_step()
+            if self.is_due(5):
+                self.log("seldom", self.num_iterations)
+
+    toy.train(tmp_path / "unbroken", Marking, train__log_every=2)
+    assert files.curve(tmp_path / "unbroken", "train/seldom") == {5: 5, 10: 10}
+    for events in ({6: "crash"}, {}):
+        toy.resume(tmp_path / "broken", Marking, train__log_every=2, events=events)
+    files.assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_a_trainer_is_told_that_its_before_evaluation_is_not_called(tmp_path):
+    toy.train(tmp_path, type("Early", (toy.Toy,), {"before_evaluation": print}), train__iters=1)
+    assert "before_evaluation only on callbacks" in files.log(tmp_path)

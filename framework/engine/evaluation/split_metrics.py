@@ -1,17 +1,28 @@
 """The metrics of the present weights on every split."""
 
+import functools
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
+
+import numpy as np
 
 from framework.data.loading import Batch, check_dataset
 from framework.engine.current_work import Split
 from framework.engine.evaluation import metric_objects
 from framework.engine.evaluation.inference_batches import Poll, inference_batches, model_for_inference
 from framework.engine.metric_averages import MetricAverager, averages_of_logged
-from framework.engine.parallel.buffers import Buffers
 from framework.engine.run_parts import Run
+from framework.engine.undo.side_effects import model_kept
 from framework.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_DIFFERS_BY_RANK = (
+    "The ranks have different values of {}, and rank 0's counts, so it depends on the process count. A rank sees only "
+    "its own batches: for a metric over the whole split, use build_evaluators."
+)
 
 
 def check_splits(splits: object) -> None:
@@ -36,13 +47,30 @@ def evaluate_splits(
     metrics: dict[str, float] = {}
     with (
         run.callbacks.evaluating(run.weights.trained, is_followed_up),
-        Buffers(run.weights.trained, with_caches=True).unchanged(),
+        model_kept(run),
         model_for_inference(run),
     ):
         for name in run.trainer.eval_data:
             values = _evaluate_split(run, name, folder, poll, first_only)
             metrics |= {f"{name}/{key}": value for key, value in values.items()}
-    return metrics
+    return _of_rank_zero(run, metrics, is_checked=not first_only)
+
+
+def _of_rank_zero(run: Run, metrics: dict[str, float], is_checked: bool) -> dict[str, float]:
+    """`derive_metrics` may give each rank its own, and the ranks would then disagree on whether to save or stop."""
+    first, *others = run.context.all_gather_object(metrics)  # waits for every rank's results
+    for name, value in first.items() if is_checked and run.context.is_main else ():
+        if not all(np.isclose(value, theirs.get(name, value), equal_nan=True) for theirs in others):
+            if name == run.best.monitor:
+                run.deviate("metrics", _DIFFERS_BY_RANK.format(name))
+            else:
+                _warn_once(name)
+    return first
+
+
+@functools.cache
+def _warn_once(name: str) -> None:
+    logger.warning("%s", _DIFFERS_BY_RANK.format(name))
 
 
 def _evaluate_split(run: Run, name: str, folder: Callable[[], Path], poll: Poll, first_only: bool) -> dict[str, float]:

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,8 @@ from framework.nested import GENERATORS, fingerprint
 from framework.torch_compat import own_buffers
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_NOT_STATE = _OF_EVERY_MODULE | {"configs", "train_data", "eval_data", "optimizer", "rank"}
-_CONTAINERS = (list, dict, set, deque)
+NOT_STATE = _OF_EVERY_MODULE | {"configs", "train_data", "eval_data", "optimizer", "rank"}
+CONTAINERS = (list, dict, set, deque)
 
 
 def _owners(trainer: TrainerProtocol) -> Iterator[tuple[str, Any]]:
@@ -35,12 +34,12 @@ def describe_attributes(trainer: TrainerProtocol, callbacks: Mapping[str, Any]) 
     for prefix, owner in (*_owners(trainer), *callbacks.items()):
         own = vars(owner) | (dict(own_buffers(owner).items()) if _is_other_module(owner, trainer) else {})
         for name, value in own.items():
-            if name in _NOT_STATE:
+            if name in NOT_STATE:
                 continue
             if isinstance(value, int | float | None):
                 described[f"{prefix}.{name}"] = repr(value)
-            elif isinstance(value, (torch.Tensor, np.ndarray, *_CONTAINERS, *GENERATORS)):
-                size = len(value) if isinstance(value, _CONTAINERS) else 0
+            elif isinstance(value, (torch.Tensor, np.ndarray, *CONTAINERS, *GENERATORS)):
+                size = len(value) if isinstance(value, CONTAINERS) else 0
                 described[f"{prefix}.{name}"] = fingerprint([size, fingerprint_sample(value)])
     return described
 
@@ -48,26 +47,3 @@ def describe_attributes(trainer: TrainerProtocol, callbacks: Mapping[str, Any]) 
 def has_iterators(trainer: TrainerProtocol) -> bool:
     """They are state that cannot be put back."""
     return any(isinstance(value, Iterator) for _, owner in _owners(trainer) for value in vars(owner).values())
-
-
-@contextmanager
-def attributes_kept(trainer: TrainerProtocol) -> Iterator[None]:
-    """They get their values back, and so do the containers, tensors and generators among them."""
-    before = [(owner, vars(owner).copy()) for _, owner in _owners(trainer)]
-    values = [value for _, held in before for name, value in held.items() if name not in _NOT_STATE]
-    contents = [(value, value.copy()) for value in values if isinstance(value, _CONTAINERS)]
-    tensors = [(value, value.detach().clone()) for value in values if isinstance(value, torch.Tensor)]
-    generators = [(value, value.get_state()) for value in values if isinstance(value, torch.Generator)]
-    try:
-        yield
-    finally:
-        for owner, held in before:
-            vars(owner).clear()
-            vars(owner).update(held)
-        for container, content in contents:
-            container.clear()
-            (container.update if isinstance(container, dict | set) else container.extend)(content)
-        for tensor, value in tensors:
-            tensor.data = value
-        for generator, state in generators:
-            generator.set_state(state)

@@ -19,7 +19,7 @@ from framework.engine.resume_check.comparison import ResumeCheck
 from framework.engine.run_parts import Run
 from framework.engine.step import Step
 from framework.engine.step_result import StepResult
-from framework.engine.undo_side_effects import no_side_effects
+from framework.engine.undo.side_effects import no_side_effects
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.journal import MOST_STEPS, Journal, JournalWriter
 from framework.run_folder.json_files import Row, strict
@@ -86,7 +86,7 @@ class Journaling:
             logger.info("Resume check not made: an evaluation that the stop had put off comes first.")
             return
         steps = run.data.loader.steps(range(run.progress.iteration, run.progress.iteration + 1), run.progress.samples)
-        with closing(steps), no_side_effects(run, keeps_weights=True):
+        with closing(steps), no_side_effects(run):
             batches = next(steps)
             if check is not None:
                 check.begin(strict(self._header(batches[0])))
@@ -125,14 +125,14 @@ class Journaling:
             self._writer = JournalWriter(self._folder, self._run.progress.checkpoint_name)
             self._expect_header()
 
-    def look_ahead(self, step: Step, steps: Iterator[list[Batch]], keeps_weights: bool) -> None:
+    def look_ahead(self, step: Step, steps: Iterator[list[Batch]]) -> None:
         """At a clean stop, once the checkpoint is safe: compute the next step's first loss, for the resume to find.
 
         Every rank computes, because the loss may span the batch.
         """
         run = self._run
         try:
-            with no_side_effects(run, keeps_weights):
+            with no_side_effects(run):
                 batches = next(steps)
                 if self._needs_header:
                     self._begin(batches[0])

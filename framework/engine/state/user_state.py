@@ -1,7 +1,6 @@
 """What the user's own `state_dict` methods give, which may differ from rank to rank."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from framework.checkpoint.store import Checkpoint
@@ -39,12 +38,15 @@ class TrainerState:
     ) -> None:
         self._trainer, self._seeder, self._deviations, self._context = trainer, seeder, deviations, context
 
-    @contextmanager
-    def kept(self) -> Iterator[None]:
+    def snapshot(self) -> Callable[[], None]:
+        """Returns what puts the present state back."""
         before = copy_to_host(self._trainer.state_dict(), _OF_TRAINER)
-        yield
-        if before:
-            self._trainer.load_state_dict(before)
+
+        def restore() -> None:
+            if before:
+                self._trainer.load_state_dict(before)
+
+        return restore
 
     def state_dict(self) -> dict[str, Any]:
         return {"extra": gather_states(self._trainer.state_dict(), _OF_TRAINER, self._context)}

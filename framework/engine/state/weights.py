@@ -80,20 +80,20 @@ class Weights:
     def replaced(self, values: Mapping[str, torch.Tensor]) -> Iterator[None]:
         """For a while, the model has these parameters and buffers, by name, in place of its own."""
         named = (*self._model.named_parameters(remove_duplicate=False), *self._model.named_buffers()) if values else ()
-        tensors = {plain_name(name): tensor.detach() for name, tensor in named}
+        tensors = {plain_name(name): tensor for name, tensor in named}
         for name in values:
             if plain_name(name) not in tensors:
                 raise UsageError(
                     f"A callback gave weights for {name!r}, which the model lacks. {suggest(name, tensors)}"
                 )
-        replaced = [(tensors[plain_name(name)], tensors[plain_name(name)].clone(), values[name]) for name in values]
+        replaced = [(tensors[plain_name(n)], tensors[plain_name(n)].detach().clone(), values[n]) for n in values]
         try:
             for tensor, _, value in replaced:
-                tensor.copy_(value)
+                tensor.detach().copy_(value)
             yield
         finally:
             for tensor, own, _ in replaced:
-                tensor.copy_(own)
+                tensor.detach().copy_(own)  # anew, because a forward pass may have assigned to its `.data`
 
     def state_dict(self) -> dict[str, Any]:
         """For a schedule-free optimizer, "model" has the weights to use, and "training_weights" those to train."""

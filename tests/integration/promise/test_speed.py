@@ -151,6 +151,11 @@ def test_auto_takes_what_fits_on_every_rank_and_leaves_no_trace(tmp_path):
     files.assert_same_run(tmp_path / "auto", tmp_path / "set")
 
 
+def test_swa_waits_for_auto_to_find_the_size(tmp_path):
+    swa = {"name": "swa", "start": 6, "every": 6, "batch_norm_steps": 1}
+    assert toy.train(tmp_path, Greedy, room=[9], train__micro_batch_size="auto", train__callbacks=[swa]) == 0
+
+
 def test_auto_keeps_its_size_on_a_resume_while_that_fits(tmp_path):
     auto = {"train__micro_batch_size": "auto"}
     assert toy.train(tmp_path, Greedy, room=[9], events={2: "SIGTERM"}, **auto) == 143

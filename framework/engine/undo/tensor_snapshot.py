@@ -1,0 +1,39 @@
+"""The values of tensors, to be put back where they were, so that views of them stay views."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+MOST_BYTES = 2**28  # of one snapshot. A large model or dataset cannot be copied for every evaluation.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class TensorSnapshot:
+    def __init__(self, tensors: Iterable[torch.Tensor], whatever_their_size: Iterable[torch.Tensor] = ()) -> None:
+        """Copies the smallest `tensors` to the host, as many as fit."""
+        chosen, room = set(whatever_their_size), MOST_BYTES
+        self.left_out = []
+        for tensor in sorted(filter(_is_plain, dict.fromkeys(tensors)), key=lambda tensor: tensor.nbytes):
+            if (room := room - tensor.nbytes) >= 0:
+                chosen.add(tensor)
+            elif tensor not in chosen:
+                self.left_out.append(tensor)
+        self._copies = [(tensor, tensor.detach(), tensor.detach().to("cpu", copy=True)) for tensor in chosen]
+
+    def restore(self) -> None:
+        """Only those that have changed are written to, because some cannot be. Waits for the device."""
+        for tensor, memory, value in self._copies:
+            if (tensor.data_ptr(), tensor.shape) != (memory.data_ptr(), memory.shape):  # as by `weight.data = ...`
+                tensor.data = memory
+            if not torch.equal(_bits(memory.cpu()), _bits(value)):
+                memory.copy_(value)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_special = tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided
+    return type(tensor) in (torch.Tensor, nn.Parameter) and not is_special
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.is_complex() else tensor.view(_INTEGERS[tensor.element_size()])
