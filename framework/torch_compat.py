@@ -59,11 +59,12 @@ def compile_in_place(model: nn.Module, arguments: Mapping[str, Any]) -> None:
 @contextmanager
 def uncompiled(model: nn.Module) -> Iterator[None]:
     """torch picks its kernels by the shapes that it has seen, so other compiled calls would change training's."""
-    compiled, model._compiled_call_impl = model._compiled_call_impl, None
+    compiled = vars(model).pop("_compiled_call_impl", None)  # which leaves the class's None
     try:
         yield
     finally:
-        model._compiled_call_impl = compiled
+        if compiled is not None:
+            model._compiled_call_impl = compiled
 
 
 def inductor_uses_cuda_graphs() -> bool:

@@ -78,6 +78,7 @@ class Trainer:
             raise UsageError("The model has lazy layers with no shape yet. Call it once in build_model, on a sample.")
         run.take_model()
         self.optimizer: Any = self.build_optimizer()
+        run.callbacks.setup()
 
     # Building. Each defaults to the config.
 

@@ -21,7 +21,15 @@ BUILT_IN = {
     "swa": StochasticWeightAveraging,
     "time_limit": TimeLimit,
 }
-POINTS = ("before_training", "before_update", "after_step", "before_evaluation", "after_evaluation", "after_training")
+POINTS = (
+    "setup",
+    "before_training",
+    "before_update",
+    "after_step",
+    "before_evaluation",
+    "after_evaluation",
+    "after_training",
+)
 
 
 def overrides(callback: Callback, method: str) -> bool:

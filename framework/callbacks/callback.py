@@ -24,6 +24,9 @@ class Callback:
     _draws_random_numbers = True
     _state_follows_batches = True  # so that it may differ by rank, and any forward pass may change it
 
+    def setup(self, trainer: "Trainer") -> None:
+        """Once the model and the optimizer are built, and before a checkpoint is loaded. In eval mode too."""
+
     def before_training(self, trainer: "Trainer") -> None:
         """At every launch, after a checkpoint has been loaded."""
 

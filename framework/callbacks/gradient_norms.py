@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class GradientNorms(Callback):
     """For each module with parameters of its own, or for those that the patterns match, with all that is in them."""
 
-    _draws_random_numbers = False
+    _draws_random_numbers = _state_follows_batches = False
 
     def __init__(self, modules: str | Sequence[str] = ()) -> None:
         self._patterns = [modules] if isinstance(modules, str) else list(modules)

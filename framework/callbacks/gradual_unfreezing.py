@@ -23,7 +23,7 @@ class _Stage(Section):
 class GradualUnfreezing(Callback):
     """Each stage's parameters are frozen until its point. Of several stages that match one, the earliest thaws it."""
 
-    _draws_random_numbers = False
+    _draws_random_numbers = _state_follows_batches = False
 
     def __init__(self, stages: Sequence[dict[str, Any]]) -> None:
         if not isinstance(stages, list | tuple):
@@ -34,11 +34,16 @@ class GradualUnfreezing(Callback):
         ]
 
     def before_training(self, trainer: "Trainer") -> None:
-        self._waiting = [
-            (at, frozen_by(trainer.model, patterns, "gradual_unfreezing.stages")) for patterns, at in self._stages
-        ]
-        for _, parts in self._waiting:
+        for_good, self._waiting = frozen_by(trainer.model, trainer.settings.optim.freeze), []
+        for patterns, at in self._stages:
+            parts = frozen_by(trainer.model, patterns, "gradual_unfreezing.stages") - for_good
+            if not parts:
+                raise UsageError(
+                    f"optim.freeze keeps all of {' and '.join(patterns)} frozen for the whole run, so "
+                    "gradual_unfreezing cannot thaw it. Take it out of optim.freeze: a stage freezes its own parts."
+                )
             _set_training(parts, False)
+            self._waiting.append((at, parts))
         self.after_step(trainer)
 
     def after_step(self, trainer: "Trainer") -> None:

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 class TimeLimit(Callback):
     """The clock starts when the trainer is built, anew at each launch, as a job's allocation does."""
 
-    _draws_random_numbers = False
+    _draws_random_numbers = _state_follows_batches = False
 
     def __init__(self, limit: str) -> None:
         self._limit, self._deadline = limit, time.monotonic() + _seconds(limit)

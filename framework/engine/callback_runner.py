@@ -50,6 +50,9 @@ class CallbackRunner:
         """One that draws no random numbers, and whose state another part of the run saves."""
         self._built_in.append(callback)
 
+    def setup(self) -> None:
+        self._call_listeners("setup")
+
     def before_training(self) -> None:
         if self._context.is_main:
             for callback in self.by_key.values():
@@ -77,8 +80,9 @@ class CallbackRunner:
         self._call_listeners(point, *arguments, turn=turn)
 
     def _call_listeners(self, point: str, *arguments: Any, turn: int = 0) -> None:
+        iteration = 0 if point == "before_training" else self._progress.iteration  # every launch draws alike
         for key, callback in self._listeners[point].items():
-            with self._own_seed(key, point, self._progress.iteration, turn):
+            with self._own_seed(key, point, iteration, turn):
                 getattr(callback, point)(self._trainer, *arguments)
 
     def _own_seed(self, key: str, *place: int | str) -> AbstractContextManager[None]:
@@ -104,7 +108,7 @@ class CallbackRunner:
             undo()
 
     def _snapshot(self, model: nn.Module) -> Callable[[], None]:
-        weights = {p: p.detach().to("cpu", copy=True) for p in model.parameters() if p.requires_grad}
+        weights = {p: p.detach().to("cpu", copy=True) for p in model.parameters()}
         buffers = BufferSnapshot(Buffers(model, with_caches=True))
         restore_states = self.snapshot_states()
 

@@ -148,7 +148,9 @@ class Phase:
             result.grad_norms[self._name] = self._run.parallelism.clip_gradients(self._parameters, self._optim)
         elif not self._warned_of_no_gradient and self._run.context.is_main:
             self._warned_of_no_gradient = True
-            logger.warning("No parameter got a gradient at iteration %d. Is the loss detached?", result.iteration)
+            all_frozen = not any(parameter.requires_grad for parameter in self._parameters)
+            cause = f"All of {self._name or 'the model'} is frozen." if all_frozen else "Is the loss detached?"
+            logger.warning("No parameter got a gradient at iteration %d. %s", result.iteration, cause)
         return has_gradient
 
     def _forward(self, batch: Batch, shares: Shares, result: StepResult) -> torch.Tensor:

@@ -68,7 +68,7 @@ def _prepare(run: Run) -> Step:
     if progress.iteration == progress.total_iterations:
         run.evaluations.forget_pause_at(progress.iteration)
     with run.flags.restored():
-        run.seeder.seed_for("before_training", progress.iteration)
+        run.seeder.seed_for("before_training", 0)  # as at the first launch, so that a fixed mask stays fixed
         run.callbacks.before_training()
     trainer_checks.check_modes(run.trainer.model, run.context)
     trainer_checks.check_optimizers(run)

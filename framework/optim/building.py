@@ -88,8 +88,12 @@ def _build(spec: Any, where: str, optimizer: Optimizer, steps: int, mode: Callab
 
 def _try_out(spec: Any, optimizer: Optimizer, steps: int, mode: Callable[[], str]) -> None:
     """Most schedulers check nothing until they step, and by then an earlier run's files would have been moved."""
-    stand_in = copy.copy(optimizer)
-    stand_in.param_groups = [dict(group) for group in optimizer.param_groups]
+    groups = [dict(group) for group in optimizer.param_groups]
+    if "param_groups" in vars(optimizer):
+        stand_in = copy.copy(optimizer)
+        stand_in.param_groups = groups
+    else:  # a wrapper, whose copy would share the groups of the optimizer inside it
+        stand_in = Optimizer(groups, dict(getattr(optimizer, "defaults", {})))
     scheduler = _build(spec, "optim.scheduler", stand_in, steps, mode)
     if not isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
         with blamed_on("optim.scheduler"), warnings.catch_warnings():

@@ -7,9 +7,39 @@ import torch
 from torch.optim import Optimizer
 
 from framework.nested import map_tensors
+from framework.optim.fusing import match_layouts
 
 
-def undo_casts(optimizer: Optimizer, saved: Mapping[str, Any], retyped: Collection[torch.Tensor]) -> None:
+def saved_groups_of(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """An optimizer that saves none has them as it was built."""
+    part = _in_torchs_form(saved)
+    return list(part["param_groups"]) if part else [dict(group) for group in optimizer.param_groups]
+
+
+def load_with_groups(
+    optimizer: Optimizer, saved: dict[str, Any], groups: list[dict[str, Any]], retyped: Collection[torch.Tensor]
+) -> None:
+    """Load `saved` exactly, after putting these parameter groups into it."""
+    if (part := _in_torchs_form(saved)) is None:
+        optimizer.load_state_dict(saved)
+        for group, wanted in zip(optimizer.param_groups, groups, strict=True):
+            group.update(wanted)
+        return
+    part["param_groups"] = groups
+    optimizer.load_state_dict(saved)
+    owner = optimizer if part is saved else next(iter(inner_optimizers(optimizer).values()), optimizer)
+    _undo_casts(owner, part, retyped)
+    match_layouts(owner)
+
+
+def _in_torchs_form(saved: Any) -> dict[str, Any] | None:
+    """The dict that has "param_groups". A wrapper may keep that under a key, beside a state of its own."""
+    if not isinstance(saved, dict):
+        return None
+    return saved if "param_groups" in saved else next(filter(None, map(_in_torchs_form, saved.values())), None)
+
+
+def _undo_casts(optimizer: Optimizer, saved: Mapping[str, Any], retyped: Collection[torch.Tensor]) -> None:
     """After loading. torch casts all state to its parameter's dtype, which ruins fp32 master weights and counters.
 
     That is right only for the parameters in `retyped`, whose own dtype has changed since the checkpoint.

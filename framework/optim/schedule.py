@@ -12,8 +12,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from framework.config.plain import to_plain
 from framework.errors import UsageError
 from framework.nested import fingerprint, plain_name
-from framework.optim.fusing import IMPLEMENTATION, match_layouts
-from framework.optim.saved_state import undo_casts
+from framework.optim.fusing import IMPLEMENTATION
+from framework.optim.saved_state import load_with_groups, saved_groups_of
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ class Schedule:
 
         `retyped` are the parameters that had another dtype in the checkpoint.
         """
-        saved_groups = list(map(_without_implementation, state["optimizer"]["param_groups"]))
+        saved_groups = list(map(_without_implementation, saved_groups_of(self.optimizer, state["optimizer"])))
         record = state.get("schedule") or {"recipe": self._unknown_recipe(saved_groups), "scores": []}
         recipe, scores = record["recipe"], [(step, score) for step, score in record["scores"]]
         self._check_same_optimizer(recipe["optimizer"], saved_groups)
@@ -122,9 +122,7 @@ class Schedule:
             self._replay(steps, dict(scores))
             then, now = recipe["groups"], self._recipe["groups"]
             groups = list(map(_merge, saved_groups, then, now, self.optimizer.param_groups))
-        self.optimizer.load_state_dict({**state["optimizer"], "param_groups": groups})
-        undo_casts(self.optimizer, state["optimizer"], retyped)
-        match_layouts(self.optimizer)
+        load_with_groups(self.optimizer, state["optimizer"], groups, retyped)
 
     def _unknown_recipe(self, saved_groups: list[dict[str, Any]]) -> dict[str, Any]:
         """For a hand-written launcher's checkpoint, which names no optimizer. The commonest mix-up still shows."""

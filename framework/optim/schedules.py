@@ -71,7 +71,11 @@ class Schedules(dict[str, Schedule]):
         return {key: self.shaped({name: state[key] for name, state in states.items()}) for key in keys}
 
     def load_state_dict(self, state: Mapping[str, Any], steps: int, retyped: Collection[Any] = ()) -> None:
-        saved = [ONLY] if "param_groups" in state["optimizer"] else sorted(state["optimizer"])
+        if state.get("schedule"):  # by optimizer, if there were several
+            is_one = state["schedule"].keys() == {"recipe", "scores"}
+        else:  # from a hand-written launcher
+            is_one = "param_groups" in state["optimizer"] or ONLY in self
+        saved = [ONLY] if is_one else sorted(state["optimizer"])
         if saved != sorted(self):
             before, now = (" and ".join(names) or "the whole model" for names in (saved, sorted(self)))
             raise UsageError(f"The checkpoint optimizes {before}, and the config {now}. Change optim.parts back.")

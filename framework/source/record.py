@@ -68,6 +68,12 @@ def code_versions(folder: RunFolder) -> list[Row]:
     return list(read_json(folder.code / CODE_INDEX).get("versions", []))
 
 
+def edited_since(folder: RunFolder, project: Path) -> list[str]:
+    """The project's files that are no longer as the run's last launch imported them."""
+    then = versions[-1]["files"] if (versions := code_versions(folder)) else {}
+    return edited(then, digests({name: (project / name).read_bytes() for name in then if (project / name).is_file()}))
+
+
 def _write(file: Path, text: str) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(text.encode(errors="surrogateescape"))

@@ -60,6 +60,8 @@ def _overrides(configs: Mapping[str, Any], variation: Variation) -> Iterator[str
 class Tracing(Callback, MicroBatchObserver):
     """The last callback, so that it sees what the trainer and the others have done."""
 
+    _state_follows_batches = False
+
     def __init__(self, variation: Variation, folder: Path) -> None:
         self._variation, self._folder = variation, folder
 

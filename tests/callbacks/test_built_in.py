@@ -113,3 +113,13 @@ def test_together_they_give_the_same_bits_on_any_process_count(tmp_path):
     toy.train(tmp_path / "one", **changes)
     move_between([2, 3, 1, 2], tmp_path / "moved", **changes)
     assert_same_averages(tmp_path / "moved", tmp_path / "one")
+
+
+def test_unfreezing_leaves_what_the_config_freezes(tmp_path):
+    stages = {"train__callbacks": [{"name": "gradual_unfreezing", "stages": [{"match": "body", "at": 3}]}]}
+    built = toy.Toy(toy.config()).model.state_dict()
+    toy.train(tmp_path, optim__freeze="body.0", **stages)
+    trained = files.load(tmp_path)["model"]
+    assert [torch.equal(built[name], trained[name]) for name in ("body.0.weight", "body.1.weight")] == [True, False]
+    with pytest.raises(UsageError, match=r"Take it out of optim\.freeze"):
+        toy.train(tmp_path, optim__freeze="body", **stages)

@@ -1,9 +1,11 @@
 """When a callback is called, what it may count on, and what it cannot disturb."""
 
 import random
+import time
 
 import pytest
 import torch
+from torch.optim.swa_utils import AveragedModel
 
 from samerun import Callback, UsageError
 from tests.support import files, toy
@@ -130,3 +132,69 @@ def test_a_mistake_is_refused_before_the_first_step(tmp_path, callbacks, message
 def test_a_method_that_is_never_called_gets_a_warning(tmp_path):
     toy.train(tmp_path, train__callbacks=[type("Ported", (Callback,), {"on_train_batch_end": print})])
     assert "Samerun never calls Ported.on_train_batch_end" in files.log(tmp_path)
+
+
+class Masking(Callback):
+    def before_training(self, trainer):
+        self.mask = torch.rand_like(trainer.model.head.weight) > 0.5
+
+    def before_update(self, trainer):
+        trainer.model.head.weight.grad *= self.mask
+
+
+class MaskingTrainer(toy.Toy):
+    def before_training(self):
+        Masking.before_training(self, self)
+
+    def before_update(self):
+        Masking.before_update(self, self)
+
+
+class Averaging(Callback):
+    def setup(self, trainer):
+        self.average = AveragedModel(trainer.model)
+
+    def after_step(self, trainer):
+        self.average.update_parameters(trainer.model)
+
+    def evaluation_weights(self):
+        return dict(self.average.module.named_parameters())
+
+
+class SavedAveraging(Averaging):
+    def state_dict(self):
+        return self.average.state_dict()
+
+    def load_state_dict(self, state):
+        self.average.load_state_dict(state)
+
+
+class Anchored(Callback):
+    def before_training(self, trainer):
+        self.anchor, self.began = trainer.model.head.weight.detach().clone(), time.time()
+
+
+@pytest.mark.parametrize(
+    ("trainer", "changes"),
+    [
+        (toy.Toy, {"train__callbacks": [Masking]}),
+        (MaskingTrainer, {}),
+        (toy.Toy, {"train__callbacks": [SavedAveraging]}),
+        (toy.Toy, {"train__callbacks": [Swapping], "optim__freeze": "head"}),
+        (toy.Toy, {"train__callbacks": [{"name": "swa", "start": 2, "every": 2, "batch_norm_steps": 1}]}),
+    ],
+)
+def test_what_a_launch_sets_up_is_the_same_after_a_pause(tmp_path, trainer, changes):
+    toy.train(tmp_path / "unbroken", trainer, **changes)
+    for pause in (5, None):
+        toy.resume(tmp_path / "broken", trainer, pause_at=pause, **changes)
+    files.assert_same_bits(*(files.load(tmp_path / run)["model"] for run in ("broken", "unbroken")))
+    assert files.summary(tmp_path / "broken")["last"]["val/loss"] == files.curve(tmp_path / "unbroken", "val/loss")[12]
+    assert "Resume check passed" in files.log(tmp_path / "broken") and "WARNING" not in files.log(tmp_path / "broken")
+
+
+@pytest.mark.parametrize(("callback", "lost"), [(Averaging, "Averaging.average"), (Anchored, "Anchored.anchor")])
+def test_state_that_the_next_loss_does_not_show_gets_a_warning(tmp_path, callback, lost):
+    for pause in (5, None):
+        toy.resume(tmp_path, pause_at=pause, train__callbacks=[callback])
+    assert f"WARNING No checkpoint holds these, which have started anew: {lost}. If" in files.log(tmp_path)

@@ -7,10 +7,11 @@ from importlib.metadata import version
 import torch
 
 from framework.launch.devices import available_cores
-from tools.benchmark import reading, rounds, saving, searches, starts, steps
+from tools.benchmark import reading, resume_check, rounds, saving, searches, starts, steps
 
 _ON_THE_CPU = {
     "bitwise": steps.bitwise,
+    "check": resume_check.overhead,
     "start": starts.start_up,
     "save": saving.saving,
     "resume": starts.resuming,

@@ -134,7 +134,7 @@ def accelerate(entry: Entry) -> None:
         entry.tick()
 
 
-def samerun(entry: Entry, **train: Any) -> None:
+def samerun(entry: Entry, saves_once_at: int | None = None, **train: Any) -> None:
     """On its defaults, with its log and metrics files, less checkpoints. `train` has further keys of that section."""
     from framework import Trainer
 
@@ -144,6 +144,8 @@ def samerun(entry: Entry, **train: Any) -> None:
 
         def after_step(self) -> None:
             entry.tick()
+            if self.num_iterations == saves_once_at:
+                self.request_save()
 
     workload = entry.workload
     train = {
@@ -154,7 +156,8 @@ def samerun(entry: Entry, **train: Any) -> None:
     } | train
     dataset = TensorDataset(*entry.tensors) if workload.whole_batches else entry.samples
     configs = {"model": entry.model, "data": {"train": dataset, "num_workers": workload.workers}, "train": train}
-    Contender(configs | {"optim": {"lr": LEARNING_RATE}, "checkpoint": False, "out_dir": "run"}).train()
+    checkpoint = {"every": None} if saves_once_at else False
+    Contender(configs | {"optim": {"lr": LEARNING_RATE}, "checkpoint": checkpoint, "out_dir": "run"}).train()
 
 
 CONTENDERS = (baseline, limit, lightning, accelerate, samerun)

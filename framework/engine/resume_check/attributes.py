@@ -16,6 +16,7 @@ from framework.torch_compat import own_buffers
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 NOT_STATE = _OF_EVERY_MODULE | {"configs", "train_data", "eval_data", "optimizer", "rank"}
 CONTAINERS = (list, dict, set, deque)
+_DIGEST = "#"
 
 
 def _owners(trainer: TrainerProtocol) -> Iterator[tuple[str, Any]]:
@@ -40,8 +41,22 @@ def describe_attributes(trainer: TrainerProtocol, callbacks: Mapping[str, Any]) 
                 described[f"{prefix}.{name}"] = repr(value)
             elif isinstance(value, (torch.Tensor, np.ndarray, *CONTAINERS, *GENERATORS)):
                 size = len(value) if isinstance(value, CONTAINERS) else 0
-                described[f"{prefix}.{name}"] = fingerprint([size, fingerprint_sample(value)])
+                described[f"{prefix}.{name}"] = _DIGEST + fingerprint([size, fingerprint_sample(value)])
+            elif _is_other_module(value, trainer) and not isinstance(owner, nn.Module):
+                described[f"{prefix}.{name}"] = _DIGEST + fingerprint(fingerprint_sample(list(value.parameters())))
     return described
+
+
+def may_be_state(described: Mapping[str, str], at_launch: Mapping[str, str]) -> dict[str, str]:
+    """Those that training has changed, and the tensors and modules that the trainer or a callback holds.
+
+    The latter may have been made from the weights of that launch. A number that never changes is often a start time.
+    """
+    return {
+        name: value
+        for name, value in described.items()
+        if at_launch.get(name) != value or (value.startswith(_DIGEST) and not name.startswith("self.model."))
+    }
 
 
 def has_iterators(trainer: TrainerProtocol) -> bool:

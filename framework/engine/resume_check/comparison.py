@@ -71,7 +71,7 @@ class ResumeCheck:
                 if self._passed > self._first
                 else f"iteration {self._first} is"
             )
-            self._say(f"passed: {steps} as before the stop, bit for bit.")
+            self._end_with(f"passed: {steps} as before the stop, bit for bit.")
 
     def _compare_first(self, step: Row, then: Row | None) -> None:
         before, now, first = self._journal.header, self._now, self._first
@@ -96,13 +96,13 @@ class ResumeCheck:
         same = f"iteration {self._first} has the same {'samples' if has_samples else 'dataset indices'}"
         same += " and rates" if same_rates else ""
         if unchecked:
-            self._say(f"passed: {same}. The loss was not checked: {unchecked}.")
+            self._end_with(f"passed: {same}. The loss was not checked: {unchecked}.")
         elif not self._is_exact:
             changed = self._changed_conditions
             why = f"{abridge(changed, 4)} changed" if changed else "train.deterministic is not true"
-            self._say(f"passed: {same}, and the same loss up to rounding ({why}).")
+            self._end_with(f"passed: {same}, and the same loss up to rounding ({why}).")
         elif self._changed_keys:  # later steps may rightly differ
-            self._say(f"passed: {same}, and the same loss, bit for bit.")
+            self._end_with(f"passed: {same}, and the same loss, bit for bit.")
 
     def _why_loss_is_unchecked(self, then: Row | None) -> str | None:
         if then is None:
@@ -130,7 +130,7 @@ class ResumeCheck:
 
     def _differs(self, kind: str, iteration: int, what: str) -> None:
         if reason := self._explanation(kind):
-            self._say(f"left open: at iteration {iteration}, {what}. That is to be expected {reason}.")
+            self._end_with(f"left open: at iteration {iteration}, {what}. That is to be expected {reason}.")
             return
         cause = f"Likely cause: {_CAUSES[kind]}."
         if kind != "samples" and self._unsaved:
@@ -150,10 +150,18 @@ class ResumeCheck:
             return "on another kind of device, which draws other random numbers"
         return None
 
-    def _say(self, verdict: str) -> None:
+    def _end_with(self, verdict: str) -> None:
         self.has_ended = True
-        unsaved = f" No checkpoint holds these, which have started anew: {abridge(self._unsaved, 8)}."
-        logger.info("Resume check %s%s", verdict, unsaved if self._unsaved else "")
+        logger.info("Resume check %s", verdict)
+        if self._unsaved:
+            # One that has no value yet is mostly scratch space, and other conditions may rightly give another value.
+            has_value = any(self._now["attributes"].get(name, "None") != "None" for name in self._unsaved)
+            logger.log(
+                logging.WARNING if has_value and self._is_exact and not self._changed_keys else logging.INFO,
+                "No checkpoint holds these, which have started anew: %s. If they affect a later step or an evaluation, "
+                "this is not the same run: return them from state_dict.",
+                abridge(self._unsaved, 8),
+            )
 
 
 def _differing(one: Row, other: Row) -> list[str]:

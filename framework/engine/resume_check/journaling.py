@@ -14,7 +14,7 @@ from framework.config.settings import HashSettings
 from framework.config.validation import parse_section
 from framework.data.loading import Batch
 from framework.device import HostCopy
-from framework.engine.resume_check.attributes import describe_attributes, has_iterators
+from framework.engine.resume_check.attributes import describe_attributes, has_iterators, may_be_state
 from framework.engine.resume_check.comparison import ResumeCheck
 from framework.engine.run_parts import Run
 from framework.engine.step import Step
@@ -43,7 +43,7 @@ class Journaling:
         self._has_own_state = bool(run.trainer.state_dict())  # on every rank, because it may be a collective
         if not run.context.is_main or not (run.settings.checkpoint.enabled or run.checkpointer.origin):
             return
-        self._attributes_at_launch = describe_attributes(run.trainer, run.callbacks.by_key)
+        self._attributes_at_launch = describe_attributes(run.trainer, run.callbacks.of_user)
         if run.checkpointer.origin is None or run.progress.iteration >= run.progress.total_iterations:
             return
         self._expect_header()
@@ -159,8 +159,7 @@ class Journaling:
         if self._check is not None and not self._check.has_begun and self._has_stepped:
             self._check.begin(strict(header))
         if self._writer is not None:
-            changed = dict(header["attributes"].items() - self._attributes_at_launch.items())  # by training
-            self._writer.begin(header | {"attributes": changed})
+            self._writer.begin(header | {"attributes": may_be_state(header["attributes"], self._attributes_at_launch)})
 
     def _header(self, batch: Batch) -> Row:
         run = self._run
@@ -176,7 +175,7 @@ class Journaling:
             "indices": [] if batch.indices is None else batch.indices[:64].tolist(),
             "samples": batch.fingerprints or {},
             "rates": run.optimizers.schedules.rates(),
-            "attributes": describe_attributes(run.trainer, run.callbacks.by_key),
+            "attributes": describe_attributes(run.trainer, run.callbacks.of_user),
         }
 
     def _read_oldest(self) -> None:

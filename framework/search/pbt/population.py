@@ -14,7 +14,8 @@ from framework.config.overrides import merge_overrides
 from framework.config.plain import describe_changes, to_plain
 from framework.errors import UsageError, abridge
 from framework.launch.request import LaunchRequest
-from framework.run_folder.json_files import Row, write_json
+from framework.run_folder.deviations import deviation_kinds
+from framework.run_folder.json_files import Row, read_json, write_json
 from framework.search.base_config.reading import read_baseline
 from framework.search.dispatch import dispatch
 from framework.search.pbt.evolution import first_round
@@ -67,6 +68,8 @@ def evolve(
     write_winner(folder, file, worker.winner, worker.history)
     print(f"\nThe winner is member {worker.winner.member}: {members.metric} {worker.winner.score:.5g}")
     print(f"It ended with {describe(worker.winner)}.\nWeights: {folder.weights}\nSchedule: {folder.schedule}")
+    if kinds := deviation_kinds(read_json(folder.schedule)):
+        logger.warning("The winner is not the run that its schedule describes. Its deviations: %s.", abridge(kinds, 8))
 
 
 def replay(request: LaunchRequest, population: str, hardware: Hardware) -> None:

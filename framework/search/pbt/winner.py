@@ -10,7 +10,7 @@ from framework.cluster.executors import OUTPUT, Executor, Job
 from framework.errors import RunFailure, UsageError
 from framework.run_folder.checkpoints import samples_in_name
 from framework.run_folder.folder import RunFolder
-from framework.run_folder.json_files import Row, write_json
+from framework.run_folder.json_files import Row, read_json, write_json
 from framework.search.dispatch import dispatch, last_words
 from framework.search.pbt.evolution import Turn, ancestry
 from framework.search.pbt.file import PbtFile
@@ -33,7 +33,8 @@ def write_winner(folder: PopulationFolder, file: PbtFile, winner: Turn, history:
         if turn.outcome
     ]
     content = {"member": winner.member, "metric": file.rules.metric.name, "score": winner.score, "schedule": schedule}
-    write_json(folder.schedule, {"format": FORMAT, **content})
+    deviations = read_json(folder.of(winner).summary).get("deviations", [])
+    write_json(folder.schedule, {"format": FORMAT, **content, "deviations": deviations})
 
 
 def _write_weights(checkpoint: Path, file: Path) -> None:

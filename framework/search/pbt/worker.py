@@ -5,8 +5,11 @@ from collections import Counter
 
 from framework.cluster.executors import OUTPUT
 from framework.config.secrets import masked
-from framework.errors import RunFailure
+from framework.errors import RunFailure, abridge
 from framework.report.formats import show
+from framework.run_folder.deviations import deviation_kinds
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import read_json
 from framework.search.dispatch import MOST_RESTARTS, Pace, last_words
 from framework.search.pbt import evolution
 from framework.search.pbt.evolution import Turn
@@ -14,6 +17,8 @@ from framework.search.pbt.file import PbtFile
 from framework.search.pbt.folder import PopulationFolder
 from framework.search.pbt.members import Members
 from framework.search.pbt.table import Table
+from framework.source.imported import edited
+from framework.source.record import code_versions
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +29,7 @@ class Worker:
         self.history: list[Turn] = []  # of the rounds that have ended
         self.winner: Turn | None = None
         self._round, self._restarts = 0, Counter[tuple[int, int]]()
+        self._first_code, self._warned_of = dict[str, str](), set[str]()
 
     def has_work(self) -> bool:
         self._catch_up()
@@ -91,6 +97,7 @@ class Worker:
         elif outcome is not None:
             score = "not finite" if outcome.score is None else f"{self.members.metric} {outcome.score:.5g}"
             logger.info("%s: %s at iteration %d, with %s.", name, score, outcome.iter, describe(turn))
+            self._warn_of_changes(name, folder)
         elif not stopped:
             self._restarts[turn.round, turn.member] += 1
             if status < 128 or self._restarts[turn.round, turn.member] > MOST_RESTARTS:
@@ -98,6 +105,21 @@ class Worker:
                     f"{name} failed, with {describe(turn)}: {last_words(folder.path, status)}\n"
                     f"See {folder.path / OUTPUT}. Once the cause is fixed, go on with -p {self.folder.number}."
                 )
+
+    def _warn_of_changes(self, name: str, folder: RunFolder) -> None:
+        """Once for each edited file and each kind of deviation. Either makes the members' scores hard to compare."""
+        for version in code_versions(folder):
+            self._first_code = version["files"] | self._first_code
+            if files := sorted(set(edited(self._first_code, version["files"])) - self._warned_of):
+                self._warned_of.update(files)
+                logger.warning(
+                    "%s ran other code than earlier members, because of changes to %s. With --snapshot, you can edit "
+                    "while one command runs.",
+                    *(name, abridge(files, 6)),
+                )
+        if kinds := sorted(set(deviation_kinds(read_json(folder.summary))) - self._warned_of):
+            self._warned_of.update(kinds)
+            logger.warning("%s has a deviation (%s). See its summary.json.", name, ", ".join(kinds))
 
 
 class _RunningInterval:

@@ -81,7 +81,7 @@ class Results:
             return None
         return (
             f"The trials did not all run the same code, because of changes to {abridge(self.edits, 6)}. The column "
-            '"code" says which version each ran. To edit while a study runs, start it with --snapshot.'
+            '"code" says which version each ran. With --snapshot, you can edit while one command runs.'
         )
 
     def marks(self, trial: Trial) -> Row:

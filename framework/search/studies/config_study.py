@@ -12,8 +12,9 @@ from pathlib import Path
 from framework.cluster import fork_server
 from framework.cluster.executors import Hardware
 from framework.config.overrides import show_override
-from framework.errors import UsageError
+from framework.errors import UsageError, abridge
 from framework.launch.request import LaunchRequest
+from framework.run_folder.folder import RunFolder
 from framework.search.algorithms.bayes import RANDOM_AT_FIRST
 from framework.search.algorithms.planning import Capped, Grid, Planner, Retrying, Sampling, Trial, Walk, over_seeds
 from framework.search.base_config.reading import read_baseline
@@ -23,6 +24,7 @@ from framework.search.storage.folder import StudyFolder
 from framework.search.storage.trial_store import TrialStore
 from framework.search.studies.config_trials import ConfigSearch, trial_request
 from framework.search.studies.trials import Limits, began_badly
+from framework.source.record import edited_since
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +54,16 @@ class ConfigStudy:
             search = ConfigSearch(self.folder, store, self._planner(store.trials()), self._file, base, self._baseline)
             logger.info("%s Up to %d at once, in %s", self._size(), executor.workers, self.folder.path)
             search.run(executor, limits)
+            best = search.results(store.trials()).best
         print(f"Results: {self.folder.results}")
         if self.folder.best.exists():
             print(f"To train the best: samerun run --config_file {shlex.quote(str(self.folder.best))}")
+        if best and (files := edited_since(RunFolder(self.folder.trial(best.trial.number)), base.config.project)):
+            logger.warning(
+                "best.py uses the project as it is now, and these have changed since trial %d ran: %s. That trial's "
+                "folder has them as they were, in code/.",
+                *(best.trial.number, abridge(files, 6)),
+            )
 
     def dry_run(self, count: int | None) -> Iterator[str]:
         """A shell script: comments, and a command for each trial that is still to run."""

@@ -121,5 +121,21 @@ def test_a_snapshot_lets_the_project_be_edited_while_a_study_runs(study, project
     (project.root / "lab/scale.py").unlink()
     project.config.write_text("half of an edit (")
     hold.unlink()
-    assert "3 finished" in job.ends_with(0).out and "same code" not in job.out
+    assert "3 finished" in job.ends_with(0).out and "same code" not in job.out + job.err
+    assert "these have changed since trial" in job.err
     assert (study.folder / "trial-2/code/1/lab/scale.py").read_text() == "SCALE = 1\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--snapshot"]])
+def test_a_population_warns_of_edits_unless_it_has_a_snapshot(study, project, flags):
+    study.command = "pbt"
+    study.write(GRID.replace("method: grid", "population: 2\ninterval: 4").replace("0.01, 0.02, ", ""))
+    hold = project.write("hold 1", "")
+    job = study.start("--workers=1", *flags)
+    wait_for(study.held, "the first member")
+    project.write("lab/scale.py", "SCALE = 20\n")
+    hold.unlink()
+    assert ("ran other code than earlier members, because of changes to lab/scale.py" in job.ends_with(0).err) != bool(
+        flags
+    )

@@ -77,3 +77,23 @@ def test_a_schedule_free_optimizer_gives_what_its_own_loop_does(tmp_path, capsys
     evaluator = Plain(toy.config(tmp_path / "evaluated", **changes, trainer_mode="eval"))
     evaluator.load_ckpt(str(files.checkpoints(tmp_path / "broken")[12]), True, True, False, False)
     assert evaluator.evaluate()["val/loss"] == files.curve(tmp_path / "broken", "val/loss")[12]
+
+
+class Wrapped(toy.Toy):
+    def build_optimizer(self):
+        wrapper = getattr(pytest.importorskip("pytorch_optimizer"), self.configs["wrapper"])
+        return wrapper(torch.optim.AdamW(self.model.parameters(), self.configs["optim"]["lr"]))
+
+
+@pytest.mark.parametrize("wrapper", ["Lookahead", "ScheduleFreeWrapper"])
+def test_a_wrapper_that_nests_its_optimizers_state_resumes(tmp_path, wrapper):
+    toy.train(tmp_path / "unbroken", Wrapped, wrapper=wrapper)
+    for events in ({4: "SIGTERM"}, {7: "SIGTERM"}, {}):
+        toy.resume(tmp_path / "broken", Wrapped, wrapper=wrapper, events=events)
+    files.assert_same_bits(*(files.load(tmp_path / run)["model"] for run in ("broken", "unbroken")))
+    assert files.rows(tmp_path / "broken") == files.rows(tmp_path / "unbroken")
+    assert files.deviations(tmp_path / "broken") == []
+
+    toy.resume(tmp_path / "broken", Wrapped, wrapper=wrapper, train__iters=24, optim__lr=0.2)
+    toy.train(tmp_path / "longer", Wrapped, wrapper=wrapper, train__iters=24, optim__lr=0.2)
+    assert files.curve(tmp_path / "broken", "train/lr")[13] == files.curve(tmp_path / "longer", "train/lr")[13]
