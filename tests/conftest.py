@@ -1,10 +1,16 @@
 import os
+import signal
 
 # Before torch is imported. The tests run on the CPU with one thread; those marked gpu hand these back to their runs.
 os.environ.setdefault("SAMERUN_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
 for name in [name for name in os.environ if name.startswith("SLURM_")] + ["RANK", "WORLD_SIZE", "NO_COLOR"]:
     os.environ.pop(name, None)
+
+# Under nohup or in the background these are ignored, and so they would be by the jobs to which tests send them.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402

@@ -1,6 +1,7 @@
 """The callbacks that a config can name."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -8,12 +9,19 @@ from torch.optim.swa_utils import AveragedModel, update_bn
 
 from samerun import Callback, UsageError
 from tests.support import files, toy
+from tests.support.callbacks import Annealed, asks
 from tests.support.scenarios import move_between, stop_often
 from tests.support.tracked import samerun
 
 SWA = {"name": "swa", "start": 4, "every": 2, "batch_norm_steps": 2}
 UNFREEZING = {"name": "gradual_unfreezing", "stages": [{"match": "body.1", "at": 3}, {"match": "body.0", "at": "2ep"}]}
 ALL = {"train__callbacks": [SWA, UNFREEZING, "gradient_norms"], "ema": {}}
+STORED = {
+    "train__callbacks": [SWA, UNFREEZING, Annealed, asks("evaluation", 6)],
+    "ema": {},
+    "eval__every": 5,
+    "checkpoint": {"every": 7, "keep": 1},
+}
 
 
 class Reference(toy.Toy):
@@ -123,3 +131,13 @@ def test_unfreezing_leaves_what_the_config_freezes(tmp_path):
     assert [torch.equal(built[name], trained[name]) for name in ("body.0.weight", "body.1.weight")] == [True, False]
     with pytest.raises(UsageError, match=r"Take it out of optim\.freeze"):
         toy.train(tmp_path, optim__freeze="body", **stages)
+
+
+def test_a_stored_run_with_callbacks_resumes(tmp_path):
+    """Stopped after step 7, with a requested evaluation still to come. The fixture is never to be rewritten."""
+    fixture = files.FIXTURES / "format_2_callbacks"
+    shutil.copytree(fixture / "stopped", tmp_path, dirs_exist_ok=True)
+    assert toy.resume(tmp_path, **STORED) == 0
+    assert ("Resume check passed" in files.log(tmp_path), files.deviations(tmp_path)) == (True, [])
+    for row, expected in zip(files.rows(tmp_path), files.rows(fixture, "unbroken.jsonl"), strict=True):
+        assert row == pytest.approx(expected, rel=1e-3)

@@ -31,7 +31,10 @@ def train_while_replaced(folder, away, moment):
 
         def happen(self, now):
             if now == moment and self.rank == 0 and not (folder / "replaced").exists():
-                folder.rename(away) if away else shutil.rmtree(folder)
+                if away:
+                    folder.rename(away)
+                while folder.exists():  # the tracker's thread may be making its own folder meanwhile
+                    shutil.rmtree(folder, ignore_errors=True)
                 shutil.copytree(folder.with_name("other"), folder)
 
     with pytest.raises(RunFailure) as failure:
