@@ -67,6 +67,10 @@ def uncompiled(model: nn.Module) -> Iterator[None]:
             model._compiled_call_impl = compiled
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def inductor_uses_cuda_graphs() -> bool:
     from torch._inductor import config
 

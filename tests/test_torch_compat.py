@@ -101,3 +101,8 @@ def test_what_depends_on_the_version():
     assert (torch.__version__ >= "2.9") == compat.HAS_FP32_PRECISION
     assert (torch.__version__ < "2.4") == compat.CACHES_DEVICE_COUNT
     assert hasattr(torch.serialization, "safe_globals") or not compat.CAN_ALLOW_NUMPY
+
+
+def test_is_view():
+    numbers = torch.ones(2)
+    assert [compat.is_view(tensor) for tensor in (numbers, numbers[0], numbers.sum())] == [False, True, False]

@@ -11,6 +11,7 @@ from framework.data.loading import Batch
 from framework.distributed.context import ProcessContext
 from framework.engine.trainer_protocol import TrainerProtocol, is_overridden
 from framework.errors import UsageError, suggest
+from framework.torch_compat import is_view
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +36,8 @@ def named_terms(loss: Any, device: torch.device, lone_name: str = "loss") -> dic
         elif term.device != device:  # such as torch.tensor(0.0), for a batch with nothing to learn from
             moved = term.to(device) if term.requires_grad else torch.full((), term.item(), device=device)
             terms[name] = moved.squeeze()
-        elif term.ndim:
-            terms[name] = term.squeeze()
+        elif term.ndim or isinstance(term, torch.nn.Parameter) or is_view(term):
+            terms[name] = term.squeeze().clone()  # it may share a parameter's memory, and is read after the update
     return terms
 
 

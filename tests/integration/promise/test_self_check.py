@@ -256,3 +256,14 @@ def test_an_error_in_the_extra_call_does_not_spoil_the_stop(tmp_path):
     assert toy.train(tmp_path, Failing, events={5: "SIGTERM"}) == 143
     toy.resume(tmp_path)
     assert "The loss was not checked" in verdict(tmp_path)
+
+
+def test_a_term_that_is_a_parameter_is_no_false_alarm(tmp_path):
+    class Direct(toy.Toy):
+        def compute_loss(self, batch):
+            return super().compute_loss(batch) | {"prior": self.model.head.bias[0]}
+
+    toy.train(tmp_path, Direct, pause_at=5)
+    toy.resume(tmp_path, Direct)
+    assert "bit for bit" in verdict(tmp_path) and files.deviations(tmp_path) == []
+    assert files.curve(tmp_path, "train/prior")[1] == Direct(toy.config()).model.head.bias[0].item()
