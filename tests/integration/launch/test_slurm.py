@@ -11,13 +11,14 @@ from framework import Study, UsageError
 from framework.cluster.slurm import SlurmSettings
 from tests.support import files, toy
 from tests.support.parts import slurm
-from tests.support.project import sets, wait_for
+from tests.support.project import TOY, sets, wait_for
 from tests.support.searches import HELD, LOSS, Search
 from tests.support.tracked import samerun
 
 pytest.importorskip("submitit")
 
 BITWISE = {"train__bitwise": True, "train__micro_batch_size": 6, "train__iters": 40}
+SAMERUN = [sys.executable, "-m", "framework"]
 LOOPBACK = "--setup=export MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo"
 # Its hold ends with a stop signal too, so that it can save.
 YIELDING = (
@@ -80,6 +81,21 @@ def test_a_cancelled_job_saves_and_stays_cancelled(project, capsys, ask):
     ask("scancel", job)
     wait_for(lambda: not ask("squeue", "--noheader"), "the job to end")
     assert files.summary(project.folder)["status"] == "stopped" and max(files.checkpoints(project.folder)) >= 7
+
+
+def test_a_snapshot_lets_the_project_be_edited_while_the_job_waits(project, capsys, ask):
+    project.write_config(TOY + "from lab.rates import RATE\ntrainer_configs['optim']['lr'] = RATE\n")
+    project.write("lab/rates.py", "RATE = 0.02\n")
+    submitted = project.spawn(
+        [*SAMERUN, "submit", "--config_file", project.config, "--snapshot", "--sbatch=begin=now+1hour"]
+    )
+    job = re.search(r"job (\d+)", submitted.ends_with(0).out)[1]
+    project.write("lab/rates.py", "RATE = 0.5\n")
+    project.config.write_text("half of an edit (")
+    ask("scontrol", "update", "job", job, "StartTime=now")
+    wait_for(lambda: not ask("squeue", "--noheader"), "the job to end")
+    toy.train(project.root / "unbroken", optim__lr=0.02)
+    files.assert_same_run(project.folder, project.root / "unbroken")
 
 
 def test_a_studys_jobs_outlive_its_command_and_are_found_again(project, capsys, ask):
