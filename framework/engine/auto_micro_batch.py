@@ -11,7 +11,7 @@ from framework import device as devices
 from framework.data.transfer import to_device
 from framework.engine.loss_terms import named_terms
 from framework.engine.parallel.buffers import Buffers
-from framework.engine.parallel.reducer import backward
+from framework.engine.parallel.reducer_protocol import backward
 from framework.engine.run_parts import Run
 from framework.engine.undo.side_effects import no_side_effects
 from framework.errors import RunFailure, is_out_of_memory

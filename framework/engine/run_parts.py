@@ -9,12 +9,11 @@ from framework.config.settings import Settings
 from framework.data.batch_plan import BatchPlan
 from framework.distributed.context import ProcessContext
 from framework.engine.callback_runner import CallbackRunner
-from framework.engine.current_work import CurrentWork
 from framework.engine.numerics import Numerics
 from framework.engine.parallel.parallelism import choose_parallelism
 from framework.engine.state.best_metric import BestMetric
 from framework.engine.state.checkpointer import Checkpointer, LoadSwitches
-from framework.engine.state.evaluation_history import EvaluationHistory
+from framework.engine.state.evaluation_status import EvaluationStatus
 from framework.engine.state.optimizers import Optimizers
 from framework.engine.state.progress import Progress
 from framework.engine.state.provenance import Provenance
@@ -22,6 +21,7 @@ from framework.engine.state.train_data import TrainData
 from framework.engine.state.train_flags import TrainFlags
 from framework.engine.state.user_state import TrainerState
 from framework.engine.state.weights import Weights
+from framework.engine.trainer_call_context import TrainerCallContext
 from framework.engine.trainer_protocol import TrainerProtocol
 from framework.run_folder.checkpoints import CheckpointRef
 from framework.run_folder.deviations import Deviations
@@ -38,13 +38,13 @@ class Run:
         self.seeder = Seeder(settings.seed, context.device)
         self.numerics = Numerics(settings.train, context)
         self.parallelism = choose_parallelism(settings, context)
-        self.current = CurrentWork()
+        self.current = TrainerCallContext()
         self.plan: BatchPlan = BatchPlan(settings.train, context.dp_size, lambda: self.data.loader.epoch_length)
         self.progress = Progress(self.plan, settings.train)
         self.deviations = Deviations(warns=context.is_main)
         self.provenance = Provenance(for_the_record(configs), settings.seed, context)
         self.data: TrainData = TrainData(trainer, settings, self.plan, context)
-        self.evaluations = EvaluationHistory()
+        self.evaluations = EvaluationStatus()
         self.best = BestMetric(settings.eval)
         self.trainer_state = TrainerState(trainer, self.seeder, self.deviations, context)
         self.callbacks = CallbackRunner(

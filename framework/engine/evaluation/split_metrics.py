@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from framework.data.loading import Batch, check_dataset
-from framework.engine.current_work import Split
 from framework.engine.evaluation import metric_objects
 from framework.engine.evaluation.inference_batches import Poll, inference_batches, model_for_inference
 from framework.engine.metric_averages import MetricAverager, averages_of_logged
 from framework.engine.run_parts import Run
+from framework.engine.trainer_call_context import Split
 from framework.engine.undo.side_effects import model_kept
 from framework.errors import UsageError
 

@@ -13,10 +13,10 @@ from framework.distributed.lagged_all_reduce import LaggedAllReduce
 from framework.engine.channels_last import to_channels_last
 from framework.engine.compiling import compile_model
 from framework.engine.host_allocator import keep_freed_memory
-from framework.engine.parallel.bitwise import BitwiseReducer
+from framework.engine.parallel.bitwise_reducer import BitwiseReducer
 from framework.engine.parallel.buffers import StepBuffers
-from framework.engine.parallel.ddp import DDPReducer
-from framework.engine.parallel.reducer import GradientReducer, LocalReducer
+from framework.engine.parallel.ddp_reducer import DDPReducer
+from framework.engine.parallel.reducer_protocol import GradientReducer, LocalReducer
 from framework.torch_compat import foreach_mul_, foreach_norm
 
 

@@ -16,8 +16,8 @@ from framework.checkpoint.reading import load_weights
 from framework.checkpoint.store import Checkpoint
 from framework.checkpoint.structure import BuiltStructure
 from framework.config.settings import Settings
-from framework.engine.current_work import CurrentWork
 from framework.engine.parallel.parallelism import Parallelism
+from framework.engine.trainer_call_context import TrainerCallContext
 from framework.errors import UsageError, suggest
 from framework.nested import plain_name
 from framework.optim.groups import freeze
@@ -28,7 +28,9 @@ logger = logging.getLogger(__name__)
 
 
 class Weights:
-    def __init__(self, model: nn.Module, settings: Settings, parallelism: Parallelism, current: CurrentWork) -> None:
+    def __init__(
+        self, model: nn.Module, settings: Settings, parallelism: Parallelism, current: TrainerCallContext
+    ) -> None:
         """Loads the pretrained weights, and freezes."""
         self._model, self._settings, self._parallelism = unwrapped(model), settings, parallelism
         # A run that has moved to another machine has its checkpoint, and need not bring what it started from.

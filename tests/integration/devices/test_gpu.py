@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from framework import device as devices
 from framework.distributed.group import join
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
-from framework.engine.parallel.ddp import DDPReducer
+from framework.engine.parallel.ddp_reducer import DDPReducer
 from framework.errors import RunFailure
 from framework.launch.project import load_project
 from framework.launch.request import LaunchRequest

@@ -12,7 +12,7 @@ from framework import Trainer
 from framework.data.batch_plan import StepLayout
 from framework.distributed.group import join
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
-from framework.engine.parallel.ddp import DDPReducer
+from framework.engine.parallel.ddp_reducer import DDPReducer
 from tests.support import files, toy
 from tests.support.groups import in_group
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from framework.data.batch_plan import StepLayout
 from framework.distributed.context import ProcessContext
-from framework.engine.parallel.reducer import Forward, backward
+from framework.engine.parallel.reducer_protocol import Forward, backward
 from framework.errors import UsageError
 
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from framework.data.batch_plan import StepLayout
 from framework.distributed.context import ProcessContext
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
-from framework.engine.parallel.reducer import Forward
+from framework.engine.parallel.reducer_protocol import Forward
 from framework.torch_compat import ddp_without_buffer_sync
 
 

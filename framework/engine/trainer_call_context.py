@@ -27,7 +27,7 @@ class Split:
     evaluators: dict[str, Any] = field(default_factory=dict)
 
 
-class CurrentWork:
+class TrainerCallContext:
     def __init__(self) -> None:
         self.batch: Batch | None = None
         self.phase: str | None = None

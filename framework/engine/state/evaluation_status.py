@@ -6,7 +6,7 @@ from typing import Any
 from framework.checkpoint.store import Checkpoint
 
 
-class EvaluationHistory:
+class EvaluationStatus:
     def __init__(self) -> None:
         self.evaluated_at = 0
         self.is_scheduled = False  # eval.every calls for one now, and a signal may put it off until the resume
