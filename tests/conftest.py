@@ -33,6 +33,10 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the longest tests, as CI does")
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("first"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not (item.config.getoption("slow") or os.environ.get("CI") == "true"):
         pytest.skip("slow: CI runs it, and so does make test PYTEST_ARGS=--slow")

@@ -42,6 +42,7 @@ def test_fashion_mnist_says_how_to_get_its_data(project):
     assert (status, "apt-get install dataset-fashion-mnist" in error) == (2, True)
 
 
+@pytest.mark.first
 @pytest.mark.slow
 def test_a_short_chaos_run(project):
     job = project.spawn([sys.executable, ROOT / "tools/chaos.py", "--kills=4"])
@@ -49,6 +50,7 @@ def test_a_short_chaos_run(project):
     assert "bit for bit" in job.ends_with(0).out
 
 
+@pytest.mark.first
 def test_the_core_on_the_oldest_versions(project):
     job = project.spawn([oldest_python(), "-m", "pytest", "-q", "-m", "oldest", "-p", "no:cacheprovider", ROOT])
     job.process.wait(900)

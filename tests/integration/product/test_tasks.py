@@ -117,6 +117,7 @@ def test_language_model(project, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.first
 def test_a_hugging_face_model(project):
     root = data_set("shakespeare")  # first, so that nothing is downloaded for a test that then skips
     hub_model("distilbert/distilgpt2")
