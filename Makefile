@@ -26,7 +26,7 @@ benchmark: $(VENV)/.installed
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tools.benchmark
 
 gpu: $(VENV)/.installed
-	$(BIN)/python -m pytest -m gpu
+	$(BIN)/python -m pytest --slow -m gpu
 	$(BIN)/python -m tools.benchmark --device cuda --rounds 3
 
 wheel: $(VENV)/.installed

@@ -15,6 +15,7 @@ def stop_twice(folder, **changes):
 @pytest.mark.oldest
 @pytest.mark.parametrize("dataset", [toy.Stream, toy.ShardedStream, toy.ShufflingStatefulStream])
 @pytest.mark.parametrize(("processes", "workers"), [(1, 0), (2, 2), (3, 1)])
+@pytest.mark.slow
 def test_a_stream_resumes_exactly(tmp_path, dataset, processes, workers):
     changes = {"data__train__name": dataset, "data__num_workers": workers, "train__micro_batch_size": 5}
     in_group(processes, stop_twice, tmp_path, **changes)

@@ -129,10 +129,12 @@ def test_a_missing_config(project, refuses):
         ("", ["--device", "cuda"], "pass --device cpu"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_in_the_devices(refuses, visible, flags, cause):
     refuses(flags, cause, env={"CUDA_VISIBLE_DEVICES": visible})
 
 
+@pytest.mark.slow
 def test_several_ranks_give_one_message(refuses):
     refuses(["--nproc", 3, *sets(eval__monitor="val/nothing")], "nothing produces")
 

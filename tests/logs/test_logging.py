@@ -95,6 +95,7 @@ def test_the_runs_files(talked):
 
 
 @pytest.mark.parametrize("no_color", [None, "1"])
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_colour(project, no_color):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 120, 0, 0))

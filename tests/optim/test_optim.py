@@ -31,6 +31,7 @@ SCHEDULERS = [
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS, ids=lambda scheduler: scheduler["name"])
+@pytest.mark.slow
 def test_every_scheduler_resumes_and_takes_a_change(tmp_path, scheduler):
     common = {"optim__scheduler": scheduler, "eval": False, "checkpoint__every": None}
     changed = {"optim__lr": 0.05, "optim__weight_decay": 0.3, "train__iters": 15}

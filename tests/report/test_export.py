@@ -68,6 +68,7 @@ def test_a_checkpoint_that_is_not_there(run, tmp_path, capsys, flag, message):
     assert message in samerun(capsys, "export", run, "--output", tmp_path, flag, status=2)
 
 
+@pytest.mark.slow
 def test_frozen_and_channels_last_weights_come_out_whole_with_no_samerun(project):
     project.write_config(TOY + "Toy.compute_loss = lambda self, batch: self.model(batch['x'].view(-1, 2, 3, 1)).mean()")
     model = {"name": "Conv2d", "in_channels": 2, "out_channels": 3, "kernel_size": [3, 1]}

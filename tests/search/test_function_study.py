@@ -82,6 +82,7 @@ print(list(study.outcomes["outcome"]), "torch" in sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(project):
     out = project.spawn([sys.executable, project.write("script.py", SCRIPT)]).ends_with(0).out
     assert out.count("the script runs") == 1 and out.endswith("[2, 4] False\n")

@@ -76,6 +76,7 @@ def test_bitwise_is_the_same_on_one_and_two_gpus_from_the_command_line(project, 
 
 
 @ON_GPUS
+@pytest.mark.slow
 def test_callbacks_resume_exactly(tmp_path, gpus):
     unfreezing = {"name": "gradual_unfreezing", "stages": [{"match": "body", "at": 3}]}
     callbacks = [{"name": "swa", "start": 2, "every": 2, "batch_norm_steps": 2}, unfreezing, "gradient_norms"]
@@ -160,6 +161,7 @@ def under_a_memory_limit(folder):
 
 @ON_GPUS
 @ON_ONE_AND_TWO
+@pytest.mark.slow
 def test_auto_finds_a_size_under_a_real_limit(tmp_path, gpus, processes):
     gpus.call(processes, under_a_memory_limit, tmp_path)
     assert files.load(tmp_path / "auto")["micro_batch_size"] == 16

@@ -70,6 +70,7 @@ def test_an_elastic_job_loses_a_host_gains_one_and_keeps_its_bits(hosts, project
     files.assert_same_run(project.folder, project.root / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_host_that_cannot_see_the_run_folder_is_an_error(hosts, project):
     toy.train(project.root / "run", events={5: "SIGTERM"})
     before = files.contents(project.root / "run")

@@ -23,6 +23,7 @@ def failed_log(project, job):
 
 
 @pytest.mark.parametrize("before", [OURS, UNDER_TORCHRUN], ids=["ours", "torchrun"])
+@pytest.mark.slow
 def test_an_exception_on_one_rank(project, before):
     job = project.start(*sets(**LONG, events={5: "crash@1"}), before=before)
     log = failed_log(project, job)
@@ -45,6 +46,7 @@ def test_a_dead_rank(project, before, event, account):
     assert account in failed_log(project, project.start(*sets(**LONG, events={5: event}), before=before))
 
 
+@pytest.mark.slow
 def test_a_dead_loader_worker(project):
     job = project.start("--nproc", 2, *sets(**LONG))
     project.wait_for_iteration(job, 3)
@@ -55,6 +57,7 @@ def test_a_dead_loader_worker(project):
     wait_for(lambda: have_ended(family), "the other worker to end")
 
 
+@pytest.mark.slow
 def test_a_hang_gives_every_ranks_step_phase_and_stack(project):
     log = failed_log(project, project.start(*sets(**LONG, events={5: "hang@1"}, distributed__timeout=4), before=OURS))
     assert log.count("No progress") == 3
@@ -69,6 +72,7 @@ def test_a_hang_that_holds_the_gil(project):
     assert "Rank 0 is at step" in log and "in hang_holding_the_gil" in log
 
 
+@pytest.mark.slow
 def test_sitting_in_the_debugger_is_no_hang(project):
     project.write_config(TOY + "Toy.after_evaluation = lambda self, metrics: breakpoint()")
     job = project.start(*sets(train__iters=2, distributed__timeout=2), stdin=subprocess.PIPE)
@@ -99,6 +103,7 @@ def test_a_sample_that_fails_to_load_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(("event", "account"), [("crash", "the user's own bug"), ("hang", "evaluating val")])
+@pytest.mark.slow
 def test_a_failure_as_a_resume_starts_is_logged(project, event, account):
     toy.train(project.folder, events={5: "SIGTERM"})
     assert project.call("--trainer_mode=train_resume", *sets(events={"eval 5": event}, distributed__timeout=2))[0] == 1

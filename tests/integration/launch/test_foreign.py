@@ -76,6 +76,7 @@ def test_a_failing_constructor_leaves_the_earlier_run_in_place(foreign):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.slow
 def test_a_signal_ends_it_at_once(foreign, processes):
     job = foreign.start("--nproc", processes, "--set", "sleep=1000")
     wait_for((foreign.root / "calls0").exists, "training")
@@ -85,6 +86,7 @@ def test_a_signal_ends_it_at_once(foreign, processes):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.slow
 def test_detectron2s_comm_works_in_every_worker(project, processes):
     project.write_config(
         """

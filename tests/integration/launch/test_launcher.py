@@ -21,6 +21,7 @@ pathlib.Path(f"rank{os.environ.get('RANK')}").write_text(
 """
 
 
+@pytest.mark.slow
 def test_help_and_the_launcher_of_several_ranks_never_import_torch(project):
     def imports(*flags):
         job = project.spawn([sys.executable, "-X", "importtime", MAIN[1], *flags]).ends_with(0)
@@ -33,6 +34,7 @@ def test_help_and_the_launcher_of_several_ranks_never_import_torch(project):
     assert "framework.launch.processes" in modules and not modules & {"torch", "tests.support.toy"}
 
 
+@pytest.mark.slow
 def test_each_rank_gets_the_environment_and_its_share_of_the_cores(project):
     project.write_config(TOY + REPORTS_ITS_PROCESS)
     env = {"OMP_NUM_THREADS": None, "MKL_NUM_THREADS": None, "DGLBACKEND": "mine", "CUDA_VISIBLE_DEVICES": "3,GPU-ab12"}

@@ -71,6 +71,7 @@ def shared(request, env):
         yield env | {"SAMERUN_LEASES": place}
 
 
+@pytest.mark.slow
 def test_sixteen_contenders_for_four_gpus_never_overlap(project, shared):
     hold = project.write("hold", "")
     jobs = [project.start("--gpus=auto:1", env=shared) for _ in range(16)]
@@ -110,6 +111,7 @@ def test_it_stays_inside_cuda_visible_devices_and_goes_by_uuid(project, env):
     assert "number differently" in project.run("--gpus=auto:1", env=env | {"CUDA_VISIBLE_DEVICES": "1"}, status=2).err
 
 
+@pytest.mark.slow
 def test_a_study_shares_its_gpus_among_small_trials_and_takes_orders(project, env, capsys):
     project.write_config(HOLDER + TOY)
     hold, study = (
@@ -130,6 +132,7 @@ def test_a_study_shares_its_gpus_among_small_trials_and_takes_orders(project, en
     assert most_at_once(project)[0] == 2
 
 
+@pytest.mark.slow
 def test_a_function_gets_its_gpus(project, env):
     code = (
         "import os, framework\n"

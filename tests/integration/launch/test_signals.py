@@ -78,6 +78,7 @@ def test_all_ranks_stop_at_the_same_step_two_later(tmp_path):
     assert in_group(3, stop_from_each_rank, tmp_path) == [[(3, [3]), (4, [4]), (8, [8])]] * 3
 
 
+@pytest.mark.slow
 def test_a_signal_cuts_a_long_evaluation_short(project):
     reads = project.root / "reads"
     slow = {"size": 100_000, "delay": 0.01, "reads": str(reads), "name": "tests.support.toy.Points"}
@@ -119,6 +120,7 @@ def test_nothing_outlives_a_killed_launcher(project, launcher):
     wait_for(lambda: have_ended(family), "the ranks and workers to end")
 
 
+@pytest.mark.slow
 def test_a_signal_to_torchrun_saves(project):
     job = project.start(*sets(**LONG, **QUIET), before=[*TORCHRUN, "--standalone", "--nproc-per-node=2", MAIN[1]])
     project.wait_for_iteration(job, 3)
@@ -128,6 +130,7 @@ def test_a_signal_to_torchrun_saves(project):
     assert (summary["status"], list(files.checkpoints(project.folder))) == ("stopped", [summary["iter"]])
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_does_not_cost_the_checkpoint(project):
     """Ctrl-C ends the `tee` of `samerun run ... | tee log` first."""
     job = project.start(*sets(**LONG, **QUIET), stdout=subprocess.PIPE)

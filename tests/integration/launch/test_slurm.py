@@ -73,6 +73,7 @@ def test_a_job_saves_and_requeues_at_its_limit_and_when_preempted(project, capsy
     files.assert_same_run(project.folder, project.root / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_cancelled_job_saves_and_stays_cancelled(project, capsys, ask):
     assert "Slurm refuses" in samerun(capsys, "submit", "--config_file", project.config, "--partition=no", status=2)
     project.write("hold 7", "")
@@ -83,6 +84,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(project, capsys, ask):
     assert files.summary(project.folder)["status"] == "stopped" and max(files.checkpoints(project.folder)) >= 7
 
 
+@pytest.mark.slow
 def test_a_snapshot_lets_the_project_be_edited_while_the_job_waits(project, capsys, ask):
     project.write_config(TOY + "from lab.rates import RATE\ntrainer_configs['optim']['lr'] = RATE\n")
     project.write("lab/rates.py", "RATE = 0.02\n")
@@ -98,6 +100,7 @@ def test_a_snapshot_lets_the_project_be_edited_while_the_job_waits(project, caps
     files.assert_same_run(project.folder, project.root / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_studys_jobs_outlive_its_command_and_are_found_again(project, capsys, ask):
     study = Search(project, capsys).write(LOSS + "method: grid\nparameters: {events: {values: [{}, {9: crash}]}}")
     hold = project.write("hold 7", "")

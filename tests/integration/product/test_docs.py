@@ -15,6 +15,7 @@ EXAMPLES = dict(
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.slow
 def test_an_example_runs(project, name):
     for other, source in EXAMPLES.items():
         project.write(other, source)

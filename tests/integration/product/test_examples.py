@@ -27,6 +27,7 @@ def test_the_main_job(project, versions, processes):
     assert scores[summary["best"]["iter"]] == summary["best"]["metrics"]["test/accuracy"]
 
 
+@pytest.mark.slow
 def test_a_few_steps_of_fashion_mnist(project):
     if not DEBIAN_COPY.exists():
         pytest.skip("Debian's dataset-fashion-mnist is not installed")
@@ -51,6 +52,7 @@ def test_a_short_chaos_run(project):
 
 
 @pytest.mark.first
+@pytest.mark.slow
 def test_the_core_on_the_oldest_versions(project):
     job = project.spawn([oldest_python(), "-m", "pytest", "-q", "-m", "oldest", "-p", "no:cacheprovider", ROOT])
     job.process.wait(900)

@@ -34,6 +34,7 @@ def install(project, requirement):
     return home / "bin"
 
 
+@pytest.mark.slow
 def test_from_the_wheel_a_new_project_trains_at_once(project, source):
     project.spawn([sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir=dist", source]).ends_with(0)
     (wheel,) = project.root.glob("dist/*.whl")
@@ -60,6 +61,7 @@ def test_from_a_git_url_the_doctor_finds_all_well(project, source):
     assert (project.root / "lab/trainers/spirals.py").exists()
 
 
+@pytest.mark.slow
 def test_the_doctor_reports_an_all_reduce_that_fails(project):
     job = project.spawn([sys.executable, "-m", "samerun", "doctor"], env={"GLOO_SOCKET_IFNAME": "no-such-link"})
     assert "FAILED" in job.ends_with(1).out

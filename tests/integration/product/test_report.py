@@ -18,6 +18,7 @@ NASTY = "<img src=x onerror=alert(1)><b>%{y}&amp;"
 CHART = "document.querySelector('.chart')"
 
 
+@pytest.mark.slow
 def test_the_page_shows_sorts_zooms_and_keeps_text_as_text(tmp_path, capsys):
     with chromium() as browser:
         from selenium.webdriver import ActionChains

@@ -99,6 +99,7 @@ def study(project, capsys):
     return Search(project, capsys).write(GRID)
 
 
+@pytest.mark.slow
 def test_a_study_marks_trials_of_other_code_or_another_config(study, project):
     assert "same code" not in study.run("--count=1") and "code" not in study.rows()[0]
     project.write("lab/scale.py", "SCALE = 20\n")

@@ -31,6 +31,7 @@ def test_a_run_stopped_at_any_step_equals_one_that_was_not(tmp_path, unbroken, s
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("processes", [1, 2, 3, 4])
+@pytest.mark.slow
 def test_resuming_is_exact_on_several_processes_and_workers(tmp_path, processes):
     """Wide enough for several of DDP's buckets, whose order decides the sums from three ranks up."""
     in_group(processes, stop_often, tmp_path, model__width=40_000, train__micro_batch_size=4, optim__lr=1e-4)

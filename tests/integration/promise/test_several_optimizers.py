@@ -80,6 +80,7 @@ def test_accumulated_turns_equal_a_plain_gan_loop(tmp_path):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.slow
 def test_resuming_is_exact_with_accumulation_and_mixed_precision(tmp_path, precision):
     in_group(3, stop_often, tmp_path, **GAN, train__micro_batch_size=4, train__precision=precision, ema={"decay": 0.8})
     files.assert_same_run(tmp_path / "broken", tmp_path / "unbroken")

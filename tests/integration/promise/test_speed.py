@@ -129,6 +129,7 @@ def train_compiled(folder):
 
 
 @pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.slow
 def test_training_is_compiled_once_whatever_the_evaluations_shapes(tmp_path, processes):
     [shapes] = in_group(processes, train_compiled, tmp_path)[0]
     assert (24 // processes, 2, 5, 5) in shapes
@@ -156,6 +157,7 @@ def test_swa_waits_for_auto_to_find_the_size(tmp_path):
     assert toy.train(tmp_path, Greedy, room=[9], train__micro_batch_size="auto", train__callbacks=[swa]) == 0
 
 
+@pytest.mark.slow
 def test_auto_keeps_its_size_on_a_resume_while_that_fits(tmp_path):
     auto = {"train__micro_batch_size": "auto"}
     assert toy.train(tmp_path, Greedy, room=[9], events={2: "SIGTERM"}, **auto) == 143

@@ -43,6 +43,7 @@ class Recurrent(Toy):
 """
 
 
+@pytest.mark.slow
 def test_sound_code_passes_and_its_folder_is_not_touched(project):
     job = project.run(before=VERIFY)
     assert [line.split()[0] for line in job.out.splitlines()] == ["same"] * 5

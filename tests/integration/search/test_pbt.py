@@ -26,6 +26,7 @@ def read(folder, name):
     return json.loads((folder / name).read_text())
 
 
+@pytest.mark.slow
 def test_the_papers_toy_problem(pbt, project, capsys):
     example = ROOT / "output/quadratic/paper/toy"
     project.write_config((example / "toy.py").read_text(), task="quadratic")
@@ -80,6 +81,7 @@ LOGGED = {
 }
 
 
+@pytest.mark.slow
 def test_changed_values_take_effect_and_the_winner_is_replayed_bit_for_bit(pbt, project, capsys):
     project.write_config(WATCHED)
     pbt.write(EVERYTHING).run("--workers=2", "-e")
@@ -113,6 +115,7 @@ def test_changed_values_take_effect_and_the_winner_is_replayed_bit_for_bit(pbt, 
     assert "fraction" in pbt.write(EVERYTHING.replace("0.5\npar", "0.2\npar")).run("-p", "pop-001", status=2)
 
 
+@pytest.mark.slow
 def test_a_member_that_diverges_is_replaced_and_the_report_draws_it(pbt, project, capsys):
     pbt.write(
         "metric: {name: val/loss, goal: maximize}\npopulation: 2\ninterval: 0.5ep\nfraction: 0\nresample: 0\n"

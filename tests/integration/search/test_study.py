@@ -113,6 +113,7 @@ def test_a_second_command_gets_past_first_points_that_really_fail(study):
     assert study.column("state") == ["failed"] * 6 + ["finished"]
 
 
+@pytest.mark.slow
 def test_quick_failures_do_not_stop_a_slow_first_trial(study, project):
     project.write_config(HELD)
     hold = project.write("hold 5", "")
@@ -159,6 +160,7 @@ def test_no_state_leaks_between_trials(study, project):
     assert study.column("state") == ["finished"] * 2
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_a_live_table_and_another_halts_it(study, project):
     project.write_config(HELD)
     hold = project.write("hold 5", "")
@@ -183,6 +185,7 @@ def test_a_terminal_shows_a_live_table_and_another_halts_it(study, project):
 NASTY = "=<b>%{y}"
 
 
+@pytest.mark.slow
 def test_the_report_shows_importances_and_parallel_coordinates(study, project, capsys):
     pytest.importorskip("plotly")
     study.write(GRID.replace("model.width: {values: [4, 8]}", f"note: {{values: ['{NASTY}', b, c, d]}}"))

@@ -39,6 +39,7 @@ def test_two_commands_race_on_a_grid_and_one_is_killed(study, project, storage):
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_the_same_command_goes_on_after_a_blow(study, project, blow):
     study.run("--count=1")
     first, hold = files.contents(study.folder / "trial-0"), project.write("hold 7", "")
