@@ -107,8 +107,8 @@ class CheckpointStore:
                 (run / _DRAFT / FILE_NAME).replace(run / name / FILE_NAME)
             else:
                 (run / _DRAFT).rename(run / name)
-            _sync(run / name)
-            _sync(run)
+            _sync(folder.path / name)
+            _sync(folder.path)
         finally:
             shutil.rmtree(folder.path / _DRAFT, ignore_errors=True)
 

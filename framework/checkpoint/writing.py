@@ -72,9 +72,7 @@ class CheckpointWriter:
     def _write(self, state: Any, checkpoint: CheckpointRef, protected: Collection[str]) -> None:
         try:
             self._check(state)
-            self._store.save(checkpoint.name, state)
-            if self._keep:
-                self._store.prune(self._keep, protected)
+            self._save_and_prune(state, checkpoint.name, protected)
         except RunFailure as failure:
             self._failure = failure
         except Exception as error:
@@ -83,3 +81,14 @@ class CheckpointWriter:
                 f"Could not save {checkpoint}: {cause}. Earlier checkpoints are whole. Make room or mend the disk "
                 "(checkpoint.keep limits how many stay), then go on with --trainer_mode train_resume."
             )
+
+    def _save_and_prune(self, state: Any, name: str, protected: Collection[str]) -> None:
+        file = self._store.ref(name).file
+        try:
+            self._store.save(name, state)
+            if self._keep:
+                self._store.prune(self._keep, protected)
+        except FileNotFoundError:
+            if self._store.ref(name).file == file:
+                raise
+            self._save_and_prune(state, name, protected)  # the run's folder was renamed between two calls

@@ -1,10 +1,13 @@
 """A run writes to its own folder only, and loses neither files nor `--set` values."""
 
+import itertools
 import json
+import os
 import resource
 import shutil
 import signal
 import subprocess
+import threading
 from contextlib import ExitStack
 
 import pytest
@@ -53,6 +56,24 @@ def test_a_renamed_run_saves_in_its_own_folder_and_leaves_its_successor_alone(tm
     assert files.summary(tmp_path / "old")["status"] == "stopped"
     in_group(processes, toy.resume, tmp_path / "old", checkpoint={"every": 2, "keep": 1})
     in_group(processes, toy.train, tmp_path / "unbroken")
+    files.assert_same_run(tmp_path / "old", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(("call", "number"), [("fsync", 1), ("fsync", 2), ("open", 0), ("open", 1)])
+def test_a_rename_in_the_middle_of_a_save_does_not_fail_it(tmp_path, monkeypatch, call, number):
+    original, calls = getattr(os, call), itertools.count()
+
+    def renaming(*args, **kwargs):
+        if threading.current_thread().name == "checkpoint" and next(calls) == number:
+            (tmp_path / "run").rename(tmp_path / "old")
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(os, call, renaming)
+    with pytest.raises(RunFailure, match="folder has moved"):
+        toy.train(tmp_path / "run", checkpoint={"every": 2, "keep": 1})
+    assert not (tmp_path / "run").exists()
+    toy.resume(tmp_path / "old", checkpoint={"every": 2, "keep": 1})
+    toy.train(tmp_path / "unbroken")
     files.assert_same_run(tmp_path / "old", tmp_path / "unbroken")
 
 
