@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from framework.errors import UsageError
+from framework.shards import local
 from framework.torch_compat import WRAPPER_NAMES
 
 _LEAVES = (type(None), bool, int, float, str, torch.Size, torch.dtype, torch.device)
@@ -50,7 +51,7 @@ def map_tensors(value: Any, convert: Callable[[torch.Tensor, str], Any], path: s
 def leaves(value: Any, depth: int = 6) -> Iterator[Any]:
     """The tensors, arrays and plain values within any object. A generator gives its state, and an image its pixels."""
     if isinstance(value, torch.Tensor | str | bytes | int | float | None):
-        yield value
+        yield local(value) if isinstance(value, torch.Tensor) else value
     elif isinstance(value, GENERATORS):
         getter = getattr(value, "get_state", None) or getattr(value, "getstate", None)
         state = getter() if getter else value.bit_generator.state  # type: ignore[union-attr]
@@ -70,12 +71,12 @@ def copy_to_host(value: Any, path: str = "") -> Any:
 
 
 def fingerprint(value: Any, path: str = "") -> str:
-    """A short digest that differs if any bit of `value` does."""
+    """A short digest that differs if any bit of `value` does. Of a sharded tensor, only this rank's rows count."""
     return _digest(repr(map_tensors(value, _describe, path)).encode())
 
 
 def _describe(tensor: torch.Tensor, _: str) -> str:
-    data = tensor.to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    data = local(tensor).to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
     return f"{tensor.dtype} {tuple(tensor.shape)} {_digest(data.data)}"
 
 

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -57,23 +58,28 @@ def seed_generators(key: int, device: torch.device | None = None) -> None:
 @contextmanager
 def generators_kept(device: torch.device) -> Iterator[None]:
     """For work that happens on first use, and must not change the draws of the code that happened to ask for it."""
-    of_torch = (
-        [torch.default_generator] if device.type == "cpu" else [torch.default_generator, devices.generator(device)]
-    )
-    key, python, numpy, states = (
-        _latest_key,
-        random.getstate(),
-        np.random.get_state(),
-        [g.get_state() for g in of_torch],
-    )
+    states = generator_states(device)
     try:
         yield
     finally:
-        seed_generators(key)  # for DGL's, whose state cannot be read
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for generator, state in zip(of_torch, states, strict=True):
-            generator.set_state(state)
+        set_generator_states(states, device)
+
+
+def generator_states(device: torch.device) -> tuple[Any, ...]:
+    return _latest_key, random.getstate(), np.random.get_state(), [g.get_state() for g in _of_torch(device)]
+
+
+def set_generator_states(states: tuple[Any, ...], device: torch.device) -> None:
+    key, python, numpy, of_torch = states
+    seed_generators(key)  # for DGL's, whose state cannot be read
+    random.setstate(python)
+    np.random.set_state(numpy)
+    for generator, state in zip(_of_torch(device), of_torch, strict=True):
+        generator.set_state(state)
+
+
+def _of_torch(device: torch.device) -> list[torch.Generator]:
+    return [torch.default_generator] if device.type == "cpu" else [torch.default_generator, devices.generator(device)]
 
 
 @dataclass(frozen=True)

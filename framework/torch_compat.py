@@ -12,15 +12,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils import _pytree
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker
 
 HAS_ACCELERATOR_API = hasattr(torch, "accelerator")
 HAS_FP32_PRECISION = hasattr(torch.backends, "fp32_precision")  # the new way to ask for TF32
 CAN_ALLOW_NUMPY = torch.__version__ >= "2.6"  # in a load with weights_only. TorchVersion compares as a version.
+TORCH_FOR_SHARDING = "2.10"
+CAN_SHARD = torch.__version__ >= TORCH_FOR_SHARDING
 # On torch 2.3, importing torch._dynamo then counts the GPUs for good.
 CACHES_DEVICE_COUNT = hasattr(torch.cuda.device_count, "cache_clear")
 
+ITEM = torch.ops.aten._local_scalar_dense.default  # what `item`, `float` and `bool` of a tensor come down to
 LossModule = nn.modules.loss._Loss
 NormModule = nn.modules.batchnorm._NormBase  # BatchNorm and InstanceNorm
 BatchNormModule = nn.modules.batchnorm._BatchNorm
@@ -29,6 +33,8 @@ BatchNormModule = nn.modules.batchnorm._BatchNorm
 own_buffers: Callable[[nn.Module], dict[str, torch.Tensor | None]] = operator.attrgetter("_buffers")
 own_parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = operator.attrgetter("_parameters")
 non_persistent_names: Callable[[nn.Module], set[str]] = operator.attrgetter("_non_persistent_buffers_set")
+local_tensor: Callable[[torch.Tensor], torch.Tensor] = operator.attrgetter("_local_tensor")  # of a DTensor
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # counts the writes to a tensor
 
 # What torch.compile's wrapper and that of activation checkpointing add to the paths of their modules.
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -47,6 +53,11 @@ def foreach_mul_(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def foreach_clamp_(tensors: list[torch.Tensor], limit: float) -> None:
+    torch._foreach_clamp_min_(tensors, -limit)
+    torch._foreach_clamp_max_(tensors, limit)
+
+
 def foreach_lerp_(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
     torch._foreach_lerp_(tensors, ends, weight)
 
@@ -56,13 +67,29 @@ def compile_in_place(model: nn.Module, arguments: Mapping[str, Any]) -> None:
     model._compiled_call_impl = torch.compile(lambda *args, **kwargs: model._call_impl(*args, **kwargs), **arguments)
 
 
+class CompiledForward:
+    """To stand in for a module's `forward`, which leaves its hooks outside the graph."""
+
+    def __init__(self, eager: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+        self.__wrapped__ = eager
+        self._compiled = torch.compile(lambda *args, **kwargs: eager(*args, **kwargs), **arguments)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(*args, **kwargs)
+
+
 @contextmanager
 def uncompiled(model: nn.Module) -> Iterator[None]:
     """torch picks its kernels by the shapes that it has seen, so other compiled calls would change training's."""
     compiled = vars(model).pop("_compiled_call_impl", None)  # which leaves the class's None
+    blocks = {m: forward for m in model.modules() if isinstance(forward := vars(m).get("forward"), CompiledForward)}
+    for block, forward in blocks.items():
+        block.forward = forward.__wrapped__
     try:
         yield
     finally:
+        for block, forward in blocks.items():
+            block.forward = forward
         if compiled is not None:
             model._compiled_call_impl = compiled
 
@@ -109,3 +136,58 @@ def worker_info_hidden() -> Iterator[int]:
         yield info.id if info else 0
     finally:
         worker._worker_info = info
+
+
+def map_nested_tensors(convert: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Through a call's arguments. Anything that is no tensor stays."""
+    return _pytree.tree_map_only(torch.Tensor, convert, value)
+
+
+def has_gradient_hooks(tensor: torch.Tensor, beside: Any) -> bool:
+    hooks = [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+    return any(hook is not beside for hook in hooks)
+
+
+def forget_fused(optimizer: torch.optim.Optimizer) -> None:
+    """A fused optimizer tells the loss scaler to leave the unscaling to it."""
+    vars(optimizer).pop("_step_supports_amp_scaling", None)
+
+
+def all_gather_into(output: torch.Tensor, mine: torch.Tensor, group: dist.ProcessGroup | None) -> None:
+    (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(output, mine, group=group)
+
+
+def reduce_scatter_into(output: torch.Tensor, mine: torch.Tensor, group: dist.ProcessGroup) -> Any:
+    """Returns the work to wait for."""
+    collective = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return collective(output, mine, group=group, async_op=True)
+
+
+def class_name(module: nn.Module) -> str:
+    """As the user wrote it. FSDP gives a unit a class of its own making."""
+    kind = type(module)
+    return (kind.__bases__[1] if kind.__bases__[0].__name__ == "FSDPModule" else kind).__name__
+
+
+def sharded_like(parameter: Any, rows: torch.Tensor) -> torch.Tensor:
+    """A DTensor around `rows`. `from_local` would move offloaded ones to the device."""
+    return type(parameter)(rows, parameter._spec, requires_grad=False)  # type: ignore[no-any-return]
+
+
+def override_for_dtensors(handlers: Mapping[Any, Callable[[Any, Any, Any], Any]]) -> None:
+    """By operation. Each takes that, its arguments and its keyword arguments."""
+    from torch.distributed.tensor import DTensor
+
+    DTensor._op_dispatcher._custom_op_handlers.update(handlers)
+
+
+def fsdp_all_gather_input(unit: Any) -> torch.Tensor:
+    """The bytes that this rank gives to a unit's all-gather, whether or not it has the unit gathered itself."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    shards = [p._sharded_param_data.to(group.device, p.param_dtype, non_blocking=True) for p in group.fsdp_params]
+    return torch.cat([shard.view(torch.uint8) for shard in shards])
+
+
+def fsdp_end_pass(root: Any) -> None:
+    """What FSDP does after a backward pass. Without it, the order of a pass that had none steers later prefetches."""
+    root._get_fsdp_state()._root_post_backward_final_callback()

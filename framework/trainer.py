@@ -60,7 +60,12 @@ class Trainer:
         self.configs = configs
         settings = parse_settings(configs)
         group = settings.distributed
-        context = join_if_launched(group.timeout, group.backend, repeatable=settings.train.is_deterministic)
+        context = join_if_launched(
+            group.timeout,
+            group.backend,
+            settings.train.is_deterministic,
+            needs_group=bool(group.shard and (group.shard.cpu_offload or group.shard.param_dtype)),
+        )
         self.device, self.rank = context.device, context.rank
         self._run = run = Run(self, configs, settings, context)
         run.numerics.apply()
@@ -71,7 +76,8 @@ class Trainer:
         self.eval_data = self.build_eval_data()
         check_splits(self.eval_data)
         run.seeder.seed_for("build", "model")
-        self.model: nn.Module = self.build_model()
+        with run.parallelism.building():
+            self.model: nn.Module = self.build_model()
         if not isinstance(self.model, nn.Module):
             raise UsageError(f"The model is a {type(self.model).__name__}. Make it a torch.nn.Module.")
         if any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers()))):
@@ -165,7 +171,7 @@ class Trainer:
 
         It appears as "train/<name>" if the step is logged, or from within an evaluation as "<split>/<name>".
         """
-        self._run.current.logged[name] = value.detach() if isinstance(value, torch.Tensor) else value
+        self._run.current.logged[name] = self._run.parallelism.to_keep(value) if torch.is_tensor(value) else value
 
     def log_image(self, name: str, image: Any) -> None:
         """Record a picture: a tensor or an array, a batch of them, a PIL image or a matplotlib figure."""
@@ -227,12 +233,15 @@ class Trainer:
 
     # Callback points. Each runs on every rank.
 
+    @does_nothing
     def before_training(self) -> None:
         """At every launch, after a checkpoint has been loaded."""
 
+    @does_nothing
     def before_update(self) -> None:
         """The gradients are summed over the ranks, unscaled and clipped."""
 
+    @does_nothing
     def after_step(self) -> None:
         """`num_iterations` counts the step already. Logging, evaluation and saving come next."""
 
@@ -240,6 +249,7 @@ class Trainer:
     def after_evaluation(self, metrics: dict[str, float]) -> None:
         """After each evaluation during training but that of a pause, and before the save that may follow."""
 
+    @does_nothing
     def after_training(self) -> None:
         """The run has finished, and its last checkpoint is on disk."""
 

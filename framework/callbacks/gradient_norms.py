@@ -4,12 +4,9 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
-import torch
-
 from framework.callbacks.callback import Callback
 from framework.errors import UsageError, suggest
 from framework.nested import plain_name
-from framework.torch_compat import foreach_norm
 
 if TYPE_CHECKING:
     from framework.trainer import Trainer
@@ -38,5 +35,4 @@ class GradientNorms(Callback):
         for name, parameters in self._layers.items():
             gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
             if gradients:
-                norms = foreach_norm([grad.coalesce().values() if grad.is_sparse else grad for grad in gradients])
-                trainer.log(f"layer_grad_norm/{name}", torch.linalg.vector_norm(torch.stack(norms)))
+                trainer.log(f"layer_grad_norm/{name}", trainer._run.parallelism.norm(gradients))

@@ -10,6 +10,7 @@ from framework.callbacks.callback import Callback
 from framework.checkpoint.names import under_every_name
 from framework.config.settings import EmaSettings
 from framework.nested import plain_name
+from framework.shards import local
 from framework.torch_compat import foreach_lerp_
 
 if TYPE_CHECKING:
@@ -41,8 +42,8 @@ class MovingAverage(Callback):
         if self._settings.warmup:  # forget the first steps quickly
             decay = min(decay, (1 + self._updates) / (10 + self._updates))
         if self._averages:
-            live = [at_least_fp32(self._parameters[name]) for name in self._averages]
-            foreach_lerp_(list(self._averages.values()), live, 1 - decay)
+            live = [at_least_fp32(local(self._parameters[name])) for name in self._averages]
+            foreach_lerp_(list(map(local, self._averages.values())), live, 1 - decay)
 
     def evaluation_weights(self) -> Mapping[str, torch.Tensor]:
         return self._averages if self._settings.evaluate else {}

@@ -12,17 +12,23 @@ from framework.checkpoint.names import with_plain_names
 from framework.errors import UsageError, abridge
 from framework.nested import fingerprint, plain_name
 from framework.seeding import position_keys
+from framework.shards import whole
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 _CHUNK = 2**20
 
 
 class FrozenWeights:
-    """The parameters that are frozen once the model is built, which building it again brings back."""
+    """The parameters that are frozen once the model is built, which building it again brings back.
+
+    Sharded ones are gathered, one at a time, so all ranks must make the same calls.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         named = model.named_parameters(remove_duplicate=False)
-        self._as_built = {plain_name(name): (fingerprint(p), _checksum(p)) for name, p in named if not p.requires_grad}
+        self._as_built = {
+            plain_name(name): (fingerprint(whole(p)), _checksum(p)) for name, p in named if not p.requires_grad
+        }
 
     def split(self, weights: dict[str, Any]) -> dict[str, str]:
         """Take out of `weights` those that are still as built, and return their fingerprints.
@@ -39,7 +45,7 @@ class FrozenWeights:
 
 def _checksum(tensor: torch.Tensor) -> list[int]:
     """Far quicker than a fingerprint, and needs no copy off the device. Weighted, or small changes could cancel."""
-    bits = tensor.detach().flatten().view(_INTEGERS.get(tensor.element_size(), torch.int32))
+    bits = whole(tensor).detach().flatten().view(_INTEGERS.get(tensor.element_size(), torch.int32))
     return torch.stack([(part * _weights(bits.device)[: len(part)]).sum() for part in bits.split(_CHUNK)]).tolist()
 
 
@@ -52,7 +58,7 @@ def recover_frozen(model: nn.Module, fingerprints: Mapping[str, str], path: Path
     """The weights that a checkpoint left out, from the model, provided that they are the very same."""
     present = with_plain_names(model.state_dict())
     if wrong := [
-        name for name in fingerprints if name not in present or fingerprint(present[name]) != fingerprints[name]
+        name for name in fingerprints if name not in present or fingerprint(whole(present[name])) != fingerprints[name]
     ]:
         raise UsageError(
             f"{path} was saved without its frozen weights, and this model's differ from them: {abridge(wrong, 4)}. "

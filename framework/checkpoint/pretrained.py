@@ -15,6 +15,7 @@ from framework.config.settings import PretrainedSettings
 from framework.errors import UsageError, import_extra, suggest
 from framework.nested import plain_name
 from framework.run_folder.checkpoints import find_checkpoints
+from framework.shards import memory_of
 from framework.torch_compat import unwrapped
 
 
@@ -35,8 +36,8 @@ def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> str:
     weights |= recover_frozen(target, frozen, path)  # with "strict" off too: they would silently stay random
     fitting = {key: value for key, value in weights.items() if key in expected and _same_shape(value, expected[key])}
     # safetensors stores tied weights once, and loading one of them loads the others.
-    loaded = {expected[key].data_ptr() for key in fitting if isinstance(expected[key], torch.Tensor)}
-    needed = {k: v for k, v in expected.items() if k in weights or not (torch.is_tensor(v) and v.data_ptr() in loaded)}
+    loaded = {memory_of(expected[key]) for key in fitting if isinstance(expected[key], torch.Tensor)}
+    needed = {k: v for k, v in expected.items() if k in weights or not (torch.is_tensor(v) and memory_of(v) in loaded)}
     # Nor are counters missed, such as BatchNorm's num_batches_tracked, which older files lack.
     counters = {plain_name(name) for name, buffer in target.named_buffers() if buffer.ndim == 0} - weights.keys()
     needed = {key: value for key, value in needed.items() if key not in counters}
@@ -60,7 +61,7 @@ def _read_weights(path: Path, key: str | None) -> tuple[Mapping[str, Any], Mappi
             return safetensors.load_file(path), {}
         except Exception as error:  # its own kind, from Rust
             raise UsageError(f"{path} is not a whole safetensors file ({error}). Fetch it again.") from None
-    content = read_file(path)
+    content = read_file(path, with_optimizer=False)
     parts = (
         [name for name, part in content.items() if isinstance(part, Mapping)] if isinstance(content, Mapping) else []
     )

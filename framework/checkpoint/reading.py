@@ -1,5 +1,6 @@
 """Opening a checkpoint, ours or a hand-written launcher's, without running any code from it."""
 
+import copy
 import pickle
 import re
 import zipfile
@@ -17,20 +18,39 @@ from framework.checkpoint.seal import check_seal
 from framework.checkpoint.structure import reshape_buffers
 from framework.errors import DamagedCheckpoint, UsageError, abridge
 from framework.nested import plain_name
-from framework.torch_compat import CAN_ALLOW_NUMPY, unwrapped
+from framework.shards import Sharding, is_sharded, laid_out_like
+from framework.torch_compat import CAN_ALLOW_NUMPY, CAN_SHARD, TORCH_FOR_SHARDING, unwrapped
 
-FORMAT = 2
+FORMAT, SHARDED_FORMAT = 2, 3
 
 
-def read_file(path: Path) -> Any:
-    """Whatever `torch.save` wrote, on the CPU."""
+def read_file(path: Path, sharding: Sharding | None = None, with_optimizer: bool = True) -> Any:
+    """Whatever `torch.save` wrote, on the CPU, and the shards that belong to it.
+
+    With `sharding`, those are read as this rank's rows, and the other tensors stay in the file until they are used.
+    """
+    content = _unpickle(path, is_mapped=sharding is not None)
+    if not isinstance(content, dict) or content.get("format") != SHARDED_FORMAT or "shards" not in content:
+        return content
+    if not CAN_SHARD:
+        raise UsageError(f"{path} is sharded, and opening it needs torch {TORCH_FOR_SHARDING} or newer. Upgrade torch.")
+    from framework.checkpoint.shard_files import read_shards
+
+    if not with_optimizer:
+        del content["optimizer"]
+    return read_shards(content, path.resolve(), sharding)
+
+
+def _unpickle(path: Path, is_mapped: bool) -> Any:
     try:
         check_seal(path)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     try:
         with _numpy_allowed():
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return torch.load(
+                str(path), map_location="cpu", weights_only=True, mmap=is_mapped and zipfile.is_zipfile(path)
+            )
     except MemoryError:
         raise
     except Exception as error:  # rubbish can make an unpickler raise anything
@@ -44,12 +64,14 @@ def read_file(path: Path) -> Any:
         ) from None
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    content = read_file(path)
+def read_checkpoint(path: Path, sharding: Sharding | None = None, with_optimizer: bool = True) -> dict[str, Any]:
+    content = read_file(path, sharding, with_optimizer)
     if not isinstance(content, dict) or not isinstance(content.get("model"), Mapping):
         raise UsageError(f'{path} is not a checkpoint: it should be a dict with the weights under "model".')
-    if content.get("format", 0) not in range(FORMAT + 1):
-        raise UsageError(f"{path} has format {content['format']!r}, and this Samerun reads up to {FORMAT}. Upgrade it.")
+    if content.get("format", 0) not in range(SHARDED_FORMAT + 1):
+        raise UsageError(
+            f"{path} has format {content['format']!r}, and this Samerun reads up to {SHARDED_FORMAT}. Upgrade it."
+        )
     return _with_plain_keys(content) if content.get("format") == 1 else content
 
 
@@ -90,6 +112,9 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], path: Path, chang
     reshape_buffers(model, weights, changed_buffers)
     expected = model.state_dict()
     weights = named_like(weights, expected)
+    if any(map(is_sharded, expected.values())):
+        weights = copy.copy(weights)
+        weights.update({key: laid_out_like(expected.get(key), value) for key, value in weights.items()})  # type: ignore[attr-defined]
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:

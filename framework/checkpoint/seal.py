@@ -17,12 +17,22 @@ _LENGTH = len(_MARK) + 8
 _END_RECORD, _END_RECORD_LENGTH = b"PK\x05\x06", 22  # its last two bytes are the length of the comment
 
 
+def checksum_of(path: Path) -> str:
+    """For a file that cannot hold its own."""
+    with path.open("rb") as file:
+        return f"{_checksum(file, path.stat().st_size):08x}"
+
+
 def _seal_for(file: BinaryIO, length: int) -> bytes:
+    return _MARK + b"%08x" % _checksum(file, length)
+
+
+def _checksum(file: BinaryIO, length: int) -> int:
     file.seek(0)
     checksum = 0
     while block := file.read(min(length, 2**22)):
         checksum, length = zlib.crc32(block, checksum), length - len(block)
-    return _MARK + b"%08x" % checksum
+    return checksum
 
 
 def seal(file: BinaryIO) -> None:

@@ -1,19 +1,21 @@
 """Where a run's checkpoints are kept: saving, listing, loading, pruning and copying them."""
 
+import itertools
 import os
 import shutil
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
 from framework.checkpoint.reading import read_checkpoint
 from framework.checkpoint.seal import seal
-from framework.run_folder.checkpoints import FILE_NAME, CheckpointRef
+from framework.run_folder.checkpoints import FILE_NAME, SHARDS, CheckpointRef, shard_files
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.journal import JOURNAL
+from framework.shards import Sharding
 
 _DRAFT = ".saving"  # always the same name, so that kills leave one draft at most
 
@@ -57,23 +59,19 @@ class CheckpointStore:
         return [CheckpointRef(file) for file in self._folder.checkpoints()]
 
     @staticmethod
-    def load(checkpoint: CheckpointRef) -> Checkpoint:
-        return Checkpoint(read_checkpoint(checkpoint.file), checkpoint)
+    def load(checkpoint: CheckpointRef, sharding: Sharding | None = None, with_optimizer: bool = True) -> Checkpoint:
+        return Checkpoint(read_checkpoint(checkpoint.file, sharding, with_optimizer), checkpoint)
 
     def save(self, name: str, content: Mapping[str, Any]) -> None:
-        def write(draft: BinaryIO) -> None:
-            torch.save(content, draft)
-            seal(draft)
-
-        if self._folder.metrics.exists():
-            _sync(self._folder.metrics)  # a resume counts on the rows up to here
-        self._publish(name, write)
+        with self.draft():
+            self.complete(name, content)
 
     def prune(self, keep: int, protected: Collection[str]) -> None:
         for checkpoint in self.list()[:-keep]:
             if checkpoint.name not in protected:
                 checkpoint.file.unlink()
                 checkpoint.file.with_name(JOURNAL).unlink(missing_ok=True)
+                _remove(shard_files(checkpoint.file))
                 with suppress(OSError):  # whatever else the user put in the folder stays
                     checkpoint.file.parent.rmdir()
 
@@ -88,29 +86,71 @@ class CheckpointStore:
         self._copy(origin, name)
 
     def _copy(self, checkpoint: CheckpointRef, name: str) -> None:
-        with checkpoint.file.open("rb") as original:
-            self._publish(name, lambda draft: shutil.copyfileobj(original, draft))
+        with self.draft():
+            originals = {Path(file.parent.name, file.name): file for file in shard_files(checkpoint.file)}
+            for relative, original in (originals | {Path(FILE_NAME): checkpoint.file}).items():
+                (self.draft_path / relative).parent.mkdir(exist_ok=True)
+                _sync(shutil.copyfile(original, self.draft_path / relative))
+            self._publish(name)
         with suppress(FileNotFoundError):
             shutil.copyfile(checkpoint.file.with_name(JOURNAL), self.ref(name).file.with_name(JOURNAL))
 
-    def _publish(self, name: str, write: Callable[[BinaryIO], None]) -> None:
-        """Make a checkpoint appear whole or not at all, whenever the process is killed or the power fails."""
-        folder = self._folder
-        (folder.path / _DRAFT).mkdir(exist_ok=True)
+    # A checkpoint is put together in a draft folder, and then appears whole or not at all, whenever a process is
+    # killed or the power fails.
+
+    @property
+    def draft_path(self) -> Path:
+        """Asked for anew each time, because the run's folder may be renamed during a long write."""
+        return self._folder.path / _DRAFT
+
+    @contextmanager
+    def draft(self) -> Iterator[None]:
+        shutil.rmtree(self.draft_path, ignore_errors=True)
+        self.draft_path.mkdir(exist_ok=True)
         try:
-            with (folder.path / _DRAFT / FILE_NAME).open("w+b") as opened:
-                write(opened)
-                opened.flush()
-                os.fsync(opened.fileno())
-            run = folder.path  # asked again, because it may have been renamed during a long write
-            if (run / name).exists():
-                (run / _DRAFT / FILE_NAME).replace(run / name / FILE_NAME)
-            else:
-                (run / _DRAFT).rename(run / name)
-            _sync(folder.path / name)
-            _sync(folder.path)
+            yield
         finally:
-            shutil.rmtree(folder.path / _DRAFT, ignore_errors=True)
+            shutil.rmtree(self.draft_path, ignore_errors=True)
+
+    def free_shard_folder(self, name: str) -> str:
+        """A checkpoint that is saved again keeps its old shards until the new main file is in place."""
+        names = (SHARDS if number == 1 else f"{SHARDS}-{number}" for number in itertools.count(1))
+        return next(folder for folder in names if not (self._folder.path / name / folder).exists())
+
+    def complete(self, name: str, content: Mapping[str, Any]) -> None:
+        """Add the main file to the draft, and publish that."""
+        if self._folder.metrics.exists():
+            _sync(self._folder.metrics)  # a resume counts on the rows up to here
+        with (self.draft_path / FILE_NAME).open("w+b") as file:
+            torch.save(content, file)
+            seal(file)
+            file.flush()
+            os.fsync(file.fileno())
+        self._publish(name)
+
+    def _publish(self, name: str) -> None:
+        shard_folders = {file.parent for file in shard_files(self.draft_path / FILE_NAME)}
+        for folder in shard_folders:
+            _sync(folder)
+        if (target := self._folder.path / name).exists():
+            outdated = shard_files(target / FILE_NAME)
+            for folder in shard_folders:
+                folder.rename(target / folder.name)
+            (self.draft_path / FILE_NAME).replace(target / FILE_NAME)
+            _sync(target)
+            _remove(outdated)
+        else:
+            self.draft_path.rename(target)
+            _sync(self._folder.path / name)
+        _sync(self._folder.path)
+
+
+def _remove(shards: Collection[Path]) -> None:
+    for file in shards:
+        file.unlink()
+    for folder in {file.parent for file in shards}:
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def _sync(path: Path) -> None:

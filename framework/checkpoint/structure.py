@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from framework.nested import plain_name
+from framework.shards import is_sharded
 from framework.torch_compat import non_persistent_names, own_buffers, own_parameters
 
 
@@ -29,7 +30,8 @@ def reshape_buffers(model: nn.Module, weights: Mapping[str, Any], changed: Itera
     Any other buffer of another shape means another model, and is left for loading to refuse.
     """
     modules = {plain_name(path): module for path, module in model.named_modules(remove_duplicate=False)}
-    device = next((parameter.device for parameter in model.parameters()), None)
+    first = next(model.parameters(), None)  # whose shards may be offloaded
+    device = None if first is None else first.device_mesh.device_type if is_sharded(first) else first.device  # type: ignore[attr-defined]
     empty = [name for name, buffer in _persistent(model) if name in weights and (buffer is None or not buffer.numel())]
     for name in (*changed, *empty):
         path, _, leaf = name.rpartition(".")

@@ -4,44 +4,14 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-import torch
-
+from framework.checkpoint.snapshot import Snapshot
 from framework.checkpoint.store import CheckpointStore
-from framework.device import synchronize
 from framework.errors import RunFailure
-from framework.nested import map_tensors
 from framework.run_folder.checkpoints import CheckpointRef
 
 
-class Snapshot:
-    """Copies state into buffers on the host that it reuses, because fresh memory costs more than the copy does."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[str, torch.Tensor] = {}
-
-    def take(self, state: Mapping[str, Any]) -> Any:
-        """The result is valid until the next call."""
-        copies: dict[tuple[Any, ...], torch.Tensor] = {}
-
-        def copy(tensor: torch.Tensor, path: str) -> torch.Tensor:
-            if tensor.layout != torch.strided or tensor.is_quantized:
-                return tensor.to("cpu", copy=True)
-            identity = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-            if identity not in copies:  # tied weights are stored once
-                buffer = self._buffers.get(path)
-                if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                    buffer = self._buffers[path] = torch.empty_like(tensor, device="cpu", pin_memory=not tensor.is_cpu)
-                copies[identity] = buffer.copy_(tensor, non_blocking=True)
-            return copies[identity]
-
-        copied = map_tensors(state, copy, "checkpoint")
-        for device in {device for device, *_ in copies}:
-            synchronize(device)  # waits for the copies off an accelerator
-        return copied
-
-
 class CheckpointWriter:
-    """One save at a time."""
+    """One save at a time, on rank 0."""
 
     def __init__(self, store: CheckpointStore, keep: int | None, check: Callable[[Any], None]) -> None:
         """`check` sees each copy before it is written, and may raise a RunFailure."""
@@ -49,6 +19,7 @@ class CheckpointWriter:
         self._snapshot = Snapshot()
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
+        self.on_saved: Callable[[Collection[str]], None] = lambda protected: None
 
     def start(self, state: Mapping[str, Any], name: str, protected: Collection[str]) -> None:
         """Returns as soon as `state` may change again. Pruning spares the folders named in `protected`."""
@@ -71,8 +42,8 @@ class CheckpointWriter:
 
     def _write(self, state: Any, checkpoint: CheckpointRef, protected: Collection[str]) -> None:
         try:
-            self._check(state)
-            self._save_and_prune(state, checkpoint.name, protected)
+            self._save(state, checkpoint.name, protected)
+            self.on_saved(protected)
         except RunFailure as failure:
             self._failure = failure
         except Exception as error:
@@ -81,6 +52,10 @@ class CheckpointWriter:
                 f"Could not save {checkpoint}: {cause}. Earlier checkpoints are whole. Make room or mend the disk "
                 "(checkpoint.keep limits how many stay), then go on with --trainer_mode train_resume."
             )
+
+    def _save(self, state: Any, name: str, protected: Collection[str]) -> None:
+        self._check(state)
+        self._save_and_prune(state, name, protected)
 
     def _save_and_prune(self, state: Any, name: str, protected: Collection[str]) -> None:
         file = self._store.ref(name).file

@@ -71,8 +71,8 @@ def _with_value(node: Any, path: list[str], value: Any, key: str) -> Any:
     if not path:
         return value
     step, *rest = path
-    if node is None or isinstance(node, Mapping):
-        node = node or {}
+    if node is None or isinstance(node, Mapping) or (isinstance(node, bool) and key.startswith("distributed.shard.")):
+        node = node if isinstance(node, Mapping) else {}
         return {**node, step: _with_value(node.get(step), rest, value, key)}
     if isinstance(node, list | tuple) and step.isdecimal() and int(step) < len(node):
         items = list(node)

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator, model_validator
 
 from framework.config.batch_sizes import BatchSizes
 from framework.config.inheritance import DEFAULT_OPTIMIZER
@@ -22,6 +22,7 @@ Patterns = Annotated[
 ]
 
 _MOST_MICRO_BATCHES = 10**6
+LATEST_ARITHMETIC = 2
 EACH_EPOCH = Interval.parse("1ep")
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _DDP_ARGUMENTS_TAKEN = {
@@ -79,6 +80,22 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value] if value else []
 
 
+def _blocks(value: Any) -> list[str] | None:
+    """No patterns stand for the model's repeated blocks."""
+    if isinstance(value, bool) or value in (None, [], ()):
+        return [] if value is True else None
+    if all(isinstance(pattern, str) for pattern in _as_list(value)):
+        return _as_list(value)
+    raise ValueError('should be true, false or patterns of modules, like ["blocks.*"]')
+
+
+def _shard_group(value: Any) -> Any:
+    value = as_whole_number(value)
+    if value in ("job", "node") or (type(value) is int and value > 0):
+        return value
+    raise ValueError('should be "job", "node" or a number of processes')
+
+
 class TrainSettings(Section):
     batch_size: Annotated[BatchSizes, PlainValidator(BatchSizes.parse)]
     micro_batch_size: Annotated[int | Literal["auto"] | None, PlainValidator(_micro_batch_size)] = None
@@ -87,12 +104,14 @@ class TrainSettings(Section):
     log_every: Every = Interval.parse(50)
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     compile: Annotated[dict[str, Any] | None, PlainValidator(_compile_arguments)] = None
+    activation_checkpointing: Annotated[list[str] | None, PlainValidator(_blocks)] = None
     channels_last: bool = False
     tf32: bool = True
     cudnn_benchmark: bool = True
     profile: Annotated[range | None, PlainValidator(_iteration_range)] = None
     deterministic: Annotated[bool | Literal["warn"], PlainValidator(_deterministic)] = False
     bitwise: bool = False
+    bitwise_arithmetic: Annotated[Count, Field(le=LATEST_ARITHMETIC)] | None = None
     on_nonfinite: Literal["stop", "skip"] = "stop"
     on_deviation: Literal["warn", "stop"] = "warn"
     callbacks: Annotated[list[Any], BeforeValidator(_as_list)] = []
@@ -227,10 +246,25 @@ class EmaSettings(Section):
     evaluate: bool = True
 
 
+class ShardSettings(Section):
+    modules: Patterns = []
+    within: Annotated[Literal["job", "node"] | int, PlainValidator(_shard_group)] = "job"
+    reshard_after_forward: bool = True
+    cpu_offload: bool = False
+    param_dtype: Literal["bf16", "fp16"] | None = None
+    meta_init: bool = True
+
+
 class DistributedSettings(Section):
     timeout: Annotated[Positive, Field(le=10**9)] = 600  # beyond that, the back ends' clocks overflow
     backend: Literal["nccl", "gloo"] | None = None
     ddp: dict[str, Any] = {}
+    shard: ShardSettings | None = None
+
+    @field_validator("shard", mode="before")
+    @classmethod
+    def _from_switch(cls, value: Any) -> Any:
+        return {} if value is True else None if value is False else value
 
     @model_validator(mode="after")
     def _check_ddp(self) -> "DistributedSettings":
@@ -260,6 +294,25 @@ class Settings(OpenSection):
     out_dir: Folder | None = None
     trainer_mode: Literal["train_attmpt", "train", "train_resume", "eval"] = "train_attmpt"
     pause_at: Length = None
+
+    @model_validator(mode="after")
+    def _check_sharding(self) -> "Settings":
+        """On one process too, so that a config that works there works on any number."""
+        train, shard = self.train, self.distributed.shard
+        if shard is None:
+            return self
+        if train.micro_batch_size == "auto":
+            raise UsageError(
+                'With distributed.shard, train.micro_batch_size cannot be "auto": a rank that ran out of memory in a '
+                "trial would leave the others waiting for its weights. Give a number."
+            )
+        if train.channels_last:
+            raise UsageError("FSDP cannot shard weights that are channels-last. Turn train.channels_last off.")
+        if shard.param_dtype and train.bitwise:
+            raise UsageError("distributed.shard.param_dtype rounds the weights, which train.bitwise forbids. Drop one.")
+        if shard.param_dtype not in (None, train.precision):
+            raise UsageError(f'distributed.shard.param_dtype needs train.precision to be "{shard.param_dtype}" too.')
+        return self
 
     def check_without_epochs(self) -> None:
         """Refuse whatever counts in epochs, for training data that has no length."""

@@ -27,29 +27,34 @@ class StepLayout:
     shares: tuple[range, ...]  # by data-parallel rank: the numbers of its micro-batches. Rank 0 always has number 0.
 
     @classmethod
-    def cut(cls, batch_size: int, micro_batch_size: int | None, dp_size: int) -> "StepLayout":
+    def cut(cls, batch_size: int, micro_batch_size: int | None, dp_size: int, in_waves: bool = False) -> "StepLayout":
+        """A rank gets a contiguous run of micro-batches, or `in_waves` every `dp_size`th."""
         if micro_batch_size is None:
             micro_batches = split_evenly(batch_size, min(dp_size, batch_size))
         else:
             starts = range(0, batch_size, micro_batch_size)
             micro_batches = tuple(range(start, min(start + micro_batch_size, batch_size)) for start in starts)
-        return cls(batch_size, micro_batches, split_evenly(len(micro_batches), dp_size))
+        count = len(micro_batches)
+        waves = tuple(range(rank, count, dp_size) for rank in range(dp_size))
+        return cls(batch_size, micro_batches, waves if in_waves else split_evenly(count, dp_size))
 
 
 class BatchPlan:
     """A position is the number of samples that the run has trained on."""
 
-    def __init__(self, settings: TrainSettings, dp_size: int, find_epoch_length: Callable[[], int | None]) -> None:
+    def __init__(
+        self, settings: TrainSettings, dp_size: int, find_epoch_length: Callable[[], int | None], in_waves: bool = False
+    ) -> None:
         """The epoch's length is asked for on first use, so that evaluating needs no training data."""
         self._settings, self._dp_size, self._find_epoch_length = settings, dp_size, find_epoch_length
-        self._stages = settings.batch_size.stages
+        self._stages, self._in_waves = settings.batch_size.stages, in_waves
         self.is_auto = settings.micro_batch_size == "auto"
         self.set_micro_batch_size(settings.known_micro_batch_size)
 
     def set_micro_batch_size(self, size: int | None) -> None:
         """None cuts one micro-batch for each rank, as for "auto" until a size has been found."""
         self.micro_batch_size = size
-        self._layouts = {batch: StepLayout.cut(batch, size, self._dp_size) for _, batch in self._stages}
+        self._layouts = {batch: StepLayout.cut(batch, size, self._dp_size, self._in_waves) for _, batch in self._stages}
 
     @cached_property
     def epoch_length(self) -> int | None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,7 @@ class ProcessContext:
     dp_rank: int = 0
     dp_size: int = 1
     host_group: Any = None  # gloo beside NCCL, so that Python objects travel without waiting for the GPU
+    timeout: timedelta | None = None  # of a collective
 
     @property
     def is_main(self) -> bool:
@@ -35,6 +37,10 @@ class ProcessContext:
     def barrier(self) -> None:
         if self.world_size > 1:
             dist.barrier(self.host_group)
+
+    def new_host_group(self) -> Any:
+        """Another gloo group of all ranks, whose messages are independent of the others'. A collective."""
+        return dist.new_group(backend="gloo", timeout=self.timeout)
 
     def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -117,6 +117,13 @@ def _advice(message: str) -> str | None:
             "With --gpus-per-task or --gpu-bind, Slurm may hide each task's GPU from the others, and NCCL then cannot "
             "connect them. Ask for --gpus-per-node or --gres instead, or add --gpu-bind=none to srun."
         )
+    if "FSDP does not support deepcopy" in message:
+        return "The model is sharded. Copy it in build_model, and return both copies in one module, or use ema."
+    if "mixed torch.Tensor and DTensor" in message:
+        return (
+            "The model is sharded, so outside a forward pass its parameters and gradients are DTensors. Make a tensor "
+            "to go with one by torch.zeros_like, or get all of one by its full_tensor(), on every rank."
+        )
     if "Duplicate GPU detected" in message:
         return (
             "NCCL needs a GPU for each process. Ask for as many GPUs as processes, or set distributed.backend to gloo."

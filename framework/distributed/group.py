@@ -26,9 +26,11 @@ _joined: ProcessContext | None = None
 _retired: list[Any] = []
 
 
-def join_if_launched(timeout: float, backend: str | None, repeatable: bool) -> ProcessContext:
+def join_if_launched(
+    timeout: float, backend: str | None, repeatable: bool, needs_group: bool = False
+) -> ProcessContext:
     """The context for a new trainer. In a script under torchrun or srun, the first one's config makes the group."""
-    if _joined is None and placement().size == 1 and not dist.is_initialized():
+    if _joined is None and placement().size == 1 and not (dist.is_initialized() or needs_group):
         return ProcessContext(devices.current())
     context = _joined or join(None, timeout, backend, repeatable)
     may_use_nvls = context.world_size > 2 and dist.get_backend() == "nccl" and not _nvls_is_decided()
@@ -74,7 +76,7 @@ def join(
         atexit.register(_destroy_group)
     rank, size = dist.get_rank(), dist.get_world_size()
     host_group = dist.new_group(backend="gloo", timeout=patience) if device.type != "cpu" and size > 1 else None
-    _joined = ProcessContext(device, rank, size, dp_rank=rank, dp_size=size, host_group=host_group)
+    _joined = ProcessContext(device, rank, size, dp_rank=rank, dp_size=size, host_group=host_group, timeout=patience)
     if place.launcher == "srun":
         os.environ.update(place.as_environment())
     _prepare_detectron2(_joined)

@@ -14,12 +14,14 @@ from framework.checkpoint.names import under_every_name
 from framework.checkpoint.store import Checkpoint
 from framework.distributed.context import ProcessContext
 from framework.engine.parallel.buffers import Buffers, BufferSnapshot
+from framework.engine.parallel.parallelism import Parallelism
 from framework.engine.state.progress import Progress
 from framework.engine.state.user_state import gather_states, own_state
 from framework.engine.trainer_protocol import TrainerProtocol, is_overridden
 from framework.nested import copy_to_host, fingerprint, map_tensors
 from framework.run_folder.deviations import Deviations
 from framework.seeding import Seeder
+from framework.shards import local
 
 logger = logging.getLogger(__name__)
 
@@ -35,9 +37,10 @@ class CallbackRunner:
         progress: Progress,
         deviations: Deviations,
         context: ProcessContext,
+        parallelism: Parallelism,
     ) -> None:
         self._trainer, self._seeder, self._progress = trainer, seeder, progress
-        self._deviations, self._context = deviations, context
+        self._deviations, self._context, self._parallelism = deviations, context, parallelism
         self.by_key = build_callbacks(entries, seeder)
         self.observers = [callback for callback in self.by_key.values() if isinstance(callback, MicroBatchObserver)]
         self._built_in: list[Callback] = []
@@ -76,13 +79,15 @@ class CallbackRunner:
     def _call_all(self, point: str, *arguments: Any, turn: int = 0) -> None:
         for callback in self._built_in:
             getattr(callback, point)(self._trainer, *arguments)
-        getattr(self._trainer, point)(*arguments)
+        if is_overridden(method := getattr(self._trainer, point)):
+            with self._parallelism.uneven_calls():
+                method(*arguments)
         self._call_listeners(point, *arguments, turn=turn)
 
     def _call_listeners(self, point: str, *arguments: Any, turn: int = 0) -> None:
         iteration = 0 if point == "before_training" else self._progress.iteration  # every launch draws alike
         for key, callback in self._listeners[point].items():
-            with self._own_seed(key, point, iteration, turn):
+            with self._own_seed(key, point, iteration, turn), self._parallelism.uneven_calls():
                 getattr(callback, point)(self._trainer, *arguments)
 
     def _own_seed(self, key: str, *place: int | str) -> AbstractContextManager[None]:
@@ -108,13 +113,13 @@ class CallbackRunner:
             undo()
 
     def _snapshot(self, model: nn.Module) -> Callable[[], None]:
-        weights = {p: p.detach().to("cpu", copy=True) for p in model.parameters()}
+        weights = {p: local(p.detach()).to("cpu", copy=True) for p in model.parameters()}
         buffers = BufferSnapshot(Buffers(model, with_caches=True))
         restore_states = self.snapshot_states()
 
         def undo() -> None:
             for parameter, value in weights.items():
-                parameter.data.copy_(value)
+                local(parameter.data).copy_(value)
             buffers.restore()
             restore_states()
 

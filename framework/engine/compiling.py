@@ -1,19 +1,25 @@
 """`train.compile`."""
 
+from collections.abc import Collection
+
 import torch
 from torch import nn
 
 from framework.config.settings import TrainSettings
 from framework.errors import UsageError
-from framework.torch_compat import compile_in_place, inductor_uses_cuda_graphs
+from framework.torch_compat import CompiledForward, compile_in_place, inductor_uses_cuda_graphs
 
 _WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 
 
-def compile_model(model: nn.Module, settings: TrainSettings) -> None:
+def compile_model(model: nn.Module, blocks: Collection[nn.Module], settings: TrainSettings) -> None:
+    """Each of the blocks by itself, or with none the whole model."""
     if settings.compile is not None:
         try:
-            compile_in_place(model, settings.compile)
+            for block in blocks:
+                block.forward = CompiledForward(block.forward, settings.compile)
+            if not blocks:
+                compile_in_place(model, settings.compile)
         except (TypeError, RuntimeError) as error:
             raise UsageError(f"train.compile: torch refuses this: {error}. Correct it, or turn it off.") from None
 

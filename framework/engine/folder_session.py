@@ -42,6 +42,7 @@ class FolderSession:
     ) -> None:
         self.folder, self.context, self.launched = folder, context, launch is not None
         self.store = CheckpointStore(folder)
+        self.is_keeper = context.is_main
         self._log_file, self._launch = log_file, launch or {}
         self._training = self._owns_log = False
         self._job = describe_job(self.context.all_gather_object(torchrun_identity()))  # waits for every rank

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import NoReturn
 
+from framework.checkpoint.sharded_writing import ShardedWriter
 from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.writing import CheckpointWriter
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
 from framework.engine.evaluation.inference_batches import EvaluationInterrupted
 from framework.engine.evaluation.split_metrics import evaluate_splits
+from framework.engine.folder_session import FolderSession
 from framework.engine.metrics_writer import MetricsWriter
 from framework.engine.nonfinite import NonFiniteGuard
 from framework.engine.resume_check.journaling import Journaling
@@ -29,13 +31,26 @@ logger = logging.getLogger(__name__)
 
 
 class Loop:
-    def __init__(self, run: Run, step: Step, metrics: MetricsWriter, stop: StopRequest, watchdog: Watchdog) -> None:
+    def __init__(
+        self,
+        run: Run,
+        step: Step,
+        session: FolderSession,
+        metrics: MetricsWriter,
+        stop: StopRequest,
+        watchdog: Watchdog,
+    ) -> None:
         self.run, self.step, self.metrics, self.stop, self.watchdog = run, step, metrics, stop, watchdog
         self.progress, self.folder = run.progress, metrics.folder
         self.guard = NonFiniteGuard(run)
         self.triggers = Triggers(run, step, stop, self.guard, self.folder)
         self.store = CheckpointStore(self.folder)
-        self.writer = CheckpointWriter(self.store, run.settings.checkpoint.keep, self.guard.check_saved)
+        keep, self._is_sharded = run.settings.checkpoint.keep, run.parallelism.sharding is not None
+        self.writer = (
+            ShardedWriter(self.store, keep, self.guard.check_saved, run.context, session.is_keeper)
+            if self._is_sharded
+            else CheckpointWriter(self.store, keep, self.guard.check_saved)
+        )
         self.profiler = Profiler(run.settings.train.profile, self.folder, run.context.rank)
         self.journal = Journaling(run, self.folder)
         iterations = range(self.progress.iteration, self.progress.total_iterations)
@@ -173,6 +188,7 @@ class Loop:
             for warning in set(check_resumable(run)) - self._warnings:
                 self._warnings.add(warning)
                 logger.warning("%s", warning)
+        if run.context.is_main or self._is_sharded:
             self.writer.wait()
             self.journal.catch_up()  # now that the last checkpoint's folder is there, and before it is pruned
             self.writer.start(content, name, run.best.protected)

@@ -11,6 +11,7 @@ from framework.data.loading import Batch
 from framework.distributed.context import ProcessContext
 from framework.engine.trainer_protocol import TrainerProtocol, is_overridden
 from framework.errors import UsageError, suggest
+from framework.shards import is_sharded
 from framework.torch_compat import is_view
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,11 @@ def named_terms(loss: Any, device: torch.device, lone_name: str = "loss") -> dic
             raise UsageError(
                 f"compute_loss gave {what} for {name!r}. Return the batch's mean loss as one number in a tensor, or a "
                 "dict of such terms. Record other values with self.log."
+            )
+        elif is_sharded(term):
+            raise UsageError(
+                f"compute_loss has made {name!r} from the shards of a weight, outside the call of its unit. For a "
+                "penalty on all weights, use the optimizer's weight_decay. Or do not shard that module."
             )
         elif term.device != device:  # such as torch.tensor(0.0), for a batch with nothing to learn from
             moved = term.to(device) if term.requires_grad else torch.full((), term.item(), device=device)

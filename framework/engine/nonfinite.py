@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 
+from framework.checkpoint.names import with_plain_names
 from framework.engine.run_parts import Run
 from framework.engine.step_result import StepResult
 from framework.errors import Diverged, abridge
 from framework.optim.schedules import ONLY
+from framework.shards import local
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +21,7 @@ _SMALLEST_LOSS_SCALE = 2.0**-24  # fp16's smallest number
 
 
 class NonFiniteGuard:
-    """Every rank sees the same sums and holds the same state, so all of them raise together."""
+    """Every rank sees the same sums, so all of them raise together. Of a sharded state, each checks its own rows."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -30,7 +32,7 @@ class NonFiniteGuard:
             for part, optimizer in run.optimizers.by_name.items()
         }
         # An attention mask may hold -inf on purpose.
-        self._exempt = set(_not_finite(run.parallelism.full_state_dict(run.trainer.model)))
+        self._exempt = set(_not_finite(with_plain_names(run.trainer.model.state_dict())))
 
     def check_step(self, result: StepResult, loss: float, grad_norm: float) -> None:
         """`loss` and `grad_norm` are sums over the ranks."""
@@ -58,7 +60,7 @@ class NonFiniteGuard:
         """Before an evaluation. Waits for the device."""
         run = self._run
         parts = {
-            "model": run.parallelism.full_state_dict(run.trainer.model),
+            "model": with_plain_names(run.trainer.model.state_dict()),
             "scaler": run.optimizers.scaler.state_dict(),
         }
         self.check_saved({**parts, **run.optimizers.schedules.state_dict(), "num_iterations": run.progress.iteration})
@@ -96,7 +98,7 @@ class NonFiniteGuard:
 
 
 def _not_finite(values: dict[str, Any]) -> Iterator[str]:
-    tensors = {name: v for name, v in values.items() if isinstance(v, torch.Tensor) and v.is_floating_point()}
+    tensors = {name: local(v) for name, v in values.items() if isinstance(v, torch.Tensor) and v.is_floating_point()}
     tensors = {name: t.coalesce().values() if t.is_sparse else t for name, t in tensors.items()}
     # A sum is one quick pass, and finite only if its terms are. All are queued first, so a GPU is waited for once.
     sums = {name: tensor.sum() for name, tensor in tensors.items()}

@@ -16,9 +16,11 @@ from framework import __version__
 from framework import device as devices
 from framework.config.settings import TrainSettings
 from framework.distributed.context import ProcessContext
+from framework.engine.state.arithmetic import Arithmetic
+from framework.shards import Sharding
 from framework.torch_compat import HAS_FP32_PRECISION, ddp_splits_graphs, set_ddp_splits_graphs
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 # These are torch's settings for the whole process, and a script may have several trainers.
 _in_force: "Numerics | None" = None
@@ -26,8 +28,10 @@ _undo: list[Callable[[], None]] = []
 
 
 class Numerics:
-    def __init__(self, settings: TrainSettings, context: ProcessContext) -> None:
-        self._settings, self._context = settings, context
+    def __init__(
+        self, settings: TrainSettings, context: ProcessContext, arithmetic: Arithmetic, sharding: Sharding | None
+    ) -> None:
+        self._settings, self._context, self._arithmetic, self._sharding = settings, context, arithmetic, sharding
 
     def apply(self) -> None:
         """Before anything is built, because initialising weights does arithmetic too, and again before any work."""
@@ -54,6 +58,12 @@ class Numerics:
         self.apply()
         if self._context.on_accelerator:
             set_tf32(self._settings)
+        if self._computes_as_sharded:  # torch leaves that path as soon as a layer has a hook, as a unit does
+            _set(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False)
+
+    @property
+    def _computes_as_sharded(self) -> bool:
+        return self._sharding is not None or self._arithmetic.is_shard_invariant
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
@@ -63,9 +73,11 @@ class Numerics:
         differently. On a GPU that is a trade against speed, like the others that `train.deterministic` settles.
         """
         device, settings = self._context.device.type, self._settings
+        dtype = HALF_DTYPES.get(settings.precision)
+        cache = False if self._computes_as_sharded else None  # it would keep a half-precision copy of every unit
         with (
             torch.jit.optimized_execution(False) if device == "cpu" or settings.is_deterministic else nullcontext(),
-            torch.autocast(device, _DTYPES[settings.precision]) if settings.precision in _DTYPES else nullcontext(),
+            torch.autocast(device, dtype, cache_enabled=cache) if dtype else nullcontext(),
         ):
             yield
 
@@ -90,6 +102,8 @@ class Numerics:
             "Samerun": __version__,
             "threads": torch.get_num_threads(),
             "processes": None if bitwise else context.world_size,
+            "sharding": None if bitwise or self._sharding is None else self._sharding.count,
+            **self._arithmetic.kernels,
         }
         if context.on_accelerator and context.world_size > 2 and not bitwise:  # a ring's order follows the hardware
             job = os.environ.get("SLURM_JOB_NODELIST"), os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 
 import torch
 from torch import nn
@@ -43,11 +44,15 @@ def measure_batch_norm(run: Run, weights: Mapping[str, torch.Tensor], steps: int
         closing(run.data.loader.steps(range(steps), 0)) as batches_by_step,
     ):
         for step, batches in enumerate(batches_by_step):
-            for batch in batches:
-                run.seeder.seed_for("batch_norm", step, batch.number)
-                mine[step, batch.number] = batch.size, _measure_one(run, layers, batch)
-                buffers.restore()
-                note_background_progress()
+            with run.parallelism.uneven_calls():
+                for batch in batches:
+                    run.seeder.seed_for("batch_norm", step, batch.number)
+                    mine[step, batch.number] = (
+                        batch.size,
+                        run.parallelism.call(partial(_measure_one, run, layers, batch)),
+                    )
+                    buffers.restore()
+            note_background_progress()
     by_rank = run.context.all_gather_object(mine)  # waits for every rank's micro-batches
     measured = {place: result for theirs in by_rank for place, result in theirs.items()}
     return _weighted_means([measured[place] for place in sorted(measured)])

@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from framework.checkpoint.store import CheckpointStore
+from framework.checkpoint.store import Checkpoint, CheckpointStore
 from framework.config.plain import for_the_record
 from framework.config.settings import Settings
 from framework.data.batch_plan import BatchPlan
 from framework.distributed.context import ProcessContext
 from framework.engine.callback_runner import CallbackRunner
 from framework.engine.numerics import Numerics
-from framework.engine.parallel.parallelism import choose_parallelism
+from framework.engine.parallel.parallelism import choose_parallelism, refuse_if_sharded_by_hand
+from framework.engine.state.arithmetic import Arithmetic
 from framework.engine.state.best_metric import BestMetric
 from framework.engine.state.checkpointer import Checkpointer, LoadSwitches
 from framework.engine.state.evaluation_status import EvaluationStatus
@@ -20,9 +21,10 @@ from framework.engine.state.provenance import Provenance
 from framework.engine.state.train_data import TrainData
 from framework.engine.state.train_flags import TrainFlags
 from framework.engine.state.user_state import TrainerState
-from framework.engine.state.weights import Weights
+from framework.engine.state.weights import FirstWeights, Weights
 from framework.engine.trainer_call_context import TrainerCallContext
 from framework.engine.trainer_protocol import TrainerProtocol
+from framework.errors import DamagedCheckpoint
 from framework.run_folder.checkpoints import CheckpointRef
 from framework.run_folder.deviations import Deviations
 from framework.seeding import Seeder
@@ -36,10 +38,14 @@ class Run:
         """The parts that need no model. The trainer builds that next, and then calls `take_model`."""
         self.trainer, self.settings, self.context = trainer, settings, context
         self.seeder = Seeder(settings.seed, context.device)
-        self.numerics = Numerics(settings.train, context)
-        self.parallelism = choose_parallelism(settings, context)
+        self.arithmetic = Arithmetic(settings, context)
+        self.parallelism = choose_parallelism(settings, context, self.arithmetic)
+        sharding = self.parallelism.sharding
+        self.numerics = Numerics(settings.train, context, self.arithmetic, sharding)
         self.current = TrainerCallContext()
-        self.plan: BatchPlan = BatchPlan(settings.train, context.dp_size, lambda: self.data.loader.epoch_length)
+        self.plan: BatchPlan = BatchPlan(
+            settings.train, context.dp_size, lambda: self.data.loader.epoch_length, in_waves=sharding is not None
+        )
         self.progress = Progress(self.plan, settings.train)
         self.deviations = Deviations(warns=context.is_main)
         self.provenance = Provenance(for_the_record(configs), settings.seed, context)
@@ -48,13 +54,15 @@ class Run:
         self.best = BestMetric(settings.eval)
         self.trainer_state = TrainerState(trainer, self.seeder, self.deviations, context)
         self.callbacks = CallbackRunner(
-            trainer, settings.train.callbacks, self.seeder, self.progress, self.deviations, context
+            trainer, settings.train.callbacks, self.seeder, self.progress, self.deviations, context, self.parallelism
         )
 
     def take_model(self) -> None:
         model, settings = self.trainer.model, self.settings
-        self.parallelism.place(model)
-        self.weights = Weights(model, settings, self.parallelism, self.current)
+        refuse_if_sharded_by_hand(model)
+        first_weights = FirstWeights(model, settings.pretrained, loads=self.parallelism.has_first_weights)
+        self.parallelism.place(model, vars(self.trainer))
+        self.weights = Weights(model, settings, first_weights, self.current)
         if self.weights.average is not None:
             self.callbacks.add_built_in(self.weights.average)
         self.parallelism.prepare(model)
@@ -65,6 +73,7 @@ class Run:
         self.checkpointer = Checkpointer(
             {
                 "deviations": self.deviations,
+                "arithmetic": self.arithmetic,
                 "weights": self.weights,
                 "trainer": self.trainer_state,
                 "callbacks": self.callbacks,
@@ -110,7 +119,7 @@ class Run:
         return self.checkpointer.state_dict()
 
     def load(self, ref: CheckpointRef, switches: LoadSwitches) -> None:
-        checkpoint = CheckpointStore.load(ref)
+        checkpoint = self._read(ref, with_optimizer=switches.load_optimize)
         if self.settings.trainer_mode == "eval":  # weights are enough for that
             checkpoint.setdefault("num_iterations", 0)
             checkpoint.setdefault("num_samples", 0)
@@ -122,3 +131,16 @@ class Run:
         if switches.load_random:
             seed = checkpoint.get("seed", self.settings.seed)
             Seeder(seed, self.context.device).seed_for("checkpoint", checkpoint.iteration)
+
+    def _read(self, ref: CheckpointRef, with_optimizer: bool) -> Checkpoint:
+        if (sharding := self.parallelism.sharding) is None:
+            return CheckpointStore.load(ref, with_optimizer=with_optimizer)
+        damage = None
+        try:
+            checkpoint = CheckpointStore.load(ref, sharding, with_optimizer)
+        except DamagedCheckpoint as error:
+            damage = error.damage
+        for theirs in filter(None, self.context.all_gather_object(damage)):  # each rank checks the shards that it reads
+            raise DamagedCheckpoint(theirs)
+        self.weights.shard_by_name(checkpoint)
+        return checkpoint

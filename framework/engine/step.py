@@ -31,7 +31,7 @@ class Step:
         self._run, context = run, run.context
         if any(len(layout.micro_batches) > context.dp_size for layout in run.plan.layouts):
             check_accumulation(run.settings.train, context.device)
-        self.buffers = run.parallelism.begin_training(run.weights.trained)
+        self.buffers = run.parallelism.begin_training(run.weights.trained, run.optimizers.by_name.values())
         self.reports = LaggedAllReduce[StepResult](context, len(StepReport._fields))
         # Sets the scaler up, also on a rank that never gets a loss.
         run.optimizers.scaler.scale(torch.zeros((), device=context.device))
@@ -53,7 +53,9 @@ class Step:
     def first_loss(self, batches: Sequence[Batch]) -> float | None:
         """What the next step's `StepResult.first_loss` will be, with no backward pass and no callback."""
         phases = self._phases_of_this_step()
-        return phases[0].first_loss(self._on_device(batches)) if phases and batches else None
+        if not (phases and batches):
+            return None
+        return self._run.parallelism.call(lambda: phases[0].first_loss(self._on_device(batches)))
 
     def _phases_of_this_step(self) -> list["Phase"]:
         if ONLY in self._phases:
@@ -144,7 +146,8 @@ class Phase:
         self._run.seeder.seed_for("update", *self._place)  # from here on, every rank draws alike
         has_gradient = any(parameter.grad is not None for parameter in self._parameters)
         if has_gradient:
-            self._scaler.unscale_(self._optimizer)
+            with self._run.parallelism.updating():
+                self._scaler.unscale_(self._optimizer)
             result.grad_norms[self._name] = self._run.parallelism.clip_gradients(self._parameters, self._optim)
         elif not self._warned_of_no_gradient and self._run.context.is_main:
             self._warned_of_no_gradient = True
@@ -196,7 +199,8 @@ class Phase:
             self._scaler.step(self._optimizer, closure)
             self._buffers.end_step()
         else:
-            self._scaler.step(self._optimizer)
+            with self._run.parallelism.updating():
+                self._scaler.step(self._optimizer)
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

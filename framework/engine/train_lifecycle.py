@@ -14,12 +14,14 @@ from framework.engine.evaluation.split_metrics import evaluate_splits
 from framework.engine.folder_session import FolderSession
 from framework.engine.loop import Loop
 from framework.engine.metrics_writer import MetricsWriter
+from framework.engine.parallel.parallelism import refuse_if_sharded_by_hand
 from framework.engine.run_parts import Run
 from framework.engine.starting_point import StartingPoint
 from framework.engine.step import Step
 from framework.engine.undo.side_effects import user_state_kept
 from framework.errors import out_of_memory_advice
 from framework.nested import map_tensors
+from framework.optim.fusing import unfuse
 from framework.run_folder.curves import PAUSED, checkpoint_name, evaluated, is_evaluation, read_rows
 from framework.run_folder.json_files import Row
 from framework.tracking.banner import log_model
@@ -45,7 +47,7 @@ def train(run: Run) -> None:
                 _open_folder(run, session)
                 metrics = MetricsWriter(run, session.folder, trackers)
                 # A failure is reported from the inside, while signals are still held off.
-                loop = Loop(run, step, metrics, stop, watchdog)
+                loop = Loop(run, step, session, metrics, stop, watchdog)
                 with closing(loop), session.reporting(), out_of_memory_advice(memory_advice(run)):
                     loop.train()
         if run.is_finished:
@@ -67,9 +69,14 @@ def _prepare(run: Run) -> Step:
     run.weights.schedule_free.train(run.optimizers.by_name.values())
     if progress.iteration == progress.total_iterations:
         run.evaluations.forget_pause_at(progress.iteration)
+    run.arithmetic.settle(run.parallelism.sharding is not None, run.deviate)
+    for optimizer in run.optimizers.by_name.values() if run.arithmetic.is_shard_invariant else ():
+        unfuse(optimizer)
     with run.flags.restored():
         run.seeder.seed_for("before_training", 0)  # as at the first launch, so that a fixed mask stays fixed
         run.callbacks.before_training()
+    if run.parallelism.sharding is None:
+        refuse_if_sharded_by_hand(run.trainer.model)  # since it was built
     trainer_checks.check_modes(run.trainer.model, run.context)
     trainer_checks.check_optimizers(run)
     trainer_checks.check_ddp_arguments(run.settings.distributed)
@@ -111,6 +118,7 @@ def _open_folder(run: Run, session: FolderSession) -> None:
     if origin is not None and (forks or attempt is not None):
         _replace_pruned_best(run, session)
     log_model(run.trainer.model)
+    run.parallelism.announce()
     layout, length = run.plan.layout_at(progress.samples), run.plan.epoch_length
     logger.info(
         "Training for %d iterations. The next has %d samples, in %d micro-batch(es). An epoch has %s samples.",

@@ -13,6 +13,7 @@ from framework.distributed.context import ProcessContext
 from framework.engine.run_parts import Run
 from framework.engine.step import needs_closure
 from framework.errors import UsageError, abridge, suggest
+from framework.shards import is_sharded
 from framework.torch_compat import foreach_norm
 
 logger = logging.getLogger(__name__)
@@ -97,7 +98,9 @@ def check_resumable(run: Run) -> Iterator[str]:
 @torch.no_grad()
 def check_ranks_agree(run: Run) -> None:
     """A collective. A checkpoint has rank 0's parameters, and the ranks are only ever sent gradients."""
-    parameters = {p: name for p, name in run.weights.parameter_names().items() if p.is_floating_point()}
+    parameters = {
+        p: name for p, name in run.weights.parameter_names().items() if p.is_floating_point() and not is_sharded(p)
+    }
     if run.context.world_size == 1 or not parameters:
         return
     norms = torch.stack([norm.double() for norm in foreach_norm(list(parameters))]).cpu().nan_to_num()

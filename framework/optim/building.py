@@ -12,7 +12,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from framework.config.settings import OptimSettings
 from framework.errors import UsageError, suggest
-from framework.optim.fusing import can_fuse
+from framework.optim.fusing import can_fuse, fused_by_us
 from framework.optim.groups import parameter_groups
 from framework.registry import blamed_on, build_entry, subclasses_in
 
@@ -51,6 +51,7 @@ def _build_optimizer(settings: OptimSettings, where: str, model: nn.Module, part
         optimizer = build_entry(entry, where, [dict(group) for group in parameters], known=OPTIMIZERS)
     if can_fuse(optimizer, entry, part):
         optimizer = build_entry(entry | {"fused": True}, where, parameters, known=OPTIMIZERS)
+        fused_by_us.add(optimizer)
     return optimizer
 
 

@@ -3,13 +3,18 @@
 import functools
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+from framework.shards import is_sharded
+from framework.torch_compat import forget_fused
+
 # Options that say how an update is computed, and not what it is. They may differ from one launch to the next.
 IMPLEMENTATION = ("fused", "foreach", "capturable")
+fused_by_us = WeakSet[Optimizer]()
 
 
 def can_fuse(optimizer: Optimizer, entry: Mapping[str, Any], model: nn.Module) -> bool:
@@ -20,7 +25,10 @@ def can_fuse(optimizer: Optimizer, entry: Mapping[str, Any], model: nn.Module) -
         and not entry.keys() & {*IMPLEMENTATION, "differentiable"}
         and not any(group.get("dampening") for group in optimizer.param_groups)  # see `prepare_fused`
         and not any(getattr(module, "sparse", False) is True for module in model.modules())
-        and all(type(p) is nn.Parameter and p.stride() == torch.empty_like(p).stride() for p in parameters)
+        and all(
+            is_sharded(p) or (type(p) is nn.Parameter and p.stride() == torch.empty_like(p).stride())
+            for p in parameters
+        )
         and all(_has_kernel(kind, device, dtype) for device, dtype in {(p.device, p.dtype) for p in parameters})
     )
 
@@ -37,6 +45,20 @@ def _has_kernel(kind: Any, device: torch.device, dtype: torch.dtype) -> bool:
     except (TypeError, RuntimeError):
         return False
     return True
+
+
+def unfuse(optimizer: Optimizer) -> None:
+    """Undo our choice, once the checkpoint has shown that the run has not always had it.
+
+    A fused kernel rounds the last few elements of a tensor differently, and a shard has other last elements.
+    """
+    if optimizer in fused_by_us:
+        forget_fused(optimizer)
+        for options in (optimizer.defaults, *optimizer.param_groups):
+            options.update(fused=None, foreach=True)
+        for state in optimizer.state.values():
+            if "step" in state:
+                state["step"] = state["step"].cpu()
 
 
 def prepare_fused(optimizer: Optimizer) -> None:

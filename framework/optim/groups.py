@@ -10,6 +10,7 @@ from torch import nn
 from framework.config.settings import GroupSettings
 from framework.errors import UsageError, suggest
 from framework.nested import plain_name
+from framework.torch_compat import class_name
 
 
 def select(model: nn.Module, patterns: Sequence[str], where: str) -> set[nn.Parameter]:
@@ -19,7 +20,7 @@ def select(model: nn.Module, patterns: Sequence[str], where: str) -> set[nn.Para
         for leaf, parameter in module.named_parameters(recurse=False):
             parts = [*path.split("."), leaf] if path else [leaf]
             paths = [".".join(parts[: n + 1]) for n in range(len(parts))]
-            for name in (*paths, *filter(None, map(plain_name, paths)), f"{type(module).__name__}.{leaf}"):
+            for name in (*paths, *filter(None, map(plain_name, paths)), f"{class_name(module)}.{leaf}"):
                 by_name[name].add(parameter)
     chosen: set[nn.Parameter] = set()
     for pattern in patterns:

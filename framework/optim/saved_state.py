@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from framework.nested import map_tensors
 from framework.optim.fusing import match_layouts
+from framework.shards import Sharding, is_sharded
 
 
 def saved_groups_of(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -26,10 +27,28 @@ def load_with_groups(
             group.update(wanted)
         return
     part["param_groups"] = groups
+    for group, saved_group in zip(optimizer.param_groups, groups, strict=True):
+        for parameter, number in zip(group["params"], saved_group["params"], strict=True):
+            if is_sharded(parameter) and number in part["state"]:
+                part["state"][number] = _sharded_like(parameter, part["state"][number])
     optimizer.load_state_dict(saved)
     owner = optimizer if part is saved else next(iter(inner_optimizers(optimizer).values()), optimizer)
     _undo_casts(owner, part, retyped)
     match_layouts(owner)
+
+
+def _sharded_like(parameter: torch.Tensor, state: Any) -> Any:
+    """What has a value for each of the parameter's rows is split with them."""
+    sharding = Sharding.of(parameter)
+
+    def convert(tensor: torch.Tensor, _: str) -> torch.Tensor:
+        if is_sharded(tensor):
+            return tensor
+        if not tensor.ndim:
+            return tensor.clone()
+        return sharding.shard(tensor) if len(tensor) == len(parameter) else sharding.replicate(tensor)
+
+    return map_tensors(state, convert)
 
 
 def _in_torchs_form(saved: Any) -> dict[str, Any] | None:

@@ -33,7 +33,7 @@ def export(
     files = choose_checkpoints(run, names, average)
     if not overwrite and (taken := [output / name for name in FILES.values() if (output / name).exists()]):
         raise UsageError(f"{taken[0]} exists already. Choose another --output, or pass --overwrite.")
-    last = read_checkpoint(files[-1])
+    last = read_checkpoint(files[-1], with_optimizer=False)
     config, has_replacements = last.get("config", {}), bool(last.get("evaluation_weights"))
     del last
     as_evaluated, ema = ema is None, _evaluates_ema(config) if ema is None else ema
@@ -84,12 +84,14 @@ def _evaluates_ema(config: Mapping[str, Any]) -> bool:
 
 
 def evaluated_weights(file: Path) -> Weights:
-    return bare_weights(file, _evaluates_ema(read_checkpoint(file).get("config", {})), as_evaluated=True)
+    return bare_weights(
+        file, _evaluates_ema(read_checkpoint(file, with_optimizer=False).get("config", {})), as_evaluated=True
+    )
 
 
 def bare_weights(file: Path, ema: bool = False, as_evaluated: bool = False) -> Weights:
     """`as_evaluated` adds what callbacks gave in place of the model's own."""
-    saved = read_checkpoint(file)
+    saved = read_checkpoint(file, with_optimizer=False)
     if ema and "ema" not in saved:
         raise UsageError(f'{file} has no moving average. Leave out --ema, or train with "ema" in the config.')
     weights = saved["ema" if ema else "model"]

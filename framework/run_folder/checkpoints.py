@@ -7,6 +7,7 @@ from pathlib import Path
 from framework.errors import UsageError
 
 FILE_NAME = "ckpt.pth.tar"
+SHARDS, SHARD_METADATA = "shards", ".metadata"
 # Hand-written launchers also wrote epc[1_25], and left the iteration out.
 _FOLDER_NAME = re.compile(r"epc\[[^\]]*\](?:_iter\[\d+\])?_sap\[(\d+)\]")
 
@@ -47,6 +48,12 @@ def list_checkpoints(run: Path) -> list[Path]:
     """A run's checkpoint files, by rising `sap`."""
     found = [(samples_in_name(folder), folder / FILE_NAME) for folder in run.glob("epc*")]
     return [file for _, file in sorted(pair for pair in found if pair[0] is not None and pair[1].is_file())]
+
+
+def shard_files(checkpoint: Path) -> list[Path]:
+    """Those beside a checkpoint's main file. A checkpoint that is saved again has them in `shards-2/`."""
+    patterns = (f"{SHARDS}*/{SHARD_METADATA}", f"{SHARDS}*/__*.distcp")
+    return sorted(file for pattern in patterns for file in checkpoint.parent.glob(pattern))
 
 
 def find_checkpoints(given: str | Path, flag: str) -> list[Path]:

@@ -18,6 +18,7 @@ from framework.config.files import loaded_project
 from framework.config.plain import to_yaml
 from framework.distributed.context import ProcessContext
 from framework.logs.handlers import AS_YAML
+from framework.torch_compat import class_name
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ def log_setting(plain_config: Mapping[str, Any], context: ProcessContext) -> Non
 def log_model(model: nn.Module) -> None:
     total = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    logger.info("Model: %s, %s parameters (%s trainable)", type(model).__name__, f"{total:,}", f"{trainable:,}")
+    logger.info("Model: %s, %s parameters (%s trainable)", class_name(model), f"{total:,}", f"{trainable:,}")
 
 
 def _git_commit() -> str:

@@ -23,6 +23,7 @@ from framework.errors import UsageError
 from framework.launch.request import LaunchRequest
 from framework.launch.worker import run_worker
 from framework.nested import GENERATORS, fingerprint, leaves
+from framework.shards import whole
 from framework.trainer import Trainer
 from framework.verify.trace import Variation
 
@@ -73,8 +74,9 @@ class Tracing(Callback, MicroBatchObserver):
         settings = parse_settings(trainer.configs)
         size = settings.eval.batch_size or settings.train.known_micro_batch_size or settings.train.batch_size.sizes[0]
         trainer.eval_data = {split: _shorten(dataset, 2 * size) for split, dataset in trainer.eval_data.items()}
-        if trainer.rank == 0 and trainer.num_iterations == 0:
+        if trainer.num_iterations == 0:
             self._note_tensors("initial")
+        if trainer.rank == 0 and trainer.num_iterations == 0:
             data = trainer.train_data
             generators = [name for name, value in _attributes(data, "dataset") if isinstance(value, GENERATORS)]
             sharded = isinstance(data, IterableDataset) and has_shards(data)
@@ -93,8 +95,8 @@ class Tracing(Callback, MicroBatchObserver):
             self._rows.append((self._trainer.num_iterations + 1, "loss", batch.number, label, repr(to_plain(term))))
 
     def after_step(self, trainer: Trainer) -> None:
+        self._note_tensors("tensor")
         if trainer.rank == 0:
-            self._note_tensors("tensor")
             self._note_attributes()
         self._flush()
         if trainer.num_iterations == self._variation.signal_after:
@@ -106,8 +108,11 @@ class Tracing(Callback, MicroBatchObserver):
             self._flush()
 
     def _note_tensors(self, kind: str) -> None:
+        """On every rank, because a sharded one is gathered."""
         for order, (name, value) in enumerate(self._trainer.model.state_dict().items()):
-            self._rows.append((self._trainer.num_iterations, kind, order, name, fingerprint(value)))
+            value = whole(value)
+            if self._trainer.rank == 0:
+                self._rows.append((self._trainer.num_iterations, kind, order, name, fingerprint(value)))
 
     def _note_attributes(self) -> None:
         trainer = self._trainer

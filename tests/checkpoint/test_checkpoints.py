@@ -10,7 +10,7 @@ from torch import nn
 
 from framework import UsageError
 from framework.checkpoint.reading import read_checkpoint
-from framework.checkpoint.writing import Snapshot
+from framework.checkpoint.snapshot import Snapshot
 from framework.errors import DamagedCheckpoint, RunFailure
 from framework.run_folder.checkpoints import list_checkpoints
 from tests.support import files, toy

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from pathlib import Path
 
 import torch
@@ -19,7 +20,29 @@ def checkpoints(folder):
 
 def load(folder, iteration=None):
     files = checkpoints(folder)
-    return torch.load(files[iteration or max(files)], weights_only=True)
+    content = torch.load(file := files[iteration or max(files)], weights_only=True)
+    return _with_shards(content, file) if content.get("format") == 3 else content
+
+
+def _with_shards(content, file):
+    """By torch's own loader, as the docs describe the format."""
+    import torch.distributed.checkpoint as dcp
+
+    record, tensors = content.pop("shards"), {}
+
+    def fill(value, path):
+        if path in record["keys"]:
+            return tensors.setdefault(record["keys"][path], torch.empty_like(value, device="cpu"))
+        if isinstance(value, dict | list):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                value[key] = fill(item, f"{path}[{key!r}]")
+        return value
+
+    fill(content, "")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that there is one process
+        dcp.load(tensors, checkpoint_id=file.parent / record["folder"], no_dist=True)
+    return content
 
 
 def rows(folder, name="metrics.jsonl"):

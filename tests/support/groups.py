@@ -9,7 +9,10 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 forkserver = multiprocessing.get_context("forkserver")
-forkserver.set_forkserver_preload(["torch._dynamo", "framework.launch.driver", "tests.support.toy", "pytest"])
+_FOR_SHARDING = ["framework.engine.parallel.fsdp.parallelism", "framework.checkpoint.shard_files"]  # if torch can
+forkserver.set_forkserver_preload(
+    ["torch._dynamo", "framework.launch.driver", "tests.support.toy", "pytest", *_FOR_SHARDING]
+)
 
 
 def in_group(size, function, *args, **kwargs):

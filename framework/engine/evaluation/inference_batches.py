@@ -63,9 +63,12 @@ def inference_batches(run: Run, split: str, poll: Poll, first_only: bool) -> Gen
             if not any_has_one:
                 break
             seen_any = True
-            if batch is not None:
-                run.seeder.seed_for("evaluate", split, "forward", batch.number)
-                yield batch._replace(data=to_device(batch.data, context.device)) if context.on_accelerator else batch
-                buffers.restore()  # some move in eval mode too, and a batch would then depend on those of its rank
+            with run.parallelism.uneven_calls():
+                if batch is not None:
+                    run.seeder.seed_for("evaluate", split, "forward", batch.number)
+                    yield (
+                        batch._replace(data=to_device(batch.data, context.device)) if context.on_accelerator else batch
+                    )
+                    buffers.restore()  # some move in eval mode too, and a batch would then depend on those of its rank
     if not seen_any:
         raise UsageError(f"The evaluation set {split!r} is empty: it gave no samples. Check its path and filters.")

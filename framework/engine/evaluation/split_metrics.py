@@ -82,7 +82,7 @@ def _evaluate_split(run: Run, name: str, folder: Callable[[], Path], poll: Poll,
         with closing(inference_batches(run, name, poll, first_only)) as batches:
             for batch in batches:
                 had_batch = True
-                _evaluate_batch(run, batch, averager)
+                run.parallelism.call(functools.partial(_evaluate_batch, run, batch, averager))
         run.seeder.seed_for("evaluate", name, "results")
         metrics = averager.averages(run.context) | metric_objects.results(split.evaluators, had_batch, run.context)
         derived = {key: float(value) for key, value in run.trainer.derive_metrics(dict(metrics)).items()}

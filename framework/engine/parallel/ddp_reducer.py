@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from framework.data.batch_plan import StepLayout
 from framework.distributed.context import ProcessContext
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
-from framework.engine.parallel.reducer_protocol import Forward
+from framework.engine.parallel.reducer_protocol import Forward, with_inputs
 from framework.torch_compat import ddp_without_buffer_sync
 
 
@@ -36,25 +36,10 @@ class DDPReducer:
             with self._ddp.no_sync():
                 for forward in earlier:
                     self._ddp(forward).backward()
+            # The DDP of torch 2.3 forgets a use under `no_sync`, and then leaves the other ranks without that gradient.
             used = [parameter for parameter in self._parameters if parameter.grad is not None] if earlier else []
             # Waits for every rank's gradients, bucket by bucket as they become ready.
-            self._ddp(lambda: _MarkUsed.apply(last(), *used) if used else last()).backward()  # type: ignore[no-untyped-call]
-
-
-class _MarkUsed(torch.autograd.Function):
-    """Puts parameters into a loss's graph, and adds nothing to their gradients.
-
-    The DDP of torch 2.3 forgets a use under `no_sync`, and then leaves the other ranks without that gradient.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, loss: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
-        ctx.count = len(parameters)
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return gradient, *[None] * ctx.count
+            self._ddp(lambda: with_inputs(last(), used)).backward()
 
 
 class _Loss(nn.Module):

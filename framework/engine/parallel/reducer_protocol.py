@@ -1,7 +1,7 @@
 """Adding up the gradients of a step's micro-batches: what every way does, and the way of one process."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -25,3 +25,19 @@ class LocalReducer:
 def backward(loss: torch.Tensor) -> None:
     if loss.requires_grad:  # a micro-batch with nothing to learn from may give a constant
         loss.backward()
+
+
+def with_inputs(loss: torch.Tensor, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The same loss, with these tensors in its graph. Nothing is added to their gradients."""
+    return _WithInputs.apply(loss, *tensors) if tensors else loss  # type: ignore[no-untyped-call]
+
+
+class _WithInputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.count = len(tensors)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return gradient, *[None] * ctx.count

@@ -86,7 +86,7 @@ class Journaling:
             logger.info("Resume check not made: an evaluation that the stop had put off comes first.")
             return
         steps = run.data.loader.steps(range(run.progress.iteration, run.progress.iteration + 1), run.progress.samples)
-        with closing(steps), no_side_effects(run):
+        with closing(steps), no_side_effects(run), run.parallelism.uneven_calls():
             batches = next(steps)
             if check is not None:
                 check.begin(strict(self._header(batches[0])))
@@ -130,6 +130,11 @@ class Journaling:
 
         Every rank computes, because the loss may span the batch.
         """
+        with self._run.parallelism.uneven_calls():
+            self._try_next_loss(step, steps)
+        self.catch_up()
+
+    def _try_next_loss(self, step: Step, steps: Iterator[list[Batch]]) -> None:
         run = self._run
         try:
             with no_side_effects(run):
@@ -141,7 +146,6 @@ class Journaling:
                 self._writer.add({"iter": run.progress.iteration + 1, "loss": loss})
         except Exception:  # the stop has gone well, and the step will meet the same error when it is really taken
             logger.debug("The next step's loss could not be computed for the resume check:", exc_info=True)
-        self.catch_up()
 
     def close(self) -> None:
         """However the loop ended. It does not wait for the device, which may be stuck."""

@@ -6,9 +6,11 @@ from typing import Any
 from framework.checkpoint.store import Checkpoint
 from framework.distributed.context import ProcessContext
 from framework.engine.trainer_protocol import TrainerProtocol
-from framework.nested import copy_to_host, fingerprint
+from framework.errors import UsageError
+from framework.nested import copy_to_host, fingerprint, map_tensors
 from framework.run_folder.deviations import Deviations
 from framework.seeding import Seeder
+from framework.shards import is_sharded
 
 State = dict[str, Any]
 _OF_TRAINER = "The trainer's state_dict()"
@@ -16,9 +18,18 @@ _OF_TRAINER = "The trainer's state_dict()"
 
 def gather_states(mine: State, owner: str, context: ProcessContext) -> list[State]:
     """One copy if the ranks agree on it, or else one for each. A collective."""
-    if context.world_size > 1 and len(set(context.all_gather_object(fingerprint(mine, owner)))) > 1:
-        return context.all_gather_object(copy_to_host(mine, owner))
-    return [mine]
+    if context.world_size == 1:
+        return [mine]
+    sharded: list[str] = []
+    rest = map_tensors(mine, lambda tensor, path: sharded.append(path) if is_sharded(tensor) else tensor, owner)
+    if len(set(context.all_gather_object(fingerprint(rest)))) == 1:
+        return [mine]
+    if sharded:
+        raise UsageError(
+            f"{sharded[0]} is sharded, and the rest of that state differs by rank. Keep one of the two in a callback "
+            "of its own."
+        )
+    return context.all_gather_object(copy_to_host(mine, owner))
 
 
 def own_state(

@@ -10,34 +10,54 @@ from torch import nn
 
 from framework.callbacks.moving_average import MovingAverage
 from framework.checkpoint.frozen import FrozenWeights, recover_frozen
-from framework.checkpoint.names import named_like
+from framework.checkpoint.names import named_like, with_plain_names
 from framework.checkpoint.pretrained import load_pretrained
 from framework.checkpoint.reading import load_weights
 from framework.checkpoint.store import Checkpoint
 from framework.checkpoint.structure import BuiltStructure
-from framework.config.settings import Settings
-from framework.engine.parallel.parallelism import Parallelism
+from framework.config.settings import PretrainedSettings, Settings
 from framework.engine.trainer_call_context import TrainerCallContext
 from framework.errors import UsageError, suggest
-from framework.nested import plain_name
+from framework.nested import map_tensors, plain_name
 from framework.optim.groups import freeze
 from framework.optim.schedule_free import ScheduleFree
+from framework.shards import laid_out_like
 from framework.torch_compat import unwrapped
 
 logger = logging.getLogger(__name__)
 
 
-class Weights:
-    def __init__(
-        self, model: nn.Module, settings: Settings, parallelism: Parallelism, current: TrainerCallContext
-    ) -> None:
-        """Loads the pretrained weights, and freezes."""
-        self._model, self._settings, self._parallelism = unwrapped(model), settings, parallelism
+# The keys of a checkpoint under which a tensor may stand by a parameter's name.
+_BY_NAME = ("ema", "training_weights", "callbacks", "extra")
+
+
+class FirstWeights:
+    """Loads the pretrained weights, unless another rank does that for all."""
+
+    def __init__(self, model: nn.Module, settings: PretrainedSettings | None, loads: bool) -> None:
+        self._settings = settings
         # A run that has moved to another machine has its checkpoint, and need not bring what it started from.
-        self._awaits_checkpoint = bool(settings.pretrained and not settings.pretrained.path.expanduser().exists())
-        self._account = None
-        if settings.pretrained and not self._awaits_checkpoint:
-            self._account = load_pretrained(self._model, settings.pretrained)
+        self._is_missing = bool(loads and settings and not settings.path.expanduser().exists())
+        self._account = load_pretrained(model, settings) if loads and settings and not self._is_missing else None
+
+    def check_exist(self) -> None:
+        if self._is_missing and self._settings:
+            path = self._settings.path
+            raise UsageError(f"pretrained.path {path} does not exist. Name a checkpoint, a state dict or safetensors.")
+
+    def announce(self) -> None:
+        self.check_exist()
+        if self._account:
+            logger.info(self._account)
+
+    def note_replaced(self) -> None:
+        self._is_missing, self._account = False, None
+
+
+class Weights:
+    def __init__(self, model: nn.Module, settings: Settings, first: FirstWeights, current: TrainerCallContext) -> None:
+        """Freezes what the config says."""
+        self._model, self._first = unwrapped(model), first
         freeze(self._model, settings.optim.freeze)
         self._frozen = None if settings.checkpoint.save_frozen else FrozenWeights(self._model)
         self.average = MovingAverage(self._model, settings.ema, lambda: current.step_skipped) if settings.ema else None
@@ -69,14 +89,7 @@ class Weights:
 
     def announce(self) -> None:
         """Once the log is there to take it: where the weights come from, unless a checkpoint has replaced them."""
-        self._check_pretrained_exists()
-        if self._account:
-            logger.info(self._account)
-
-    def _check_pretrained_exists(self) -> None:
-        if self._awaits_checkpoint and self._settings.pretrained:
-            path = self._settings.pretrained.path
-            raise UsageError(f"pretrained.path {path} does not exist. Name a checkpoint, a state dict or safetensors.")
+        self._first.announce()
 
     @contextmanager
     def replaced(self, values: Mapping[str, torch.Tensor]) -> Iterator[None]:
@@ -91,7 +104,7 @@ class Weights:
         replaced = [(tensors[plain_name(n)], tensors[plain_name(n)].detach().clone(), values[n]) for n in values]
         try:
             for tensor, _, value in replaced:
-                tensor.detach().copy_(value)
+                tensor.detach().copy_(laid_out_like(tensor, value))
             yield
         finally:
             for tensor, own, _ in replaced:
@@ -112,23 +125,34 @@ class Weights:
         return content | (self.average.to_checkpoint(weights) if self.average else {})
 
     def _state_of(self, module: nn.Module, replaced: Mapping[torch.Tensor, torch.Tensor]) -> dict[str, Any]:
-        state = self._parallelism.full_state_dict(module)
+        state = with_plain_names(module.state_dict())
         for name, parameter in module.named_parameters(remove_duplicate=False) if replaced else ():
             if parameter in replaced and plain_name(name) in state:
                 state[plain_name(name)] = replaced[parameter]
         return state
+
+    def shard_by_name(self, checkpoint: Checkpoint) -> None:
+        """What an unsharded run saved under a parameter's name, such as its average, is sharded like it."""
+        named = self._model.named_parameters(remove_duplicate=False)
+        parameters = {f"{plain_name(name)!r}]": parameter for name, parameter in named}
+
+        def convert(tensor: torch.Tensor, path: str) -> Any:
+            return laid_out_like(parameters.get(path.rpartition("[")[2]), tensor)
+
+        for key in checkpoint.keys() & _BY_NAME if checkpoint.is_ours else ():
+            checkpoint[key] = map_tensors(checkpoint[key], convert)
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         _ = self.built
         path = checkpoint.ref.file
         self.schedule_free.eval()
         if checkpoint.get("frozen"):
-            self._check_pretrained_exists()
+            self._first.check_exist()
             checkpoint["model"].update(recover_frozen(self._model, checkpoint["frozen"], path))
         load_weights(self._model, checkpoint["model"], path, checkpoint.get("changed_buffers", ()))
         if self.criterion is not None and "criterion" in checkpoint:
             load_weights(self.criterion, checkpoint["criterion"], path)
-        self._awaits_checkpoint, self._account = False, None
+        self._first.note_replaced()
         if self.average:
             self.average.from_checkpoint(checkpoint)
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from framework.config.secrets import masked
 from framework.errors import RunFailure, UsageError, abridge
+from framework.run_folder.checkpoints import shard_files
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.journal import JOURNAL
 from framework.run_folder.json_files import Row, write_json
@@ -138,12 +139,13 @@ def _copy_state(source: RunFolder, target: RunFolder) -> bool:
     """A checkpoint is only ever replaced whole, so a hard link is as good as a copy."""
     files = source.checkpoints()
     for file in files:
-        link = target.path / file.parent.name / file.name
-        link.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(file, link)
-        except OSError:  # a file system without them
-            shutil.copyfile(file, link)
+        for part in (*shard_files(file), file):
+            link = target.path / part.relative_to(source.path)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(part, link)
+            except OSError:  # a file system without them
+                shutil.copyfile(part, link)
         with suppress(FileNotFoundError):  # copied, because it grows
             shutil.copyfile(file.with_name(JOURNAL), link.with_name(JOURNAL))
     if files:

@@ -12,6 +12,7 @@ from framework.cluster import fork_server
 from framework.cluster.executors import Executor, Hardware
 from framework.config.overrides import merge_overrides
 from framework.config.plain import describe_changes, to_plain
+from framework.config.settings import LATEST_ARITHMETIC
 from framework.errors import UsageError, abridge
 from framework.launch.request import LaunchRequest
 from framework.run_folder.deviations import deviation_kinds
@@ -114,6 +115,7 @@ def _create(
         **{"metric": file.rules.metric.name, "params_hash": baseline.params_hash, "seed": baseline.seed},
         **{"overrides": request.overrides, "fixed": fixed | baseline.monitoring},
         **{"processes": nproc, "threads": int(threads) if threads.isdecimal() else 1},
+        "bitwise_arithmetic": LATEST_ARITHMETIC,
     }
     write_json(folder.record, record)
     return folder
@@ -138,7 +140,9 @@ def _join(
                 f"The config or --set has changed since population {folder.number} began. Change it back (a member's "
                 "config_train.yaml shows how it was), or start a new population."
             )
-    return Members(base, record["fixed"], record["threads"], record["metric"]), executor
+    # A member that has yet to start, and a replay, have no checkpoint to tell them.
+    arithmetic = {} if "bitwise_arithmetic" in record else {"train.bitwise_arithmetic": 1}
+    return Members(base, record["fixed"] | arithmetic, record["threads"], record["metric"]), executor
 
 
 def _database(folder: PopulationFolder, storage: str | None) -> Database:

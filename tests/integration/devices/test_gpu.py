@@ -333,11 +333,11 @@ class WithItem(NeverWaiting):
 
 
 def with_no_wait_for_a_snapshot(folder):
-    from framework.checkpoint import writing
+    from framework.checkpoint import snapshot
 
-    writing.synchronize = lambda device: None
+    snapshot.synchronize = lambda device: None
     # With no later work, nothing else waits for the device before the thread looks at the copy.
-    return writing.Snapshot().take({"weight": torch.ones(3, device=devices.current())})["weight"].tolist()
+    return snapshot.Snapshot().take({"weight": torch.ones(3, device=devices.current())})["weight"].tolist()
 
 
 def with_no_wait_for_the_reports(folder):

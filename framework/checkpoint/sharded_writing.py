@@ -1,0 +1,87 @@
+"""Saving a sharded state in the background: every rank writes its own rows, and the main file comes last."""
+
+import functools
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from framework.checkpoint.reading import SHARDED_FORMAT
+from framework.checkpoint.store import CheckpointStore
+from framework.checkpoint.writing import CheckpointWriter
+from framework.distributed.context import ProcessContext
+from framework.errors import RunFailure
+from framework.nested import map_tensors
+
+T = TypeVar("T")
+
+
+class ShardedWriter(CheckpointWriter):
+    """Every rank has one, and all start the same saves."""
+
+    def __init__(
+        self,
+        store: CheckpointStore,
+        keep: int | None,
+        check: Callable[[Any], None],
+        context: ProcessContext,
+        is_keeper: bool,
+    ) -> None:
+        """One rank is the keeper of each folder: rank 0, and one on each host that does not see rank 0's."""
+        super().__init__(store, keep, check)
+        self._ranks, self._is_keeper = _for_saving(context), is_keeper
+
+    def _save(self, state: Any, name: str, protected: Collection[str]) -> None:
+        self._on_all(lambda: self._check(state))
+        while True:
+            file = self._store.ref(name).file
+            try:
+                return self._save_shards(state, name, protected)
+            except OSError:
+                if not any(self._on_all(lambda file=file: self._store.ref(name).file != file)):  # type: ignore[misc]
+                    raise  # or else the run's folder was renamed meanwhile
+
+    def _save_shards(self, state: Any, name: str, protected: Collection[str]) -> None:
+        from framework.checkpoint.shard_files import write_shards
+
+        store, shards, keys = self._store, self._snapshot.shards, self._snapshot.keys
+
+        def without_values(tensor: torch.Tensor, path: str) -> torch.Tensor:
+            return torch.empty(shards[keys[path]].shape, dtype=tensor.dtype, device="meta") if path in keys else tensor
+
+        with ExitStack() as stack:
+            self._on_keepers(lambda: stack.enter_context(store.draft()))
+            folder = self._on_all(lambda: store.free_shard_folder(name))[0]
+            by_rank = self._on_all(lambda: write_shards(shards, store.draft_path / folder, self._ranks))
+            record = {
+                "folder": folder,
+                "files": dict(pair for files in by_rank for pair in files.items()),
+                "keys": keys,
+            }
+            content = map_tensors(state, without_values) | {"format": SHARDED_FORMAT, "shards": record}
+            self._on_keepers(lambda: store.complete(name, content))
+        if keep := self._keep:
+            self._on_keepers(lambda: store.prune(keep, protected))
+
+    def _on_keepers(self, action: Callable[[], object]) -> None:
+        self._on_all(lambda: self._is_keeper and bool(action()))
+
+    def _on_all(self, action: Callable[[], T]) -> list[T]:
+        """Waits for every rank's result. If one fails, all raise its error, and so stay in step."""
+        try:
+            mine: tuple[Any, Exception | None] = action(), None
+        except Exception as error:
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch.save wraps it
+            mine = None, cause if isinstance(cause, OSError | RunFailure) else RuntimeError(repr(cause))
+        results, errors = zip(*self._ranks.all_gather_object(mine), strict=True)
+        for first in filter(None, errors):
+            raise first
+        return list(results)
+
+
+@functools.cache
+def _for_saving(context: ProcessContext) -> ProcessContext:
+    """With a group of its own, because its collectives run beside those of training."""
+    return replace(context, host_group=context.new_host_group())

@@ -1,0 +1,1 @@
+"""`distributed.shard`: each rank holds some rows of every weight, on torch's FSDP2."""

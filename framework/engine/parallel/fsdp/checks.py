@@ -1,0 +1,132 @@
+"""What works on a whole model and would go wrong on a sharded one, refused as early as it can be seen."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from torch import nn, optim
+
+from framework.engine.parallel.fsdp.units import Unit
+from framework.errors import UsageError
+from framework.nested import plain_name
+from framework.shards import Sharding, is_sharded, local
+from framework.torch_compat import has_gradient_hooks, version_of
+
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
+)
+_OUTSIDE_ITS_UNIT = (
+    "A unit of the sharded model has its weights only while the unit itself is called, and this code uses them at "
+    "another time, as by calling a part of it. Name smaller modules in distributed.shard.modules, or leave that one "
+    "out. For a penalty on all weights, use the optimizer's weight_decay."
+)
+
+
+def check_model(model: nn.Module, trainer_attributes: Mapping[str, Any]) -> None:
+    """Before it is sharded."""
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (module.sparse or module.max_norm is not None):
+            raise UsageError(
+                f"{path} has sparse or max_norm, so it cannot be sharded. Drop that, or distributed.shard."
+            )
+    parameters = set(model.parameters())
+    for name, value in trainer_attributes.items():
+        if any(isinstance(member, nn.Parameter) and member in parameters for member in _members(value)):
+            raise UsageError(
+                f"build_model has put a parameter of the model into self.{name}, and sharding replaces every "
+                "parameter. Keep its module there instead."
+            )
+    _refuse_hooks(model, are_ours=False)
+
+
+def _members(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else [value]
+
+
+def check_training(model: nn.Module, optimizers: Iterable[optim.Optimizer], bitwise: bool) -> None:
+    _refuse_hooks(model, are_ours=True)
+    for optimizer in optimizers:
+        name = type(optimizer).__name__
+        if isinstance(optimizer, optim.LBFGS):
+            raise UsageError(
+                "LBFGS needs all weights as one vector. Choose another optimizer, or drop distributed.shard."
+            )
+        if bitwise and type(optimizer) not in _ELEMENTWISE:
+            raise UsageError(
+                f"With train.bitwise and distributed.shard, an optimizer must update each element by itself, and "
+                f"Samerun does not know that of {name}. Turn one of them off, or choose one of torch's "
+                f"{', '.join(kind.__name__ for kind in _ELEMENTWISE)}."
+            )
+        if bitwise and any(group.get("fused") for group in optimizer.param_groups):
+            raise UsageError(
+                f"A fused {name} rounds differently on shards, which train.bitwise forbids. Take fused out."
+            )
+
+
+def _refuse_hooks(model: nn.Module, are_ours: bool) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.ndim and has_gradient_hooks(parameter, beside=_refuse_gradient if are_ours else None):
+            raise UsageError(
+                f"{plain_name(name)} has a gradient hook, which a sharded model would never call. Change the gradient "
+                "in before_update instead."
+            )
+
+
+def refuse_gradients_on_shards(unit: Unit) -> None:
+    """Such a gradient would be of one rank's micro-batch alone."""
+    for parameter in unit.parameters:
+        if parameter.is_floating_point():
+            parameter.requires_grad_(True).register_hook(_refuse_gradient)
+            parameter.requires_grad_(False)
+
+
+def _refuse_gradient(gradient: torch.Tensor) -> NoReturn:
+    raise UsageError(_OUTSIDE_ITS_UNIT)
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "DTensor" not in str(error):
+            raise
+        raise UsageError(f"{_OUTSIDE_ITS_UNIT}\ntorch says: {error}") from error
+
+
+class WriteCheck:
+    """A forward pass that writes to a weight writes to a gathered copy, which is then freed.
+
+    A write through `.data` leaves no trace but the values. Comparing those waits for the device, so only a launch's
+    first micro-batch does.
+    """
+
+    def __init__(self, model: nn.Module, sharding: Sharding) -> None:
+        self._model, self._sharding = model, sharding
+        self._versions: dict[Unit, list[int]] = {}
+        self._compares_values = True
+
+    def before(self, unit: Unit) -> None:
+        self._versions[unit] = list(map(version_of, unit.gathered))
+
+    def after(self, unit: Unit) -> None:
+        for slots, shard, gathered, version in zip(
+            unit.slots, unit.parameters, unit.gathered, self._versions[unit], strict=True
+        ):
+            if version_of(gathered) != version or (self._compares_values and self._differ(shard, gathered)):
+                module, name = slots[0]
+                path = next(path for path, other in self._model.named_modules() if other is module)
+                raise UsageError(
+                    f"The forward pass writes to {plain_name(f'{path}.{name}').lstrip('.')}, and a sharded model would "
+                    "lose that. Make it a buffer, or change it in after_step."
+                )
+
+    def end_pass(self) -> None:
+        self._compares_values = False
+
+    def _differ(self, shard: nn.Parameter, gathered: nn.Parameter) -> bool:
+        assert is_sharded(shard)
+        rows = gathered.detach()[self._sharding.rows(len(gathered))]
+        return not torch.allclose(rows, local(shard).to(rows), rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,33 @@
+"""Where a DTensor silently gives another result than the whole tensor would, in code that callbacks often have."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from framework.shards import Sharding, local
+from framework.torch_compat import ITEM, override_for_dtensors
+
+_aten = torch.ops.aten
+_DRAWS = (_aten.rand_like.default, _aten.randn_like.default, _aten.randint_like.default, _aten.randint_like.low_dtype)
+_DRAWS_IN_PLACE = (_aten.normal_.default, _aten.uniform_.default, _aten.bernoulli_.float)
+
+
+def act_like_whole_tensors(whole: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """`weight.norm().item()` would be one shard's norm, and `randn_like(weight)` the same noise in every shard."""
+
+    def item(operation: Any, args: Any, kwargs: Any) -> Any:
+        tensor = args[0]
+        is_known = all(placement.is_replicate() for placement in tensor.placements)
+        return operation(local(tensor) if is_known else whole(tensor))
+
+    override_for_dtensors(dict.fromkeys((*_DRAWS, *_DRAWS_IN_PLACE), _draw) | {ITEM: item})
+
+
+def _draw(operation: Any, args: Any, kwargs: Any) -> Any:
+    """Every rank draws all rows, and keeps its own."""
+    tensor, sharding = args[0], Sharding.of(args[0])
+    room = torch.empty(tensor.shape, dtype=tensor.dtype, device=sharding.mesh.device_type)
+    values = operation(room, *args[1:], **kwargs)
+    drawn = sharding.shard(values) if sharding.splits_rows_of(tensor) else sharding.replicate(values)
+    return tensor.copy_(drawn) if operation in _DRAWS_IN_PLACE else drawn

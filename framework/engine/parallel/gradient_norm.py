@@ -1,0 +1,75 @@
+"""The norm of a gradient, whole or sharded."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from framework.shards import Sharding, is_sharded, local
+from framework.torch_compat import foreach_norm
+
+_BITS = 62  # of an int64, with one to spare
+_MOST_AT_ONCE = 2**22  # elements, which each take 12 bytes meanwhile
+
+
+def quick_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+    return torch.linalg.vector_norm(torch.stack(foreach_norm(dense)))  # type: ignore[no-any-return]
+
+
+def sharded_norm(gradients: Sequence[torch.Tensor], sharding: Sharding, device: torch.device) -> torch.Tensor:
+    """A collective."""
+    square = torch.zeros((), device=device)
+    sharded, copied = [local(g) for g in gradients if is_sharded(g)], [g for g in gradients if not is_sharded(g)]
+    for part in (sharded, copied if sharding.index == 0 else []):
+        if part := [values for values in part if values.numel()]:
+            square += quick_norm(part).to(device, torch.float32).square()
+    dist.all_reduce(square, group=sharding.group)  # waits for every shard's gradients
+    return square.sqrt()
+
+
+def exact_norm(gradients: Sequence[torch.Tensor], sharding: Sharding | None, device: torch.device) -> torch.Tensor:
+    """With the same bits however the rows are split, because the squares are added as integers. A collective.
+
+    Each is counted in fractions of its tensor's largest square, as fine as the sum leaves room for.
+    """
+    mine = [_rows_counted_here(gradient, sharding) for gradient in gradients]
+    largest = _stacked([rows.abs().amax() if rows.numel() else rows.new_zeros(()) for rows in mine], device).double()
+    largest = largest.nan_to_num(math.inf, math.inf).clamp(min=2.0**-120)  # a maximum over ranks may drop a NaN
+    if sharding is not None:
+        dist.all_reduce(largest, dist.ReduceOp.MAX, sharding.group)  # waits for every shard's gradients
+    sizes = [
+        ((len(gradient) if gradient.ndim else 1).bit_length(), rows.shape[1].bit_length())
+        for gradient, rows in zip(gradients, mine, strict=True)
+    ]
+    tops = largest.to(local(gradients[0]).device)
+    counts = _stacked([_count(rows, top, *size) for rows, top, size in zip(mine, tops, sizes, strict=True)], device)
+    if sharding is not None:
+        dist.all_reduce(counts, group=sharding.group)  # waits for every shard's count
+    squares = [count * 2.0 ** (sum(size) - _BITS) for count, size in zip(counts.double(), sizes, strict=True)]
+    return (torch.stack(squares) * largest.square()).sum().sqrt().float()
+
+
+def _rows_counted_here(gradient: torch.Tensor, sharding: Sharding | None) -> torch.Tensor:
+    values = local(gradient)
+    values = torch.atleast_1d(values)
+    values = torch.view_as_real(values) if values.is_complex() else values
+    rows = values.reshape(len(values), math.prod(values.shape[1:]))
+    return rows[:0] if sharding is not None and sharding.index and not is_sharded(gradient) else rows
+
+
+def _count(rows: torch.Tensor, top: torch.Tensor, length_bits: int, width_bits: int) -> torch.Tensor:
+    """No row is ever split, so a row's sum may be rounded to make room for the sum of all rows."""
+    dtype = torch.promote_types(rows.dtype, torch.float32)
+    top = top.to(rows.device, dtype)
+    sums = [
+        (part.to(dtype) / top).square_().mul_(2.0 ** (_BITS - width_bits)).long().sum(1)
+        for part in rows.split(max(_MOST_AT_ONCE >> width_bits, 1))
+    ]
+    return (torch.cat(sums) >> length_bits).sum()
+
+
+def _stacked(numbers: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """Offloaded shards are on the CPU, and a scalar parameter is not."""
+    return torch.stack([number.to(numbers[0].device) for number in numbers]).to(device)

@@ -1,0 +1,204 @@
+"""Ranks with different work, and code that a sharded model cannot run."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from framework import UsageError
+from tests.support import files, sharded
+from tests.support.groups import in_group
+from tests.support.sharded import Language, Transformer, train_on
+
+pytestmark = pytest.mark.slow
+
+
+class Generating(Language):
+    """Each batch generates another number of tokens, and after an evaluation rank 0 generates alone."""
+
+    def __init__(self, configs):
+        super().__init__(configs)
+        self.words = self.model(torch.zeros(1, 2, dtype=torch.long)).shape[2]
+
+    def eval_step(self, batch):
+        tokens = self.model.generate(batch["tokens"][:, :2], 3 + self.batch_indices[0] % 5)
+        with (self.eval_dir / "seen.txt").open("a") as file:
+            file.write("".join(f"{index}\n" for index in self.batch_indices))
+        embedded = self.model.embedding(tokens)
+        last = self.model.blocks[1](embedded, embedded, False) if self.batch_indices[0] else embedded
+        return {"token": tokens[:, -1].float(), "last": last.mean(), **super().eval_step(batch)}
+
+    def after_evaluation(self, metrics):
+        if self.rank == 0:
+            self.log("sample", self.model.generate(torch.ones(1, 1, dtype=torch.long), 6).sum() + self.words)
+
+
+@pytest.mark.parametrize("shard", [True, {"reshard_after_forward": False}])
+def test_generate_and_submodules_work_and_padding_leaves_no_trace(tmp_path, shard):
+    train_on(1, tmp_path / "plain", Generating, shard=False, train__iters=4)
+    train_on(2, tmp_path / "sharded", Generating, shard=shard, train__iters=4)
+    files.assert_same_run(tmp_path / "sharded", tmp_path / "plain")
+    assert len(files.curve(tmp_path / "sharded", "train/sample")) == 2
+    for file in (seen := list((tmp_path / "sharded").glob("predictions/*/val/seen.txt"))):
+        assert sorted(map(int, file.read_text().split())) == list(range(19))
+    assert len(seen) == 2
+
+
+class Skipping(Transformer):
+    def forward(self, tokens, is_rare=False):
+        hidden = self.embedding(tokens.clamp(min=0))
+        for block in self.blocks[sharded.rank() :]:
+            hidden = block(hidden, hidden, is_rare)
+        return self.head(hidden)
+
+
+class ReachingIn(Language):
+    def compute_loss(self, batch):
+        return self.model.blocks[0].gate(torch.ones(14)).sum()
+
+
+class Decaying(Language):
+    def compute_loss(self, batch):
+        return super().compute_loss(batch) + self.model.blocks[0].gate.weight.full_tensor().square().sum()
+
+
+class Normalising(Language):
+    def compute_loss(self, batch):
+        self.model.embedding.weight.data.clamp_(-1, 1)
+        return super().compute_loss(batch)
+
+
+class Masking(Language):
+    def before_training(self):
+        self.model.head.bias.register_hook(torch.relu)
+
+
+class ShardedByHand(Language):
+    def build_model(self):
+        from torch.distributed.fsdp import fully_shard
+
+        return fully_shard(nn.Linear(4, 4))
+
+
+class ShardedLater(Language):
+    def __init__(self, configs):
+        from torch.distributed.fsdp import fully_shard
+
+        super().__init__(configs)
+        fully_shard(self.model.blocks[0])
+
+
+class PrintingAlone(Language):
+    def after_step(self):
+        if self.rank == 0:
+            print(self.model.head.weight.norm().item())
+
+
+class KeepingAWeight(Language):
+    def build_model(self):
+        model = Transformer()
+        self.table = model.embedding.weight
+        return model
+
+
+class Waiting(Language):
+    def after_step(self):
+        from framework.engine.parallel.fsdp import lockstep
+
+        lockstep.PATIENCE = timedelta(seconds=1)
+        if self.rank == 0:
+            self.model(torch.ones(1, 1, dtype=torch.long))
+        dist.barrier()
+
+
+def drawing_a_number():
+    model = Transformer()
+    model.offset = torch.rand(()).item()
+    return model
+
+
+def reading_a_weight():
+    model = Transformer()
+    model.scale.data.fill_(1 / model.head.weight.std().item())
+    return model
+
+
+def refusal(folder, **changes):
+    """Each rank ends as soon as it has failed, as it does under the launcher."""
+    import os
+
+    try:
+        sharded.train(folder, **{"eval": False} | changes)
+    except UsageError as error:
+        (folder.parent / f"refusal-{sharded.rank()}").write_text(str(error))
+    except RuntimeError:  # the other rank has gone
+        pass
+    os._exit(0)
+
+
+MISTAKES = {
+    "different units": ({"model": Skipping}, "rank 0 needs blocks.0, while rank 1 needs blocks.1"),
+    "a part of a unit": ({"trainer": ReachingIn}, "Name smaller modules in distributed.shard.modules"),
+    "a gradient for a shard": ({"trainer": Decaying, "train__micro_batch_size": 7}, "use the optimizer's weight_decay"),
+    "a write in forward": ({"trainer": Normalising}, "writes to embedding.weight"),
+    "a gradient hook": ({"trainer": Masking}, "head.bias has a gradient hook"),
+    "by hand": ({"trainer": ShardedByHand, "shard": False}, "Take out fully_shard"),
+    "by hand, later": ({"trainer": ShardedLater, "shard": False}, "Take out fully_shard"),
+    "a norm on one rank": ({"trainer": PrintingAlone}, "Compute it on every rank"),
+    "a call before a barrier": ({"trainer": Waiting}, "unless the others wait for it in a barrier"),
+    "a stale parameter": ({"trainer": KeepingAWeight}, "self.table"),
+    "a random attribute": ({"model": drawing_a_number}, "model.offset differs"),
+    "a weight's value": ({"model": reading_a_weight}, "set distributed.shard.meta_init to false"),
+    "an unknown optimizer": ({"optim": {"name": "Adafactor"}}, "does not know that of Adafactor"),
+    "a fused optimizer": ({"optim__fused": True}, "Take fused out"),
+    "a misspelt unit": ({"shard": {"modules": "Blok"}}, "Did you mean 'Block'"),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_what_cannot_work_fails_with_its_fix_and_does_not_hang(tmp_path, name):
+    changes, words = MISTAKES[name]
+    with pytest.raises(FileNotFoundError):  # no rank has a result
+        in_group(2, refusal, tmp_path / "run", **changes)
+    messages = [file.read_text() for file in tmp_path.glob("refusal-*")]
+    assert messages and all(words in message for message in messages), messages
+
+
+# Building
+
+
+class Building(Language):
+    """Does what `build_model` often does, and notes how many bytes of weights it has held."""
+
+    def build_model(self):
+        model = Transformer().to(self.device)
+        model.never.load_state_dict({"weight": torch.eye(2), "bias": torch.ones(2)})
+        model.late = nn.LazyLinear(3)
+        model.late(model(torch.zeros(1, 2, dtype=torch.long)))
+        model.register_buffer("first_row", model.embedding.weight[0].detach().clone())
+        model.head.bias.no_decay, model.rank, self.teacher = True, self.rank, nn.Linear(3, 3)
+        self.held = sum(p.nbytes for name, p in model.named_parameters() if not p.is_meta and "late" not in name)
+        return model.double()
+
+
+def build(**changes):
+    trainer = Building(sharded.config(**changes))
+    state = trainer.model.state_dict() | trainer.teacher.state_dict() | {"positions": trainer.model.positions}
+    assert trainer.model.head.weight is trainer.model.embedding.weight and trainer.model.head.bias.no_decay
+    assert trainer.model.rank == trainer.rank
+    state = {name: value.full_tensor() if hasattr(value, "full_tensor") else value for name, value in state.items()}
+    return state | {"next draw": torch.rand(3)}, trainer.held
+
+
+@pytest.mark.parametrize("meta_init", [True, False])
+def test_the_first_weights_are_the_unsharded_ones_and_only_rank_0_has_held_them(tmp_path, meta_init):
+    torch.save({"gate.bias": torch.full((1,), 7.0)}, tmp_path / "block.pt")
+    pretrained = {"path": tmp_path / "block.pt", "into": "blocks.1", "strict": False}
+    expected, size = build(shard=False, pretrained=pretrained)
+    results = in_group(3, build, shard={"meta_init": meta_init}, pretrained=pretrained)
+    assert [held for _, held in results] == ([size, 0, 0] if meta_init else [size] * 3)
+    for state, _ in results:
+        files.assert_same_bits(state, expected)
+    assert expected["blocks.1.gate.bias"] == 7
