@@ -25,6 +25,7 @@ CAN_SHARD = torch.__version__ >= TORCH_FOR_SHARDING
 CACHES_DEVICE_COUNT = hasattr(torch.cuda.device_count, "cache_clear")
 
 ITEM = torch.ops.aten._local_scalar_dense.default  # what `item`, `float` and `bool` of a tensor come down to
+UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default  # of a GradScaler
 LossModule = nn.modules.loss._Loss
 NormModule = nn.modules.batchnorm._NormBase  # BatchNorm and InstanceNorm
 BatchNormModule = nn.modules.batchnorm._BatchNorm

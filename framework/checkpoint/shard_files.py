@@ -130,7 +130,7 @@ class _CheckingReader(dcp.FileSystemReader):
 
     def _checked(self, name: str) -> Path:
         if not (path := self._folder / name).is_file():
-            raise DamagedCheckpoint(f"{path} is missing, and it is part of the checkpoint")
+            raise DamagedCheckpoint(f"{path} is missing. It is part of the checkpoint, and may lie on another host")
         if checksum_of(path) != self._checksums.get(name):
             raise DamagedCheckpoint(f"{path} is damaged: its checksum does not match")
         return path

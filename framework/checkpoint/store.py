@@ -3,7 +3,7 @@
 import itertools
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -86,14 +86,20 @@ class CheckpointStore:
         self._copy(origin, name)
 
     def _copy(self, checkpoint: CheckpointRef, name: str) -> None:
-        with self.draft():
-            originals = {Path(file.parent.name, file.name): file for file in shard_files(checkpoint.file)}
-            for relative, original in (originals | {Path(FILE_NAME): checkpoint.file}).items():
-                (self.draft_path / relative).parent.mkdir(exist_ok=True)
-                _sync(shutil.copyfile(original, self.draft_path / relative))
-            self._publish(name)
+        originals = {f"{file.parent.name}/{file.name}": file for file in shard_files(checkpoint.file)}
+        originals[FILE_NAME] = checkpoint.file
+        self.receive(name, originals, lambda file, path: shutil.copyfile(originals[file], path))
         with suppress(FileNotFoundError):
             shutil.copyfile(checkpoint.file.with_name(JOURNAL), self.ref(name).file.with_name(JOURNAL))
+
+    def receive(self, name: str, files: Iterable[str], fetch: Callable[[str, Path], object]) -> None:
+        """A checkpoint with these files. `fetch` writes one of them to a path."""
+        with self.draft():
+            for file in files:
+                (path := self.draft_path / file).parent.mkdir(exist_ok=True)
+                fetch(file, path)
+                _sync(path)
+            self._publish(name)
 
     # A checkpoint is put together in a draft folder, and then appears whole or not at all, whenever a process is
     # killed or the power fails.

@@ -19,7 +19,7 @@ class CheckpointWriter:
         self._snapshot = Snapshot()
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
-        self.on_saved: Callable[[Collection[str]], None] = lambda protected: None
+        self.on_saved: Callable[[str, Collection[str]], None] = lambda name, protected: None
 
     def start(self, state: Mapping[str, Any], name: str, protected: Collection[str]) -> None:
         """Returns as soon as `state` may change again. Pruning spares the folders named in `protected`."""
@@ -43,7 +43,7 @@ class CheckpointWriter:
     def _write(self, state: Any, checkpoint: CheckpointRef, protected: Collection[str]) -> None:
         try:
             self._save(state, checkpoint.name, protected)
-            self.on_saved(protected)
+            self.on_saved(checkpoint.name, protected)
         except RunFailure as failure:
             self._failure = failure
         except Exception as error:

@@ -55,7 +55,7 @@ def add_run_flags(sub: Parser) -> None:
         help="train_attmpt (the default) or train: start afresh, and move earlier files to attempts/. "
         "train_resume: go on from the newest checkpoint. eval: evaluate --eval_path",
     )
-    sub.flag("eval_path", metavar="PATH", help="a checkpoint file, its folder, or a run's folder for all of them")
+    sub.flag("eval_path", metavar="PATH", help="a checkpoint file, its folder, or a run's folder or mirror for all")
     sub.flag("out_dir", metavar="FOLDER", help="where the run's files go (default: beside the config)")
     sub.flag("resume_from", metavar="CHECKPOINT", help="go on from this checkpoint instead of the newest")
     pause = "evaluate, save and exit here, like 5000 or 2.5ep. Schedules keep the run's full length"

@@ -13,7 +13,7 @@ from framework.errors import UsageError
 
 def add_commands(command: AddCommand) -> None:
     sub = command(runs, "List the runs below a folder, best first, with the config keys that differ.")
-    sub.add_argument("folders", nargs="*", metavar="FOLDER", help="default: the working directory")
+    sub.add_argument("folders", nargs="*", metavar="FOLDER", help="or a mirror's URL. Default: the working directory")
     example = "like 'optim.lr<0.01', status=finished or 'run=*cnn*'. May be repeated"
     sub.flag("filter", dest="conditions", action="append", default=[], metavar="CONDITION", help=example)
     sub.flag("sort", metavar="KEY", help="a column, a metric or a config key. Monitored metrics sort best first")
@@ -28,7 +28,7 @@ def add_commands(command: AddCommand) -> None:
     sub.flag("filter", dest="conditions", action="append", default=[], metavar="CONDITION", help=example)
 
     sub = command(export, "Write a run's weights as a bare state dict, with the model's config.")
-    sub.add_argument("run", metavar="RUN", type=Path, help="a run's folder, or one checkpoint")
+    sub.add_argument("run", metavar="RUN", help="a run's folder or mirror, or one checkpoint")
     sub.flag("output", required=True, type=Path, metavar="FOLDER")
     which = "best (the default), last, an iteration or a checkpoint's folder name. Several are averaged"
     sub.flag("checkpoint", dest="names", action="append", default=[], metavar="WHICH", help=which)
@@ -74,7 +74,7 @@ def report(folders: list[str], output: str, conditions: list[str]) -> int:
     from framework.search.report_sections import sections
 
     _print_warnings()
-    if not (found := select(find_runs(folders or ["."]), conditions)):
+    if not (found := select(find_runs(folders or ["."], with_curves=True), conditions)):
         raise UsageError("There is no run to report. Name a folder with a summary.json in or below it, or filter less.")
     _write(output, "--output", render(found, sections(found)))
     print(f"Wrote {output}, with {len(found)} run(s).", file=sys.stderr if output == "-" else sys.stdout)
@@ -82,11 +82,11 @@ def report(folders: list[str], output: str, conditions: list[str]) -> int:
 
 
 def export(
-    run: Path, output: Path, names: list[str], average: int | None, ema: bool | None, form: str, overwrite: bool
+    run: str, output: Path, names: list[str], average: int | None, ema: bool | None, form: str, overwrite: bool
 ) -> int:
     from framework.report import export
 
-    print(export.export(run.expanduser(), output.expanduser(), names, average, ema, form, overwrite))
+    print(export.export(run, output.expanduser(), names, average, ema, form, overwrite))
     return 0
 
 

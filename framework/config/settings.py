@@ -1,6 +1,7 @@
 """The config dict as frozen, typed settings, so that nothing deeper digs in dicts."""
 
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -215,9 +216,18 @@ class PeriodicSection(Section):
         return Interval.parse(1000) if epoch_length is None and self.every is EACH_EPOCH else self.every
 
 
+def _url(value: Any) -> str | None:
+    if value is None or value is False:
+        return None
+    if isinstance(value, str) and re.fullmatch(r"[a-z][a-z0-9+]*://.*[^/\s].*", value.strip()):
+        return value.strip().rstrip("/")
+    raise ValueError("should be a URL, such as s3://bucket/runs/name or file:///mnt/runs/name")
+
+
 class CheckpointSettings(PeriodicSection):
     keep: Count | None = None
     save_frozen: bool = True
+    mirror: Annotated[str | None, PlainValidator(_url)] = None
 
 
 class EvalSettings(PeriodicSection):

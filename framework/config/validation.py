@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from framework.config.plain import check_depth
-from framework.config.settings import DistributedSettings, OpenSection, Settings
+from framework.config.settings import CheckpointSettings, DistributedSettings, OpenSection, Settings
 from framework.errors import UsageError, nearest, suggest
 
 logger = logging.getLogger(__name__)
@@ -77,3 +77,10 @@ def group_settings(configs: Mapping[str, Any]) -> DistributedSettings:
         return DistributedSettings.model_validate(configs.get("distributed", {}))
     except (ValidationError, UsageError):
         return DistributedSettings()
+
+
+def mirror_url(configs: Mapping[str, Any]) -> str | None:
+    """`checkpoint.mirror` alone, because the run may have to come from there before there is a trainer."""
+    section = configs.get("checkpoint")
+    has_one = isinstance(section, Mapping) and "mirror" in section
+    return parse_section(CheckpointSettings, configs, "checkpoint").mirror if has_one else None

@@ -1,7 +1,9 @@
 """This process's place in its job, and the collectives among the job's processes."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -56,6 +58,26 @@ class ProcessContext:
         if self.world_size > 1:
             dist.broadcast_object_list(box, 0, self.host_group)
         return box[0]  # type: ignore[no-any-return]
+
+    def on_main_patiently(self, action: Callable[[], T]) -> T:
+        """For an action that may outlast a collective's timeout, such as a download. All get its error too."""
+        if self.world_size == 1:
+            return action()
+        future: Future[T] = Future()
+
+        def act() -> None:
+            try:
+                future.set_result(action())
+            except Exception as error:
+                future.set_exception(error)
+
+        if self.is_main:
+            threading.Thread(target=act, daemon=True).start()
+        while not self.on_main(lambda: bool(wait([future], timeout=0.5).done)):
+            pass
+        if error := self.on_main(future.exception):
+            raise error
+        return self.on_main(future.result)
 
     def all_reduce_max(self, *numbers: int) -> list[int]:
         """The maximum of each number over the ranks. Waits for them, but not for a GPU."""

@@ -17,13 +17,16 @@ from framework.config.plain import to_yaml
 from framework.distributed import failures
 from framework.distributed.context import ProcessContext
 from framework.distributed.job import describe_job, is_restart, torchrun_identity
-from framework.distributed.shared_folder import check_shared
+from framework.distributed.shared_folder import Keepers, find_keepers
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
+from framework.engine.mirroring import Mirroring
 from framework.errors import Diverged, FolderLost, Interrupted, UsageError
 from framework.logs.capture import capture_logs
 from framework.logs.handlers import FILE_ONLY, LogFile
-from framework.run_folder.checkpoints import CheckpointRef
+from framework.mirror.mirror import MirrorTarget
+from framework.mirror.wish import Wish
+from framework.run_folder.checkpoints import CheckpointRef, samples_in
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import replace_text, write_json
 from framework.source.record import Code
@@ -38,11 +41,12 @@ class FolderSession:
     _current: ClassVar["FolderSession | None"] = None
 
     def __init__(
-        self, folder: RunFolder, context: ProcessContext, log_file: LogFile, launch: Mapping[str, Any] | None
+        self, folder: RunFolder, keepers: Keepers, log_file: LogFile, launch: Mapping[str, Any] | None
     ) -> None:
-        self.folder, self.context, self.launched = folder, context, launch is not None
+        self.folder, self.keepers, self.context, self.launched = folder, keepers, keepers.context, launch is not None
         self.store = CheckpointStore(folder)
-        self.is_keeper = context.is_main
+        self.mirroring: Mirroring | None = None
+        self.fetched: tuple[Path, str] | None = None  # a folder with a copy of a mirror, and that mirror's URL
         self._log_file, self._launch = log_file, launch or {}
         self._training = self._owns_log = False
         self._job = describe_job(self.context.all_gather_object(torchrun_identity()))  # waits for every rank
@@ -53,11 +57,17 @@ class FolderSession:
     @classmethod
     @contextmanager
     def hold(
-        cls, out_dir: Path | None, context: ProcessContext, launch: Mapping[str, Any] | None = None
+        cls,
+        out_dir: Path | None,
+        context: ProcessContext,
+        launch: Mapping[str, Any] | None = None,
+        mirror: MirrorTarget | None = None,
+        reads_url: bool = False,
     ) -> Iterator["FolderSession"]:
         """The launcher opens the session, with what to record of its `launch`, and a trainer joins it.
 
-        In a plain script the trainer opens its own.
+        In a plain script the trainer opens its own. Hosts need share no folder if the run has a `mirror`, or only
+        `reads_url`.
         """
         if out_dir is None:
             raise UsageError('The run has no folder for its files. Add "out_dir" to the config.')
@@ -68,14 +78,51 @@ class FolderSession:
         with ExitStack() as stack:
             log_file = stack.enter_context(capture_logs(context.rank, context.world_size))
             context.on_main(lambda: stack.enter_context(folder.locked()))
-            check_shared(folder, context)
+            mirror = context.on_main(lambda: mirror)  # rank 0 alone may remember a --set for it
+            keepers = find_keepers(folder, context, may_be_several=mirror is not None or reads_url)
+            if keepers.has_this_rank and not context.is_main:
+                stack.enter_context(folder.locked())
+            context.barrier()  # waits until every folder is there
             stack.enter_context(folder.followed())
             stack.callback(setattr, cls, "_current", cls._current)
             if launch is None:
                 stack.callback(failures.forget)
-            cls._current = session = cls(folder, context, log_file, launch)
+            cls._current = session = cls(folder, keepers, log_file, launch)
             with session.reporting():
+                if mirror is not None:
+                    session.mirroring = Mirroring(mirror, folder, context, keepers)
+                    stack.callback(session.mirroring.release)
                 yield session
+
+    def restore(self, mode: str, config: Mapping[str, Any]) -> None:
+        """Bring the folder up to its mirror, if this launch goes on with the run that is there."""
+        if self.mirroring is None:
+            return
+        wish = Wish(mode, config, self._launch, self._job, self.restarted, has_run=bool(self._earlier))
+        if self.mirroring.restore_if(wish.goes_on):
+            self._earlier = self.context.on_main(self.folder.read_record)
+            self.restarted = self.restarted or mode != "train_resume" or self._launch.get("resume_from") is not None
+
+    def checkpoints(self) -> list[CheckpointRef]:
+        """The run's, oldest first. Some may be in the mirror alone, until `provide` has fetched them."""
+
+        def names() -> list[str]:
+            mirrored = self.mirroring.checkpoint_names() if self.mirroring else ()
+            return sorted(dict.fromkeys([*(found.name for found in self.store.list()), *mirrored]), key=samples_in)
+
+        return list(map(self.store.ref, self.context.on_main(names)))
+
+    def provide(self, checkpoint: CheckpointRef) -> None:
+        """Have one of those in every host's folder."""
+        if self.mirroring is not None:
+            self.mirroring.fetch(checkpoint.name)
+            self.keepers.spread(self.folder.path, checkpoint.name)
+
+    def as_given(self, checkpoint: CheckpointRef) -> str:
+        """Its path, or the URL that it was fetched from."""
+        if self.fetched is not None and checkpoint.run == self.fetched[0]:
+            return f"{self.fetched[1]}/{checkpoint.name}"
+        return str(checkpoint)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -147,16 +194,20 @@ class FolderSession:
 
     def _make_room(self, origin: CheckpointRef | None, samples: int) -> Path | None:
         if self.store.holds(origin):
-            attempt = self.context.on_main(lambda: self.folder.archive_after(samples))
+            attempt = self._on_keepers(lambda: self.folder.archive_after(samples))
             went_back = attempt is not None and self._launch.get("resume_from") is not None and not self.restarted
             self._is_same_run = not went_back
         else:
             self._is_same_run = self._resumes and origin is None  # it had died before its first checkpoint
             self._earlier["launches"] = []
-            attempt = self.context.on_main(lambda: self.folder.archive(with_trackers=not self._is_same_run))
+            attempt = self._on_keepers(lambda: self.folder.archive(with_trackers=not self._is_same_run))
         if attempt is not None:
             logger.info("Moved %s to %s", "later checkpoints" if self.store.holds(origin) else "earlier files", attempt)
         return attempt
+
+    def _on_keepers(self, move: Callable[[], Path | None]) -> Path | None:
+        attempt = move() if self.keepers.has_this_rank else None
+        return self.context.all_gather_object(attempt)[0]  # waits for every keeper
 
     def begin_training(self, config: Mapping[str, Any], iteration: int, code: Callable[[], Code]) -> None:
         def write() -> None:
@@ -165,7 +216,8 @@ class FolderSession:
             launches.append({"iter": iteration, "processes": self.context.world_size})
             run_id = (self._is_same_run and self._earlier.get("id")) or uuid.uuid4().hex[:12]
             process = {"host": socket.gethostname(), "pid": os.getpid(), "job": self._job}
-            self.folder.write_record({"id": run_id, **self._launch, **process, "launches": launches})
+            link = {"mirror": self.mirroring.link} if self.mirroring else {}
+            self.folder.write_record({"id": run_id, **self._launch, **process, "launches": launches, **link})
             replace_text(self.folder.train_config, to_yaml(config))
             write_json(self.folder.summary, {"status": "running", "params_hash": params_hash(config)})
 

@@ -47,10 +47,13 @@ class Loop:
         self.store = CheckpointStore(self.folder)
         keep, self._is_sharded = run.settings.checkpoint.keep, run.parallelism.sharding is not None
         self.writer = (
-            ShardedWriter(self.store, keep, self.guard.check_saved, run.context, session.is_keeper)
+            ShardedWriter(self.store, keep, self.guard.check_saved, run.context, session.keepers.has_this_rank)
             if self._is_sharded
             else CheckpointWriter(self.store, keep, self.guard.check_saved)
         )
+        self.mirroring = session.mirroring
+        if self.mirroring is not None:
+            self.writer.on_saved = self.mirroring.note_saved
         self.profiler = Profiler(run.settings.train.profile, self.folder, run.context.rank)
         self.journal = Journaling(run, self.folder)
         iterations = range(self.progress.iteration, self.progress.total_iterations)
@@ -74,11 +77,14 @@ class Loop:
                 self.metrics.release()
             if self.writer.wait(timeout=0):  # raises if a save in the background has failed
                 self.metrics.summarize("running")
+            if self.mirroring is not None:
+                self.mirroring.check()
 
         self.finish_saving()
         self.journal.close()
         self.metrics.finish()
         self.look_ahead()
+        self.finish_uploading()
         self.run.context.barrier()  # waits for rank 0's files, which after_training and the caller may read
 
     def make_pending_evaluation(self) -> Due:
@@ -201,6 +207,14 @@ class Loop:
         self.profiler.close()
         self.writer.wait()
 
+    def finish_uploading(self) -> None:
+        """After a signal there may be little time, so older checkpoints are left for the next launch."""
+        if self.mirroring is not None:
+            patience = self.run.settings.distributed.timeout
+            self.mirroring.wait(
+                lambda: self.stop.signal is None, patience, lambda: self.beat("uploading to the mirror")
+            )
+
     def leave(self, number: signal.Signals | None) -> NoReturn:
         """After a signal, or with none because the folder has been renamed."""
         iteration = self.progress.iteration
@@ -212,6 +226,7 @@ class Loop:
         if number is not None:
             logger.info("Stopped by %s at iteration %d. %s", number.name, iteration, advice)
         self.look_ahead()
+        self.finish_uploading()
         self.run.context.barrier()  # waits until the checkpoint is safe: once one rank exits, the rest are killed
         if number is not None:
             raise Interrupted(number)

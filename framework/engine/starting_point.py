@@ -21,7 +21,7 @@ class StartingPoint:
     def __init__(self, session: FolderSession, mode: str, resume_from: Callable[[], Path] | None = None) -> None:
         self._session, self._context = session, session.context
         # A restarted job has gone past its --resume_from, unless it died before it had a checkpoint.
-        has_gone_past = session.restarted and self._context.on_main(session.store.list)
+        has_gone_past = session.restarted and session.checkpoints()
         self._named = None if resume_from is None or has_gone_past else CheckpointRef(resume_from())
         if session.restarted and mode != "train_resume":
             logger.info("This job has been restarted, so it resumes its run.")
@@ -35,7 +35,7 @@ class StartingPoint:
             return [self._named]
         if not self.resumes:
             return []
-        found = self._context.on_main(self._session.store.list)[::-1]
+        found = self._session.checkpoints()[::-1]
         if not found:
             self._explain_fresh_start()
         return found
@@ -49,6 +49,7 @@ class StartingPoint:
         for checkpoint in self.candidates():
             damage = None
             try:
+                self._session.provide(checkpoint)
                 trainer.load_ckpt(str(checkpoint), **WHOLE_STATE)
             except DamagedCheckpoint as error:
                 damage = error.damage

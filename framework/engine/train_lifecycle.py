@@ -3,7 +3,7 @@
 import logging
 import math
 import tempfile
-from contextlib import closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 
 from framework.distributed.signals import StopRequest
@@ -14,12 +14,15 @@ from framework.engine.evaluation.split_metrics import evaluate_splits
 from framework.engine.folder_session import FolderSession
 from framework.engine.loop import Loop
 from framework.engine.metrics_writer import MetricsWriter
+from framework.engine.mirroring import Mirroring
 from framework.engine.parallel.parallelism import refuse_if_sharded_by_hand
 from framework.engine.run_parts import Run
 from framework.engine.starting_point import StartingPoint
 from framework.engine.step import Step
 from framework.engine.undo.side_effects import user_state_kept
 from framework.errors import out_of_memory_advice
+from framework.mirror.mirror import MirrorTarget
+from framework.mirror.publishing import Saved
 from framework.nested import map_tensors
 from framework.optim.fusing import unfuse
 from framework.run_folder.curves import PAUSED, checkpoint_name, evaluated, is_evaluation, read_rows
@@ -32,20 +35,25 @@ logger = logging.getLogger(__name__)
 
 def train(run: Run) -> None:
     run.numerics.apply_for_work()
-    with FolderSession.hold(run.settings.out_dir, run.context) as session:
+    mirror = MirrorTarget(url) if (url := run.settings.checkpoint.mirror) else None
+    with FolderSession.hold(run.settings.out_dir, run.context, mirror=mirror) as session, ExitStack() as uploads:
         if not session.launched:  # the launcher does this before it calls `train`
+            if run.checkpointer.origin is None:
+                session.restore(run.settings.trainer_mode, run.provenance.config)
             start = StartingPoint(session, run.settings.trainer_mode)
             if run.checkpointer.origin is None:
                 start.load_into(run.trainer)
         trackers = build_trackers(run.settings.track if run.context.is_main else [])
         run.provenance.note_overrides(session.overrides)
-        step = _prepare(run)
+        step = _prepare(run, session)
         watchdog, stop = Watchdog(run.settings.distributed.timeout), StopRequest()
         with session.watched_by(watchdog, stop):
             _sanity_check(run, watchdog)
             with stop:
                 _open_folder(run, session)
                 metrics = MetricsWriter(run, session.folder, trackers)
+                if session.mirroring is not None:
+                    uploads.enter_context(_uploading(run, session.mirroring))
                 # A failure is reported from the inside, while signals are still held off.
                 loop = Loop(run, step, session, metrics, stop, watchdog)
                 with closing(loop), session.reporting(), out_of_memory_advice(memory_advice(run)):
@@ -58,12 +66,17 @@ def train(run: Run) -> None:
             metrics.add_logged()
 
 
-def _prepare(run: Run) -> Step:
+def _uploading(run: Run, mirroring: Mirroring) -> AbstractContextManager[None]:
+    start = Saved(run.progress.checkpoint_name, run.best.protected) if run.checkpointer.origin else None
+    return mirroring.uploading(start, run.progress.samples, run.settings.checkpoint.keep)
+
+
+def _prepare(run: Run, session: FolderSession) -> Step:
     progress = run.progress
     run.weights.announce()
     progress.refuse_if_past_end()
     if run.checkpointer.origin is not None:
-        logger.info("Resuming from %s, at iteration %d.", run.checkpointer.origin, progress.iteration)
+        logger.info("Resuming from %s, at iteration %d.", session.as_given(run.checkpointer.origin), progress.iteration)
     run.provenance.announce_changes(run.is_finished)
     _ = run.weights.built, run.optimizers.schedules  # both are made on first use, which must come before user code
     run.weights.schedule_free.train(run.optimizers.by_name.values())

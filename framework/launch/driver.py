@@ -2,17 +2,23 @@
 
 import logging
 import os
+from contextlib import ExitStack
 from typing import Any
 
 from framework.config.overrides import show_override
 from framework.config.plain import for_the_record
-from framework.config.validation import group_settings, wants_repeatable_sums
+from framework.config.secrets import masked
+from framework.config.validation import group_settings, mirror_url, wants_repeatable_sums
 from framework.distributed.group import join, leave
 from framework.engine.folder_session import FolderSession
 from framework.engine.starting_point import WHOLE_STATE, StartingPoint
 from framework.errors import UsageError
+from framework.launch.fetching import with_local_paths
+from framework.launch.project import Project
 from framework.launch.request import LaunchRequest
+from framework.launch.worker import Adapter
 from framework.logs.capture import show_debug_records
+from framework.mirror.mirror import MirrorTarget
 from framework.source.record import Code
 from framework.trainer import Trainer
 
@@ -21,21 +27,31 @@ logger = logging.getLogger(__name__)
 _FOR_EVALUATION = {"load_model": True, "load_schedule": True, "load_random": False, "load_optimize": False}
 
 
-def drive(trainer_class: type, configs: dict[str, Any], request: LaunchRequest, overrides: list[str]) -> None:
+def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> None:
+    trainer_class, overrides = project.trainer_class, project.overrides(request)
+    configs = project.configs(request, overrides)
+    configs = adapt(trainer_class, configs) if adapt else configs
     ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
     if request.pause_at is not None and not ours:
         raise UsageError("A trainer with its own loop cannot be paused. Leave out --pause_at, or inherit from Trainer.")
     if not ours:  # such a trainer often has no other way to show its progress
         show_debug_records()
-    group = group_settings(configs if ours else {})
+    group, mirror = group_settings(configs if ours else {}), _mirror(configs, request, ours)
     context = join(request.device, group.timeout, group.backend, repeatable=ours and wants_repeatable_sums(configs))
     launch = {
         "config": list(request.config.names.values()),
         "config_file": os.path.relpath(request.config.path, request.folder.path),
         "overrides": overrides,
-        "resume_from": request.resume_from,
+        "resume_from": masked(request.resume_from),
     }
-    with FolderSession.hold(request.folder.path, context, launch) as session:
+    reads_url = request.trainer_mode == "eval" and request.url_to_read is not None
+    with ExitStack() as stack:
+        session = stack.enter_context(FolderSession.hold(request.folder.path, context, launch, mirror, reads_url))
+        session.restore(request.trainer_mode, configs)
+        if session.mirroring is not None or request.url_to_read:  # rank 0 may now remember more
+            request = stack.enter_context(with_local_paths(request, session))
+            launch["overrides"] = overrides = context.on_main(lambda: project.overrides(request))
+            configs = project.configs(request, overrides)
         if remembered := [text for text in overrides if text not in request.overrides]:
             logger.info(
                 "Remembered from the run's earlier launches: --set %s", " --set ".join(map(show_override, remembered))
@@ -55,6 +71,18 @@ def drive(trainer_class: type, configs: dict[str, Any], request: LaunchRequest, 
             else:
                 _train_foreign(trainer_class, configs, session, start)
     leave()
+
+
+def _mirror(configs: dict[str, Any], request: LaunchRequest, ours: bool) -> MirrorTarget | None:
+    if request.trainer_mode == "eval":
+        return None
+    if not ours:
+        if isinstance(section := configs.get("checkpoint"), dict) and section.get("mirror"):
+            logger.warning("checkpoint.mirror does nothing for a trainer with its own loop. Inherit from Trainer.")
+        return None
+    if (url := mirror_url(configs)) is None:
+        return None
+    return MirrorTarget(f"{url}/{request.mirror_part}" if request.mirror_part else url, request.mirror_is_copy)
 
 
 def _train_foreign(trainer_class: type, configs: dict[str, Any], session: FolderSession, start: StartingPoint) -> None:

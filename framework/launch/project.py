@@ -2,6 +2,8 @@
 
 import importlib
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,40 @@ from framework.source.snapshot import source_exists, use_snapshot
 from framework.tasks import BUILT_IN, built_in_trainer
 
 
-def load_project(request: LaunchRequest) -> tuple[type, dict[str, Any], list[str]]:
-    """The trainer class, its config, and all the --set values that went into that.
+@dataclass(frozen=True)
+class Project:
+    trainer_class: type
+    as_written: Mapping[str, Any]
 
-    For one task name, the config module beats `trainers`, which beats ours.
-    """
+    def overrides(self, request: LaunchRequest) -> list[str]:
+        """The request's --set values, after those that its checkpoint remembers."""
+        # These import torch, whose variables the config may set.
+        from framework.launch.remembered import remembered_overrides
+        from framework.trainer import Trainer
+
+        ours = isinstance(self.trainer_class, type) and issubclass(self.trainer_class, Trainer)
+        return merge_overrides(remembered_overrides(request, opens_checkpoints=ours), request.overrides)
+
+    def configs(self, request: LaunchRequest, overrides: list[str]) -> dict[str, Any]:
+        configs = apply_overrides(self.as_written, overrides)
+        check_depth(configs)
+        configs |= {**request.config.names, "out_dir": str(request.folder.path), "trainer_mode": request.trainer_mode}
+        if request.pause_at is not None:
+            configs["pause_at"] = request.pause_at
+        if request.trainer_mode == "eval":
+            configs["eval_ckpts"] = [str(path) for path in request.eval_checkpoints()]
+        return configs
+
+
+def load_project(request: LaunchRequest) -> tuple[type, dict[str, Any], list[str]]:
+    """The trainer class, its config, and all the --set values that went into that."""
+    project = import_project(request)
+    overrides = project.overrides(request)
+    return project.trainer_class, project.configs(request, overrides), overrides
+
+
+def import_project(request: LaunchRequest) -> Project:
+    """For one task name, the config module beats `trainers`, which beats ours."""
     file = request.config
     if request.snapshot is not None:
         use_snapshot(file.project, Path(request.snapshot))
@@ -30,22 +61,7 @@ def load_project(request: LaunchRequest) -> tuple[type, dict[str, Any], list[str
     as_written = file.load()
     set_allocator_default()
     imported_sources(file.project)  # now, before anybody can edit them
-    trainer_class = _trainer_for(file.names["task"])
-
-    # These import torch, whose variables the config may set.
-    from framework.launch.remembered import remembered_overrides
-    from framework.trainer import Trainer
-
-    ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
-    overrides = merge_overrides(remembered_overrides(request, opens_checkpoints=ours), request.overrides)
-    configs = apply_overrides(as_written, overrides)
-    check_depth(configs)
-    configs |= {**file.names, "out_dir": str(request.folder.path), "trainer_mode": request.trainer_mode}
-    if request.pause_at is not None:
-        configs["pause_at"] = request.pause_at
-    if request.trainer_mode == "eval":
-        configs["eval_ckpts"] = [str(path) for path in request.eval_checkpoints()]
-    return trainer_class, configs, overrides
+    return Project(_trainer_for(file.names["task"]), as_written)
 
 
 def _trainer_for(task: str) -> type:

@@ -34,7 +34,8 @@ def remembered_overrides(request: LaunchRequest, opens_checkpoints: bool) -> lis
     if saved.get("overrides") is None:
         texts = list(_as_of(saved["config"], of_launch)) if saved else list(of_launch.values())
     else:
-        texts = [_unmasked(text, of_launch, request) for text in saved["overrides"]]
+        texts = saved["overrides"]
+    texts = [_unmasked(text, of_launch, request, "mirror" in record) for text in texts]
     given = {parse_override(text)[0] for text in request.overrides}
     later = [show_override(text) for key, text in of_launch.items() if text not in texts and key not in given]
     if later and placement().rank == 0:
@@ -44,6 +45,8 @@ def remembered_overrides(request: LaunchRequest, opens_checkpoints: bool) -> lis
 
 def _starting_points(request: LaunchRequest) -> tuple[Path | None, list[Path]]:
     """The run, and its checkpoints in the order in which they would be tried."""
+    if request.url_to_read:  # until it has been fetched
+        return None, []
     if request.trainer_mode == "eval":
         files = request.eval_checkpoints()[::-1]
     elif request.resume_from is not None and not request.has_gone_past_origin():
@@ -72,12 +75,12 @@ def _as_of(config: dict[str, Any], of_launch: dict[str, str]) -> Iterator[str]:
             yield f"{key}={then!r}"
 
 
-def _unmasked(text: str, of_launch: dict[str, str], request: LaunchRequest) -> str:
-    """A checkpoint gets passed around, so it holds no secret."""
+def _unmasked(text: str, of_launch: dict[str, str], request: LaunchRequest, is_restored: bool) -> str:
+    """A checkpoint gets passed around, so it holds no secret. Nor does a record that has come from a mirror."""
     key = parse_override(text)[0]
     if MASK not in text or key in (parse_override(given)[0] for given in request.overrides):
         return text
-    if key not in of_launch:
+    if key not in of_launch or (of_launch[key] == text and is_restored):
         raise UsageError(
             f"The checkpoint was trained with a --set value for {key}, which looks like a secret and so is not stored "
             f"in it. Give --set {key}=... again."

@@ -8,6 +8,7 @@ from framework.config.files import ConfigFile
 from framework.config.overrides import parse_override
 from framework.config.plain import LAUNCH_KEYS
 from framework.errors import UsageError, suggest
+from framework.mirror.bucket import is_url
 from framework.run_folder.checkpoints import find_checkpoints
 from framework.run_folder.folder import RunFolder
 from framework.source.snapshot import take_snapshot
@@ -30,6 +31,8 @@ class LaunchRequest:
     verbose: bool = False
     snapshot: str | None = None  # the folder with a copy of the project's code
     remembers: bool = True  # whether the --set values of the checkpoint apply too
+    mirror_part: str | None = None  # where below checkpoint.mirror a search has this run
+    mirror_is_copy: bool = False  # whether the search alone decides where it goes on from
 
     def check(self) -> None:
         """Everything that can be checked without importing torch or the config."""
@@ -46,7 +49,7 @@ class LaunchRequest:
             raise UsageError("--out_dir is empty. Name a folder, or leave it out to use the config's.")
         if self.trainer_mode == "eval":
             self.eval_checkpoints()
-        elif self.resume_from is not None and not self.has_gone_past_origin():
+        elif self.resume_from is not None and not (self.url_to_read or self.has_gone_past_origin()):
             self.origin()
         for key, _ in map(parse_override, self.overrides):
             if key in _FLAG_FOR:
@@ -60,13 +63,19 @@ class LaunchRequest:
     def folder(self) -> RunFolder:
         return RunFolder(Path(self.out_dir) if self.out_dir else self.config.path.parent)
 
+    @property
+    def url_to_read(self) -> str | None:
+        """The mirror that --eval_path or --resume_from names."""
+        return next(filter(is_url, (self.eval_path, self.resume_from)), None)
+
     def eval_checkpoints(self) -> list[Path]:
+        """None yet, if they are to be fetched."""
         if self.eval_path is None:
             raise UsageError(
                 "--trainer_mode eval needs --eval_path: a checkpoint file, its folder, or a run's folder, "
                 f"such as {self.folder.path}"
             )
-        return find_checkpoints(self.eval_path, "--eval_path")
+        return [] if self.url_to_read else find_checkpoints(self.eval_path, "--eval_path")
 
     def origin(self) -> Path:
         """The checkpoint that --resume_from names: of a run's folder, the newest."""

@@ -14,12 +14,12 @@ from framework.distributed import failures
 from framework.distributed.placement import placement
 from framework.distributed.signals import die_with_parent, heeded_signals
 from framework.errors import Interrupted
-from framework.launch.project import load_project
+from framework.launch.project import import_project
 from framework.launch.request import LaunchRequest
 
 logger = logging.getLogger(__name__)
 
-Adapter = Callable[[type, dict[str, Any]], tuple[type, dict[str, Any]]]
+Adapter = Callable[[type, dict[str, Any]], dict[str, Any]]
 
 
 def run_rank(request_as_json: str) -> int:
@@ -27,7 +27,7 @@ def run_rank(request_as_json: str) -> int:
 
 
 def run_worker(request: LaunchRequest, adapt: Adapter | None = None) -> int:
-    """Returns the exit status. `adapt` may replace the trainer class and its config."""
+    """Returns the exit status. `adapt` gets the trainer class and its config, and returns the config to use."""
     from framework.logs.capture import capture_logs, show_debug_records  # late, to keep the launcher light
 
     place = placement()
@@ -42,13 +42,11 @@ def run_worker(request: LaunchRequest, adapt: Adapter | None = None) -> int:
         try:
             request.check()
             with lasting_imports():
-                trainer_class, configs, overrides = load_project(request)  # first: it may set torch's variables
+                project = import_project(request)  # first: it may set torch's variables
                 import torch._dynamo  # noqa: F401  # every optimizer would
 
                 from framework.launch.driver import drive
-            if adapt is not None:
-                trainer_class, configs = adapt(trainer_class, configs)
-            drive(trainer_class, configs, request, overrides)
+            drive(project, request, adapt)
             return 0
         except Interrupted as stop:
             status = int(stop.code or 0)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import tempfile
 import uuid
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +18,9 @@ from framework.config.secrets import MASK
 from framework.errors import UsageError, abridge, import_extra
 from framework.launch.project import load_project
 from framework.launch.request import LaunchRequest
+from framework.mirror.bucket import is_url
+from framework.mirror.manifest import Manifest
+from framework.mirror.reading import MirroredRun
 from framework.run_folder.checkpoints import FILE_NAME, find_checkpoints, run_of
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import read_json, write_json
@@ -27,12 +31,29 @@ FILES = {"pt": "model.pt", "safetensors": "model.safetensors"}
 
 
 def export(
-    run: Path, output: Path, names: Sequence[str], average: int | None, ema: bool | None, form: str, overwrite: bool
+    run: str, output: Path, names: Sequence[str], average: int | None, ema: bool | None, form: str, overwrite: bool
 ) -> str:
     """Returns what was written, in words. With `ema` None, it takes the weights that the run evaluated."""
-    files = choose_checkpoints(run, names, average)
     if not overwrite and (taken := [output / name for name in FILES.values() if (output / name).exists()]):
         raise UsageError(f"{taken[0]} exists already. Choose another --output, or pass --overwrite.")
+    if not is_url(run):
+        path = Path(run).expanduser()
+        files = choose_checkpoints(path, find_checkpoints(path, "RUN"), names, average)
+        return _export(files, list(map(str, files)), output, ema, form)
+    with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
+        mirror, files = MirroredRun(run), []
+
+        def choose(manifest: Manifest) -> list[str]:
+            present = [Path(scratch, name, FILE_NAME) for name in manifest.checkpoint_names]
+            files[:] = choose_checkpoints(Path(scratch), present, names, average, mirror.url)
+            return [file.parent.name for file in files]
+
+        mirror.copy(Path(scratch), ["summary.json"], choose)
+        files = files or find_checkpoints(scratch, "RUN")  # the one that the URL names
+        return _export(files, [f"{mirror.url}/{file.parent.name}" for file in files], output, ema, form)
+
+
+def _export(files: Sequence[Path], origins: list[str], output: Path, ema: bool | None, form: str) -> str:
     last = read_checkpoint(files[-1], with_optimizer=False)
     config, has_replacements = last.get("config", {}), bool(last.get("evaluation_weights"))
     del last
@@ -45,7 +66,7 @@ def export(
             (output / FILES[other]).unlink(missing_ok=True)
         model = config.get("model") or {}
         write_json(output / "model_config.json", model if isinstance(model, Mapping) else {"name": model})
-        write_json(output / "origin.json", {"checkpoints": list(map(str, files)), "ema": ema, "config": config})
+        write_json(output / "origin.json", {"checkpoints": origins, "ema": ema, "config": config})
     except OSError as error:
         raise UsageError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from None
     source = abridge((file.parent.name for file in files), 4)
@@ -58,13 +79,15 @@ def export(
     return account
 
 
-def choose_checkpoints(run: Path, names: Sequence[str], average: int | None) -> list[Path]:
-    files = find_checkpoints(run, "RUN")
+def choose_checkpoints(
+    folder: Path, files: list[Path], names: Sequence[str], average: int | None, url: str | None = None
+) -> list[Path]:
+    run = url or folder
     if average is not None:
         if names or not 1 <= average <= len(files):
             raise UsageError(f"--average takes from 1 to the {len(files)} checkpoints of {run}, and no --checkpoint.")
         return files[-average:]
-    best = read_json(RunFolder(run).summary).get("best")
+    best = read_json(RunFolder(folder).summary).get("best")
     chosen = []
     for name in names or ["best" if best else "last"]:
         if name == "best" and not best:

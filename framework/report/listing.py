@@ -29,7 +29,7 @@ def list_runs(runs: list[Run], sort: str | None = None, reverse: bool = False) -
         | {column(key): run.config.get(key) for key in keys}
         for run in runs
     ]
-    whole = [run.summary | {"path": str(run.folder.path), "config": run.config} for run in runs]
+    whole = [run.summary | {"path": run.place, "config": run.config} for run in runs]
     return Listing(brief, [as_row(run, keys) for run in runs], whole)
 
 

@@ -1,10 +1,13 @@
 """Finding the runs below a folder, and what each says of itself."""
 
+import atexit
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,8 @@ import yaml
 from framework.config.plain import LAUNCH_KEYS, flatten, to_plain
 from framework.config.secrets import masked
 from framework.errors import UsageError
+from framework.mirror.bucket import is_url
+from framework.mirror.reading import RECORDS, MirroredRun, find_mirrors
 from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json
@@ -30,14 +35,15 @@ class Run:
     summary: Row
     config: Row  # by dotted key
     name: str = ""  # its path from the folder that it shares with the other runs
+    url: str | None = None  # of the mirror that the folder is a copy of
 
     @classmethod
-    def read(cls, path: Path) -> "Run":
+    def read(cls, path: Path, is_alive: Callable[[], bool] | None = None) -> "Run":
         folder = RunFolder(path)
         summary = read_json(folder.summary)
         try:
             config = yaml.load(folder.train_config.read_bytes(), _Loader) if folder.train_config.exists() else {}
-            if summary["status"] == "running" and not folder.is_held():
+            if summary["status"] == "running" and not (is_alive or folder.is_held)():
                 summary = read_json(folder.summary)  # it may have ended since
                 summary["status"] = summary["status"].replace("running", "dead")
             flat = flatten(masked(to_plain(config)))
@@ -47,6 +53,17 @@ class Run:
             cause = " ".join(f"{type(error).__name__}: {error}".split())
             raise UsageError(f"{path} has no whole summary.json and config_train.yaml ({cause}).") from None
         return run
+
+    @classmethod
+    def fetch(cls, mirror: MirroredRun, with_curves: bool) -> "Run":
+        path = Path(tempfile.mkdtemp(prefix="samerun-"))
+        atexit.register(shutil.rmtree, path, ignore_errors=True)
+        mirror.copy(path, [name for name in RECORDS if with_curves or name != "metrics.jsonl"])
+        return replace(cls.read(path, mirror.is_alive), url=mirror.url)
+
+    @property
+    def place(self) -> str:
+        return self.url or str(self.folder.path)
 
     @property
     def status(self) -> str:
@@ -82,23 +99,34 @@ class Run:
         return "" if done is None else f"{done:d}/{total:d}" if total else f"{done:d}"
 
 
-def find_runs(folders: Iterable[str | Path]) -> list[Run]:
-    """By path. A broken folder costs one warning."""
+def find_runs(folders: Iterable[str | Path], with_curves: bool = False) -> list[Run]:
+    """By path. A broken folder costs one warning. Of a mirror, the curves are fetched only `with_curves`."""
     runs, seen = [], set[tuple[int, int]]()
     for given in folders:
-        if not (top := Path(given).expanduser()).is_dir():
+        if is_url(given):
+            readers = [partial(Run.fetch, mirror, with_curves) for mirror in find_mirrors(str(given))]
+        elif (top := Path(given).expanduser()).is_dir():
+            readers = [partial(Run.read, path) for path in _walk(top, seen)]
+        else:
             raise UsageError(f"{given} is not a folder. Name a run's folder, or one with runs below it.")
-        for path in _walk(top, seen):
+        for read in readers:
             try:
-                runs.append(Run.read(path))
+                runs.append(read())
             except (UsageError, OSError) as error:
                 logger.warning("Passing over a run: %s", error)
-    if runs:
-        shared = Path(os.path.commonpath([run.folder.path for run in runs]))
-        shared = shared.parent if any(run.folder.path == shared for run in runs) else shared
-        for run in runs:
-            run.name = str(run.folder.path.relative_to(shared))
+    _name([run for run in runs if run.url is None])
+    _name(mirrored := [run for run in runs if run.url is not None])
+    for run in mirrored if len(mirrored) < len(runs) else ():
+        run.name = run.place
     return runs
+
+
+def _name(runs: list[Run]) -> None:
+    if paths := [Path(run.place) for run in runs]:
+        shared = Path(os.path.commonpath(paths))
+        shared = shared.parent if shared in paths else shared
+        for run, path in zip(runs, paths, strict=True):
+            run.name = str(path.relative_to(shared))
 
 
 def _walk(top: Path, seen: set[tuple[int, int]]) -> Iterator[Path]:

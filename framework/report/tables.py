@@ -27,7 +27,7 @@ def column(key: str) -> str:
 def as_row(run: Run, keys: Iterable[str] | None = None) -> Row:
     """Its facts, its metrics at the best point, and these config keys, or all."""
     best_iter = (run.summary.get("best") or {}).get("iter")
-    known = run.summary | {"path": str(run.folder.path), "best_iter": best_iter}
+    known = run.summary | {"path": run.place, "best_iter": best_iter}
     config = {column(key): run.config.get(key) for key in (run.config if keys is None else keys)}
     marks = {"deviations": run.deviations} if run.deviations else {}
     return {fact: known.get(fact) for fact in _FACTS} | run.metrics | config | marks

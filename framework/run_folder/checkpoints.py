@@ -44,6 +44,10 @@ def samples_in_name(folder: Path) -> int | None:
     return int(match[1]) if match else None
 
 
+def samples_in(name: str) -> int:
+    return samples_in_name(Path(name)) or 0
+
+
 def list_checkpoints(run: Path) -> list[Path]:
     """A run's checkpoint files, by rising `sap`."""
     found = [(samples_in_name(folder), folder / FILE_NAME) for folder in run.glob("epc*")]

@@ -5,7 +5,7 @@ import fcntl
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -173,7 +173,7 @@ class RunFolder:
         finally:
             probe.unlink(missing_ok=True)
 
-    def archive(self, with_trackers: bool) -> Path | None:
+    def archive(self, with_trackers: bool, spared: Collection[str] = ()) -> Path | None:
         """Move an earlier attempt's files to `attempts/<n>/`. Files that Samerun doesn't write stay where they are."""
         ours = [
             *(folder for folder in self.path.iterdir() if samples_in_name(folder) is not None),
@@ -183,7 +183,7 @@ class RunFolder:
         ]
         if with_trackers:
             ours += [self.tracked, self.path / "tensorboard", self.path / "wandb"]
-        return self._move_to_new_attempt(path for path in ours if path.exists())
+        return self._move_to_new_attempt(path for path in ours if path.exists() and path.name not in spared)
 
     def unarchive(self, attempt: Path) -> None:
         """Undo `archive` or `archive_after`, for every name that is free, or has only a failed launch's record."""

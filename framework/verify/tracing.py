@@ -32,12 +32,12 @@ def run_traced(orders: str) -> int:
     request, fields = json.loads(orders)
     variation = Variation(**fields)
 
-    def adapt(trainer_class: type, configs: dict[str, Any]) -> tuple[type, dict[str, Any]]:
+    def adapt(trainer_class: type, configs: dict[str, Any]) -> dict[str, Any]:
         if not issubclass(trainer_class, Trainer):
             raise UsageError(f"{trainer_class.__name__} has a loop of its own. Only a samerun.Trainer can be verified.")
         configs = apply_overrides(configs, _overrides(configs, variation))
         callbacks = [*parse_settings(configs).train.callbacks, Tracing(variation, Path(configs["out_dir"]))]
-        return trainer_class, with_values(configs, [("train.callbacks", callbacks)])
+        return with_values(configs, [("train.callbacks", callbacks)])
 
     return run_worker(LaunchRequest(**request), adapt)
 

@@ -1,14 +1,17 @@
-"""Real PostgreSQL, PgBouncer and Redis servers, on the loopback address. Each yields its URL."""
+"""Real PostgreSQL, PgBouncer, Redis and S3 servers, on the loopback address. Each yields its URL."""
 
+import math
 import os
 import pwd
+import random
 import shutil
 import signal
 import socket
 import subprocess
 import tempfile
 import threading
-from contextlib import contextmanager, suppress
+import time
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -70,6 +73,7 @@ class Link:
     """A way to one of these servers, at `url`, that a test can cut for some clients while others stay connected."""
 
     def __init__(self, url):
+        self.allowance = math.inf  # bytes that clients may still send, after which they are kept waiting
         self._target, self._listener = ("127.0.0.1", urlsplit(url).port), socket.create_server(("127.0.0.1", 0))
         self.url = url.replace(f":{self._target[1]}", f":{self._listener.getsockname()[1]}")
         self._sockets, self._is_up, self._lock = [], True, threading.Lock()
@@ -101,14 +105,16 @@ class Link:
                         client.close()
                         continue
                     self._sockets += (ends := [client, socket.create_connection(self._target)])
-                for pair in (ends, ends[::-1]):
-                    threading.Thread(target=self._pass_on, args=pair, daemon=True).start()
+                for arguments in ((*ends, True), (*ends[::-1], False)):
+                    threading.Thread(target=self._pass_on, args=arguments, daemon=True).start()
 
-    @staticmethod
-    def _pass_on(source, sink):
+    def _pass_on(self, source, sink, is_from_client):
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(65536):
+                while is_from_client and self.allowance <= 0 and self._is_up:
+                    time.sleep(0.01)
+                self.allowance -= len(data) if is_from_client else 0
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)
 
@@ -121,6 +127,51 @@ def redis():
     command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
     with _serving(command, ["redis-cli", "-h", "127.0.0.1", "-p", port, "ping"]):
         yield f"redis://127.0.0.1:{port}"
+
+
+@contextmanager
+def s3():
+    """SeaweedFS, with an empty bucket "lab". `s3_environment` tells a client of it."""
+    need_programs("weed")
+    s3fs = pytest.importorskip("s3fs")
+    ports = _free_twin_ports(4)
+    flags = [f"-{name}.port={port}" for name, port in zip(("s3", "master", "volume", "filer"), ports, strict=True)]
+    flags += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3", "-s3.port.iceberg=0"]
+    flags += ["-master.volumeSizeLimitMB=256", "-volume.max=50", "-master.raftHashicorp"]
+    keys = s3_environment(url := f"http://127.0.0.1:{ports[0]}")
+
+    def takes_a_file():
+        with suppress(OSError):
+            socket.create_connection(("127.0.0.1", ports[0])).close()
+            client = s3fs.S3FileSystem(endpoint_url=url, key="lab", secret="made-up", skip_instance_cache=True)
+            client.makedirs("lab", exist_ok=True)
+            client.pipe_file("lab/ready", b"")
+            return True
+
+    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        command = ["weed", "server", f"-dir={home}", *flags]
+        with _serving(command, ["true"], signal.SIGKILL, cwd=home, env=os.environ | keys):
+            wait_for(takes_a_file, "the S3 server")
+            yield url
+
+
+def s3_environment(url):
+    keys = {"AWS_ACCESS_KEY_ID": "lab", "AWS_SECRET_ACCESS_KEY": "made-up", "AWS_EC2_METADATA_DISABLED": "true"}
+    return keys | {"AWS_ENDPOINT_URL": url}
+
+
+def _free_twin_ports(count):
+    """SeaweedFS also takes the port 10,000 above each. Both lie below those that the kernel gives to clients."""
+    ports = []
+    with ExitStack() as held:
+        while len(ports) < count:
+            port = random.SystemRandom().randrange(12_000, 22_000)
+            with suppress(OSError):
+                for each in (port, port + 10_000):
+                    held.enter_context(socket.create_server(("127.0.0.1", each)))
+                ports.append(port)
+    return ports
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

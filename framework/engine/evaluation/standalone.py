@@ -33,7 +33,11 @@ def evaluate(run: Run) -> dict[str, float]:
         logger.info("%s:  %s", name, format_metrics(metrics))
         if run.context.is_main:
             origin = run.checkpointer.weights_origin
-            row = {"checkpoint": origin and str(origin), "iter": progress.iteration, "samples": progress.samples}
+            row = {
+                "checkpoint": origin and session.as_given(origin),
+                "iter": progress.iteration,
+                "samples": progress.samples,
+            }
             append_row(folder.eval_rows, row | metrics)
         return metrics
 

@@ -17,3 +17,4 @@ class Baseline:
     metric: Metric | None  # the search's, or else the one that the config monitors
     monitoring: Row  # values that make a run keep its best checkpoint by that metric
     track: Any
+    has_mirror: bool = False

@@ -45,7 +45,8 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None) -
     if metric is not None and _is_evaluated(metric.name, settings, trainer_class):
         differs = own is None or (own.name, own.goal) != (metric.name, metric.goal)
         monitoring = {"eval.monitor": metric.name, "eval.mode": metric.goal[:3]} if differs else {}
-    return Baseline(params_hash(for_the_record(configs)), configs.get("seed", 0), metric or own, monitoring, track)
+    identity = params_hash(for_the_record(configs)), configs.get("seed", 0)
+    return Baseline(*identity, metric or own, monitoring, track, has_mirror=settings.checkpoint.mirror is not None)
 
 
 def _check_key(configs: Mapping[str, Any], key: str, examples: Examples, ours: bool) -> None:

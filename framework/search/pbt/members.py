@@ -20,12 +20,13 @@ class Members:
     threads: int
     metric: str
 
-    def job(self, folder: RunFolder, values: Row, pause_at: int | str) -> Job:
+    def job(self, folder: RunFolder, values: Row, pause_at: int | str, name: str) -> Job:
         overrides = [*self.base.overrides, *as_overrides(self.fixed | values)]
         request = replace(
             self.base, trainer_mode="train_resume", overrides=overrides, out_dir=str(folder.path), pause_at=pause_at
         )
         request = replace(request, remembers=False)  # another worker's --set, such as its data.root, is not ours
+        request = replace(request, mirror_part=f"{self.base.mirror_part}/{name}", mirror_is_copy=True)
         return Job(functools.partial(train, request), folder.path, self.threads)
 
     def outcome(self, folder: RunFolder, status: int) -> Outcome | None:

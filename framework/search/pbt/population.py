@@ -128,6 +128,7 @@ def _join(
     record = folder.read()
     overrides = merge_overrides(record["overrides"], request.overrides)
     base = replace(request, config_file=str(request.config.path), overrides=overrides, nproc=record["processes"])
+    base = replace(base, mirror_part=f"{folder.path.name}-{record['id'][:8]}")
     executor = hardware.build(request.nproc or record["processes"] // hardware.slurm.nodes, request.device)
     if executor.nproc != base.nproc:
         raise UsageError(

@@ -84,7 +84,8 @@ class Replay:
         pass
 
     def claim(self) -> "Replay":
-        self.job, self._busy = self._members.job(self._run, self._ahead[0]["values"], self._ahead[0]["pause_at"]), True
+        interval, self._busy = self._ahead[0], True
+        self.job = self._members.job(self._run, interval["values"], interval["pause_at"], "replay")
         return self
 
     def should_stop(self) -> bool:

@@ -125,7 +125,8 @@ class Worker:
 class _RunningInterval:
     def __init__(self, worker: Worker, turn: Turn) -> None:
         self._worker, self._turn, self._renewals, self._lost = worker, turn, Pace(worker.lease / 4), False
-        self.job = worker.members.job(worker.folder.of(turn), turn.values, worker.file.pause_after(turn.round))
+        pause_at = worker.file.pause_after(turn.round)
+        self.job = worker.members.job(worker.folder.of(turn), turn.values, pause_at, f"member-{turn.member}")
 
     def should_stop(self) -> bool:
         if not self._lost and self._renewals.is_due():

@@ -79,7 +79,10 @@ class ConfigStudy:
         elif count is None and self._total() is None:
             yield f"# The next {(count := _SHOWN_OF_ENDLESS)} follow."
         for trial in itertools.islice(upcoming, count):
-            request = trial_request(self._base, self._baseline, trial.values, self.folder.by_hand(trial.number))
+            values = trial.values | (
+                {"checkpoint.mirror": None} if self._baseline.has_mirror else {}
+            )  # not one for all
+            request = trial_request(self._base, self._baseline, values, self.folder.by_hand(trial.number))
             flags = ("config_file", "trainer_mode", "out_dir", "nproc", "device")
             words = [word for f in flags if (value := getattr(request, f)) for word in (f"--{f}", str(value))]
             words += [word for text in request.overrides for word in ("--set", show_override(text))]

@@ -59,7 +59,10 @@ class ConfigSearch(Search):
 
     def job(self, trial: Trial) -> Job:
         folder = self.folder.trial(trial.number)
-        return Job(functools.partial(train, trial_request(self._base, self._baseline, trial.values, folder)), folder)
+        request = trial_request(self._base, self._baseline, trial.values, folder)
+        # With the study's id, because a study that is begun again may give that number to other values.
+        part = f"{self.folder.path.name}-{self.folder.read()['id'][:8]}/{folder.name}"
+        return Job(functools.partial(train, replace(request, mirror_part=part)), folder)
 
     def _rows(self, trial: Trial) -> list[Row]:
         """Those that have the metric."""

@@ -92,6 +92,7 @@ class HostedSweep:
         has_wandb = "wandb" in [entry.get("name") if isinstance(entry, dict) else entry for entry in track]
         values = {} if has_wandb else {"track": [*track, "wandb"]}
         request = trial_request(self._base, self._baseline, values, self._folder / f"trial-{uuid.uuid4().hex[:8]}")
+        request = replace(request, mirror_part=f"{self._folder.name}/{request.folder.path.name}")
         return _Agent(self, Job(functools.partial(_be_agent, self._path, request), request.folder.path))
 
     def conclude(self, folder: Path, status: int, stopped: bool) -> None:

@@ -152,6 +152,10 @@ MISTAKES = {
     "a random attribute": ({"model": drawing_a_number}, "model.offset differs"),
     "a weight's value": ({"model": reading_a_weight}, "set distributed.shard.meta_init to false"),
     "an unknown optimizer": ({"optim": {"name": "Adafactor"}}, "does not know that of Adafactor"),
+    "an optimizer that cannot": (
+        {"optim": {"name": "Rprop"}, "train__bitwise": False},
+        "Choose another, such as AdamW",
+    ),
     "a fused optimizer": ({"optim__fused": True}, "Take fused out"),
     "a misspelt unit": ({"shard": {"modules": "Blok"}}, "Did you mean 'Block'"),
 }

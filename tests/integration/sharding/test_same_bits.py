@@ -145,7 +145,7 @@ def test_groups_of_ranks_that_each_have_a_copy(tmp_path):
     assert "Sharded over 2 process(es), with 2 copies" in log and "Sharded over 3 process(es), in" in log
 
 
-OPTIMIZERS = ["Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "ASGD", "Rprop"]
+OPTIMIZERS = ["Adam", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "ASGD"]
 
 
 def with_each_optimizer(folder, shard):
@@ -161,6 +161,21 @@ def test_every_optimizer_that_is_allowed_has_the_same_bits(tmp_path):
         files.assert_same_state(tmp_path / "sharded" / name, tmp_path / "plain" / name)
 
 
+class Factored(torch.optim.Optimizer):
+    """Its state is a mean over each weight's rows, which no rank has by itself."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+                state = self.state[parameter]
+                state["columns"] = state.get("columns", 0) + parameter.grad.square().sum(0)
+                parameter.sub_(group["lr"] * parameter.grad / (state["columns"].sqrt() + 1e-2))
+
+
 def stop_and_go_on(folder, **changes):
     sharded.train(folder / "unbroken", **changes)
     sharded.train(folder / "broken", pause_at=2, **changes)
@@ -170,7 +185,7 @@ def stop_and_go_on(folder, **changes):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "changes"),
-    [(3, {"optim__name": "AdamW"}), (4, {"shard": {"within": 2}}), (2, {"optim": {"name": "Adafactor", "lr": 0.01}})],
+    [(3, {"optim__name": "AdamW"}), (4, {"shard": {"within": 2}}), (2, {"optim": {"name": Factored, "lr": 0.01}})],
     ids=["fused", "with copies", "factored moments"],
 )
 def test_without_bitwise_a_resume_is_exact_and_another_count_loses_nothing(tmp_path, ranks, changes):
@@ -208,13 +223,13 @@ def compiled(folder, **changes):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch._dynamo.reset()
-    sharded.resume(folder, train__compile={"backend": counting}, train__iters=3, model__depth=2, **changes)
+    sharded.resume(folder, train__compile={"backend": counting}, train__iters=3, **changes)
     return len(graphs)
 
 
 @pytest.mark.slow
 def test_units_are_compiled_alike_on_any_count_and_turning_sharding_off_is_then_a_deviation(tmp_path):
-    assert 1 <= compiled(tmp_path / "1") <= 3  # the blocks share their graphs
+    assert 0 < compiled(tmp_path / "1") == compiled(tmp_path / "deep", model__depth=9)  # the blocks share their graphs
     assert all(in_group(2, compiled, tmp_path / "2"))
     files.assert_same_run(tmp_path / "2", tmp_path / "1")
     sharded.resume(tmp_path / "1", shard=False, train__iters=4)

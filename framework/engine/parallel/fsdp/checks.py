@@ -1,5 +1,6 @@
 """What works on a whole model and would go wrong on a sharded one, refused as early as it can be seen."""
 
+import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -13,9 +14,9 @@ from framework.nested import plain_name
 from framework.shards import Sharding, is_sharded, local
 from framework.torch_compat import has_gradient_hooks, version_of
 
-_ELEMENTWISE = (
+ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD, optim.Rprop),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD),
 )
 _OUTSIDE_ITS_UNIT = (
     "A unit of the sharded model has its weights only while the unit itself is called, and this code uses them at "
@@ -53,11 +54,11 @@ def check_training(model: nn.Module, optimizers: Iterable[optim.Optimizer], bitw
             raise UsageError(
                 "LBFGS needs all weights as one vector. Choose another optimizer, or drop distributed.shard."
             )
-        if bitwise and type(optimizer) not in _ELEMENTWISE:
+        if bitwise and type(optimizer) not in ELEMENTWISE:
             raise UsageError(
                 f"With train.bitwise and distributed.shard, an optimizer must update each element by itself, and "
                 f"Samerun does not know that of {name}. Turn one of them off, or choose one of torch's "
-                f"{', '.join(kind.__name__ for kind in _ELEMENTWISE)}."
+                f"{', '.join(kind.__name__ for kind in ELEMENTWISE)}."
             )
         if bitwise and any(group.get("fused") for group in optimizer.param_groups):
             raise UsageError(
@@ -94,6 +95,21 @@ def explained() -> Iterator[None]:
         if "DTensor" not in str(error):
             raise
         raise UsageError(f"{_OUTSIDE_ITS_UNIT}\ntorch says: {error}") from error
+
+
+@contextmanager
+def optimizer_explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+        if isinstance(error, UsageError) or not any(name.startswith("torch.distributed.tensor") for name in modules):
+            raise
+        raise UsageError(
+            "The optimizer does something that torch cannot do with sharded tensors. Choose another, such as AdamW, "
+            f"or drop distributed.shard.\ntorch says: {error!r}"
+        ) from error
 
 
 class WriteCheck:

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from framework.shards import Sharding, local
-from framework.torch_compat import ITEM, override_for_dtensors
+from framework.shards import Sharding, is_sharded, local
+from framework.torch_compat import ITEM, UNSCALE, override_for_dtensors
 
 _aten = torch.ops.aten
 _DRAWS = (_aten.rand_like.default, _aten.randn_like.default, _aten.randint_like.default, _aten.randint_like.low_dtype)
@@ -21,7 +22,14 @@ def act_like_whole_tensors(whole: Callable[[torch.Tensor], torch.Tensor]) -> Non
         is_known = all(placement.is_replicate() for placement in tensor.placements)
         return operation(local(tensor) if is_known else whole(tensor))
 
-    override_for_dtensors(dict.fromkeys((*_DRAWS, *_DRAWS_IN_PLACE), _draw) | {ITEM: item})
+    override_for_dtensors(dict.fromkeys((*_DRAWS, *_DRAWS_IN_PLACE), _draw) | {ITEM: item, UNSCALE: _unscale})
+
+
+def _unscale(operation: Any, args: Any, kwargs: Any) -> None:
+    """torch's own fails on a list that begins with an ordinary tensor, such as a scalar parameter's gradient."""
+    gradients, found_inf, scale = args
+    operation(list(map(local, gradients)), found_inf, scale)
+    dist.all_reduce(found_inf, dist.ReduceOp.MAX)
 
 
 def _draw(operation: Any, args: Any, kwargs: Any) -> Any:
@@ -31,3 +39,11 @@ def _draw(operation: Any, args: Any, kwargs: Any) -> Any:
     values = operation(room, *args[1:], **kwargs)
     drawn = sharding.shard(values) if sharding.splits_rows_of(tensor) else sharding.replicate(values)
     return tensor.copy_(drawn) if operation in _DRAWS_IN_PLACE else drawn
+
+
+def settle_partial_sums(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """A sum over rows stays in parts, one on each rank. A checkpoint has the total, and would round differently."""
+    for state in optimizer.state.values():
+        for name, value in state.items() if isinstance(state, dict) else ():
+            if is_sharded(value) and any(placement.is_partial() for placement in value.placements):
+                state[name] = Sharding.of(value).replicate(value.full_tensor())

@@ -88,11 +88,13 @@ def take_rest_from_rank_zero(
             generator_states(context.device),
         )
     )
-    if differing := [name for name in facts | their_facts if not _agree(facts.get(name), their_facts.get(name))]:
-        raise UsageError(
-            f"Rank {context.rank} has built another model than rank 0, which alone draws the weights of a sharded one: "
-            f"{abridge(differing, 4)} differs. If that is drawn at random, make it a tensor. {_FIX}"
-        )
+    mine = [name for name in facts | their_facts if not _agree(facts.get(name), their_facts.get(name))]
+    for rank, differing in enumerate(context.all_gather_object(mine)):  # so that all ranks end together
+        if differing:
+            raise UsageError(
+                f"Rank {rank} has built another model than rank 0, which alone draws the weights of a sharded one: "
+                f"{abridge(differing, 4)} differs. If that is drawn at random, make it a tensor. {_FIX}"
+            )
     set_generator_states(generators, context.device)
     for (path, kind, name), (value, is_cpu) in on_host.items() if not context.is_main else ():
         own, value = tensors.get((path, kind, name)), value if is_cpu else value.to(context.device)

@@ -17,6 +17,7 @@ from torch import nn
 from framework.config.settings import ShardSettings
 from framework.distributed.context import ProcessContext
 from framework.engine.blocks import Blocks
+from framework.engine.numerics import HALF_DTYPES
 from framework.engine.parallel.fsdp.checks import WriteCheck, explained, refuse_gradients_on_shards
 from framework.engine.parallel.fsdp.dtensor_fixes import act_like_whole_tensors
 from framework.engine.parallel.fsdp.lockstep import GATHER, REDUCE, Lockstep, Request
@@ -40,6 +41,7 @@ class ShardedModel:
         self._root = self.units[-1].module
         most_parameters = max(len(unit.slots) for unit in self.units)
         self._lockstep = Lockstep(context, [unit.name for unit in self.units], most_parameters, self._join)
+        self._param_dtype = HALF_DTYPES.get(settings.param_dtype or "")
         self._writes = WriteCheck(model, sharding)
         self._is_in_call = self._is_in_backward = False
         self._marks: list[torch.Tensor] | None = None  # during a training step's forward pass
@@ -155,6 +157,8 @@ class ShardedModel:
     def _after_gather(self, unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Returns the inputs as they were. FSDP has put a node on them, which would regroup their gradients' sums."""
         inputs = self._inputs.pop()
+        if dtype := self._param_dtype:  # as FSDP does
+            inputs = map_nested_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, inputs)
         if self._marks is not None:
             self._writes.before(unit)
             flags = [parameter.requires_grad for parameter in unit.parameters]

@@ -15,7 +15,8 @@ from framework.distributed.context import ProcessContext
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
 from framework.engine.blocks import choose_blocks
 from framework.engine.parallel.buffers import StepBuffers
-from framework.engine.parallel.fsdp.checks import check_model, check_training
+from framework.engine.parallel.fsdp.checks import ELEMENTWISE, check_model, check_training, optimizer_explained
+from framework.engine.parallel.fsdp.dtensor_fixes import settle_partial_sums
 from framework.engine.parallel.fsdp.meta_init import empty_parameters, take_rest_from_rank_zero
 from framework.engine.parallel.fsdp.model import ShardedModel
 from framework.engine.parallel.fsdp.reducers import ShardedReducer
@@ -60,6 +61,8 @@ class FullySharded(Parallelism):
 
     def begin_training(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> StepBuffers:
         check_training(model, optimizers, self._settings.train.bitwise)
+        for optimizer in (optimizer for optimizer in optimizers if type(optimizer) not in ELEMENTWISE):
+            optimizer.register_step_post_hook(settle_partial_sums)
         self._context.broadcast(p for p in model.parameters() if not is_sharded(p))  # waits for rank 0's
         return super().begin_training(model, optimizers)
 
@@ -92,8 +95,11 @@ class FullySharded(Parallelism):
     def to_keep(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._sharded.whole(tensor).detach().clone()  # a weight's memory is freed once its unit is done
 
-    def updating(self) -> AbstractContextManager[None]:
-        return implicit_replication()  # scalar parameters are ordinary tensors, in the same lists as the shards
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        # Scalar parameters are ordinary tensors, in the same lists as the shards.
+        with implicit_replication(), optimizer_explained():
+            yield
 
     def norm(self, gradients: Sequence[torch.Tensor]) -> torch.Tensor:
         if self._arithmetic.is_shard_invariant:

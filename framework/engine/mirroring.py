@@ -1,0 +1,132 @@
+"""What all ranks do for `checkpoint.mirror`. Rank 0 talks to the mirror, and the others wait or help."""
+
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from framework.distributed.context import ProcessContext
+from framework.distributed.shared_folder import Keepers
+from framework.errors import RunFailure
+from framework.mirror.bucket import Bucket
+from framework.mirror.mirror import Mirror, MirrorTarget, set_aside
+from framework.mirror.publishing import Saved
+from framework.mirror.uploading import Follower, Leader
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import Row
+
+logger = logging.getLogger(__name__)
+
+_LAST_WORDS = 4.0  # seconds. The launcher gives the ranks five, once one has ended.
+_ENDLESS = timedelta(days=365)
+
+
+class Mirroring:
+    """Every method is a collective, unless it says otherwise."""
+
+    def __init__(self, target: MirrorTarget, folder: RunFolder, context: ProcessContext, keepers: Keepers) -> None:
+        self._target, self._folder, self._context, self._keepers = target, folder, context, keepers
+        self._thread: Leader | Follower | None = None
+        context.on_main_patiently(self._open)
+        latest = context.on_main(lambda: self._mirror.latest)
+        if keepers.has_this_rank and not context.is_main and folder.record.exists():  # rank 0 was here once
+            set_aside(folder, latest)
+
+    def _open(self) -> None:
+        self._mirror = Mirror(self._target, self._folder)
+
+    def release(self) -> None:
+        """No collective."""
+        if self._context.is_main:
+            self._mirror.release(_LAST_WORDS / 4)
+
+    def restore_if(self, goes_on: Callable[[Mirror], bool]) -> bool:
+        """If the launch goes on with the mirror's run, which it returns, and the folder is behind that."""
+
+        def restore() -> bool:
+            if (wanted := self._mirror.has_run and goes_on(self._mirror)) and self._mirror.is_ahead():
+                self._mirror.restore()
+            return wanted
+
+        return self._context.on_main_patiently(restore)
+
+    def checkpoint_names(self) -> Collection[str]:
+        """On rank 0 alone."""
+        return self._mirror.checkpoint_names()
+
+    @property
+    def link(self) -> Row:
+        """On rank 0 alone."""
+        return self._mirror.link
+
+    def fetch(self, name: str) -> None:
+        def fetch() -> None:
+            if self._mirror.latest is not None and name in self._mirror.checkpoint_names():
+                self._mirror.fetch(name, self._mirror.latest)
+
+        self._context.on_main_patiently(fetch)
+
+    @contextmanager
+    def uploading(self, start: Saved | None, samples: int, keep: int | None) -> Iterator[None]:
+        hosts = self._hosts()
+        if self._context.is_main:
+            logger.info("Mirroring to %s", self._mirror.bucket.url)
+            self._thread = Leader(
+                self._mirror.bucket, self._folder, hosts, lambda: self._mirror.publisher(samples, keep), start
+            )
+        elif self._keepers.has_this_rank:
+            self._thread = Follower(Bucket(self._target.url), self._folder, hosts)
+        if self._thread is not None:
+            self._thread.start()
+        try:
+            yield
+        finally:
+            if self._thread is not None:
+                self._thread.close(_LAST_WORDS)
+
+    def _hosts(self) -> ProcessContext:
+        """The keepers alone. One waits for another's upload, however long that takes."""
+        ranks, context = self._keepers.ranks, self._context
+        group = dist.new_group(ranks, _ENDLESS, "gloo") if len(ranks) > 1 else None
+        rank = ranks.index(context.rank) if context.rank in ranks else 0
+        return replace(context, rank=rank, world_size=len(ranks), host_group=group)
+
+    def note_saved(self, name: str, protected: Collection[str]) -> None:
+        """No collective."""
+        if isinstance(self._thread, Leader):
+            self._thread.note_saved(name, protected)
+
+    def check(self) -> None:
+        """No collective."""
+        if self._thread is not None and self._thread.failure is not None:
+            raise self._thread.failure
+
+    def wait(self, in_full: Callable[[], bool], patience: float, beat: Callable[[], None]) -> None:
+        """Until the mirror has the run as it is now. An outage is waited for only `patience` seconds."""
+        started, told, leader = time.monotonic(), False, self._thread
+
+        def state() -> bool | str:
+            nonlocal told
+            assert isinstance(leader, Leader)
+            if leader.has_answered(in_full()):
+                return True
+            if time.monotonic() - started > 2 and not told:
+                told = True
+                logger.info("Waiting for the upload to the mirror.")
+            time.sleep(0.05)
+            return (time.monotonic() - started > patience and leader.trouble) or False
+
+        if isinstance(leader, Leader):
+            leader.ask()
+        while not (answer := self._context.on_main(state)):
+            self.check()
+            beat()
+        if isinstance(answer, str):
+            raise RunFailure(
+                f"{answer} It was tried for distributed.timeout, {patience:g} s. The run is whole in its folder, and "
+                "the mirror is behind. To send the rest, keep this disk and launch with --trainer_mode train_resume."
+            )

@@ -1,0 +1,91 @@
+"""The objects below a URL, through fsspec. Only its calls that take a name literally: the others glob `epc[1]`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from framework.config.secrets import masked
+from framework.errors import RunFailure, UsageError, import_extra, is_disk_full
+
+
+class Unreachable(RunFailure):
+    """The storage has failed or refused a request."""
+
+
+def is_url(path: object) -> bool:
+    return "://" in str(path)
+
+
+class Bucket:
+    def __init__(self, url: str) -> None:
+        self.url: str = masked(url.rstrip("/"))  # fit to show
+        fsspec = import_extra("fsspec", "fsspec", "A mirror")
+        try:
+            self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True)
+        except ImportError as error:
+            raise UsageError(f"Cannot open {self.url}: {error}.") from None
+        except ValueError as error:
+            raise UsageError(f"Cannot open {self.url}: {error}. Give a URL such as s3://bucket/runs/name.") from None
+        self._root = root.rstrip("/")
+        self._has_folders = not self._fs.async_impl  # for an object store, making one would make the bucket
+
+    def read(self, name: str) -> bytes:
+        with self._request(FileNotFoundError):
+            return self._fs.cat_file(self._path(name))  # type: ignore[no-any-return]
+
+    def write(self, name: str, data: bytes) -> None:
+        with self._request():
+            self._fs.pipe_file(self._new_path(name), data)
+
+    def create(self, name: str, data: bytes) -> None:
+        """Raises FileExistsError for all but the first who tries."""
+        with self._request(FileExistsError):
+            self._fs.pipe_file(self._new_path(name), data, mode="create")
+
+    def upload(self, file: BinaryIO, name: str) -> None:
+        """By its descriptor, because it may be pruned or moved meanwhile."""
+        with self._request():
+            self._fs.put_file(f"/dev/fd/{file.fileno()}", self._new_path(name))
+
+    def download(self, name: str, file: Path) -> None:
+        with self._request(FileNotFoundError):
+            self._fs.get_file(self._path(name), str(file))
+
+    def delete(self, name: str) -> None:
+        with self._request(), suppress(FileNotFoundError):
+            self._fs.rm_file(self._path(name))
+        for folder in Path(name).parents[:2] if self._has_folders else ():
+            with suppress(OSError):  # unless it is empty
+                self._fs.rmdir(self._path(str(folder)))
+
+    def names_in(self, folder: str) -> list[str]:
+        with self._request(), suppress(FileNotFoundError):
+            return [path.rpartition("/")[2] for path in self._fs.ls(self._path(folder), detail=False)]
+        return []
+
+    def names_below(self, folder: str = "") -> list[str]:
+        """At any depth, by their path from that folder."""
+        top = self._path(folder)
+        with self._request(), suppress(FileNotFoundError):
+            return [path.removeprefix(f"{top}/") for path in self._fs.find(top)]
+        return []
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}".rstrip("/")
+
+    def _new_path(self, name: str) -> str:
+        if self._has_folders:
+            self._fs.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
+        return self._path(name)
+
+    @contextmanager
+    def _request(self, *expected: Any) -> Iterator[None]:
+        self._fs.invalidate_cache()  # others write here too
+        try:
+            yield
+        except expected:
+            raise
+        except Exception as error:  # each back end has classes of its own
+            cause = error.strerror if isinstance(error, OSError) and is_disk_full(error) else str(error).rstrip(".")
+            raise Unreachable(f"Cannot use the mirror {self.url}: {masked(cause) or type(error).__name__}.") from error

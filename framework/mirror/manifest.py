@@ -1,0 +1,112 @@
+"""A manifest lists the objects that make up a run at one moment. It is written after them, and never changed.
+
+    writers/<launch>.json                               who may write: see claim.py
+    manifests/<attempt>-<launch>-<serial>.json
+    attempts/<attempt>/<launch>/<checkpoint>.<tag>/     a checkpoint's files, as in the run's folder
+    attempts/<attempt>/<launch>/blocks/<sha256>         a piece of any other file
+
+A launch writes only below its own number, so one that has been replaced cannot damage what its successor has listed.
+An attempt has the number of the launch that began it. A launch deletes only within its own attempt.
+"""
+
+import json
+import re
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, BaseModel, ValidationError
+
+from framework.errors import UsageError
+from framework.mirror.bucket import Bucket
+from framework.run_folder.checkpoints import samples_in
+
+FORMAT = 1
+MANIFESTS = "manifests"
+_NAME = re.compile(r"(\d+)-(\d+)-(\d+)\.json")
+
+
+def _inside(path: str) -> str:
+    if {"", ".", ".."} & set(path.split("/")):
+        raise ValueError("leads out of its folder")
+    return path
+
+
+Relative = Annotated[str, AfterValidator(_inside)]
+
+
+class Version(NamedTuple):
+    """A later one compares as greater."""
+
+    launch: int
+    serial: int
+    attempt: int
+
+    @property
+    def name(self) -> str:
+        return f"{MANIFESTS}/{self.attempt}-{self.launch}-{self.serial}.json"
+
+    @property
+    def folder(self) -> str:
+        return f"attempts/{self.attempt}"
+
+
+class StoredCheckpoint(BaseModel):
+    folder: Relative
+    files: list[Relative]
+    digest: str  # of the main file
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    version: Version
+    run_id: str
+    files: dict[Relative, list[Relative]] = {}  # the blocks of each, by its path in the run's folder
+    checkpoints: dict[Relative, StoredCheckpoint] = {}
+    protected: list[str] = []  # the best, as of the newest
+
+    @property
+    def checkpoint_names(self) -> list[str]:
+        """Oldest first."""
+        return sorted(self.checkpoints, key=samples_in)
+
+    @property
+    def samples(self) -> int:
+        return max(map(samples_in, self.checkpoints), default=0)
+
+    @property
+    def needed_to_resume(self) -> list[str]:
+        return [name for name in self.checkpoint_names if name in self.protected or samples_in(name) == self.samples]
+
+    def objects(self) -> set[str]:
+        """By their path from the attempt's folder."""
+        blocks = {block for blocks in self.files.values() for block in blocks}
+        return blocks | {f"{stored.folder}/{file}" for stored in self.checkpoints.values() for file in stored.files}
+
+
+def version_in(name: str) -> Version | None:
+    match = _NAME.fullmatch(name)
+    return Version(int(match[2]), int(match[3]), int(match[1])) if match else None
+
+
+def versions(bucket: Bucket) -> list[Version]:
+    """Oldest first."""
+    return sorted(filter(None, map(version_in, bucket.names_in(MANIFESTS))))
+
+
+def read_latest(bucket: Bucket, attempt: int | None = None) -> Manifest | None:
+    for version in reversed(versions(bucket)):
+        if attempt not in (None, version.attempt):
+            continue
+        try:
+            content = json.loads(bucket.read(version.name))
+        except FileNotFoundError:  # its writer has just replaced it
+            return read_latest(bucket, attempt)
+        except ValueError:  # on a file system, a kill can tear one
+            continue
+        where = f"{bucket.url}/{version.name}"
+        if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
+            raise UsageError(f"{where} has format {content['format']!r}, from a newer Samerun. Upgrade to open it.")
+        try:
+            return Manifest.model_validate(content)
+        except ValidationError:
+            raise UsageError(f"{where} is no manifest that Samerun wrote. Restore it, or use another mirror.") from None
+    return None

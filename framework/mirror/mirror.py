@@ -1,0 +1,161 @@
+"""One launch's hold on its mirror, on rank 0: whether the run comes from there, and where it goes on there."""
+
+import json
+import logging
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from framework.errors import DamagedCheckpoint, UsageError
+from framework.mirror.blocks import download_file, read_file
+from framework.mirror.bucket import Bucket, Unreachable
+from framework.mirror.checkpoints import download_checkpoint, is_stored
+from framework.mirror.claim import Claim, Replaced
+from framework.mirror.manifest import Manifest, Version, read_latest
+from framework.mirror.publishing import Publisher
+from framework.run_folder.checkpoints import samples_in
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import Row, write_json
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MirrorTarget:
+    url: str
+    # For a member of a population, whose table decides who trains it and from what. Each interval replaces the last.
+    is_copy_only: bool = False
+
+
+class Mirror:
+    def __init__(self, target: MirrorTarget, folder: RunFolder) -> None:
+        """Claims it. A folder that has reached it before may train without it, and claims it when it is back."""
+        self.bucket, self._folder, self._is_copy_only = Bucket(target.url), folder, target.is_copy_only
+        self._claim: Claim | None = None
+        self.latest: Manifest | None = None
+        link = folder.read_record().get("mirror", {})
+        self._last_launch: int | None = link["launch"] if link.get("url") == self.bucket.url else None
+        try:
+            self._take()
+        except Unreachable as error:
+            if self._last_launch is None and not self._is_copy_only:
+                raise UsageError(
+                    f"{error} It may hold a run to go on with, so none is started. Check checkpoint.mirror, the "
+                    "credentials and the network."
+                ) from None
+            self._is_read = False
+        else:
+            self._is_read = True
+
+    def _take(self) -> Claim:
+        self._claim = self._claim or Claim(self.bucket, self._folder.path, waits=not self._is_copy_only)
+        self.latest = read_latest(self.bucket)
+        return self._claim
+
+    def release(self, patience: float) -> None:
+        if self._claim is not None:
+            self._claim.release(patience)
+
+    @property
+    def link(self) -> Row:
+        """For the run's record: the folder has everything up to this launch of the mirror."""
+        return {
+            "url": self.bucket.url,
+            "launch": self._claim.number if self._claim and self._is_read else self._last_launch,
+        }
+
+    # Where the run comes from.
+
+    @property
+    def has_run(self) -> bool:
+        return self.latest is not None and not self._is_copy_only
+
+    def read_json(self, name: str) -> Row:
+        assert self.latest is not None
+        return dict(json.loads(self.read(name)))
+
+    def read(self, name: str) -> bytes:
+        assert self.latest is not None
+        try:
+            return read_file(self.bucket, self.latest, name)
+        except FileNotFoundError:
+            raise self._lost(name) from None
+
+    def _lost(self, name: str) -> UsageError:
+        return UsageError(
+            f"The mirror {self.bucket.url} has lost a part of {name}. Restore it, or start afresh with "
+            "--trainer_mode train."
+        )
+
+    def is_ahead(self) -> bool:
+        """Of the folder. Refuses if nothing tells which of two runs is meant."""
+        assert self.latest is not None
+        record, launch = self._folder.read_record(), self.latest.version.launch
+        if not record or (self._last_launch or launch) != launch:
+            return not record or (self._last_launch or 0) < launch
+        if record.get("id") != self.latest.run_id:
+            raise UsageError(
+                f"{self._folder.path} holds another run than the mirror {self.bucket.url}. To go on with the folder's, "
+                "give it a checkpoint.mirror of its own. For the mirror's, give an empty --out_dir."
+            )
+        return self.latest.samples > max(
+            (samples_in(file.parent.name) for file in self._folder.checkpoints()), default=0
+        )
+
+    def restore(self) -> None:
+        """The record comes last, so a restore that was cut short is made again."""
+        latest = self.latest
+        assert latest is not None
+        set_aside(self._folder, latest)
+        logger.info("Restoring the run from %s", self.bucket.url)
+        for name in latest.needed_to_resume:
+            with suppress(DamagedCheckpoint):  # which is told if the run needs it
+                self.fetch(name, latest)
+        names = [name for name in latest.files if Path(name).parts[0] not in (*latest.checkpoints, "run.json")]
+        for name in names:
+            try:
+                download_file(self.bucket, latest, name, self._folder.path)
+            except FileNotFoundError:
+                raise self._lost(name) from None
+        write_json(self._folder.record, self.read_json("run.json") | {"mirror": self.link})
+
+    def checkpoint_names(self) -> Collection[str]:
+        """Those of the folder's own run."""
+        is_same_run = self.has_run and self.latest and self.latest.run_id == self._folder.read_record().get("id")
+        return self.latest.checkpoints if self.latest and is_same_run else ()
+
+    def fetch(self, name: str, manifest: Manifest) -> None:
+        """Whatever the folder lacks of this checkpoint."""
+        try:
+            download_checkpoint(self.bucket, manifest, name, self._folder)
+        except FileNotFoundError:
+            raise DamagedCheckpoint(f"A part of {name} is missing in the mirror {self.bucket.url}") from None
+
+    # Where it goes on.
+
+    def publisher(self, samples: int, keep: int | None) -> Publisher:
+        """For a launch that begins at that position. One that does not follow from the mirror's is a new attempt."""
+        claim = self._claim if self._claim and self._is_read else self._take()
+        latest, run_id = self.latest, self._folder.read_record()["id"]
+        if not (self._is_read or self._is_copy_only) and latest and latest.version.launch > (self._last_launch or 0):
+            raise Replaced(self.bucket.url)
+        continues = latest is not None and latest.run_id == run_id and latest.samples <= samples
+        attempt = latest.version.attempt if latest and (continues or self._is_copy_only) else claim.number
+        first = Manifest(version=Version(claim.number, 0, attempt), run_id=run_id)
+        if latest is not None and continues:
+            first = latest.model_copy(update={"version": first.version})
+        elif latest is not None and not self._is_copy_only:
+            logger.info("The mirror keeps what it held as %s/%s", self.bucket.url, latest.version.folder)
+        if not self._is_read:
+            self._is_read = True
+            self._folder.write_record(self._folder.read_record() | {"mirror": self.link})
+        return Publisher(self.bucket, claim, self._folder, first, keep)
+
+
+def set_aside(folder: RunFolder, manifest: Manifest | None) -> None:
+    """Move a run's files to `attempts/`, but for the checkpoints that the mirror has too."""
+    spared = [name for name in manifest.checkpoints if is_stored(folder, name, manifest)] if manifest else []
+    is_same_run = manifest is not None and folder.read_record().get("id") == manifest.run_id
+    if attempt := folder.archive(with_trackers=not is_same_run, spared=spared):
+        logger.info("Moved earlier files to %s", attempt)

@@ -1,0 +1,86 @@
+"""Bringing a mirror up to date with a run's folder: new objects, then the manifest, and then the deletions."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from framework.mirror.blocks import BlockWriter
+from framework.mirror.bucket import Bucket
+from framework.mirror.checkpoints import is_stored
+from framework.mirror.claim import Claim
+from framework.mirror.manifest import Manifest, StoredCheckpoint, versions
+from framework.run_folder.checkpoints import samples_in
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.journal import JOURNAL
+
+_OURS = re.compile(r"\d+/(blocks/|epc\[)")
+
+
+class Saved(NamedTuple):
+    """The run's newest checkpoint, and those that pruning must spare while it is."""
+
+    name: str
+    protected: Collection[str]
+
+
+class Publisher:
+    """One launch's writing, on rank 0. Any call may fail with `Unreachable`, and can then be made again."""
+
+    def __init__(self, bucket: Bucket, claim: Claim, folder: RunFolder, first: Manifest, keep: int | None) -> None:
+        """`first` has this launch's version, and what its attempt holds so far."""
+        self._bucket, self._claim, self._folder, self._keep = bucket, claim, folder, keep
+        self._manifest, self.version = first, first.version
+        self._blocks, self._serial = BlockWriter(bucket, first), 0
+        self._incomplete: set[str] = set()  # left by a launch on several hosts, or pruned before their turn
+        self.may_have_debris = True  # objects that no manifest has listed, after a kill or a failure
+
+    def missing(self, saved: Saved | None) -> tuple[list[str], list[str]]:
+        """The checkpoints that a resume would need, and the others. Each newest first."""
+        self._claim.check()
+        if saved is None:
+            return [], []
+        stored, here = self._manifest.checkpoints, {file.parent.name for file in self._folder.checkpoints()}
+        here = {name for name in here if samples_in(name) <= samples_in(saved.name)}
+        new = here - stored.keys()
+        if saved.name in here and not is_stored(self._folder, saved.name, self._manifest):  # it may be saved again
+            new.add(saved.name)
+        wanted = [name for name in self._kept({*here, *stored}, saved.protected) if name in new - self._incomplete]
+        needed = [name for name in wanted if name == saved.name or name in saved.protected]
+        return needed, [name for name in wanted if name not in needed]
+
+    def publish(
+        self, saved: Saved | None, summary: bytes, tried: Collection[str], uploaded: Mapping[str, StoredCheckpoint]
+    ) -> None:
+        """`summary` was read before `saved`, so it never tells of an end whose checkpoint is not here."""
+        before, checkpoints = self._manifest, self._manifest.checkpoints | dict(uploaded)
+        self._incomplete |= set(tried) - uploaded.keys() - {saved.name if saved else ""}
+        protected = list(saved.protected) if saved and saved.name in checkpoints else before.protected
+        checkpoints = {name: checkpoints[name] for name in self._kept(checkpoints, protected)}
+        journals = {f"{name}/{JOURNAL}" for name in checkpoints} & before.files.keys()  # some are in the mirror alone
+        files = {name: before.files[name] for name in journals}
+        files |= self._blocks.store_run(self._folder, summary, checkpoints)
+        manifest = before.model_copy(update={"files": files, "checkpoints": checkpoints, "protected": protected})
+        if manifest != before or self.may_have_debris:
+            self._serial += 1  # also if the write fails, because it may have arrived all the same
+            manifest.version = self.version._replace(serial=self._serial)
+            self._bucket.write(manifest.version.name, manifest.model_dump_json().encode())
+            self._manifest = manifest
+            self._blocks.forget_all_but(manifest)
+            self._delete_unlisted(before)
+
+    def _kept(self, names: Collection[str], protected: Collection[str]) -> list[str]:
+        by_age = sorted(names, key=samples_in, reverse=True)
+        return [name for age, name in enumerate(by_age) if age < (self._keep or len(names)) or name in protected]
+
+    def _delete_unlisted(self, before: Manifest) -> None:
+        """A newcomer claims first and reads then. So if there is none yet, it will read the manifest just written."""
+        self._claim.check()
+        bucket, version = self._bucket, self._manifest.version
+        present = set(bucket.names_below(version.folder)) if self.may_have_debris else before.objects()
+        for other in versions(bucket):
+            if other.attempt == version.attempt and other < version:
+                bucket.delete(other.name)
+        for name in present - self._manifest.objects():
+            if _OURS.match(name):
+                bucket.delete(f"{version.folder}/{name}")
+        self.may_have_debris = False

@@ -1,0 +1,129 @@
+"""The thread that keeps a mirror up to date behind training, through any outage."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import NamedTuple
+
+from framework.distributed.context import ProcessContext
+from framework.errors import RunFailure, UsageError
+from framework.mirror.bucket import Bucket, Unreachable
+from framework.mirror.checkpoints import upload_checkpoints
+from framework.mirror.manifest import Version
+from framework.mirror.publishing import Publisher, Saved
+from framework.run_folder.folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+_PAUSE = 60.0  # seconds between rounds, unless a checkpoint is saved
+_LONGEST_RETRY = 15.0
+
+
+class _Order(NamedTuple):
+    names: list[str]
+    version: Version
+
+
+class Leader(threading.Thread):
+    """Rank 0's. Where hosts share no folder, each of the others has a `Follower`, which sends its own shards."""
+
+    def __init__(
+        self,
+        bucket: Bucket,
+        folder: RunFolder,
+        hosts: ProcessContext,
+        connect: Callable[[], Publisher],
+        saved: Saved | None,
+    ) -> None:
+        super().__init__(name="mirror", daemon=True)
+        self._bucket, self._folder, self._hosts, self._connect = bucket, folder, hosts, connect
+        self._saved = saved
+        self._publisher: Publisher | None = None
+        self._wake, self._is_closing = threading.Event(), False
+        self._asked = self._answered = self._answered_in_full = 0
+        self._retry_in = 0.0
+        self.trouble: str | None = None  # why the last round failed
+        self.failure: Exception | None = None  # that no retry can mend
+
+    def note_saved(self, name: str, protected: Collection[str]) -> None:
+        self._saved = Saved(name, protected)
+        self._wake.set()
+
+    def ask(self) -> None:
+        """For a round that has all that is in the folder now."""
+        self._asked += 1
+        self._wake.set()
+
+    def has_answered(self, in_full: bool) -> bool:
+        """With the checkpoints that a resume needs, or `in_full` with the older ones too."""
+        return (self._answered_in_full if in_full else self._answered) == self._asked
+
+    def close(self, patience: float) -> None:
+        """After one more round, for the last words of the log and the summary."""
+        self._is_closing = True
+        self._wake.set()
+        self.join(patience)
+
+    def run(self) -> None:
+        try:
+            is_last = False
+            while not is_last:
+                self._wake.clear()
+                is_last = self._is_closing
+                if not self._try_round(is_last) and not is_last:
+                    self._wake.wait(self._retry_in or _PAUSE)
+            self._hosts.all_gather_object(None)  # no more orders
+        except Exception as error:
+            is_explained = isinstance(error, RunFailure | UsageError)
+            self.failure = RunFailure(str(error) if is_explained else f"Mirroring has failed: {error!r}")
+
+    def _try_round(self, is_last: bool) -> bool:
+        """Returns whether there is more to send at once."""
+        try:
+            has_more = self._round(is_last)
+        except Unreachable as error:
+            if self.trouble is None:
+                logger.warning("%s Training goes on, and the upload is tried again.", error)
+                self._trouble_began = time.monotonic()
+            self.trouble, self._retry_in = str(error), min(2 * self._retry_in or 1, _LONGEST_RETRY)
+            if self._publisher is not None:
+                self._publisher.may_have_debris = True
+            return False
+        if self.trouble is not None:
+            logger.info("The mirror is back, after %.0f s.", time.monotonic() - self._trouble_began)
+        self.trouble, self._retry_in = None, 0.0
+        return has_more
+
+    def _round(self, is_last: bool) -> bool:
+        asked, summary = self._asked, self._folder.summary.read_bytes()
+        saved, publisher = self._saved, self._publisher or self._connect()
+        self._publisher, uploaded = publisher, {}
+        needed, older = publisher.missing(saved)
+        if names := needed or ([] if is_last or asked > self._answered else older[:1]):
+            self._hosts.all_gather_object(_Order(names, publisher.version))
+            uploaded = upload_checkpoints(self._bucket, self._folder, names, publisher.version, self._hosts)
+        publisher.publish(saved, summary, names, uploaded)
+        has_more = bool(set(older) - set(names))
+        self._answered, self._answered_in_full = asked, self._answered_in_full if has_more else asked
+        return has_more
+
+
+class Follower(threading.Thread):
+    def __init__(self, bucket: Bucket, folder: RunFolder, hosts: ProcessContext) -> None:
+        super().__init__(name="mirror", daemon=True)
+        self._bucket, self._folder, self._hosts = bucket, folder, hosts
+        self.failure: Exception | None = None
+
+    def close(self, patience: float) -> None:
+        self.join(patience)
+
+    def run(self) -> None:
+        no_order: _Order | None = None
+        try:
+            while order := self._hosts.all_gather_object(no_order)[0]:
+                with suppress(Unreachable):  # the leader has heard of it
+                    upload_checkpoints(self._bucket, self._folder, *order, self._hosts)
+        except Exception as error:
+            self.failure = error
