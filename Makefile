@@ -21,6 +21,7 @@ lint: $(VENV)/.installed
 
 chaos: $(VENV)/.installed
 	$(BIN)/python tools/chaos.py --kills 100
+	$(BIN)/python tools/chaos.py --kills 30 --model transformer
 
 benchmark: $(VENV)/.installed
 	CUDA_VISIBLE_DEVICES= $(BIN)/python -m tools.benchmark

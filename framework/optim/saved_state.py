@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from framework.nested import map_tensors
 from framework.optim.fusing import match_layouts
-from framework.shards import Sharding, is_sharded
+from framework.shards import Sharding, is_sharded, whole
 
 
 def saved_groups_of(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -49,6 +49,17 @@ def _sharded_like(parameter: torch.Tensor, state: Any) -> Any:
         return sharding.shard(tensor) if len(tensor) == len(parameter) else sharding.replicate(tensor)
 
     return map_tensors(state, convert)
+
+
+def lay_out_as_if_loaded(optimizer: Optimizer) -> None:
+    """A sum over a sharded weight's rows stays in parts, one on each rank, and a checkpoint has the total.
+
+    Later sums would then round differently after a resume. A collective.
+    """
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items() if is_sharded(parameter) else ():
+            if is_sharded(value) and not (value.shape == parameter.shape and Sharding.of(value).splits_rows_of(value)):
+                state[name] = _sharded_like(parameter, whole(value))
 
 
 def _in_torchs_form(saved: Any) -> dict[str, Any] | None:

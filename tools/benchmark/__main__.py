@@ -7,13 +7,14 @@ from importlib.metadata import version
 import torch
 
 from framework.launch.devices import available_cores
-from tools.benchmark import reading, resume_check, rounds, saving, searches, starts, steps
+from tools.benchmark import reading, resume_check, rounds, saving, searches, sharding, starts, steps
 
 _ON_THE_CPU = {
     "bitwise": steps.bitwise,
     "check": resume_check.overhead,
     "start": starts.start_up,
     "save": saving.saving,
+    "shard": sharding.memory_and_step,
     "resume": starts.resuming,
     "large": starts.large_datasets,
     "search": searches.overheads,

@@ -46,7 +46,7 @@ def test_fashion_mnist_says_how_to_get_its_data(project):
 @pytest.mark.first
 @pytest.mark.slow
 def test_a_short_chaos_run(project):
-    job = project.spawn([sys.executable, ROOT / "tools/chaos.py", "--kills=4"])
+    job = project.spawn([sys.executable, ROOT / "tools/chaos.py", "--kills=4", "--model=transformer"])
     job.process.wait(900)  # six launches, on up to four processes
     assert "bit for bit" in job.ends_with(0).out
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from framework.shards import Sharding, is_sharded, local
+from framework.shards import Sharding, local
 from framework.torch_compat import ITEM, UNSCALE, override_for_dtensors
 
 _aten = torch.ops.aten
@@ -39,11 +39,3 @@ def _draw(operation: Any, args: Any, kwargs: Any) -> Any:
     values = operation(room, *args[1:], **kwargs)
     drawn = sharding.shard(values) if sharding.splits_rows_of(tensor) else sharding.replicate(values)
     return tensor.copy_(drawn) if operation in _DRAWS_IN_PLACE else drawn
-
-
-def settle_partial_sums(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    """A sum over rows stays in parts, one on each rank. A checkpoint has the total, and would round differently."""
-    for state in optimizer.state.values():
-        for name, value in state.items() if isinstance(state, dict) else ():
-            if is_sharded(value) and any(placement.is_partial() for placement in value.placements):
-                state[name] = Sharding.of(value).replicate(value.full_tensor())

@@ -19,12 +19,13 @@ from framework.distributed.context import ProcessContext
 from framework.engine.blocks import Blocks
 from framework.engine.numerics import HALF_DTYPES
 from framework.engine.parallel.fsdp.checks import WriteCheck, explained, refuse_gradients_on_shards
+from framework.engine.parallel.fsdp.collectives import gather_shards
 from framework.engine.parallel.fsdp.dtensor_fixes import act_like_whole_tensors
 from framework.engine.parallel.fsdp.lockstep import GATHER, REDUCE, Lockstep, Request
 from framework.engine.parallel.fsdp.units import Unit, find_units, shard, take_from_rank_zero
 from framework.engine.parallel.reducer_protocol import Forward, backward, with_inputs
 from framework.shards import Sharding, is_sharded, whole
-from framework.torch_compat import all_gather_into, fsdp_all_gather_input, fsdp_end_pass, map_nested_tensors
+from framework.torch_compat import fsdp_all_gather_input, fsdp_end_pass, map_nested_tensors
 
 T = TypeVar("T")
 # Takes sharded parameters, and this rank's whole gradient of each, or None. A collective.
@@ -193,7 +194,7 @@ class ShardedModel:
         unit = self.units[request.unit]
         if request.action == GATHER:
             mine = fsdp_all_gather_input(unit.module)
-            all_gather_into(mine.new_empty(len(mine) * self._sharding.count), mine, self._sharding.group)
+            gather_shards(mine.new_empty(len(mine) * self._sharding.count), mine, self._sharding.group)
         elif places := [place for place, is_wanted in enumerate(request.parameters) if is_wanted]:
             gradients = [unit.gathered[place].grad for place in places]
             for place in places:
@@ -251,4 +252,4 @@ class _AgreedAllGather:
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: dist.ProcessGroup, async_op: bool = False
     ) -> None:
         self._lockstep.agree(self._request)
-        all_gather_into(output_tensor.view(torch.uint8), input_tensor.view(torch.uint8), group)
+        gather_shards(output_tensor.view(torch.uint8), input_tensor.view(torch.uint8), group)

@@ -16,7 +16,6 @@ from framework.distributed.lagged_all_reduce import LaggedAllReduce
 from framework.engine.blocks import choose_blocks
 from framework.engine.parallel.buffers import StepBuffers
 from framework.engine.parallel.fsdp.checks import ELEMENTWISE, check_model, check_training, optimizer_explained
-from framework.engine.parallel.fsdp.dtensor_fixes import settle_partial_sums
 from framework.engine.parallel.fsdp.meta_init import empty_parameters, take_rest_from_rank_zero
 from framework.engine.parallel.fsdp.model import ShardedModel
 from framework.engine.parallel.fsdp.reducers import ShardedReducer
@@ -26,6 +25,7 @@ from framework.engine.parallel.parallelism import Parallelism
 from framework.engine.parallel.reducer_protocol import GradientReducer
 from framework.engine.state.arithmetic import Arithmetic
 from framework.errors import UsageError
+from framework.optim.saved_state import lay_out_as_if_loaded
 from framework.shards import Sharding, is_sharded
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class FullySharded(Parallelism):
     def begin_training(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> StepBuffers:
         check_training(model, optimizers, self._settings.train.bitwise)
         for optimizer in (optimizer for optimizer in optimizers if type(optimizer) not in ELEMENTWISE):
-            optimizer.register_step_post_hook(settle_partial_sums)
+            optimizer.register_step_post_hook(lambda stepped, *_: lay_out_as_if_loaded(stepped))
         self._context.broadcast(p for p in model.parameters() if not is_sharded(p))  # waits for rank 0's
         return super().begin_training(model, optimizers)
 

@@ -11,11 +11,12 @@ from torch import nn
 from framework.data.batch_plan import StepLayout
 from framework.distributed.context import ProcessContext
 from framework.engine.parallel.bitwise_reducer import TreeSum, subtrees
+from framework.engine.parallel.fsdp.collectives import start_reduce_scatter
 from framework.engine.parallel.fsdp.model import ShardedModel
 from framework.engine.parallel.reducer_protocol import Forward
 from framework.errors import UsageError
 from framework.shards import Sharding, is_sharded, local
-from framework.torch_compat import all_gather_into, reduce_scatter_into, sharded_like
+from framework.torch_compat import all_gather_into, sharded_like
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -49,11 +50,11 @@ class ShardedReducer:
             self._start_reduce_scatter(alike, table)
 
     def _start_reduce_scatter(self, parameters: Sequence[nn.Parameter], table: torch.Tensor) -> None:
-        sums, sharding = table.new_empty(table.shape[1]), self._sharding
-        work = reduce_scatter_into(sums, table.view(-1), sharding.group)
+        sharding = self._sharding
+        result = start_reduce_scatter(table, sharding.group)
 
         def receive() -> None:
-            work.wait()  # for every rank's gradients. On an accelerator, only its stream waits.
+            sums = result()  # waits for every rank's gradients. On an accelerator, only its stream waits.
             if sharding.replica_group is not None:
                 dist.all_reduce(sums, group=sharding.replica_group)
             for parameter, piece in _pieces(sums.to(sharding.device), parameters, sharding.count):
