@@ -106,3 +106,12 @@ def test_what_depends_on_the_version():
 def test_is_view():
     numbers = torch.ones(2)
     assert [compat.is_view(tensor) for tensor in (numbers, numbers[0], numbers.sum())] == [False, True, False]
+
+
+def test_versions_of_tensors_gradient_hooks_and_nested_tensors():
+    weight = torch.ones(1, requires_grad=True)
+    before = compat.version_of(weight)
+    weight.detach().add_(1), weight.register_hook(torch.relu)
+    assert compat.version_of(weight) == before + 1
+    assert compat.has_gradient_hooks(weight, beside=None) and not compat.has_gradient_hooks(weight, beside=torch.relu)
+    assert compat.map_nested_tensors(torch.Tensor.item, ({"a": [weight]}, "b")) == ({"a": [2.0]}, "b")

@@ -127,6 +127,21 @@ def test_a_hugging_face_model(project):
     assert {key.split(".")[2] for key in files.load(project.folder)["model"] if ".h." in key} == {"4", "5"}
 
 
+@pytest.mark.slow
+def test_a_hugging_face_model_trains_whole_and_sharded_with_the_same_losses(project):
+    root = data_set("shakespeare")
+    hub_model("distilbert/distilgpt2")
+    use(project, "language_model/shakespeare/distilgpt2_sharded")
+    changes = {"data__root": root, "data__evaluate__val__span": (0.9995, 1), "data__train__span": (0, 0.01)}
+    flags = sets(**FEW_STEPS | changes | {"train__iters": 2, "checkpoint": False})
+    for more in (["--nproc=2"], ["--out_dir=whole"]):
+        status, _, error = project.call(*flags, *more, fork_ranks=True)
+        assert status == 0, error
+    assert "(81,912,576 trainable)" in files.log(project.folder) and "in 6 unit(s)" in files.log(project.folder)
+    for row, expected in zip(files.rows(project.folder), files.rows(project.root / "whole"), strict=True):
+        assert row == pytest.approx(expected, rel=1e-4)
+
+
 def test_gan(project):
     use(project, "gan/digits/dcgan")
     assert {"train/generator", "train/discriminator"} <= stop_and_resume(project, train__micro_batch_size=16).keys()
