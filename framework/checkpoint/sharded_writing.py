@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import torch
 
 from framework.checkpoint.reading import SHARDED_FORMAT
+from framework.checkpoint.snapshot import Snapshot
 from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.writing import CheckpointWriter
 from framework.distributed.context import ProcessContext
 from framework.errors import RunFailure
 from framework.nested import map_tensors
+from framework.run_folder.checkpoints import CheckpointRef
 
 T = TypeVar("T")
 
@@ -32,6 +34,10 @@ class ShardedWriter(CheckpointWriter):
         """One rank is the keeper of each folder: rank 0, and one on each host that does not see rank 0's."""
         super().__init__(store, keep, check)
         self._ranks, self._is_keeper = _for_saving(context), is_keeper
+
+    def _write(self, state: Any, checkpoint: CheckpointRef, protected: Collection[str]) -> None:
+        super()._write(state, checkpoint, protected)
+        self._snapshot = Snapshot()  # where a model needs sharding, its buffers' memory is worth more than their reuse
 
     def _save(self, state: Any, name: str, protected: Collection[str]) -> None:
         self._on_all(lambda: self._check(state))

@@ -189,6 +189,8 @@ class Loop:
             self.guard.check_state()
             return
         self.beat("saving")
+        if self._is_sharded:
+            run.trainer.model.zero_grad()  # to make room for the copy. The next step would drop them anyway.
         content = run.state_dict()
         if run.context.is_main:
             for warning in set(check_resumable(run)) - self._warnings:
