@@ -1,6 +1,6 @@
 """Images in a folder for each class."""
 
-import re
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,40 +9,17 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from framework.data.datasets.image_files import by_numbers as by_numbers
+from framework.data.datasets.image_files import image_suffixes, is_hidden, list_images, suffix_of, warn_passed_over
+from framework.data.datasets.images import decode_image
 from framework.data.datasets.samples import as_input, build_transform, locate
-from framework.errors import UsageError, import_extra, suggest
+from framework.errors import UsageError, abridge, import_extra, suggest
 
-_SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-
-
-def is_hidden(name: str) -> bool:
-    """What file managers, archives and notebooks leave among the data."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
-
-
-def list_images(folder: Path) -> list[str]:
-    """The images at any depth, as sorted paths from `folder`: the order must not depend on the file system."""
-    found = (path.relative_to(folder) for path in folder.rglob("*") if path.suffix.lower() in _SUFFIXES)
-    return sorted((str(path) for path in found if not any(map(is_hidden, path.parts))), key=by_numbers)
-
-
-def by_numbers(name: str) -> tuple[list[str | int], str]:
-    """A key that sorts 2.png before 10.png."""
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))], name
+logger = logging.getLogger(__name__)
 
 
 def open_image(path: Path, index: int) -> Any:
-    """The image of sample `index`, turned upright as a viewer would show it."""
-    pil = import_extra("PIL.Image", "pillow", "Reading images")
-    from PIL import ImageOps
-
-    try:
-        with pil.open(path) as image:
-            if image.format == "TIFF" and image.n_frames > 1:
-                raise UsageError(f"Sample {index}, {path}, is a stack of {image.n_frames} pages. Save a file for each.")
-            return ImageOps.exif_transpose(image)
-    except (OSError, SyntaxError, pil.DecompressionBombError) as error:
-        raise UsageError(f"Sample {index}, {path}, is not a readable image ({error}). Replace or remove it.") from None
+    return decode_image(path, f"Sample {index}, {path},")
 
 
 def image_to_tensor(image: Any, channels: int, size: tuple[int, int] | None) -> torch.Tensor:
@@ -69,6 +46,24 @@ def check_image_options(channels: int, size: int | Sequence[int] | None) -> tupl
     return sides
 
 
+def _list_classes(folder: Path, classes: Sequence[str]) -> list[list[str]]:
+    """Each class's images, as paths from `folder`."""
+    files, passed_over, suffixes = [], [], image_suffixes()
+    for name in classes:
+        images, others = list_images(folder / name)
+        files.append([f"{name}/{file}" for file in images])
+        passed_over += [f"{name}/{file}" for file in others]
+    warn_passed_over(folder, passed_over)
+    if not any(files):
+        raise UsageError(f"{folder} is empty: it should have a folder of images for each class, like cat/1.jpg.")
+    if empty := [name for name, group in zip(classes, files, strict=True) if not group and (folder / name).is_dir()]:
+        logger.warning("In %s, these classes have a number and a folder but no images: %s", folder, abridge(empty, 8))
+    loose = [entry.name for entry in folder.glob("*") if suffix_of(entry.name) in suffixes and entry.is_file()]
+    if loose := sorted(name for name in loose if not is_hidden(name)):
+        logger.warning("Passed over in %s: %s. Move each into the folder of its class.", folder, abridge(loose, 5))
+    return files
+
+
 class ImageFolder(Dataset[tuple[Any, torch.Tensor]]):
     def __init__(
         self,
@@ -86,9 +81,7 @@ class ImageFolder(Dataset[tuple[Any, torch.Tensor]]):
         for name in present:
             if name not in self.classes:
                 raise UsageError(f'{folder / name} is not among the "classes". {suggest(name, self.classes)}')
-        files = [[f"{name}/{file}" for file in list_images(folder / name)] for name in self.classes]
-        if not any(files):
-            raise UsageError(f"{folder} is empty: it should have a folder of images for each class, like cat/1.jpg.")
+        files = _list_classes(folder, self.classes)
         # Arrays, because a forked worker gets its own copy of every Python object that it touches.
         self._files = np.array([file for group in files for file in group])
         self.targets = np.repeat(np.arange(len(files)), [len(group) for group in files])

@@ -6,32 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch.utils.data import Dataset
 
 from framework.data.datasets.hdf5 import HDF5Array
-from framework.data.datasets.image_folder import check_image_options, image_to_tensor, list_images, open_image
+from framework.data.datasets.image_files import list_images, warn_passed_over
+from framework.data.datasets.image_folder import check_image_options, image_to_tensor, open_image
+from framework.data.datasets.mask_names import masks_by_image, split_shared_folder
+from framework.data.datasets.mask_values import MaskValues
 from framework.data.datasets.paired import Pair, build_paired_transform
 from framework.data.datasets.samples import as_input, check_same_length, locate
-from framework.errors import UsageError, abridge
-
-
-def _as_classes(mask: npt.NDArray[Any], values: Mapping[int, int] | None, where: str) -> torch.Tensor:
-    """`values` maps what is stored to class numbers."""
-    if mask.dtype.kind == "f" and (mask != mask.round()).any():
-        raise UsageError(f"{where} has fractions in its mask. Store a whole number for each class.")
-    stored = mask.astype(np.int64)
-    if values is None:
-        return torch.from_numpy(stored)
-    classes, known = np.empty_like(stored), np.zeros(stored.shape, bool)
-    for value, number in values.items():
-        classes[here := stored == value] = number
-        known |= here
-    if not known.all():
-        odd = abridge(np.unique(stored[~known]), 6)
-        raise UsageError(f'{where} has mask values that "values" does not list: {odd}. Add them, or mend the mask.')
-    return torch.from_numpy(classes)
+from framework.errors import UsageError
 
 
 class MaskFolder(Dataset[Pair]):
@@ -42,29 +27,41 @@ class MaskFolder(Dataset[Pair]):
         images: str | Path = "images",
         masks: str | Path = "masks",
         channels: int = 3,
-        values: Mapping[int, int] | None = None,
+        values: Mapping[Any, int] | None = None,
         clips: bool = False,
         transform: Any = None,
         root: str | Path | None = None,
+        mask_suffix: str | None = None,
+        alpha: bool | None = None,
     ) -> None:
         check_image_options(channels, None)
+        self._values, self._alpha = MaskValues(values), alpha
+        if not isinstance(alpha, bool | None) or not isinstance(mask_suffix, str | None):
+            raise UsageError('"alpha" should be True or False, and "mask_suffix" text like "_mask".')
+        if alpha and self._values.are_colours:
+            raise UsageError('With "alpha", the keys of "values" should be numbers, like {0: 0, 255: 1}.')
         self._images, self._masks = locate(images, root), locate(masks, root)
-        self._channels, self._values, self._clips = channels, values, clips
+        self._channels, self._clips = channels, clips
         self._transform = build_paired_transform(transform)
-        masks_by_stem, samples = defaultdict[Path, list[str]](list), defaultdict[Any, list[tuple[str, str]]](list)
-        for name in list_images(self._masks):
-            masks_by_stem[Path(name).with_suffix("")].append(name)
-        for name in list_images(self._images):
-            frames, found = samples[Path(name).parent if clips else name], masks_by_stem[Path(name).with_suffix("")]
+        samples = defaultdict[Any, list[tuple[str, str]]](list)
+        for name, found in self._find_masks(mask_suffix).items():
+            frames = samples[Path(name).parent if clips else name]
             if len(found) != 1:
                 raise UsageError(
                     f"Sample {len(samples) - 1}, {self._images / name}, has {len(found) or 'no'} masks of that name in "
-                    f"{self._masks}. Give it exactly one."
+                    f'{self._masks}. Give it exactly one, or set "mask_suffix" to what its name adds, like "_roi".'
                 )
             frames.append((name, found[0]))
         # Arrays, because a forked worker gets its own copy of every Python object that it touches.
         self._files = np.array([pair for frames in samples.values() for pair in frames])
         self._starts = np.cumsum([0, *map(len, samples.values())])
+
+    def _find_masks(self, ending: str | None) -> dict[str, list[str]]:
+        images, others = list_images(self._images)
+        warn_passed_over(self._images, others)
+        if self._images.samefile(self._masks):
+            return masks_by_image(*split_shared_folder(images, ending), ending)
+        return masks_by_image(images, list_images(self._masks)[0], ending)
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -82,12 +79,7 @@ class MaskFolder(Dataset[Pair]):
         where = f"Sample {index}, {self._masks / mask_name},"
         if mask.size != image.size:
             raise UsageError(f"{where} is a mask of {mask.size} pixels for an image of {image.size}. Make them equal.")
-        stored = np.asarray(mask)  # of a palette image, the numbers and not the colours
-        if stored.ndim == 3:
-            if (stored[..., : len(mask.mode.rstrip("A"))] != stored[..., :1]).any():
-                raise UsageError(f"{where} is a mask in colour. Save it in grey or with a palette, a number a class.")
-            stored = stored[..., 0]
-        return image_to_tensor(image, self._channels, None), _as_classes(stored, self._values, where)
+        return image_to_tensor(image, self._channels, None), self._values.of_image(mask, self._alpha, where)
 
 
 class MaskHDF5(Dataset[Pair]):
@@ -98,16 +90,21 @@ class MaskHDF5(Dataset[Pair]):
         path: str | Path,
         images: str = "images",
         masks: str = "masks",
-        values: Mapping[int, int] | None = None,
+        values: Mapping[Any, int] | None = None,
         transform: Any = None,
         root: str | Path | None = None,
     ) -> None:
         file = locate(path, root)
         self._images, self._masks = HDF5Array(file, images), HDF5Array(file, masks)
         check_same_length(str(self._images), len(self._images), repr(masks), len(self._masks))
-        self._values, self._transform = values, build_paired_transform(transform)
+        self._values, self._transform = MaskValues(values), build_paired_transform(transform)
         image, mask = self._images.shape[1:], self._masks.shape[1:]
-        self._mask_shape = mask = tuple(side for axis, side in enumerate(mask) if side > 1 or 0 < axis < len(mask) - 1)
+        colours = (3,) if self._values.are_colours else ()
+        if colours and mask[-1:] != colours:
+            raise UsageError(f'"values" lists colours, but {self._masks} has no last axis of 3. List its numbers.')
+        mask = mask[:-1] if colours else mask
+        mask = tuple(side for axis, side in enumerate(mask) if side > 1 or 0 < axis < len(mask) - 1)
+        self._mask_shape = mask + colours
         axes = [axis for axis in range(len(image)) if image[:axis] + image[axis + 1 :] == mask]
         if image != mask and len(axes) != 1:
             problem = "could have its channels on several axes" if axes else "is of another size than its mask"
@@ -123,4 +120,4 @@ class MaskHDF5(Dataset[Pair]):
     def __getitem__(self, index: int) -> Pair:
         stored, mask = self._images[index], self._masks[index].reshape(self._mask_shape)
         image = stored[None] if self._channel_axis is None else np.moveaxis(stored, self._channel_axis, 0)
-        return self._transform(as_input(image), _as_classes(mask, self._values, f"Sample {index} of {self._masks}"))
+        return self._transform(as_input(image), self._values.of_array(mask, f"Sample {index} of {self._masks}"))
