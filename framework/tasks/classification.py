@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from framework.data.datasets.classes import shared_classes
+from framework.data.datasets.class_numbers import as_class_numbers, count_as_class_numbers
+from framework.data.datasets.classes import has_inferred_classes, shared_classes
 from framework.engine.loss_terms import loss_as_metrics
 from framework.errors import UsageError
 from framework.registry import build_function, subclasses_in
@@ -42,7 +43,19 @@ class ClassificationTrainer(Trainer):
         self._accuracy = label_accuracy if isinstance(self.criterion, nn.BCEWithLogitsLoss) else accuracy
         self._ignored = self._ignored_target()
         self.metrics = self.build_metrics()
-        shared_classes({"the training set": vars(self).get("train_data"), **self.eval_data})
+        shared_classes({"the training set": self._data_that_numbers_classes(), **self.eval_data})
+
+    def _data_that_numbers_classes(self) -> Any:
+        """An evaluation does without the training set, unless only that can tell the numbers of text labels."""
+        if "train_data" in vars(self) or not any(map(has_inferred_classes, self.eval_data.values())):
+            return vars(self).get("train_data")
+        try:
+            return self.train_data
+        except UsageError as error:
+            raise UsageError(
+                'Text labels must be numbered as in training. Give each evaluated dataset the "classes" of the '
+                f"training set in sorted order, or restore that set: {error}"
+            ) from None
 
     def build_criterion(self) -> Callable[..., torch.Tensor]:
         spec = self.configs.get("criterion", "CrossEntropyLoss")
@@ -84,18 +97,22 @@ class ClassificationTrainer(Trainer):
     def loss_count(self, batch: Any) -> torch.Tensor | None:
         """With class weights or ignored targets, torch's mean is not over samples."""
         criterion, targets = self.criterion, batch[1]
-        if not isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) or targets.is_floating_point():
+        if not isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss):
             return None
         if criterion.weight is None and self._ignored is None:
             return None  # which saves each step a collective
+        if (targets := count_as_class_numbers(targets, criterion)).is_floating_point():
+            return None
         counted = targets != criterion.ignore_index
-        return (counted if criterion.weight is None else criterion.weight[targets * counted] * counted).sum()  # type: ignore[no-any-return]
+        return (counted if criterion.weight is None else criterion.weight[targets * counted] * counted).sum()
 
     def eval_step(self, batch: Any) -> dict[str, Any]:
         outputs, targets = self._predict(batch)
         loss = loss_as_metrics(self.criterion(outputs, targets), self.loss_count(batch), self.device)
         if self.evaluators:
-            predictions, labels = self._for_evaluators(outputs.float(), batch[1].view_as(targets))
+            is_binary = isinstance(self.criterion, nn.BCEWithLogitsLoss)  # whose targets were made floats
+            labels = batch[1].view_as(targets) if is_binary else targets
+            predictions, labels = self._for_evaluators(outputs.float(), labels)
             for evaluator in self.evaluators.values() if len(labels) else ():  # all of a batch may be ignored
                 evaluator.update(predictions, labels)
         averaged = {name: metric for name, metric in self.metrics.items() if name not in self.evaluators}
@@ -112,7 +129,7 @@ class ClassificationTrainer(Trainer):
         outputs, targets = self.model(batch[0]), batch[1]
         if isinstance(self.criterion, nn.BCEWithLogitsLoss):
             targets = targets.float().view_as(outputs) if targets.numel() == outputs.numel() else targets
-        return outputs, targets
+        return outputs, as_class_numbers(targets, outputs, self.criterion)
 
     def _for_evaluators(self, outputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Probabilities. Given logits, torchmetrics guesses which it has got, batch by batch."""

@@ -52,7 +52,7 @@ def test_a_large_hdf5_file_is_read_by_row_and_in_workers(tmp_path):
     [
         ({}, {"inputs": "input"}, r"set\.h5 has no array 'input'\. Did you mean 'inputs'"),
         ({"targets": np.arange(4)}, {}, "has 5 rows, but 'targets' has 4"),
-        ({"targets": np.array([b"cat"] * 5)}, {}, "Store numbers"),
+        ({"inputs": np.array([b"cat"] * 5)}, {}, "Store numbers"),
         ({"inputs": PIXELS[:, :3, :3]}, {}, "channels could come first or last"),
     ],
 )

@@ -1,5 +1,6 @@
 """Samples that are the rows of two arrays."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from framework.data.datasets.labels import Labels, read_labels
 from framework.data.datasets.samples import as_inputs, as_targets, build_transform, check_same_length, locate
 from framework.data.stacking import Stack
 from framework.data.stream import Indices
@@ -16,8 +18,9 @@ from framework.errors import UsageError
 class ArrayPairs(Dataset[tuple[Any, torch.Tensor]]):
     """An array is anything with a `shape` that an array of indices picks rows from."""
 
-    def __init__(self, inputs: Any, targets: Any, channels_last: bool, transform: Any) -> None:
-        self._inputs, self._targets, self._channels_last = inputs, targets, channels_last
+    def __init__(self, inputs: Any, labels: Labels, channels_last: bool, transform: Any) -> None:
+        self.classes, self.classes_are_inferred = labels.classes, labels.are_inferred
+        self._inputs, self._targets, self._channels_last = inputs, labels.rows, channels_last
         self._transform = None if transform is None else build_transform(transform)
 
     @property
@@ -59,18 +62,19 @@ def npy_dataset(
     channels_last: bool | None = None,
     transform: Any = None,
     root: str | Path | None = None,
+    classes: Sequence[Any] | None = None,
 ) -> ArrayPairs:
     """Two .npy files, which are memory-mapped."""
-    input_rows, target_rows = _map(locate(inputs, root)), _map(locate(targets, root))
+    input_rows, target_rows = _map(locate(inputs, root)), _map(locate(targets, root), kinds="biufSU")
     check_same_length(str(inputs), len(input_rows), str(targets), len(target_rows))
     channels_last = has_channels_last(input_rows, inputs) if channels_last is None else channels_last
-    return ArrayPairs(input_rows, target_rows, channels_last, transform)
+    return ArrayPairs(input_rows, read_labels(target_rows, classes, targets), channels_last, transform)
 
 
-def _map(file: Path) -> Any:
+def _map(file: Path, kinds: str = "biuf") -> Any:
     try:
         array = np.lib.format.open_memmap(file, "r")
-        if array.dtype.kind not in "biuf" or not array.shape:
+        if array.dtype.kind not in kinds or not array.shape:
             raise ValueError(f"it holds {array.dtype} in shape {array.shape}")
     except (OSError, ValueError, EOFError) as error:
         raise UsageError(f"{file} is no array of numbers ({error}). Write it with np.save, a sample a row.") from None

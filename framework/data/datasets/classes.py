@@ -8,7 +8,7 @@ from framework.errors import UsageError
 
 def shared_classes(datasets: Mapping[str, Any]) -> list[Any] | None:
     """The `classes` of the datasets that have any. A folder that lacks one class would shift the labels after it."""
-    lists = [(name, classes) for name, dataset in datasets.items() for classes in _class_lists(dataset)]
+    lists = [(name, list(part.classes)) for name, dataset in datasets.items() for part in _with_classes(dataset)]
     for name, classes in lists:
         first, expected = lists[0]
         if classes != expected:
@@ -18,11 +18,16 @@ def shared_classes(datasets: Mapping[str, Any]) -> list[Any] | None:
     return lists[0][1] if lists else None
 
 
-def _class_lists(dataset: Any) -> Iterator[list[Any]]:
-    if isinstance(classes := getattr(dataset, "classes", None), list | tuple):
-        yield list(classes)
+def has_inferred_classes(dataset: Any) -> bool:
+    """Whether its text labels are numbered by which of them are in its own file."""
+    return any(getattr(part, "classes_are_inferred", False) for part in _with_classes(dataset))
+
+
+def _with_classes(dataset: Any) -> Iterator[Any]:
+    if isinstance(getattr(dataset, "classes", None), list | tuple):
+        yield dataset
     elif isinstance(parts := getattr(dataset, "datasets", None), list):
         for part in parts:
-            yield from _class_lists(part)
+            yield from _with_classes(part)
     elif hasattr(dataset, "dataset"):
-        yield from _class_lists(dataset.dataset)
+        yield from _with_classes(dataset.dataset)

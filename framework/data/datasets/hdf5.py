@@ -1,12 +1,14 @@
 """Samples from two arrays in an HDF5 file."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from framework.data.datasets.arrays import ArrayPairs, has_channels_last
+from framework.data.datasets.labels import read_labels
 from framework.data.datasets.samples import check_same_length, locate
 from framework.data.stream import Indices
 from framework.errors import UsageError, import_extra, suggest
@@ -17,7 +19,7 @@ _READ_WHOLE_UP_TO = 64 * 2**20  # bytes. From memory a row costs a fraction of w
 class HDF5Array:
     """One array of a file, row by row. Safe with loader workers, and not read whole when it is large."""
 
-    def __init__(self, path: Path, key: str) -> None:
+    def __init__(self, path: Path, key: str, may_be_text: bool = False) -> None:
         self.path, self.key = path, key
         with self._open() as file:
             array = file.get(key)
@@ -25,7 +27,8 @@ class HDF5Array:
                 arrays: list[str] = []
                 file.visititems(lambda name, item: arrays.append(name) if hasattr(item, "shape") else None)
                 raise UsageError(f"{path} has no array {key!r}. {suggest(key, arrays)}")
-            if array.dtype.kind not in "biuf" or not array.shape:
+            is_text = may_be_text and _h5py().check_string_dtype(array.dtype) is not None
+            if not (is_text or array.dtype.kind in "biuf") or not array.shape:
                 raise UsageError(f"{self} holds {array.dtype} in shape {array.shape}. Store numbers, one sample a row.")
             self.shape: tuple[int, ...] = array.shape
             self.dtype = array.dtype
@@ -54,11 +57,14 @@ class HDF5Array:
         return vars(self) | {"_opened": None}
 
     def _open(self) -> Any:
-        h5py = import_extra("h5py", "h5py", "Reading HDF5 files")
         try:
-            return h5py.File(self.path, "r")
+            return _h5py().File(self.path, "r")
         except OSError as error:
             raise UsageError(f"{self.path} does not open as HDF5 ({error}). Check that it is whole.") from None
+
+
+def _h5py() -> Any:
+    return import_extra("h5py", "h5py", "Reading HDF5 files")
 
 
 def hdf5_dataset(
@@ -68,9 +74,10 @@ def hdf5_dataset(
     channels_last: bool | None = None,
     transform: Any = None,
     root: str | Path | None = None,
+    classes: Sequence[Any] | None = None,
 ) -> ArrayPairs:
     file = locate(path, root)
-    input_rows, target_rows = HDF5Array(file, inputs), HDF5Array(file, targets)
+    input_rows, target_rows = HDF5Array(file, inputs), HDF5Array(file, targets, may_be_text=True)
     check_same_length(str(input_rows), len(input_rows), repr(targets), len(target_rows))
     channels_last = has_channels_last(input_rows, input_rows) if channels_last is None else channels_last
-    return ArrayPairs(input_rows, target_rows, channels_last, transform)
+    return ArrayPairs(input_rows, read_labels(target_rows, classes, target_rows), channels_last, transform)

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from framework.data.datasets.arrays import ArrayPairs
+from framework.data.datasets.labels import Labels
 from framework.data.datasets.samples import check_same_length, locate
 from framework.errors import UsageError
 
@@ -41,4 +42,4 @@ def idx_dataset(
 ) -> ArrayPairs:
     input_rows, target_rows = read_idx(locate(inputs, root)), read_idx(locate(targets, root))
     check_same_length(str(inputs), len(input_rows), str(targets), len(target_rows))
-    return ArrayPairs(input_rows, target_rows, False, transform)
+    return ArrayPairs(input_rows, Labels(target_rows), False, transform)
