@@ -29,7 +29,7 @@ from detectron2.evaluation import COCOEvaluator  # noqa: E402
 from detectron2.modeling import build_model  # noqa: E402
 from detectron2.utils.events import EventStorage  # noqa: E402
 
-from framework.data.datasets.catalog import MappedRecords, ensure_coco_file, register_entry  # noqa: E402
+from framework.data.datasets.catalog import MappedRecords, check_images_exist, ensure_coco_file, register_entry  # noqa: E402
 
 if "bool" not in vars(np):  # detectron2 0.6 crops masks with this alias, which NumPy lacks from 1.24 until 2.0
     vars(np)["bool"] = np.bool_
@@ -84,14 +84,20 @@ class DetectionTrainer(Trainer):
 
         several = isinstance(data.train, list | tuple)  # as in detectron2's DATASETS.TRAIN
         spec = {"name": "concat", "datasets": data.train} if several else data.train
-        return build_dataset(spec, "data.train", data.root, leaf)
+        dataset = build_dataset(spec, "data.train", data.root, leaf)
+        if self._run.settings.trainer_mode != "eval":  # which needs only its classes
+            check_images_exist(dataset, "data.train")
+        return dataset
 
     def build_eval_data(self) -> dict[str, MappedRecords]:
         data, mapper = parse_section(DataSettings, self.configs, "data"), self.build_mapper(is_train=False)
         names = {
             split: register_entry(spec, f"data.evaluate.{split}", data.root) for split, spec in data.splits.items()
         }
-        return {split: MappedRecords(name, mapper) for split, name in names.items()}
+        datasets = {split: MappedRecords(name, mapper) for split, name in names.items()}
+        for split, dataset in datasets.items():
+            check_images_exist(dataset, f"data.evaluate.{split}")
+        return datasets
 
     def build_model(self) -> nn.Module:
         if classes := shared_classes({"the training set": self.train_data, **self.eval_data}):
