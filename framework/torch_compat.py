@@ -189,6 +189,11 @@ def fsdp_all_gather_input(unit: Any) -> torch.Tensor:
     return torch.cat([shard.view(torch.uint8) for shard in shards])
 
 
+def fsdp_disown(module: nn.Module) -> None:
+    """Take FSDP's mark off a module, by which transformers chooses ways of its own to keep the ranks in step."""
+    vars(module).pop("_is_fsdp_managed_module", None)
+
+
 def fsdp_end_pass(root: Any) -> None:
     """What FSDP does after a backward pass. Without it, the order of a pass that had none steers later prefetches."""
     root._get_fsdp_state()._root_post_backward_final_callback()

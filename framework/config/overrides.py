@@ -9,6 +9,7 @@ from framework.config.secrets import MASK, masked
 from framework.errors import UsageError
 
 _WORDS = {"true": True, "false": False, "null": None}
+_SWITCHES = ("distributed.shard.", "checkpoint.")  # true or false, or a dict
 # A run has one length, so setting one of these replaces the other.
 _RIVALS = {"train.iters": "epochs", "train.epochs": "iters"}
 
@@ -71,7 +72,7 @@ def _with_value(node: Any, path: list[str], value: Any, key: str) -> Any:
     if not path:
         return value
     step, *rest = path
-    if node is None or isinstance(node, Mapping) or (isinstance(node, bool) and key.startswith("distributed.shard.")):
+    if node is None or isinstance(node, Mapping) or (isinstance(node, bool) and key.startswith(_SWITCHES)):
         node = node if isinstance(node, Mapping) else {}
         return {**node, step: _with_value(node.get(step), rest, value, key)}
     if isinstance(node, list | tuple) and step.isdecimal() and int(step) < len(node):

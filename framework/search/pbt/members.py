@@ -21,7 +21,10 @@ class Members:
     metric: str
 
     def job(self, folder: RunFolder, values: Row, pause_at: int | str, name: str) -> Job:
-        overrides = [*self.base.overrides, *as_overrides(self.fixed | values)]
+        # Key by key, so that the config's mirror stays.
+        saving = {f"checkpoint.{key}": value for key, value in {"enabled": True, **self.fixed["checkpoint"]}.items()}
+        fixed = {key: value for key, value in self.fixed.items() if key != "checkpoint"} | saving
+        overrides = [*self.base.overrides, *as_overrides(fixed | values)]
         request = replace(
             self.base, trainer_mode="train_resume", overrides=overrides, out_dir=str(folder.path), pause_at=pause_at
         )

@@ -72,7 +72,7 @@ def test_when_one_rank_finds_damage_all_go_on_from_the_checkpoint_before(runs, r
 
 class Payload:
     def __reduce__(self):
-        return Path.touch, (Path("ran"),)
+        return open, ("ran", "w")
 
 
 def test_the_metadata_cannot_run_code(run, monkeypatch):

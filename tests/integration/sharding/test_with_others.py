@@ -85,7 +85,7 @@ BITWISE = ["--set=train.bitwise=true", "--set=train.micro_batch_size=8", "--set=
 
 def test_verify(project):
     project.write_config(SHARDED)
-    command = [sys.executable, "-m", "samerun", "verify", "--steps=3", "--nproc=2", "--config_file", project.config]
+    command = [sys.executable, "-m", "samerun", "verify", "--steps=4", "--nproc=2", "--config_file", project.config]
     verdicts = [line.split()[0] for line in project.spawn(command).ends_with(0).out.splitlines()]
     assert verdicts.count("same") == 5
 

@@ -25,7 +25,7 @@ from framework.engine.parallel.fsdp.lockstep import GATHER, REDUCE, Lockstep, Re
 from framework.engine.parallel.fsdp.units import Unit, find_units, shard, take_from_rank_zero
 from framework.engine.parallel.reducer_protocol import Forward, backward, with_inputs
 from framework.shards import Sharding, is_sharded, whole
-from framework.torch_compat import fsdp_all_gather_input, fsdp_end_pass, map_nested_tensors
+from framework.torch_compat import fsdp_all_gather_input, fsdp_disown, fsdp_end_pass, map_nested_tensors
 
 T = TypeVar("T")
 # Takes sharded parameters, and this rank's whole gradient of each, or None. A collective.
@@ -59,6 +59,8 @@ class ShardedModel:
             if module not in inside and next(module.parameters(), None) is not None:
                 module.register_forward_pre_hook(self._before_any_module, prepend=True)
                 module.register_forward_hook(self._after_any_module, always_call=True)
+        for module in set(model.modules()) - inside - {unit.module for unit in self.units}:
+            fsdp_disown(module)  # or `generate` would wait for ranks that have no batch
         act_like_whole_tensors(self.whole)
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # our marks do not mind that
 
