@@ -12,10 +12,17 @@ if TYPE_CHECKING:
     from framework.search.storage.folder import StudyFolder
 
 _STORAGE = "like postgresql://user@host/database, for workers on several machines (default: SQLite in the folder)"
+_METRIC = "a name in metrics.jsonl, like val/loss, in place of the file's. Later commands remember it"
 
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def _name(text: str) -> str:
+    if not text.strip():
+        raise UsageError("--metric is empty. Give a name like val/loss, or leave it out.")
+    return text
 
 
 def add_commands(command: AddCommand) -> None:
@@ -23,6 +30,7 @@ def add_commands(command: AddCommand) -> None:
     add_config_flags(sub)
     sub.flag("study_file", type=_path, metavar="FILE", help="in W&B's sweep format, or a list of experiments")
     sub.flag("wandb_sweep", metavar="ENTITY/PROJECT/ID", help="run agents for a sweep that W&B hosts instead")
+    sub.flag("metric", type=_name, metavar="NAME", help=_METRIC)
     sub.flag("storage", metavar="URL", help=_STORAGE)
     sub.flag("count", type=positive(int), metavar="N", help="the most trials for this command to run")
     sub.flag("dry_run", action="store_true", help="print the size, what is done, and each trial's command")
@@ -37,6 +45,7 @@ def add_commands(command: AddCommand) -> None:
     sub = command(pbt, "Tune hyperparameters while training, with a population whose winner can be replayed.")
     add_config_flags(sub)
     sub.flag("study_file", type=_path, metavar="FILE", help="metric, parameters, population and interval")
+    sub.flag("metric", type=_name, metavar="NAME", help=_METRIC)
     sub.flag(
         "population_id", "-p", metavar="ID", help="join this population, or -1 for the latest (default: a new one)"
     )
@@ -51,6 +60,7 @@ def add_commands(command: AddCommand) -> None:
 def study(
     study_file: Path | None,
     wandb_sweep: str | None,
+    metric: str | None,
     storage: str | None,
     count: int | None,
     dry_run: bool,
@@ -80,9 +90,9 @@ def study(
         )
     with announcing():
         search = (
-            ConfigStudy(request, study_file, storage, retry_failed)
+            ConfigStudy(request, study_file, storage, retry_failed, metric)
             if study_file
-            else HostedSweep(request, str(wandb_sweep))
+            else HostedSweep(request, str(wandb_sweep), metric)
         )
         if not dry_run:
             search.run(hardware, Limits(count, strict))
@@ -116,6 +126,7 @@ def pbt(
     study_file: Path | None,
     population_id: str | None,
     replay: str | None,
+    metric: str | None,
     storage: str | None,
     claim_seconds: float,
     exploiter: bool,
@@ -127,9 +138,9 @@ def pbt(
     hardware, request = take_hardware(arguments), take_request(arguments)
     with announcing():
         if replay is not None:
-            population.replay(request, replay, hardware)
+            population.replay(request, replay, hardware, metric)
         elif study_file is not None:
-            population.evolve(request, study_file, population_id, storage, hardware, claim_seconds)
+            population.evolve(request, study_file, population_id, storage, hardware, claim_seconds, metric)
         else:
             raise UsageError("--study_file is missing. Give it, or --replay ID.")
     return 0

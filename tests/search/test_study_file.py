@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from framework import UsageError
+from framework.config.overrides import with_values
 from framework.search.algorithms.planning import Grid
+from framework.search.pbt.file import read_pbt_file
 from framework.search.space.distributions import Choice, Number
 from framework.search.specs.study_file import read_study_file
 
@@ -144,7 +146,15 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         (GRID + "x: {values: [0,1, 0,01]}", "decimals with a point"),
         (GRID + "x: {values: []}", "values as a list"),
         (GRID + "x: {value: 1}\n  x: {value: 2}", "line 4 repeats the key 'x'"),
-        (GRID + "a.b: {value: 1}\n  a: {parameters: {b: {value: 2}}}", "Give each key once"),
+        (GRID + "a.b: {value: 1}\n  a: {parameters: {b: {value: 2}}}", "a.b is given twice"),
+        ("method: grid\nparamters: {x: {value: 1}}", "Did you mean 'parameters'?"),
+        (GRID + "x: {value: 1}\nearly_terminte: {type: hyperband, min_iter: 1}", "Did you mean 'early_terminate'?"),
+        (GRID + "x: {value: 1}\nearly_terminate: {type: hyperband, min_iter: 1, eat: 2}", "Did you mean 'eta'?"),
+        (GRID + "x: {value: 1}\nmetric: {name: a, gaol: maximize}", "Did you mean 'goal'?"),
+        (GRID + "x: {value: 1}\nmetric: {name: a, mode: max}", "'goal: maximize'"),
+        (GRID + "x: {value: 1}\nmetric: {name: a}\ngoal: maximize", "Move it under metric"),
+        (GRID + "x: {value: 1}\nmetric: {name: a, run_cap: 3}", "Move it to the top level"),
+        (GRID + "x: {value: 1}\ny: {values: [1, 2]}", "indent it under parameters"),
         (GRID + "out_dir: {value: x}", "the launcher gives it"),
         (GRID + "seed: {values: [1, 2]}\nrepeats: 2", "repeats sets the seed"),
         (GRID + "x: {value: 1}\nrunCap: 3", "Did you mean 'run_cap'?"),
@@ -167,6 +177,41 @@ def test_a_mistake_is_named(tmp_path, content, words):
     with pytest.raises(UsageError) as refusal:
         read(tmp_path, content)
     assert "sweep.yaml: " in str(refusal.value) and any(part in str(refusal.value) for part in words.split("|"))
+
+
+def test_keys_that_wandb_warns_of_change_nothing(tmp_path, caplog):
+    plain = WANDB + "early_terminate: {type: hyperband, min_iter: 2}\n"
+    extra = plain.replace("min_iter: 2", "min_iter: 2, grace: 1").replace("target:", "unit: nats, target:")
+    assert read(tmp_path, extra + "count: 4\nprogam: a.py\n") == read(tmp_path, plain)
+    assert [record.args[0] for record in caplog.records] == ["count", "progam", "metric.unit", "early_terminate.grace"]
+    assert "use run_cap or --count" in caplog.text
+
+
+def test_a_population_passes_over_unknown_keys_but_not_those_of_a_study(tmp_path):
+    file, text = tmp_path / "pbt.yaml", "metric: {name: a}\npopulation: 2\ninterval: 1\nparameters: {x: {value: 1}}\n"
+    file.write_text(text + "count: 3")
+    assert list(read_pbt_file(file).content) == ["metric", "population", "interval", "parameters"]
+    for line, words in (("run_cap: 3", "key run_cap"), ("fracton: 0.5", "Did you mean 'fraction'")):
+        file.write_text(text + line)
+        with pytest.raises(UsageError, match=words):
+            read_pbt_file(file)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_dotted_key_goes_into_its_group(tmp_path, order):
+    lines = ["model: {values: [Small, {name: Big, drop: 0, depth: 9}]}", "model.drop: {value: 0.5}"]
+    points = Grid(read(tmp_path, GRID + "\n  ".join(lines[::order])).parameters).walk()
+    models = [with_values({"model": {"name": "Old", "width": 3}}, point.items())["model"] for point in points]
+    assert models == [{"name": "Small", "drop": 0.5}, {"name": "Big", "drop": 0.5, "depth": 9}]
+    [values] = read(
+        tmp_path, "experiments:\n- " + "\n  ".join(["model: Small", "model.drop: 0.5"][::order])
+    ).experiments
+    assert with_values({}, values.items()) == {"model": models[0]}
+
+
+def test_a_key_may_be_both_nested_and_dotted_if_they_agree(tmp_path):
+    file = read(tmp_path, GRID + "a.b: {value: 1}\n  a: {parameters: {b: {value: 1}, c: {value: 2}}}")
+    assert list(Grid(file.parameters).walk()) == [{"a.b": 1, "a.c": 2}]
 
 
 def test_a_huge_grid_is_fine_with_a_cap_and_is_never_listed(tmp_path):

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from framework.run_folder.json_files import Row
-from framework.search.specs.study_file import Metric
+from framework.search.specs.study_file import Goal, Metric
 
 Examples = Mapping[str, list[Any]]
+# Of a metric's name: no run can log a foreign one, and a loose one, like val/acc, may be another's spelling.
+Doubt = Literal["foreign", "loose"]
 
 
 @dataclass(frozen=True)
@@ -18,3 +20,6 @@ class Baseline:
     monitoring: Row  # values that make a run keep its best checkpoint by that metric
     track: Any
     has_mirror: bool = False
+    splits: tuple[str, ...] = ()  # that the config evaluates
+    doubt: Doubt | None = None  # only where the name may be matched, and then `monitoring` is yet to be found
+    implied_goal: Goal | None = None  # by the name of the search's metric

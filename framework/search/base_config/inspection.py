@@ -13,14 +13,15 @@ from framework.config.plain import flatten, for_the_record, to_plain
 from framework.config.settings import DataSettings, OptimSettings, Settings
 from framework.config.validation import validate
 from framework.data.datasets import DATASETS
-from framework.engine.state.best_metric import DEFAULT_MONITOR, BestMetric
+from framework.engine.state.best_metric import DEFAULT_MONITOR, BestMetric, infer_mode
 from framework.errors import UsageError, nearest, suggest
 from framework.launch.project import load_project
 from framework.launch.request import LaunchRequest
 from framework.optim.building import OPTIMIZERS, SCHEDULERS, cosine
 from framework.registry import argument_names, parse_entry, subclasses_in
-from framework.search.base_config.baseline import Baseline, Examples
-from framework.search.specs.study_file import Metric
+from framework.search.base_config.baseline import Baseline, Doubt, Examples
+from framework.search.specs.metric_names import has_loose_words
+from framework.search.specs.study_file import Goal, Metric
 from framework.trainer import Trainer
 
 _OPEN: dict[str, type[BaseModel]] = {"": Settings, "data": DataSettings, "optim": OptimSettings}
@@ -29,24 +30,27 @@ _KNOWN: dict[str, Any] = {**subclasses_in(nn, nn.Module), **OPTIMIZERS, **SCHEDU
 _MOST_EXAMPLES = 50  # for each key
 
 
-def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None) -> Baseline:
+def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, may_match: bool) -> Baseline:
     trainer_class, configs, _ = load_project(request)
     ours, track = issubclass(trainer_class, Trainer), to_plain(configs.get("track"))
     for key in examples:
         _check_key(configs, key, examples, ours)
+    implied = _implied_goal(metric.name) if metric else None
     if not ours:
-        return Baseline("", None, metric, {}, track)
+        return Baseline("", None, metric, {}, track, implied_goal=implied)
     settings, monitoring = _check_values(configs, examples), {}
     best, own = BestMetric(settings.eval), None
     monitor = best.monitor or (DEFAULT_MONITOR if "val" in settings.data.splits else None)
     if monitor and settings.eval.enabled:
         with suppress(UsageError):  # its name does not say which way is better
             own = Metric(name=monitor, goal="maximize" if best.mode == "max" else "minimize")
-    if metric is not None and _is_evaluated(metric.name, settings, trainer_class):
+    doubt = _doubt(metric.name, settings, trainer_class) if metric and may_match else None
+    if metric is not None and not doubt and _is_evaluated(metric.name, settings, trainer_class):
         differs = own is None or (own.name, own.goal) != (metric.name, metric.goal)
         monitoring = {"eval.monitor": metric.name, "eval.mode": metric.goal[:3]} if differs else {}
     identity = params_hash(for_the_record(configs)), configs.get("seed", 0)
-    return Baseline(*identity, metric or own, monitoring, track, has_mirror=settings.checkpoint.mirror is not None)
+    has_mirror, splits = settings.checkpoint.mirror is not None, tuple(settings.data.splits)
+    return Baseline(*identity, metric or own, monitoring, track, has_mirror, splits, doubt, implied)
 
 
 def _check_key(configs: Mapping[str, Any], key: str, examples: Examples, ours: bool) -> None:
@@ -94,9 +98,7 @@ def _allowed(node: Any, parent: str, examples: Examples) -> set[str] | None:
 
 def _check_values(configs: Mapping[str, Any], examples: Examples) -> Settings:
     """Values that merely clash with one another are left to fail in their own trial, unless all do."""
-    first = configs
-    for key, values in examples.items():
-        first = _with_if_it_fits(first, key, values[0])
+    first = with_first_values(configs, examples)
     variants = [_with_if_it_fits(first, key, v) for key, values in examples.items() for v in values[1:_MOST_EXAMPLES]]
     sound = []
     for variant in (first, *variants):
@@ -109,11 +111,33 @@ def _check_values(configs: Mapping[str, Any], examples: Examples) -> Settings:
     return sound[0] if sound else validate(Settings, dict(configs), ())
 
 
+def with_first_values(configs: Mapping[str, Any], examples: Examples) -> Mapping[str, Any]:
+    for key, values in examples.items():
+        configs = _with_if_it_fits(configs, key, values[0])
+    return configs
+
+
 def _with_if_it_fits(configs: Mapping[str, Any], key: str, value: Any) -> Mapping[str, Any]:
     """One experiment may set an entry as a whole, and another a key inside it."""
     with suppress(UsageError):
         return with_values(configs, [(key, value)])
     return configs
+
+
+def _implied_goal(name: str) -> Goal | None:
+    with suppress(UsageError):
+        return "maximize" if infer_mode(name) == "max" else "minimize"
+    return None
+
+
+def _doubt(name: str, settings: Settings, trainer_class: type[Trainer]) -> Doubt | None:
+    split, slash, _ = name.partition("/")
+    if name == settings.eval.monitor or (slash and split in ("train", "time")):  # which may be logged only late
+        return None
+    splits_are_known = trainer_class.build_eval_data is Trainer.build_eval_data
+    if not slash or (splits_are_known and split not in settings.data.splits):
+        return "foreign"
+    return "loose" if has_loose_words(name) or not (splits_are_known or split == "val") else None
 
 
 def _is_evaluated(name: str, settings: Settings, trainer_class: type[Trainer]) -> bool:

@@ -1,7 +1,7 @@
 """The study file of a population."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +15,7 @@ from framework.errors import UsageError, suggest
 from framework.run_folder.json_files import Row
 from framework.search.space.distributions import Distribution
 from framework.search.space.parameters import parse_parameters
-from framework.search.specs.study_file import Labels, Metric, blamed_on_file
+from framework.search.specs.study_file import Labels, Metric, blamed_on_file, known_keys
 from framework.search.specs.yaml_files import read_yaml
 
 LARGEST_POPULATION = 1000
@@ -41,6 +41,9 @@ class PbtFile:
     content: Row  # all that decides the result, as it was written
     seed: int = 0  # the config's
 
+    def scored_by(self, name: str) -> "PbtFile":
+        return replace(self, rules=self.rules.model_copy(update={"metric": self.rules.metric.renamed(name)}))
+
     def pause_after(self, round_number: int) -> int | str:
         """As `--pause_at` takes it."""
         amount, unit = self.rules.interval.amount * (round_number + 1), self.rules.interval.unit
@@ -49,7 +52,7 @@ class PbtFile:
 
 def read_pbt_file(path: Path) -> PbtFile:
     with blamed_on_file(path):
-        raw = read_yaml(path)
+        raw = known_keys(read_yaml(path), *Rules.model_fields)  # Rules refuses those that only a study has
         rules = validate(Rules, raw, (), "study file")
         parameters = parse_parameters(rules.parameters)
         for key, distribution in parameters.items():

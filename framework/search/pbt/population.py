@@ -17,6 +17,7 @@ from framework.errors import UsageError, abridge
 from framework.launch.request import LaunchRequest
 from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.json_files import Row, read_json, write_json
+from framework.search.base_config.metric_choice import baseline_with_metric
 from framework.search.base_config.reading import read_baseline
 from framework.search.dispatch import dispatch
 from framework.search.pbt.evolution import first_round
@@ -39,11 +40,12 @@ def evolve(
     storage: str | None,
     hardware: Hardware,
     lease: float,
+    metric: str | None = None,
 ) -> None:
     fork_server.start()
     file = read_pbt_file(study_file)
     if population is None:
-        folder = _create(request, file, study_file, storage, hardware)
+        folder = _create(request, file, study_file, storage, hardware, metric)
     else:
         folder = PopulationFolder.find(request.config.home, population)
     record = folder.read()
@@ -52,6 +54,12 @@ def evolve(
             f"{study_file} is not the file that population {folder.number} began with: {abridge(changes, 4)}. "
             "Change it back, or leave out -p to start a new population."
         )
+    _check_metric(folder, metric)
+    if population is not None and record["metric"] != file.rules.metric.name:
+        logger.warning(
+            "The metric %s is taken as %s, as the population began.", file.rules.metric.name, record["metric"]
+        )
+    file = file.scored_by(record["metric"])
     members, executor = _join(folder, request, hardware, check=population is not None)
     with ExitStack() as undo, database_failures():
         table = Table(_database(folder, storage), record["id"], undo)
@@ -73,11 +81,21 @@ def evolve(
         logger.warning("The winner is not the run that its schedule describes. Its deviations: %s.", abridge(kinds, 8))
 
 
-def replay(request: LaunchRequest, population: str, hardware: Hardware) -> None:
+def replay(request: LaunchRequest, population: str, hardware: Hardware, metric: str | None = None) -> None:
     fork_server.start()
     folder = PopulationFolder.find(request.config.home, population)
+    _check_metric(folder, metric)
     Replay(folder, *_join(folder, request, hardware, check=True)).run()
     print(f"\n{folder.replay} has ended with the winner's weights, bit for bit.")
+
+
+def _check_metric(folder: PopulationFolder, flag: str | None) -> None:
+    record = folder.read()
+    if flag not in (None, record["metric"], record.get("metric_flag")):
+        raise UsageError(
+            f"Population {folder.number} is scored by {record['metric']}. Leave out --metric, or start a new "
+            "population."
+        )
 
 
 def _as_recorded(file: PbtFile) -> Row:
@@ -92,7 +110,7 @@ def _check(request: LaunchRequest, file: PbtFile) -> Row:
 
 
 def _create(
-    request: LaunchRequest, file: PbtFile, path: Path, storage: str | None, hardware: Hardware
+    request: LaunchRequest, file: PbtFile, path: Path, storage: str | None, hardware: Hardware, metric: str | None
 ) -> PopulationFolder:
     if storage is None and {"PGHOST", "PGDATABASE", "PGSERVICE"} & os.environ.keys():
         logger.info("The PG variables are set, so the workers' table is in PostgreSQL.")
@@ -102,8 +120,9 @@ def _create(
     nproc = hardware.build(request.nproc, request.device).nproc
     with blamed_on_file(path):
         examples = {key: distribution.examples() for key, distribution in file.parameters.items()}
-        baseline = read_baseline(request, examples, file.rules.metric)
-        file = replace(file, seed=baseline.seed)
+        baseline = baseline_with_metric(request, examples, file.rules.metric, metric)
+        assert baseline.metric is not None, "the file has one"
+        file = replace(file.scored_by(baseline.metric.name), seed=baseline.seed)
         fixed = fork_server.call(functools.partial(_check, request, file))
     folder, name = PopulationFolder.create(request.config.home), uuid.uuid4().hex
     database = Database.choose(storage, folder.database)
@@ -115,6 +134,7 @@ def _create(
         **{"metric": file.rules.metric.name, "params_hash": baseline.params_hash, "seed": baseline.seed},
         **{"overrides": request.overrides, "fixed": fixed | baseline.monitoring},
         **{"processes": nproc, "threads": int(threads) if threads.isdecimal() else 1},
+        "metric_flag": metric,
         "bitwise_arithmetic": LATEST_ARITHMETIC,
     }
     write_json(folder.record, record)

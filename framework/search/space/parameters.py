@@ -3,13 +3,15 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from framework.config.intervals import as_whole_number
 from framework.config.plain import LAUNCH_KEYS
 from framework.errors import UsageError, import_extra, suggest
 from framework.search.space.distributions import Choice, Distribution, Number
+from framework.search.space.groups import as_group, outer_first
 
 logger = logging.getLogger(__name__)
 
@@ -34,32 +36,41 @@ _ALL_KEYS = {"distribution", "parameters", *(key for keys in _KEYS.values() for 
 _LARGEST_EXPONENT = 700
 
 
-def parse_parameters(entries: Any, prefix: str = "") -> dict[str, Distribution]:
+def parse_parameters(entries: Any) -> dict[str, Distribution]:
     """By dotted key."""
+    given: dict[str, Any] = {}
+    for key, entry in _by_dotted_key(entries, ""):
+        if repr(given.setdefault(key, entry)) != repr(entry):
+            raise UsageError(f"{key} is given twice, as {given[key]} and as {entry}. Keep one of them.")
+    check_keys(given)
+    found = {key: _parse(key, entry) for key, entry in outer_first(given.items())}
+    for key, choice in found.items():
+        if isinstance(choice, Choice):
+            found[key] = replace(choice, values=[as_group(key, value, found) for value in choice.values])
+    return found
+
+
+def _by_dotted_key(entries: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     if not isinstance(entries, Mapping) or not entries:
         raise UsageError(f"{prefix}parameters should hold config keys, each like 'optim.lr: {{values: [0.1, 0.01]}}'.")
-    found: list[tuple[str, Distribution]] = []
     for name, entry in entries.items():
         if isinstance(entry, Mapping) and list(entry) == ["parameters"]:
-            found += parse_parameters(entry["parameters"], f"{prefix}{name}.").items()
+            yield from _by_dotted_key(entry["parameters"], f"{prefix}{name}.")
         else:
-            found.append((f"{prefix}{name}", _parse(f"{prefix}{name}", entry)))
-    check_keys(key for key, _ in found)
-    return dict(found)
+            yield f"{prefix}{name}", entry
 
 
 def check_keys(keys: Iterable[str]) -> None:
-    """That they can be given together to `--set`, in this order."""
-    earlier: list[str] = []
+    """That they can be given together to `--set`."""
+    earlier: set[str] = set()
     for key in keys:
         if "=" in key or key != key.strip() or not all(key.split(".")):
             raise UsageError(f"{key!r} is no config key. Write it like optim.lr.")
         if key in (*LAUNCH_KEYS, "task", "group", "config"):
             raise UsageError(f"{key} cannot be a parameter, because the launcher gives it. Take it out.")
-        for other in earlier:
-            if f"{other}.".startswith(f"{key}."):
-                raise UsageError(f"{other} would be overwritten by the later {key}. Give each key once, outer first.")
-        earlier.append(key)
+        if key in earlier:
+            raise UsageError(f"{key} is given twice. Keep one of them.")
+        earlier.add(key)
 
 
 def _parse(key: str, entry: Any) -> Distribution:

@@ -17,7 +17,9 @@ from framework.run_folder.json_files import Row
 from framework.search.algorithms.planning import Grid, Method, identity
 from framework.search.algorithms.pruning import Pruner
 from framework.search.space.distributions import Choice, Distribution
+from framework.search.space.groups import with_groups_first
 from framework.search.space.parameters import check_keys, parse_parameters
+from framework.search.specs.unknown_keys import without_unknown_keys
 from framework.search.specs.yaml_files import read_yaml
 
 logger = logging.getLogger(__name__)
@@ -25,10 +27,12 @@ logger = logging.getLogger(__name__)
 LARGEST_GRID = 10**6
 _MOST_REPEATS = 1000
 
+Goal = Literal["minimize", "maximize"]
+
 
 class Metric(Section):
     name: str
-    goal: Literal["minimize", "maximize"] = "minimize"
+    goal: Goal = "minimize"
     target: float | None = None
     impute: Any = None  # W&B's, and without effect here
     impute_while_running: Any = None
@@ -38,6 +42,9 @@ class Metric(Section):
         if score is None or not math.isfinite(score):
             return math.inf
         return -score if self.goal == "maximize" else score
+
+    def renamed(self, name: str) -> "Metric":
+        return self.model_copy(update={"name": name})
 
     def warn_of_default(self) -> None:
         if "goal" not in self.model_fields_set:
@@ -100,12 +107,22 @@ def blamed_on_file(path: Path) -> Iterator[None]:
         raise UsageError(f"{path}: {error}") from None
 
 
-def read_study_file(path: Path) -> StudyFile:
+def known_keys(raw: Mapping[Any, Any], *further: str) -> dict[Any, Any]:
+    """Those of a study, and these `further` ones at the top level. It warns of the rest, or refuses them."""
+    layout = {
+        "": [*_Content.model_fields, *further],
+        "metric": Metric.model_fields,
+        "early_terminate": Pruner.model_fields,
+    }
+    return without_unknown_keys(raw, layout, Labels.model_fields)
+
+
+def read_study_file(path: Path, has_metric_flag: bool = False) -> StudyFile:
     with blamed_on_file(path):
         raw = read_yaml(path)
         if "population" in raw:
             raise UsageError("it has a population, so run it with samerun pbt.")
-        content = validate(_Content, raw, (), "study file")
+        content = validate(_Content, known_keys(raw), (), "study file")
         if content.experiments is not None and (content.parameters is not None or content.method not in (None, "grid")):
             raise UsageError("it has experiments, and also a method or parameters. Keep one kind.")
         if content.experiments is None and content.method is None:
@@ -120,7 +137,7 @@ def read_study_file(path: Path) -> StudyFile:
             run_cap=content.run_cap,
             group=None if content.experiment_group is None else str(content.experiment_group),
         )
-        _check_together(file)
+        _check_together(file, has_metric_flag)
     if file.metric:
         file.metric.warn_of_default()
     return file
@@ -133,7 +150,7 @@ def _experiments(entries: list[Any]) -> list[Row]:
             raise UsageError(f"experiment {number} is {entry!r}. Give config keys, like {{optim.lr: 0.01}}, or {{}}.")
         pairs = list(dotted(entry))
         check_keys(key for key, _ in pairs)
-        if found.setdefault(identity(values := dict(pairs)), values) is not values:
+        if found.setdefault(identity(values := with_groups_first(dict(pairs))), values) is not values:
             raise UsageError(f"experiment {number} is the same as an earlier one. Take it out, or give it a seed.")
     return list(found.values())
 
@@ -158,8 +175,9 @@ def _seeds(repeats: Any) -> list[int]:
     return seeds
 
 
-def _check_together(file: StudyFile) -> None:
-    if file.metric is None and (user := "bayes" if file.method == "bayes" else file.pruner and "early_terminate"):
+def _check_together(file: StudyFile, has_metric_flag: bool) -> None:
+    user = "bayes" if file.method == "bayes" else file.pruner and "early_terminate"
+    if user and file.metric is None and not has_metric_flag:
         raise UsageError(f"{user} needs a metric. Add one like 'metric: {{name: val/loss, goal: minimize}}'.")
     if file.seeds and "seed" in file.examples:
         raise UsageError("repeats sets the seed, so seed cannot be a parameter too. Take one of them out.")

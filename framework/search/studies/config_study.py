@@ -15,9 +15,10 @@ from framework.config.overrides import show_override
 from framework.errors import UsageError, abridge
 from framework.launch.request import LaunchRequest
 from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import Row
 from framework.search.algorithms.bayes import RANDOM_AT_FIRST
 from framework.search.algorithms.planning import Capped, Grid, Planner, Retrying, Sampling, Trial, Walk, over_seeds
-from framework.search.base_config.reading import read_baseline
+from framework.search.base_config.metric_choice import baseline_with_metric
 from framework.search.results.table import Results
 from framework.search.specs.study_file import StudyFile, blamed_on_file, read_study_file
 from framework.search.storage.folder import StudyFolder
@@ -36,14 +37,36 @@ def study_folder(request: LaunchRequest, name: str) -> StudyFolder:
 
 
 class ConfigStudy:
-    def __init__(self, request: LaunchRequest, study_file: Path, storage: str | None, retry_failed: bool) -> None:
+    def __init__(
+        self,
+        request: LaunchRequest,
+        study_file: Path,
+        storage: str | None,
+        retry_failed: bool,
+        metric: str | None = None,
+    ) -> None:
         """Checks everything, and writes nothing."""
         self._base = replace(request, config_file=str(request.config.path))
         self._storage, self._retry_failed, self.folder = storage, retry_failed, study_folder(request, study_file.stem)
         fork_server.start()
-        self._file = file = read_study_file(study_file)
+        file = read_study_file(study_file, has_metric_flag=metric is not None)
+        self._asked = {"file": file.metric and file.metric.name, "flag": metric}
+        earlier = self._earlier_metric()
         with blamed_on_file(study_file):
-            self._baseline = read_baseline(self._base, file.examples, file.metric)
+            self._baseline = baseline_with_metric(self._base, file.examples, file.metric, metric, earlier)
+        self._file = replace(file, metric=self._baseline.metric) if file.metric or metric or earlier else file
+
+    def _earlier_metric(self) -> str | None:
+        """The name that the study has settled on. It stands until the file's name or --metric is another."""
+        record = self.folder.read()
+        if not record.get("metric"):
+            return None
+        name: str = record["metric"]["name"]
+        asked = record.get("metric_asked", {"file": name, "flag": None})
+        if asked["file"] != self._asked["file"] or self._asked["flag"] not in (None, asked["flag"]):
+            return None
+        self._asked = asked
+        return name if any(asked.values()) else None
 
     def run(self, hardware: Hardware, limits: Limits) -> None:
         executor = hardware.build(self._base.nproc, self._base.device)
@@ -68,7 +91,10 @@ class ConfigStudy:
     def dry_run(self, count: int | None) -> Iterator[str]:
         """A shell script: comments, and a command for each trial that is still to run."""
         with ExitStack() as undo:
-            trials = self._open(undo).trials() if self.folder.record.exists() else []
+            trials = []
+            if self.folder.record.exists():
+                self._check_metric(store := self._open(undo))
+                trials = store.trials()
         yield f"# {self._size()}"
         yield f"# So far: {Results(trials, None).tally()}."
         file, upcoming = self._file, self._upcoming(trials)
@@ -100,18 +126,33 @@ class ConfigStudy:
         goal = self._baseline.metric.goal if self._baseline.metric else "minimize"
         return self.folder.open_store(self._storage, name, goal, undo)
 
-    def _note_settings(self, store: TrialStore) -> None:
-        metric = self._baseline.metric and self._baseline.metric.model_dump(include={"name", "goal"})
-        with store.exclusively():
-            record, scored = self.folder.read(), any(trial.score is not None for trial in store.trials())
-            if scored and record["metric"] != metric:
+    @property
+    def _metric(self) -> Row | None:
+        return self._baseline.metric.model_dump(include={"name", "goal"}) if self._baseline.metric else None
+
+    def _check_metric(self, store: TrialStore) -> None:
+        """Another command's running trials are about to be scored by the study's metric too."""
+        if (theirs := self.folder.read().get("metric")) in (None, self._metric):
+            return
+        for trial in store.trials():
+            if trial.score is not None or (trial.state == "running" and not store.claims.is_free(trial.number)):
                 raise UsageError(
-                    f"The study's trials were scored to {record['metric']['goal']} {record['metric']['name']}. Put "
-                    "that metric back, or copy the study file to another name for a new study."
+                    f"The study's trials were scored to {theirs['goal']} {theirs['name']}. Put that metric back, in "
+                    "the file or with --metric, or copy the study file to another name for a new study."
                 )
+
+    def _note_settings(self, store: TrialStore) -> None:
+        with store.exclusively():
+            self._check_metric(store)
+            record, scored = self.folder.read(), any(trial.score is not None for trial in store.trials())
             if scored and record["params_hash"] != self._baseline.params_hash:
                 logger.warning("The config or --set has changed since the earlier trials, which are not run again.")
-            self.folder.update(metric=metric, params_hash=self._baseline.params_hash, group=self._file.group)
+            self.folder.update(
+                metric=self._metric,
+                metric_asked=self._asked,
+                params_hash=self._baseline.params_hash,
+                group=self._file.group,
+            )
 
     def _planner(self, trials: list[Trial]) -> Planner:
         planner = _planner_for(self._file, self._baseline.seed)

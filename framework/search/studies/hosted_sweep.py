@@ -20,19 +20,25 @@ from framework.distributed.signals import die_with_parent
 from framework.errors import RunFailure, UsageError, import_extra
 from framework.launch.processes import python_command
 from framework.launch.request import LaunchRequest
-from framework.run_folder.json_files import read_json, write_json
+from framework.run_folder.json_files import Row, read_json, write_json
+from framework.search.base_config.baseline import Baseline, Examples
+from framework.search.base_config.metric_choice import baseline_with_metric
 from framework.search.base_config.reading import read_baseline
 from framework.search.dispatch import dispatch, last_words
+from framework.search.space.groups import with_groups_first
 from framework.search.space.parameters import parse_parameters
-from framework.search.specs.study_file import dotted
+from framework.search.specs.metric_names import has_loose_words
+from framework.search.specs.study_file import Metric, dotted
 from framework.search.storage.control_file import ControlFile
 from framework.search.studies.config_study import study_folder
 from framework.search.studies.config_trials import trial_request
+from framework.search.studies.hosted_metric import with_wandb
 from framework.search.studies.trials import FIRST_FEW, Limits
 
 logger = logging.getLogger(__name__)
 
 _ASSIGNMENT = "sweep.json"
+_RENAMING = "metric.json"
 
 
 def sweep_name(path: str) -> str:
@@ -44,7 +50,7 @@ def sweep_name(path: str) -> str:
 class HostedSweep:
     """The source of work for `dispatch`."""
 
-    def __init__(self, request: LaunchRequest, path: str) -> None:
+    def __init__(self, request: LaunchRequest, path: str, metric: str | None = None) -> None:
         self._path, self._folder = path, study_folder(request, sweep_name(path)).path
         self._base = replace(request, config_file=str(request.config.path))
         wandb = import_extra("wandb", "wandb", "--wandb_sweep")
@@ -55,7 +61,37 @@ class HostedSweep:
             raise UsageError(f"W&B gives no sweep {path}: {error} Check the path, and run: wandb login") from None
         self._size = f"The sweep {path} has {done} runs so far, of {expected or 'an unlimited number'}."
         examples = {key: found.examples() for key, found in parse_parameters(self._parameters).items()}
-        self._baseline = read_baseline(self._base, examples, None)
+        self._renaming: dict[str, str] | None = None
+        self._baseline = self._read_baseline(examples, sweep.config.get("metric") or {}, metric)
+
+    def _read_baseline(self, examples: Examples, entry: Row, flag: str | None) -> Baseline:
+        """Nothing is matched unasked, because the user's code may give W&B that very name with `wandb.log`."""
+        earlier = read_json(self._folder / _RENAMING).get("ours")
+        if not entry.get("name"):
+            if flag:
+                raise UsageError(f"The sweep {self._path} has no metric for --metric to stand in for. Leave it out.")
+            return read_baseline(self._base, examples, None)
+        theirs = Metric(name=str(entry["name"]), goal="maximize" if entry.get("goal") == "maximize" else "minimize")
+        if not (flag or earlier):
+            baseline = read_baseline(self._base, examples, None)
+            if not theirs.name.startswith(("train/", *(f"{split}/" for split in baseline.splits))) or has_loose_words(
+                theirs.name
+            ):
+                logger.warning(
+                    "W&B ranks this sweep by %s. Unless your code logs that very name, W&B gets no scores: then add "
+                    "--metric with the name in metrics.jsonl, like --metric val/loss.",
+                    theirs.name,
+                )
+            return baseline
+        baseline = baseline_with_metric(self._base, examples, theirs, flag, None if flag else earlier)
+        assert baseline.metric is not None, "the sweep has one"
+        if earlier not in (None, baseline.metric.name):
+            raise UsageError(
+                f"Earlier runs have sent {earlier} as the sweep's {theirs.name}. Leave out --metric. If that was a "
+                f"mistake, delete {self._folder / _RENAMING}, and those runs in W&B."
+            )
+        self._renaming = {"ours": baseline.metric.name, "theirs": theirs.name}
+        return baseline
 
     def dry_run(self, count: int | None) -> list[str]:
         return [f"# {self._size}"]
@@ -71,6 +107,9 @@ class HostedSweep:
         )
         self._started, self._over, self._failures = 0, False, list[bool]()
         logger.info("%s Up to %d agent(s) at once, in %s", self._size, executor.workers, self._folder)
+        if self._renaming:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            write_json(self._folder / _RENAMING, self._renaming)
         dispatch(self, executor)
         if self._failures and all(self._failures):
             raise RunFailure("Every run of this command failed.")
@@ -87,10 +126,7 @@ class HostedSweep:
 
     def claim(self) -> "_Agent":
         self._started += 1
-        track = self._baseline.track
-        track = track if isinstance(track, list) else [track] if track else []
-        has_wandb = "wandb" in [entry.get("name") if isinstance(entry, dict) else entry for entry in track]
-        values = {} if has_wandb else {"track": [*track, "wandb"]}
+        values = {"track": track} if (track := with_wandb(self._baseline.track, self._renaming)) else {}
         request = trial_request(self._base, self._baseline, values, self._folder / f"trial-{uuid.uuid4().hex[:8]}")
         request = replace(request, mirror_part=f"{self._folder.name}/{request.folder.path.name}")
         return _Agent(self, Job(functools.partial(_be_agent, self._path, request), request.folder.path))
@@ -129,7 +165,8 @@ def _be_agent(path: str, request: LaunchRequest) -> int:
 
     def train() -> None:
         sent = yaml.safe_load(Path(os.environ["WANDB_SWEEP_PARAM_PATH"]).read_bytes())
-        values = dict(dotted({key: entry["value"] for key, entry in sent.items() if key != "wandb_version"}))
+        given = with_groups_first({key: entry["value"] for key, entry in sent.items() if key != "wandb_version"})
+        values = with_groups_first(dict(dotted(given)))
         write_json(request.folder.path / _ASSIGNMENT, {"sweep": path, "run": os.environ["WANDB_RUN_ID"]})
         told = replace(request, overrides=[*request.overrides, *as_overrides(values)])
         environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}

@@ -17,7 +17,7 @@ POINTS = [{"optim.lr": 0.01}, {"optim.lr": 0.03, "train.iters": 10**6, "nap": 0.
 
 @pytest.mark.slow
 def test_agents_take_runs_report_them_and_obey_a_stop(project):
-    sweep = Sweep(CONFIG, POINTS)
+    sweep = Sweep(CONFIG + "metric: {name: val_loss, goal: minimize}\n", POINTS)
     with serving(sweep, project.root / "wandb") as env:
 
         def start(path, *flags):
@@ -26,12 +26,13 @@ def test_agents_take_runs_report_them_and_obey_a_stop(project):
             )
 
         assert "W&B gives no sweep" in start("lab/cells/absent").ends_with(2).err
-        job = start("lab/cells/abc123", "--count=2", "--workers=2")
+        job = start("lab/cells/abc123", "--count=2", "--workers=2", "--metric=val/loss")
         wait_for(lambda: sweep.history["run1"] or job.process.poll() is not None, "the long run")
         sweep.to_stop.add("run1")
         assert "0 runs so far, of 3" in job.ends_with(0).out and len(sweep.left) == 1
         sweep.left.clear()
-        assert "3 runs so far" in start("lab/cells/abc123").ends_with(0).out  # and it ends, with none left to run
+        later = start("lab/cells/abc123").ends_with(0)  # with none left to run
+        assert "3 runs so far" in later.out and "val_loss is taken as val/loss" in later.err
 
     marks = project.folder.glob("studies/wandb-abc123/*/sweep.json")
     folders = {json.loads(file.read_text())["run"]: file.parent for file in marks}
@@ -39,4 +40,5 @@ def test_agents_take_runs_report_them_and_obey_a_stop(project):
     files.assert_same_run(folders["run0"], project.root / "alone")
     sent = {row["_step"]: row["val/loss"] for row in sweep.history["run0"] if "val/loss" in row}
     assert sent == files.curve(folders["run0"], "val/loss") and sweep.runs["run0"]["sweep"] == "abc123"
+    assert sent == {row["_step"]: row["val_loss"] for row in sweep.history["run0"] if "val_loss" in row}
     assert files.summary(folders["run1"])["status"] == "stopped"

@@ -76,8 +76,7 @@ def test_experiments_with_repeats_are_ranked_by_their_mean(study):
         (("model.width", "data.train.nois"), "Did you mean data.train.noise?"),
         (("model.width", "train.batchsize"), "Did you mean 'batch_size'?"),
         (("model.width", "train.precision"), "train.precision cannot be 4"),
-        (("val/loss", "val_loss"), "like val/loss"),
-        (("val/loss", "valid/loss"), "Did you mean 'val'?"),
+        (("val/loss", "test_loss"), "fits nothing that the runs log, such as val/accuracy, val/loss"),
         (("{values: [4, 8]}", "{min: 8, max: 4}"), "above its max"),
     ],
 )
