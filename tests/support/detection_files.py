@@ -63,6 +63,12 @@ def check_byte_order_mark(root):
     assert MetadataCatalog.get("marked").thing_classes == ["cat"]
 
 
+def check_numbers_as_text(root):
+    (root / "quoted.json").write_bytes((root / "coco.json").read_bytes().replace(b"128", b'"128"'))
+    with pytest.raises(UsageError, match=r"quoted\.json, image 0 has '128' in its size"):
+        trainer(root, COCO | {"annotations": "quoted.json"}, COCO)
+
+
 def check_short_jpegs(root):
     whole = (root / "0.jpg").read_bytes()
     (root / "1.jpg").write_bytes(whole[:-6])
@@ -89,5 +95,5 @@ def check_missing_images(root):
 
 
 if __name__ == "__main__":
-    for step in (write, check_byte_order_mark, check_short_jpegs, check_missing_images):
+    for step in (write, check_byte_order_mark, check_numbers_as_text, check_short_jpegs, check_missing_images):
         step(Path(sys.argv[1]))

@@ -5,6 +5,7 @@ import contextlib
 import io
 import itertools
 import json
+import math
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -60,9 +61,19 @@ def _load_coco(name: str) -> list[Record]:
     try:
         _drop_byte_order_mark(metadata)
         with contextlib.redirect_stdout(io.StringIO()):
-            return load_coco_json(metadata.json_file, metadata.image_root, name)  # type: ignore[no-any-return]
+            records: list[Record] = load_coco_json(metadata.json_file, metadata.image_root, name)
     except (OSError, ValueError, KeyError, AssertionError) as error:
-        raise UsageError(f"{file} does not load as COCO annotations: {error!r}. Correct the file.") from None
+        cause = f"{type(error).__name__}: {error}"  # the repr of a UnicodeDecodeError holds the whole file
+        raise UsageError(f"{file} does not load as COCO annotations: {cause}. Correct the file.") from None
+    for record in records:
+        edges = (edge for annotation in record["annotations"] for edge in annotation.get("bbox") or ())
+        for value in (record["width"], record["height"], *edges):
+            if not (isinstance(value, int | float) and math.isfinite(value)):
+                raise UsageError(
+                    f"In {file}, image {record['image_id']} has {value!r} in its size or in a box. Make it a number, "
+                    "without quotes."
+                )
+    return records
 
 
 def _load_records(name: str) -> list[Record]:
