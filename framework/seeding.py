@@ -30,8 +30,11 @@ def derive_key(seed: int, *place: int | str) -> int:
 
 def position_keys(key: int, start: int, stop: int) -> npt.NDArray[np.uint64]:
     """A key for each position in a range: the SplitMix64 sequence of `key`, which can be entered anywhere."""
-    mixed: npt.NDArray[np.uint64]
-    mixed = np.arange(start + 1, stop + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    return _mix(np.arange(start + 1, stop + 1, dtype=np.uint64), key)
+
+
+def _mix(numbers: npt.NDArray[np.uint64], key: int) -> npt.NDArray[np.uint64]:
+    mixed: npt.NDArray[np.uint64] = numbers * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     mixed ^= mixed >> np.uint64(31)
@@ -127,3 +130,20 @@ def random_state(key: int) -> np.random.RandomState:
 def shuffled(length: int, key: int) -> npt.NDArray[np.int64]:
     """A permutation of `range(length)`."""
     return random_state(key).permutation(length)
+
+
+def keyed_permutation(positions: npt.NDArray[np.int64], length: int, key: int) -> npt.NDArray[np.int64]:
+    """Some entries of a permutation of `range(length)`, without the others.
+
+    A Feistel network permutes the numbers of so many bits, and one that lands beyond `length` goes through it again.
+    """
+    half = np.uint64(((length - 1).bit_length() + 1) // 2)
+    mask, keys = (np.uint64(1) << half) - np.uint64(1), [derive_key(key, "round", number) for number in range(8)]
+    values, pending = positions.astype(np.uint64), np.arange(len(positions))
+    while len(pending):
+        left, right = values[pending] >> half, values[pending] & mask
+        for of_round in keys:
+            left, right = right, left ^ (_mix(right, of_round) & mask)
+        values[pending] = (left << half) | right
+        pending = pending[values[pending] >= length]
+    return values.astype(np.int64)

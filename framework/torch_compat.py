@@ -3,6 +3,7 @@
 tests/test_torch_compat.py has a test for each, which fails when torch changes it.
 """
 
+import copy
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -135,6 +136,19 @@ def worker_info_hidden() -> Iterator[int]:
     worker._worker_info = None
     try:
         yield info.id if info else 0
+    finally:
+        worker._worker_info = info
+
+
+@contextmanager
+def worker_info_of(number: int, dataset: Any) -> Iterator[None]:
+    """In a loader worker, makes `get_worker_info()` tell of that worker and that dataset."""
+    if (info := get_worker_info()) is not None:
+        worker._worker_info = other = copy.copy(info)
+        object.__setattr__(other, "id", number)
+        object.__setattr__(other, "dataset", dataset)
+    try:
+        yield
     finally:
         worker._worker_info = info
 

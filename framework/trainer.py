@@ -14,6 +14,7 @@ from framework.config.intervals import parse_interval, parse_point
 from framework.config.settings import Settings
 from framework.config.validation import parse_settings
 from framework.data.datasets import build_dataset
+from framework.data.datasets.classes import has_inferred_classes, shared_classes
 from framework.data.loading import check_dataset
 from framework.data.stacking import only_stacks
 from framework.distributed.group import join_if_launched
@@ -75,6 +76,8 @@ class Trainer:
         run.seeder.seed_for("build", "eval_data")
         self.eval_data = self.build_eval_data()
         check_splits(self.eval_data)
+        datasets = {"the training set": vars(self).get("train_data"), **self.eval_data}
+        shared_classes({name: dataset for name, dataset in datasets.items() if has_inferred_classes(dataset)})
         run.seeder.seed_for("build", "model")
         with run.parallelism.building():
             self.model: nn.Module = self.build_model()

@@ -1,9 +1,16 @@
+import atexit
 import os
+import shutil
 import signal
+import tempfile
 
 # Before torch is imported. The tests run on the CPU with one thread; those marked gpu hand these back to their runs.
 os.environ.setdefault("SAMERUN_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+# What the tests' data sets cache goes into a folder of their own, and `datasets` reports to no server.
+os.environ.setdefault("HF_HOME", f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/huggingface")  # the models stay
+atexit.register(shutil.rmtree, cache := tempfile.mkdtemp(prefix="samerun-tests-"), ignore_errors=True)
+os.environ.update(XDG_CACHE_HOME=cache, HF_DATASETS_CACHE=cache, HF_DATASETS_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 for name in [name for name in os.environ if name.startswith("SLURM_")] + ["RANK", "WORLD_SIZE", "NO_COLOR"]:
     os.environ.pop(name, None)
 

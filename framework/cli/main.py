@@ -34,6 +34,10 @@ def build_parser() -> Parser:
     add_config_flags(sub)
     sub.flag("steps", type=int, default=8, metavar="N", help="the length of each short run (default: 8)")
 
+    sub = command(check, "Read every sample of a config's datasets, and list those that are unreadable or not finite.")
+    add_config_flags(sub, with_devices=False)
+    sub.flag("workers", type=int, metavar="N", help="processes that read (default: one for each core)")
+
     for group in (reading, searching, hardware):
         group.add_commands(command)
     command(new, "Write a small project that trains at once.").add_argument("folder", metavar="DIR", type=Path)
@@ -69,6 +73,19 @@ def verify(steps: int, **arguments: Any) -> int:
     except checks.RunFailed as failure:
         return failure.status
     return 0
+
+
+def check(workers: int | None, **arguments: Any) -> int:
+    from framework.launch.request import LaunchRequest
+    from framework.verify.reading_data import check_data
+
+    if workers is not None and not 0 <= workers <= 256:
+        raise UsageError(f"--workers should be from 0 to 256, not {workers}.")
+    status = 0
+    for is_fault, line in check_data(LaunchRequest(**arguments), workers):
+        print(line, flush=True)
+        status |= is_fault
+    return status
 
 
 def new(folder: Path) -> int:

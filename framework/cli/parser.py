@@ -33,10 +33,11 @@ class Parser(argparse.ArgumentParser):
         return super().parse_known_args(args, namespace)
 
 
-def add_config_flags(sub: Parser) -> None:
+def add_config_flags(sub: Parser, with_devices: bool = True) -> None:
     sub.flag("config_file", required=True, metavar="FILE", help="output/<task>/<group>/<name>/<name>.py")
-    sub.flag("nproc", type=int, metavar="N", help="processes to start (default: one for each visible GPU, or 1)")
-    sub.flag("device", choices=("cpu", "cuda"), help="default: cuda, if there is a GPU")
+    if with_devices:
+        sub.flag("nproc", type=int, metavar="N", help="processes to start (default: one for each visible GPU, or 1)")
+        sub.flag("device", choices=("cpu", "cuda"), help="default: cuda, if there is a GPU")
     sub.flag(
         "set",
         dest="overrides",

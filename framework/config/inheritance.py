@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from framework.config.overrides import with_values
+from framework.config.overrides import RIVALS, with_values
 
 DEFAULT_OPTIMIZER = "AdamW"
 
@@ -29,7 +29,9 @@ def extend(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         base["pretrained"] = {"path": base["pretrained"]}
     merged = {**base, **{key: merge(base.get(key), value) for key, value in changes.items()}}
     train = changes.get("train")
-    for given, other in (("iters", "epochs"), ("epochs", "iters")):  # a run has one length
-        if isinstance(train, Mapping) and train.get(given) and other not in train:
-            merged["train"] = {key: value for key, value in merged["train"].items() if key != other}
+    for given, rivals in RIVALS.items():
+        if isinstance(train, Mapping) and train.get(given):
+            merged["train"] = {
+                key: value for key, value in merged["train"].items() if key in train or key not in rivals
+            }
     return with_values(merged, dotted.items())

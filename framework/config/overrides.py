@@ -10,8 +10,13 @@ from framework.errors import UsageError
 
 _WORDS = {"true": True, "false": False, "null": None}
 _SWITCHES = ("distributed.shard.", "checkpoint.")  # true or false, or a dict
-# A run has one length, so setting one of these replaces the other.
-_RIVALS = {"train.iters": "epochs", "train.epochs": "iters"}
+# A run has one length, and sizes or budgets. So setting one of these keys of `train` drops its rivals.
+RIVALS = {
+    "iters": ("epochs",),
+    "epochs": ("iters",),
+    "batch_size": ("batch_tokens", "micro_batch_tokens"),
+    "batch_tokens": ("batch_size", "micro_batch_size"),
+}
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -63,8 +68,10 @@ def with_values(configs: Mapping[str, Any], values: Iterable[tuple[str, Any]]) -
     for key, value in values:
         _check_depth(key)
         result = _with_value(result, key.split("."), value, key)
-        if key in _RIVALS and value is not None:
-            result["train"].pop(_RIVALS[key], None)
+        for rival in (
+            RIVALS.get(key.removeprefix("train."), ()) if key.startswith("train.") and value is not None else ()
+        ):
+            result["train"].pop(rival, None)
     return result
 
 

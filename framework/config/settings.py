@@ -98,8 +98,11 @@ def _shard_group(value: Any) -> Any:
 
 
 class TrainSettings(Section):
-    batch_size: Annotated[BatchSizes, PlainValidator(BatchSizes.parse)]
+    batch_size: Annotated[BatchSizes | None, PlainValidator(BatchSizes.parse)] = None
     micro_batch_size: Annotated[int | Literal["auto"] | None, PlainValidator(_micro_batch_size)] = None
+    batch_tokens: Count | None = None
+    micro_batch_tokens: Count | None = None
+    max_unreadable: Natural = 0
     epochs: Positive | None = None
     iters: Count | None = None
     log_every: Every = Interval.parse(50)
@@ -119,16 +122,22 @@ class TrainSettings(Section):
 
     @model_validator(mode="after")
     def _check_together(self) -> "TrainSettings":
+        if self.batch_size is None and self.batch_tokens is None:
+            raise UsageError(
+                'train.batch_size is missing. A config needs at least "train": {"batch_size": 64, "epochs": 10}.'
+            )
         if (self.epochs is None) == (self.iters is None):
             raise UsageError("The run needs one length. Set either train.epochs or train.iters, and not both.")
-        if (self.known_micro_batch_size or 0) > max(self.batch_size.sizes):
+        if self.batch_tokens or self.micro_batch_tokens:
+            return self._check_budgets()
+        if (self.known_micro_batch_size or 0) > max(self.batch_sizes):
             raise UsageError(
                 f"train.micro_batch_size ({self.micro_batch_size}) is larger than train.batch_size "
-                f"({max(self.batch_size.sizes)}), the global batch that micro-batches are cut from. Lower it."
+                f"({max(self.batch_sizes)}), the global batch that micro-batches are cut from. Lower it."
             )
-        if max(self.batch_size.sizes) > _MOST_MICRO_BATCHES * (self.known_micro_batch_size or math.inf):
+        if max(self.batch_sizes) > _MOST_MICRO_BATCHES * (self.known_micro_batch_size or math.inf):
             raise UsageError(
-                f"train.batch_size ({max(self.batch_size.sizes):,}) would be cut into more than "
+                f"train.batch_size ({max(self.batch_sizes):,}) would be cut into more than "
                 f"{_MOST_MICRO_BATCHES:,} micro-batches. Lower it, or raise train.micro_batch_size."
             )
         if self.bitwise and self.micro_batch_size is None:
@@ -137,6 +146,34 @@ class TrainSettings(Section):
                 "number of processes. Set it to train.batch_size divided by the most processes you will use."
             )
         return self
+
+    def _check_budgets(self) -> "TrainSettings":
+        if self.batch_size or self.micro_batch_size or not self.batch_tokens:
+            raise UsageError(
+                "train.batch_tokens and train.micro_batch_tokens take the place of train.batch_size and "
+                "train.micro_batch_size. Give budgets or sizes, and not some of each."
+            )
+        if self.tokens_in_one_pass > self.batch_tokens:
+            raise UsageError(
+                f"train.micro_batch_tokens ({self.micro_batch_tokens}) is larger than train.batch_tokens "
+                f"({self.batch_tokens}), the budget of the whole step. Lower it."
+            )
+        if self.bitwise and self.micro_batch_tokens is None:
+            raise UsageError(
+                "train.bitwise needs train.micro_batch_tokens: without it, the way a step is cut depends on the "
+                "number of processes. Set it to train.batch_tokens divided by the most processes you will use."
+            )
+        return self
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """Those of the run, in order. None under a budget of tokens."""
+        return list(self.batch_size.sizes) if self.batch_size else []
+
+    @property
+    def tokens_in_one_pass(self) -> int:
+        """The most that a forward pass has, or 0 without a budget."""
+        return self.micro_batch_tokens or self.batch_tokens or 0
 
     @property
     def is_deterministic(self) -> bool:

@@ -1,5 +1,6 @@
 """Which samples the step at a position takes, how they are cut into micro-batches, and how many steps a length is."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 from framework.config.intervals import Interval
 from framework.config.settings import TrainSettings
+from framework.data.grouping import GroupedSteps
 from framework.errors import UsageError
 
 
@@ -43,18 +45,36 @@ class BatchPlan:
     """A position is the number of samples that the run has trained on."""
 
     def __init__(
-        self, settings: TrainSettings, dp_size: int, find_epoch_length: Callable[[], int | None], in_waves: bool = False
+        self,
+        settings: TrainSettings,
+        dp_size: int,
+        find_epoch_length: Callable[[], int | None],
+        find_grouped: Callable[[], GroupedSteps | None] = lambda: None,
+        in_waves: bool = False,
     ) -> None:
-        """The epoch's length is asked for on first use, so that evaluating needs no training data."""
-        self._settings, self._dp_size, self._find_epoch_length = settings, dp_size, find_epoch_length
-        self._stages, self._in_waves = settings.batch_size.stages, in_waves
+        """What follows from the training data is asked for on first use, so that evaluating needs none."""
+        self._settings, self._dp_size, self._in_waves = settings, dp_size, in_waves
+        self._find_epoch_length, self._find_grouped = find_epoch_length, find_grouped
+        self._stages = settings.batch_size.stages if settings.batch_size else ()
         self.is_auto = settings.micro_batch_size == "auto"
         self.set_micro_batch_size(settings.known_micro_batch_size)
 
     def set_micro_batch_size(self, size: int | None) -> None:
         """None cuts one micro-batch for each rank, as for "auto" until a size has been found."""
         self.micro_batch_size = size
-        self._layouts = {batch: StepLayout.cut(batch, size, self._dp_size, self._in_waves) for _, batch in self._stages}
+        self._layout = functools.cache(self._cut)
+
+    def _cut(self, batch_size: int, width: int) -> StepLayout:
+        """`width` is the length that the step's samples count as."""
+        size = self.micro_batch_size
+        if tokens := self._settings.micro_batch_tokens:
+            size = math.ceil(batch_size / math.ceil(batch_size / (tokens // width)))  # no more of them, but more even
+        return StepLayout.cut(batch_size, size, self._dp_size, self._in_waves)
+
+    @cached_property
+    def grouped(self) -> GroupedSteps | None:
+        """The steps, if they have a budget of tokens or the samples have groups."""
+        return self._find_grouped()
 
     @cached_property
     def epoch_length(self) -> int | None:
@@ -63,21 +83,24 @@ class BatchPlan:
     @property
     def layouts(self) -> list[StepLayout]:
         """One for each batch size of the run."""
-        return list(self._layouts.values())
+        kinds = self.grouped.kinds() if self.grouped else ((size, 1) for _, size in self._stages)
+        return [self._layout(*kind) for kind in kinds]
 
     @property
     def largest_layout(self) -> StepLayout:
-        return self._layouts[max(self._layouts)]
+        return max(self.layouts, key=lambda layout: layout.batch_size)
 
     @property
-    def default_eval_batch_size(self) -> int:
-        return self.micro_batch_size or self.batch_size_at(0)
+    def default_eval_batch_size(self) -> int | None:
+        return self.micro_batch_size or (self._stages[0][1] if self._stages else None)
 
     def batch_size_at(self, position: int) -> int:
+        if self.grouped:
+            return self.grouped.step_at(position)[0]
         return next(size for start, size in reversed(self._stages) if start <= position)
 
     def layout_at(self, position: int) -> StepLayout:
-        return self._layouts[self.batch_size_at(position)]
+        return self._layout(*self.grouped.step_at(position) if self.grouped else (self.batch_size_at(position), 1))
 
     def steps(self, iterations: range, position: int) -> Iterator[tuple[int, int, StepLayout]]:
         """Each iteration with its position and layout. The first starts at `position`."""
@@ -106,6 +129,8 @@ class BatchPlan:
 
     def steps_between(self, position: int, target: Fraction) -> int:
         """How many steps lead from `position` to at least `target`. Negative if that was a whole step ago."""
+        if self.grouped:
+            return self.grouped.steps_before(math.ceil(target)) - self.grouped.steps_before(position)
         count = 0
         for change, _ in self._stages:
             if position < change < target:
@@ -117,6 +142,8 @@ class BatchPlan:
         return count + math.ceil((target - position) / self.batch_size_at(min(position, math.ceil(target) - 1)))
 
     def _position_after(self, steps: int) -> int:
+        if self.grouped:
+            return self.grouped.position_after(steps)
         position = 0
         for change, _ in self._stages:
             size = self.batch_size_at(position)

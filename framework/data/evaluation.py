@@ -8,46 +8,84 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from framework.data.iterable import IterableSource, left_as_found
-from framework.data.loading import Batch, BatchRequest, Collate, IndexedSource, Source, load
+from framework.config.settings import TrainSettings
+from framework.data.dealing import deal, why_samples_get_lost
+from framework.data.grouping import Bins, per_sample
+from framework.data.iterable import IterableSource
+from framework.data.loading import Batch, BatchRequest, Collate, IndexedSource, load
+from framework.data.orders import Indices
+from framework.data.stream_attributes import left_as_found
 from framework.distributed.context import ProcessContext
+from framework.errors import UsageError
 from framework.seeding import derive_key
 
 
-def evaluation_batches(
-    split: str, dataset: Any, collate: Collate, context: ProcessContext, *, seed: int, batch_size: int, num_workers: int
-) -> Generator[Batch, None, None]:
-    """This rank's batches, which may be none.
+class EvaluationPass:
+    """The set is cut the same way on any number of processes, and whole batches are dealt in turn. Nothing is padded.
 
-    The set is cut the same way on any number of processes, and whole batches are dealt in turn. Nothing is padded.
     The keys leave the iteration out, so a checkpoint scores the same whenever it is evaluated.
     """
-    rank, ranks, size = context.dp_rank, context.dp_size, batch_size
-    key = derive_key(seed, "evaluate", split)
-    length = None if isinstance(dataset, IterableDataset) else len(dataset)
-    readers = max(num_workers, 1)
 
-    def requests() -> Iterator[BatchRequest]:
-        for number in itertools.count(rank, ranks):
-            start, stop, collate_key = number * size, (number + 1) * size, derive_key(key, "collate", number)
-            if length is None:
-                yield BatchRequest(number, start, stop, collate_key)
-            elif start < length:
-                yield BatchRequest(number, start, min(stop, length), collate_key, np.arange(start, min(stop, length)))
-            else:
-                return
+    def __init__(self, split: str, dataset: Any, context: ProcessContext, seed: int, num_workers: int) -> None:
+        self._name, self._dataset, self._context = f"The evaluation set {split!r}", dataset, context
+        self._key, self._workers = derive_key(seed, "evaluate", split), num_workers
+        self._readers = max(num_workers, 1)
 
-    source: Source
-    if length is None:
-        shards = range(rank * readers, (rank + 1) * readers)
-        source = IterableSource(dataset, split, collate, key, shards=shards, num_shards=ranks * readers)
-    else:
-        source = IndexedSource(dataset, collate, key)
-    ended = 0  # readers in a row that had nothing left
-    with left_as_found(dataset), closing(load(source, requests(), num_workers, context.on_accelerator)) as batches:
-        for batch in batches:
-            ended = 0 if batch.size else ended + 1
-            if ended == readers:
-                return
-            if batch.size:
-                yield batch
+    def check_readers(self) -> None:
+        """A collective."""
+        if isinstance(self._dataset, IterableDataset):
+            dealt = deal(self._dataset, self._context.dp_size * self._readers)
+            if reason := why_samples_get_lost(dealt, self._name, self._key, self._context, self._workers):
+                raise UsageError(reason)
+
+    def batches(self, collate: Collate, batch_size: int | None, train: TrainSettings) -> Generator[Batch, None, None]:
+        """This rank's, which may be none. With no `batch_size`, they have the budget of a training pass."""
+        is_stream = isinstance(self._dataset, IterableDataset)
+        if batch_size is None and (is_stream or per_sample(self._dataset, "lengths") is None):
+            raise UsageError(f"{self._name} has no `lengths` to batch it by tokens. Add those, or eval.batch_size.")
+        if is_stream and batch_size:
+            return self._of_stream(collate, batch_size)
+        source = IndexedSource(self._dataset, collate, self._key)
+        return load(source, self._requests(batch_size, train), self._workers, self._context.on_accelerator)
+
+    def _requests(self, size: int | None, train: TrainSettings) -> Iterator[BatchRequest]:
+        length, order = len(self._dataset), None
+        edges: range | Indices
+        if size is not None and per_sample(self._dataset, "batch_groups") is None:
+            edges = range(0, length + size, size)
+        else:
+            budget, key = (
+                size or train.tokens_in_one_pass,
+                f"train.{'micro_' * bool(train.micro_batch_tokens)}batch_tokens",
+            )
+            order, sizes, _ = Bins(self._dataset, self._name, None if size else budget, key).cut(
+                np.arange(length), budget
+            )
+            edges = np.concatenate([[0], sizes.cumsum()])
+
+        def request(number: int) -> BatchRequest:
+            start, stop = int(edges[number]), min(int(edges[number + 1]), length)
+            indices = np.arange(start, stop) if order is None else order[start:stop]
+            return BatchRequest(number, start, stop, derive_key(self._key, "collate", number), indices)
+
+        return map(request, range(self._context.dp_rank, len(edges) - 1, self._context.dp_size))
+
+    def _of_stream(self, collate: Collate, size: int) -> Generator[Batch, None, None]:
+        rank, ranks, readers = self._context.dp_rank, self._context.dp_size, self._readers
+        dealt, shards = deal(self._dataset, ranks * readers), range(rank * readers, (rank + 1) * readers)
+        source = IterableSource(dealt, self._name, collate, self._key, shards=shards, num_shards=ranks * readers)
+        requests = (
+            BatchRequest(number, number * size, (number + 1) * size, derive_key(self._key, "collate", number))
+            for number in itertools.count(rank, ranks)
+        )
+        ended = 0  # readers in a row that had nothing left
+        with (
+            left_as_found(dealt.dataset),
+            closing(load(source, requests, self._workers, self._context.on_accelerator)) as batches,
+        ):
+            for batch in batches:
+                ended = 0 if batch.size else ended + 1
+                if ended == readers:
+                    return
+                if batch.size:
+                    yield batch

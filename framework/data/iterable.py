@@ -1,18 +1,18 @@
 """Batches from an `IterableDataset`, which can only be read from the front."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import get_worker_info
 
 from framework.data.loading import Batch, BatchRequest, Collate, fingerprints_of
+from framework.data.stream_attributes import counters, set_counters
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
 from framework.seeding import derive_key, one_thread, seed_generators
-from framework.torch_compat import worker_info_hidden
+from framework.torch_compat import worker_info_hidden, worker_info_of
 
 _END = object()
 
@@ -25,16 +25,23 @@ class Cursor:
     offset: int = 0  # samples read in this pass
     position: int = 0  # samples read in all
     state: Any = None  # the dataset's own state_dict(), if it has one
+    counters: Any = None  # if not, those of its attributes that had changed when this pass began
 
 
 class Reader:
     """One dataset's samples, pass after pass if `endless`, each read under a seed of its own."""
 
-    def __init__(self, dataset: Any, name: str, key: int, cursor: Cursor, endless: bool) -> None:
+    def __init__(
+        self, dataset: Any, name: str, key: int, cursor: Cursor, endless: bool, first_key: int | None = None
+    ) -> None:
+        """`first_key` takes the place of `key` for opening a pass and for its first sample."""
         self._dataset, self._name, self._key, self._endless = dataset, name, key, endless
+        self._first_key = key if first_key is None else first_key
         self._stateful = endless and hasattr(dataset, "state_dict")
         self._epoch, self._offset, self.position = cursor.epoch, 0, cursor.position - cursor.offset
-        self.cursor = cursor
+        self.cursor, self._counters = cursor, cursor.counters
+        self._as_built = counters(dataset) if endless and not self._stateful else {}
+        set_counters(dataset, cursor.counters or {})
         self._open(cursor.state)
         if cursor.state is None:
             self.skip_to(cursor.position)  # with no state of its own, the dataset is read again up to there
@@ -54,11 +61,11 @@ class Reader:
             self.cursor = Cursor(self._epoch, self._offset, self.position, copy.deepcopy(self._dataset.state_dict()))
         samples.append(self._next())
         if not self._stateful:
-            self.cursor = Cursor(self._epoch, self._offset, self.position)
+            self.cursor = Cursor(self._epoch, self._offset, self.position, counters=self._counters)
         return [sample for sample in samples if sample is not _END]
 
     def _open(self, state: Any = None) -> None:
-        seed_generators(derive_key(self._key, "epoch", self._epoch))
+        seed_generators(derive_key(self._first_key, "epoch", self._epoch))
         if hasattr(self._dataset, "set_epoch"):
             self._dataset.set_epoch(self._epoch)
         if state is not None:
@@ -66,7 +73,8 @@ class Reader:
         self._samples = iter(self._dataset)
 
     def _next(self, seed_offset: int | None = None) -> Any:
-        seed_generators(derive_key(self._key, self._epoch, self._offset if seed_offset is None else seed_offset))
+        offset = self._offset if seed_offset is None else seed_offset
+        seed_generators(derive_key(self._key if offset else self._first_key, self._epoch, offset))
         sample = next(self._samples, _END)
         if sample is not _END:
             self._offset += 1
@@ -75,6 +83,9 @@ class Reader:
             if self._offset == 0:
                 raise UsageError(self._explain_empty())
             self._epoch, self._offset = self._epoch + 1, 0
+            now = counters(self._dataset) if self._as_built else {}
+            changed = {path: value for path, value in now.items() if self._as_built.get(path, value) != value}
+            self._counters = changed or None
             self._open()
             return self._next()
         return sample
@@ -85,32 +96,24 @@ class Reader:
         return f"{self._name} is empty: it gave no samples. Check its path and filters, and that every shard gets some."
 
 
-@contextmanager
-def left_as_found(dataset: Any) -> Iterator[None]:
-    """A stream that keeps its position would otherwise begin its next pass where this one broke off."""
-    stateful = isinstance(dataset, IterableDataset) and hasattr(dataset, "state_dict")
-    state = copy.deepcopy(dataset.state_dict()) if stateful else None
-    try:
-        yield
-    finally:
-        if stateful:
-            dataset.load_state_dict(state)
+class Dealt(NamedTuple):
+    """A stream, and how its readers share it.
 
+    "positions": all read the whole of it, and each keeps the positions that it is asked for.
+    "shards": each gets a shard of its own, from `shard(num_shards, index)`.
+    "itself": it gives each reader a part of its own.
+    """
 
-def has_shards(dataset: Any) -> bool:
-    return hasattr(dataset, "shard")
+    dataset: Any
+    way: Literal["positions", "shards", "itself"]
 
 
 class IterableSource:
-    """Each loader worker of each rank has a reader.
-
-    If the dataset has `shard(num_shards, index)`, every reader gets a shard of its own. If not, all read the whole
-    dataset, and each keeps the positions that it is asked for.
-    """
+    """Each loader worker of each rank has a reader."""
 
     def __init__(
         self,
-        dataset: Any,
+        dealt: Dealt,
         name: str,
         collate: Collate,
         key: int,
@@ -120,16 +123,20 @@ class IterableSource:
         cursors: Sequence[Cursor] | None = None,
     ) -> None:
         """`shards` and `cursors` go by worker. Training gives cursors, and its readers never end."""
-        self._dataset, self._name, self._collate, self._key = dataset, name, collate, key
+        (self._dataset, self._way), self._name, self._collate, self._key = dealt, name, collate, key
         self._shards, self._num_shards, self._cursors = shards, num_shards, cursors
         self._reader: Reader | None = None
 
     @one_thread()
     def fetch(self, request: BatchRequest) -> Batch:
         # Many datasets split themselves by `get_worker_info()`. On top of our split, that would drop samples unseen.
-        with worker_info_hidden() as worker:
+        worker = info.id if (info := get_worker_info()) else 0
+        splits = self._way == "itself"
+        with (
+            worker_info_of(self._shards[worker] % len(self._shards), self._dataset) if splits else worker_info_hidden()
+        ):
             self._reader = reader = self._reader or self._open(worker)
-            if not has_shards(self._dataset):
+            if self._way == "positions":
                 reader.skip_to(request.start)
             samples = reader.take(request.stop - request.start)
         fingerprints = fingerprints_of(samples, request)
@@ -139,10 +146,14 @@ class IterableSource:
 
     def _open(self, worker: int) -> Reader:
         dataset, name, key = self._dataset, self._name, self._key
-        if has_shards(dataset):
+        order_key = key
+        if self._way != "positions":
             shard = self._shards[worker]
             seed_generators(key)
-            dataset, key = dataset.shard(self._num_shards, shard), derive_key(key, "shard", shard)
+            dataset = dataset.shard(self._num_shards, shard) if self._way == "shards" else dataset
+            key = derive_key(key, "shard", shard)
             name = f"{name}'s shard {shard} of {self._num_shards} (one for each loader worker of each process)"
         cursor = self._cursors[worker] if self._cursors else Cursor()
-        return Reader(dataset, name, key, cursor, endless=self._cursors is not None)
+        # One that splits itself may shuffle all its samples first, and all readers must then shuffle alike.
+        first_key = order_key if self._way == "itself" else key
+        return Reader(dataset, name, key, cursor, self._cursors is not None, first_key)

@@ -18,6 +18,7 @@ from framework.errors import UsageError
 from framework.seeding import one_thread, position_keys, seed_generators
 
 Collate = Callable[[list[Any]], Any]
+StandIns = Callable[[int, int], Iterable[int]]  # from a position and its key, the indices that could take its place
 
 
 class BatchRequest(NamedTuple):
@@ -38,6 +39,7 @@ class Batch(NamedTuple):
     indices: Indices | None = None  # in the dataset, if it has random access
     cursor: Any = None  # where an IterableDataset's reader stands afterwards
     fingerprints: dict[str, Fingerprint] | None = None  # by a sample's place in the batch, or for the whole of it
+    unreadable: dict[int, str] | None = None  # why each sample that was replaced could not be read, by its index
 
 
 class Source(Protocol):
@@ -48,8 +50,8 @@ class Source(Protocol):
 class IndexedSource:
     """Batches from a dataset with random access."""
 
-    def __init__(self, dataset: Any, collate: Collate, key: int) -> None:
-        self._dataset, self._collate, self._key = dataset, collate, key
+    def __init__(self, dataset: Any, collate: Collate, key: int, stand_ins: StandIns | None = None) -> None:
+        self._dataset, self._collate, self._key, self._stand_ins = dataset, collate, key, stand_ins
         self._stack = stacker(dataset) if hasattr(collate, "only_stacks") else None
 
     def fetch(self, request: BatchRequest) -> Batch:
@@ -70,12 +72,34 @@ class IndexedSource:
             data = self._dataset.fetch_batch(request.indices, keys)
             whole = {f"all {len(keys)}": fingerprint_sample(data)} if request.fingerprinted else None
             return Batch(request.number, len(keys), data, request.indices, None, whole)
-        samples = [self._sample(*pair) for pair in zip(request.indices.tolist(), keys.tolist(), strict=True)]
+        indices, samples, unreadable = request.indices, [], dict[int, str]()
+        for place, (index, key) in enumerate(zip(indices.tolist(), keys.tolist(), strict=True)):
+            try:
+                samples.append(self.sample(index, key))
+            except (UsageError, RuntimeError) as error:
+                if self._stand_ins is None:
+                    raise
+                unreadable[index], indices = str(error), indices.copy()
+                indices[place], sample = self._first_readable(
+                    self._stand_ins(request.start + place, key), key, unreadable
+                )
+                samples.append(sample)
         fingerprints = fingerprints_of(samples, request)
         seed_generators(request.collate_key)
-        return Batch(request.number, len(samples), self._collate(samples), request.indices, None, fingerprints)
+        return Batch(request.number, len(samples), self._collate(samples), indices, None, fingerprints, unreadable)
 
-    def _sample(self, index: int, key: int) -> Any:
+    def _first_readable(self, candidates: Iterable[int], key: int, unreadable: dict[int, str]) -> tuple[int, Any]:
+        for index in (index for index in candidates if index not in unreadable):
+            try:
+                return index, self.sample(index, key)
+            except (UsageError, RuntimeError) as error:
+                unreadable[index] = str(error)
+        raise UsageError(
+            f"{next(iter(unreadable.values()))} No sample that could take its place can be read either. `samerun "
+            "check` lists all that cannot."
+        )
+
+    def sample(self, index: int, key: int) -> Any:
         seed_generators(key)
         try:
             return self._dataset[index]

@@ -4,14 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
+import torch
 
+from framework.data import orders
+from framework.data.orders import Indices, Order, Shuffle
 from framework.errors import UsageError
-from framework.seeding import derive_key, seed_generators, shuffled
+from framework.seeding import derive_key, generators_kept, seed_generators
 
-Indices = npt.NDArray[np.int64]
 # (epoch, key) -> that epoch's indices, or None for a shuffle of the whole dataset
 EpochIndices = Callable[[int, int], Any]
+_BLOCK = 2**16  # positions of a computed order that are worked out together
 
 
 class IndexStream:
@@ -20,39 +22,57 @@ class IndexStream:
     def __init__(self, dataset_length: int, seed: int, epoch_indices: EpochIndices) -> None:
         self._dataset_length, self._seed, self._epoch_indices = dataset_length, seed, epoch_indices
         first = self._from_trainer(0)
+        self.is_chosen = first is not None
         self.epoch_length = dataset_length if first is None else len(first)
+        self.holds_orders = max(self.epoch_length, dataset_length) <= orders.LONGEST_HELD
         self._latest = None if first is None else (0, first)
+        self._block: tuple[tuple[int, int], Indices] | None = None
 
     def indices(self, start: int, stop: int) -> Indices:
         """The dataset indices at these positions, which may span any number of epochs."""
         pieces = []
         while start < stop:
-            epoch, offset = divmod(start, self.epoch_length)
-            pieces.append(self._epoch(epoch)[offset : offset + stop - start])
+            pieces.append(self._onwards(*divmod(start, self.epoch_length))[: stop - start])
             start += len(pieces[-1])
         return np.concatenate(pieces)
 
-    def _epoch(self, epoch: int) -> Indices:
+    def whole_epoch(self, epoch: int) -> Indices:
+        order = self._epoch(epoch)
+        return order.at(np.arange(len(order))) if isinstance(order, Order) else order
+
+    def _onwards(self, epoch: int, offset: int) -> Indices:
+        """Some indices from there on."""
+        if not isinstance(order := self._epoch(epoch), Order):
+            return order[offset:]
+        first = offset - offset % _BLOCK
+        if self._block is None or self._block[0] != (epoch, first):
+            self._block = (epoch, first), order.at(np.arange(first, min(first + _BLOCK, len(order))))
+        return self._block[1][offset - first :]
+
+    def _epoch(self, epoch: int) -> Indices | Order:
         if self._latest is None or self._latest[0] != epoch:
             order = self._from_trainer(epoch)
             if order is None:
-                order = shuffled(self._dataset_length, self._key(epoch))
+                order = Shuffle(self._dataset_length, self._key(epoch))
             if len(order) != self.epoch_length:
                 raise UsageError(
                     f"epoch_indices gave {len(order)} indices for epoch {epoch} and {self.epoch_length} for epoch 0. "
                     "A position in the run can only be found if all epochs are equally long, so make them so."
                 )
             self._latest = epoch, order
+        if self.holds_orders and isinstance(self._latest[1], Order):
+            self._latest = epoch, self._latest[1].as_held()
         return self._latest[1]
 
     def _key(self, epoch: int) -> int:
         return derive_key(self._seed, "epoch", epoch)
 
-    def _from_trainer(self, epoch: int) -> Indices | None:
-        seed_generators(self._key(epoch))  # so that a plain torch.randperm is a function of the key too
-        given = self._epoch_indices(epoch, self._key(epoch))
-        if given is None:
-            return None
+    def _from_trainer(self, epoch: int) -> Indices | Order | None:
+        with generators_kept(torch.device("cpu")):  # it may be asked in the middle of other code, for the run's length
+            seed_generators(self._key(epoch))  # so that a plain torch.randperm is a function of the key too
+            given = self._epoch_indices(epoch, self._key(epoch))
+        if given is None or isinstance(given, Order):
+            return given
         order = np.asarray(given)
         valid = order.ndim == 1 and order.size and order.dtype.kind in "iu"
         if not valid or order.min() < 0 or order.max() >= self._dataset_length:

@@ -4,51 +4,33 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
-from framework.config.settings import Settings
+from framework.config.settings import Settings, TrainSettings
 from framework.data.batch_plan import BatchPlan
-from framework.data.iterable import Cursor, IterableSource, Reader, has_shards, left_as_found
+from framework.data.grouping import Bins, GroupedSteps, per_sample
 from framework.data.loading import Batch, BatchRequest, Collate, IndexedSource, Source, check_dataset, load
 from framework.data.stream import EpochIndices, IndexStream, Indices
+from framework.data.unreadable import Unreadable
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
-from framework.nested import copy_to_host
-from framework.seeding import derive_key
+from framework.seeding import derive_key, position_keys
 
-_NAME = "The training set"
+NAME = "The training set"
 # The samples of a step that get a fingerprint. Workers read ahead of a save that nobody can foresee, so there every
 # step has a few.
 _FINGERPRINTS, _FINGERPRINTS_IN_CASE = 8, 2
+_STAND_INS = 64  # that are tried for one unreadable sample
 Deviate = Callable[[str, str], None]  # takes a deviation's kind and message
 
 
-def build_train_loader(
-    dataset: Any,
-    settings: Settings,
-    plan: BatchPlan,
-    context: ProcessContext,
-    collate: Collate,
-    epoch_indices: EpochIndices,
-) -> "TrainLoader":
-    if isinstance(dataset, IterableDataset):
-        return IterableLoader(dataset, settings, plan, context, collate)
-    return IndexedLoader(dataset, settings, plan, context, collate, epoch_indices)
-
-
-def epoch_length(dataset: Any, seed: int, epoch_indices: EpochIndices) -> int | None:
-    if isinstance(dataset, IterableDataset):
-        return check_dataset(dataset, _NAME)
-    return IndexStream(len(dataset), seed, epoch_indices).epoch_length
-
-
 class TrainLoader:
+    grouped: GroupedSteps | None = None
+
     def __init__(
         self, dataset: Any, settings: Settings, plan: BatchPlan, context: ProcessContext, collate: Collate
     ) -> None:
         self.dataset, self._settings, self._collate = dataset, settings, collate
         self._plan, self._context = plan, context
-        self.length = self.epoch_length = check_dataset(dataset, _NAME)
+        self.length = self.epoch_length = check_dataset(dataset, NAME)
         self._key = derive_key(settings.seed, "sample")
         self._fingerprinted: int | None = None
 
@@ -90,8 +72,8 @@ class TrainLoader:
         """The dataset indices at these positions, if the dataset has indices."""
         return None
 
-    def check_readable(self) -> None:
-        """Refuse now what would only show once training has begun."""
+    def check_readable(self, deviate: Deviate) -> None:
+        """Refuse now what would only show once training has begun. A collective."""
 
     def _source(self) -> Source:
         raise NotImplementedError
@@ -103,9 +85,9 @@ class TrainLoader:
         """A collective."""
         return {"length": self.length, "epoch_length": self.epoch_length}
 
-    def load_state_dict(self, state: Mapping[str, Any], deviate: Deviate) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], deviate: Deviate, position: int) -> None:
         for what, before, now in (
-            (_NAME, state["length"], self.length),
+            (NAME, state["length"], self.length),
             ("An epoch", state["epoch_length"], self.epoch_length),
         ):
             if before != now:
@@ -134,99 +116,62 @@ class IndexedLoader(TrainLoader):
         super().__init__(dataset, settings, plan, context, collate)
         self._stream = IndexStream(len(dataset), settings.seed, epoch_indices)
         self.epoch_length = self._stream.epoch_length
+        self._unreadable = Unreadable(settings.train.max_unreadable, context)
+        self.grouped = _grouped_steps(dataset, settings.train, self._stream)
 
     def indices(self, start: int, stop: int) -> Indices:
-        return self._stream.indices(start, stop)
+        return (self.grouped or self._stream).indices(start, stop)
 
     def _source(self) -> Source:
-        return IndexedSource(self.dataset, self._collate, self._key)
+        stand_ins = self._stand_ins if self._settings.train.max_unreadable else None
+        return IndexedSource(self.dataset, self._collate, self._key, stand_ins)
 
-
-class IterableLoader(TrainLoader):
-    """Keeps each reader's cursor as of its last batch that was trained on, however far it has read ahead."""
-
-    def __init__(
-        self, dataset: Any, settings: Settings, plan: BatchPlan, context: ProcessContext, collate: Collate
-    ) -> None:
-        super().__init__(dataset, settings, plan, context, collate)
-        if self.length is None:
-            settings.check_without_epochs()
-        if settings.train.bitwise:
-            raise UsageError(
-                "train.bitwise needs a dataset with random access: an IterableDataset is dealt out by the number of "
-                "processes. Give the dataset __getitem__ and __len__ instead, or turn train.bitwise off."
-            )
-        self._workers = max(settings.data.num_workers, 1)
-        self._cursors = [Cursor()] * self._workers
-        self._turn = 0  # the reader that makes the next batch
-
-    @property
-    def _num_shards(self) -> int:
-        return self._workers * sum(1 for share in self._plan.largest_layout.shares if share)
-
-    def trial_batch(self, size: int) -> Batch:
-        source = IterableSource(
-            self.dataset, _NAME, self._collate, self._key, shards=[0], num_shards=1, cursors=[Cursor()]
+    def _stand_ins(self, position: int, key: int) -> Iterator[int]:
+        """From the same epoch, so none that the trainer holds out. One for a grouped step must fit into it."""
+        epoch, length, draws = (
+            position // self._stream.epoch_length,
+            self._stream.epoch_length,
+            position_keys(key, 0, _STAND_INS).tolist(),
         )
-        with left_as_found(self.dataset):
-            return source.fetch(BatchRequest(0, 0, size, self._key))
-
-    def check_readable(self) -> None:
-        if hasattr(self.dataset, "state_dict"):
-            copy_to_host(self.dataset.state_dict(), "The training set's state_dict()")
-        if self._cursors[0] == Cursor():  # only reading tells whether a stream is empty
-            with left_as_found(self.dataset):
-                Reader(self.dataset, _NAME, self._key, Cursor(), endless=True).take(1)
-
-    def _source(self) -> Source:
-        # A new loader asks its worker 0 first, so that one takes over from the reader whose turn it is.
-        readers = [(self._turn + worker) % self._workers for worker in range(self._workers)]
-        shards = [self._context.dp_rank * self._workers + reader for reader in readers]
-        cursors = [self._cursors[reader] for reader in readers]
-        return IterableSource(
-            self.dataset, _NAME, self._collate, self._key, shards=shards, num_shards=self._num_shards, cursors=cursors
-        )
+        if self.grouped is None:
+            places = (epoch * length + draw % length for draw in draws)
+            return (int(self.indices(place, place + 1)[0]) for place in places)
+        order, unreadable = self._stream.whole_epoch(epoch), self.indices(position, position + 1)[0]
+        fitting = self.grouped.bins.alike(unreadable, order)
+        return (int(fitting[draw % len(fitting)]) for draw in draws)
 
     def _note(self, batch: Batch) -> Batch:
-        self._cursors[self._turn] = batch.cursor
-        self._turn = (self._turn + 1) % self._workers
+        if batch.unreadable:
+            self._unreadable.note(batch.unreadable)
         return batch
 
+    def _cutting(self) -> dict[str, int] | None:
+        return {"budget": self.grouped.budget, "bins": self.grouped.bins.digest()} if self.grouped else None
+
     def state_dict(self) -> dict[str, Any]:
-        cursors = [copy_to_host(vars(cursor), "The training set's cursor") for cursor in self._cursors]
-        readers = self._context.all_gather_object(
-            {"turn": self._turn, "cursors": cursors}
-        )  # waits for every rank's cursors
-        return super().state_dict() | {"readers": readers, "num_shards": self._num_shards}
+        own = {"computes_orders": not self._stream.holds_orders, "grouped": self._cutting()}
+        return super().state_dict() | own | {"unreadable": self._unreadable.of_all_ranks()}
 
-    @contextmanager
-    def position_kept(self) -> Iterator[None]:
-        cursors, turn = list(self._cursors), self._turn
-        try:
-            with left_as_found(self.dataset):
-                yield
-        finally:
-            self._cursors, self._turn = cursors, turn
-
-    def load_state_dict(self, state: Mapping[str, Any], deviate: Deviate) -> None:
-        super().load_state_dict(state, deviate)
-        if "readers" not in state:
-            raise UsageError("The training set has become an IterableDataset since the checkpoint. Start a new run.")
-        by_rank = [[Cursor(**cursor) for cursor in rank["cursors"]] for rank in state["readers"]]
-        furthest = max((cursor for cursors in by_rank for cursor in cursors), key=lambda c: (c.epoch, c.position))
-        if not has_shards(self.dataset):  # all readers walk the same path, so any can go on from any other
-            self._cursors = [furthest] * self._workers
-        elif (len(by_rank), len(by_rank[0]), state["num_shards"]) == (
-            self._context.dp_size,
-            self._workers,
-            self._num_shards,
-        ):
-            self._cursors, self._turn = by_rank[self._context.dp_rank], state["readers"][self._context.dp_rank]["turn"]
-        else:
-            self._cursors = [Cursor(epoch=furthest.epoch + 1)] * self._workers
-            deviate(
-                "stream",
-                f"The training set was sharded for {len(by_rank)} process(es) with {len(by_rank[0])} reader(s) each. "
-                "With other numbers it cannot go on where it was, so it starts a new pass, and this is no longer "
-                "exactly the same run.",
+    def load_state_dict(self, state: Mapping[str, Any], deviate: Deviate, position: int) -> None:
+        super().load_state_dict(state, deviate, position)
+        is_resized = (state["length"], state["epoch_length"]) != (self.length, self.epoch_length)
+        self._stream.holds_orders = self._stream.holds_orders if is_resized else not state.get("computes_orders")
+        if self._settings.train.max_unreadable:
+            self._unreadable.add(state.get("unreadable", ()))
+        if state.get("grouped") != self._cutting() and position % self._stream.epoch_length and not is_resized:
+            raise UsageError(
+                "The budget of a step, or the training set's lengths or batch_groups, have changed in the middle of an "
+                "epoch, so the rest of it would repeat some samples and miss others. Change it back, and finish the "
+                f"epoch first with --pause_at {position // self._stream.epoch_length + 1}ep."
             )
+
+
+def _grouped_steps(dataset: Any, train: TrainSettings, stream: IndexStream) -> GroupedSteps | None:
+    if train.batch_tokens:
+        key = "train.micro_batch_tokens" if train.micro_batch_tokens else "train.batch_tokens"
+        return GroupedSteps(stream, Bins(dataset, NAME, train.tokens_in_one_pass, key), train.batch_tokens)
+    if per_sample(dataset, "batch_groups") is None:
+        return None
+    if len(train.batch_sizes) > 1:
+        raise UsageError(f"{NAME} has batch_groups, which need one train.batch_size for the whole run. Give a number.")
+    return GroupedSteps(stream, Bins(dataset, NAME, None), train.batch_sizes[0])

@@ -47,6 +47,8 @@ def fit_micro_batch(run: Run) -> None:
 
 
 def memory_advice(run: Run) -> str:
+    if tokens := run.settings.train.tokens_in_one_pass:
+        return f"in training, with up to {tokens} tokens in one pass. Set train.micro_batch_tokens lower."
     size = len(run.plan.largest_layout.micro_batches[0])
     fix = "Set train.micro_batch_size lower" + ("" if run.plan.is_auto else ', or to "auto"')
     return f"in training, with {size} samples in one pass. {fix}: the global batch stays the same."

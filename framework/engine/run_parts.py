@@ -44,7 +44,11 @@ class Run:
         self.numerics = Numerics(settings.train, context, self.arithmetic, sharding)
         self.current = TrainerCallContext()
         self.plan: BatchPlan = BatchPlan(
-            settings.train, context.dp_size, lambda: self.data.loader.epoch_length, in_waves=sharding is not None
+            settings.train,
+            context.dp_size,
+            lambda: self.data.loader.epoch_length,
+            lambda: self.data.loader.grouped,
+            in_waves=sharding is not None,
         )
         self.progress = Progress(self.plan, settings.train)
         self.deviations = Deviations(warns=context.is_main)
@@ -89,7 +93,8 @@ class Run:
         )
 
     @property
-    def eval_batch_size(self) -> int:
+    def eval_batch_size(self) -> int | None:
+        """None if evaluation has a budget of tokens too."""
         return self.settings.eval.batch_size or self.plan.default_eval_batch_size
 
     @property

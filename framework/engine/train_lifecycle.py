@@ -104,7 +104,7 @@ def _prepare(run: Run, session: FolderSession) -> Step:
 def _sanity_check(run: Run, watchdog: Watchdog) -> None:
     """Try what would otherwise first happen far into the run: evaluating, and saving."""
     schedules, produced = run.optimizers.schedules, dict[str, float]()
-    run.data.loader.check_readable()
+    run.data.loader.check_readable(run.deviate)
     if run.settings.checkpoint.enabled:
         map_tensors({"model": run.trainer.model.state_dict(), **schedules.state_dict()}, lambda t, _: t, "checkpoint")
         run.callbacks.check_states()

@@ -124,6 +124,11 @@ def check_loss_separates(run: Run) -> None:
 
 def check_micro_batches(run: Run) -> None:
     reason, ranks = _why_loss_spans_batch(run), run.context.dp_size
+    if reason and run.plan.grouped and ranks > 1:
+        raise UsageError(
+            f"Steps by tokens or by batch_groups vary in size, and each process needs an equal share because {reason}. "
+            "Give train.batch_size, and the dataset no batch_groups."
+        )
     for layout in run.plan.layouts:
         count = len(layout.micro_batches)
         if reason and (count != ranks or layout.batch_size != ranks * len(layout.micro_batches[0])):
@@ -131,12 +136,13 @@ def check_micro_batches(run: Run) -> None:
                 f"Each process needs one equal micro-batch, with no accumulation, because {reason}. Leave "
                 f"train.micro_batch_size unset, and make train.batch_size ({layout.batch_size}) a multiple of {ranks}."
             )
-    fewest = min(len(layout.micro_batches) for layout in run.plan.layouts)
+    counts = [len(layout.micro_batches) for layout in run.plan.layouts]
+    fewest = max(counts) if run.plan.grouped else min(counts)  # a group's last step may be small
     if fewest < ranks and run.context.is_main:
         logger.warning(
-            "A step has %d micro-batch(es) for %d processes, so %d will idle. Lower train.micro_batch_size or "
-            "raise train.batch_size to use them all.",
-            *(fewest, ranks, ranks - fewest),
+            "A step has %d micro-batch(es) for %d processes, so %d will idle. Lower train.micro_batch_%s or "
+            "raise train.batch_%s to use them all.",
+            *(fewest, ranks, ranks - fewest, *["tokens" if run.settings.train.batch_tokens else "size"] * 2),
         )
 
 

@@ -12,7 +12,7 @@ from framework.launch.devices import plan_processes
 from framework.launch.launcher import set_environment
 from framework.launch.processes import python_command, run_ranks
 from framework.launch.request import LaunchRequest
-from framework.verify.trace import Trace, Variation
+from framework.verify.trace import MOST_COVERED, Trace, Variation
 
 _FIX = "Use the global generator of Python, NumPy or torch, which Samerun seeds."
 # By check, then by the kind of the first difference; "" is for any other kind.
@@ -73,6 +73,8 @@ def _checks(runner: "_Runner", plain: Variation, count: int) -> Iterator[Verdict
     resumed = runner.run("interrupted", plain, count, mode="train_resume")
     yield _compare("Stopped by SIGTERM and resumed", "resume", straight, resumed)
 
+    if straight.facts["streams"]:
+        yield from _coverage(runner, plain, count)
     if straight.facts["sharded"]:
         yield Verdict("Other worker and process counts", "skipped", ("A sharded IterableDataset depends on both.",))
         return
@@ -96,6 +98,25 @@ def _checks(runner: "_Runner", plain: Variation, count: int) -> Iterator[Verdict
         runner.run("moved", replace(exact, pause_at=plain.steps // 4 * 2), several)
         moved = runner.run("moved", exact, 1, mode="train_resume")
         yield _compare(f"Stopped on {several} processes and resumed on 1, with train.bitwise", "move", one, moved)
+
+
+def _coverage(runner: "_Runner", plain: Variation, count: int) -> Iterator[Verdict]:
+    if count == 1:
+        runner = replace(runner, request=replace(runner.request, device="cpu"))  # there may be no second GPU
+    alone = runner.run("alone", replace(plain, covers_with=0), 1).facts["coverage"]
+    shared = runner.run("shared", replace(plain, covers_with=2), several := max(count, 2)).facts["coverage"]
+    for name, (expected, reseeded) in alone.items():
+        title, found = f"{name}: each sample once a pass, on {several} processes with 2 workers", shared[name][0]
+        parts = [part for part in expected if expected[part] == reseeded.get(part)]  # the others are augmented
+        if expected["count"] > MOST_COVERED or "count" not in parts:
+            yield Verdict(title, "skipped", (f"Its length is random, or over {MOST_COVERED:,}. Try a part of it.",))
+        elif all(expected[part] == found.get(part) for part in parts):
+            yield Verdict(title, "same")
+        else:
+            counts = f"One reader gets {expected['count']} samples, and all together get {found.get('count', 0)}"
+            others = ", but not the same ones." if found.get("count") == expected["count"] else "."
+            cause = "Likely cause: Its shards overlap or leave samples out, or it looks at the rank."
+            yield Verdict(title, "differs", (counts + others, cause))
 
 
 def _compare(title: str, check: str, reference: Trace, other: Trace) -> Verdict:

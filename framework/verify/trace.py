@@ -10,6 +10,7 @@ from framework.run_folder.folder import RunFolder
 
 # In the order in which they arise within an iteration, so that the first to differ is nearest to the cause.
 KINDS = ("initial", "sample", "batch", "loss", "tensor", "metric")
+MOST_COVERED = 10_000  # samples of a stream
 _WORDS = {
     "initial": "the initial value of {}",
     "sample": "the sample at {}",
@@ -27,6 +28,7 @@ class Variation:
     pause_at: int | None = None
     other_workers: bool = False
     bitwise_for: int | None = None  # the most processes that it must suit
+    covers_with: int | None = None  # loader workers, with which to read each stream through
 
 
 class Difference(NamedTuple):

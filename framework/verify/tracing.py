@@ -17,7 +17,7 @@ from framework.callbacks.callback import Callback, MicroBatchObserver
 from framework.config.overrides import apply_overrides, with_values
 from framework.config.plain import to_plain
 from framework.config.validation import parse_settings
-from framework.data.iterable import has_shards
+from framework.data.dealing import deal
 from framework.data.loading import Batch
 from framework.errors import UsageError
 from framework.launch.request import LaunchRequest
@@ -25,6 +25,7 @@ from framework.launch.worker import run_worker
 from framework.nested import GENERATORS, fingerprint, leaves
 from framework.shards import whole
 from framework.trainer import Trainer
+from framework.verify.coverage import cover, streams_of
 from framework.verify.trace import Variation
 
 
@@ -52,8 +53,12 @@ def _overrides(configs: Mapping[str, Any], variation: Variation) -> Iterator[str
         yield from ("eval.every=2", "eval.patience=null")
     if variation.other_workers:
         yield f"data.num_workers={0 if settings.data.num_workers else 2}"
-    if variation.bitwise_for:
-        share = math.ceil(settings.train.batch_size.sizes[0] / variation.bitwise_for)
+    if variation.covers_with is not None:
+        yield from (f"data.num_workers={variation.covers_with}", "train.iters=1", "eval=false")
+    if variation.bitwise_for and settings.train.batch_tokens:  # a smaller budget might not hold the longest sample
+        yield from ("train.bitwise=true", f"train.micro_batch_tokens={settings.train.tokens_in_one_pass}")
+    elif variation.bitwise_for:
+        share = math.ceil(settings.train.batch_sizes[0] / variation.bitwise_for)
         size = settings.train.known_micro_batch_size or share
         yield from ("train.bitwise=true", f"train.micro_batch_size={size}")
 
@@ -71,16 +76,18 @@ class Tracing(Callback, MicroBatchObserver):
 
     def before_training(self, trainer: Trainer) -> None:
         self._trainer, self._rows = trainer, list[tuple[int, str, int, str, Any]]()
-        settings = parse_settings(trainer.configs)
-        size = settings.eval.batch_size or settings.train.known_micro_batch_size or settings.train.batch_size.sizes[0]
+        if self._variation.covers_with is not None:
+            self._rows += [(0, "fact", 0, "coverage", dict(cover(trainer)))]
+        has_streams, size = bool(streams_of(trainer)), trainer._run.eval_batch_size or 8
         trainer.eval_data = {split: _shorten(dataset, 2 * size) for split, dataset in trainer.eval_data.items()}
         if trainer.num_iterations == 0:
             self._note_tensors("initial")
         if trainer.rank == 0 and trainer.num_iterations == 0:
             data = trainer.train_data
             generators = [name for name, value in _attributes(data, "dataset") if isinstance(value, GENERATORS)]
-            sharded = isinstance(data, IterableDataset) and has_shards(data)
-            self._rows += [(0, "fact", 0, "generators", generators), (0, "fact", 0, "sharded", sharded)]
+            sharded = isinstance(data, IterableDataset) and deal(data, 2, in_step=True).way != "positions"
+            facts = {"generators": generators, "sharded": sharded, "streams": has_streams}
+            self._rows += [(0, "fact", 0, name, value) for name, value in facts.items()]
 
     def before_forward(self, batch: Batch, position: int) -> None:
         iteration, indices, (samples, whole) = self._trainer.num_iterations + 1, batch.indices, _digests(batch)
@@ -158,7 +165,8 @@ def _shorten(dataset: Any, limit: int) -> Any:
 
 class _Start(IterableDataset[Any]):
     def __init__(self, dataset: Any, limit: int) -> None:
-        self._dataset, self._limit = dataset, limit
+        (self._dataset, way), self._limit = deal(dataset, 1), limit
+        self.splits_itself = way == "itself"
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.islice(self._dataset, self._limit)

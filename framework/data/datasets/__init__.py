@@ -12,6 +12,8 @@ from framework.data.datasets.idx import idx_dataset
 from framework.data.datasets.image_folder import ImageFolder
 from framework.data.datasets.masks import MaskFolder, MaskHDF5
 from framework.data.datasets.sampling import Mixture, Weighted
+from framework.data.datasets.table import Table
+from framework.data.datasets.tar_shards import webdataset
 from framework.data.datasets.tokens import TokenWindows
 from framework.data.loading import check_dataset
 from framework.errors import UsageError
@@ -24,7 +26,9 @@ DATASETS = {
     "mask_folder": MaskFolder,
     "mask_hdf5": MaskHDF5,
     "npy": npy_dataset,
+    "table": Table,
     "tokens": TokenWindows,
+    "webdataset": webdataset,
 }
 
 

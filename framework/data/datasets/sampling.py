@@ -7,10 +7,12 @@ import numpy as np
 import numpy.typing as npt
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from framework.data import orders
+from framework.data.grouping import per_sample
+from framework.data.orders import Indices, Order, Shuffle
 from framework.data.stacking import Stack, stacker
-from framework.data.stream import Indices
 from framework.errors import UsageError
-from framework.seeding import derive_key, random_state, shuffled
+from framework.seeding import derive_key, random_state
 
 
 class Mixture(ConcatDataset[Any]):
@@ -25,14 +27,32 @@ class Mixture(ConcatDataset[Any]):
         if ((self._counts == 0) & (shares > 0)).any():
             raise UsageError(f"{where}.weights leave a set with no sample in an epoch. Raise {where}.epoch_length.")
 
-    def epoch_indices(self, epoch: int, key: int) -> Indices:
-        parts = []
-        for number, (dataset, count, end) in enumerate(
-            zip(self.datasets, self._counts, self.cumulative_sizes, strict=True)
-        ):
-            order = shuffled(len(dataset), derive_key(key, "set", number))  # type: ignore[arg-type]
-            parts.append(np.resize(order, count) + (end - len(order)))  # resize repeats it as often as needed
-        return random_state(key).permutation(np.concatenate(parts))
+    def epoch_indices(self, epoch: int, key: int) -> Indices | Order:
+        order = _Mixed(self.cumulative_sizes, self._counts, key)
+        return order.as_held() if max(len(order), len(self)) <= orders.LONGEST_HELD else order
+
+
+class _Mixed(Order):
+    def __init__(self, ends: Sequence[int], counts: Indices, key: int) -> None:
+        self._counts, self._firsts, self._key = counts, [0, *ends[:-1]], key
+        self._sets = [
+            Shuffle(size, derive_key(key, "set", n)) for n, size in enumerate(np.diff(ends, prepend=0).tolist())
+        ]
+
+    def __len__(self) -> int:
+        return int(self._counts.sum())
+
+    def at(self, positions: Indices) -> Indices:
+        places, indices = Shuffle(len(self), self._key).at(positions), np.empty_like(positions)
+        for order, first, count, end in zip(self._sets, self._firsts, self._counts, self._counts.cumsum(), strict=True):
+            mine = (end - count <= places) & (places < end)
+            indices[mine] = first + order.at((places[mine] - (end - count)) % len(order))
+        return indices
+
+    def as_held(self) -> Indices:
+        sets = zip(self._sets, self._firsts, self._counts, strict=True)
+        parts = [first + np.resize(order.as_held(), count) for order, first, count in sets]  # repeated as needed
+        return random_state(self._key).permutation(np.concatenate(parts))
 
 
 class Weighted(Dataset[Any]):
@@ -50,6 +70,14 @@ class Weighted(Dataset[Any]):
 
     def epoch_indices(self, epoch: int, key: int) -> Indices:
         return random_state(key).choice(len(self), self._epoch_length, p=self._chances)
+
+    @property
+    def lengths(self) -> Any:
+        return per_sample(self.dataset, "lengths")
+
+    @property
+    def batch_groups(self) -> Any:
+        return per_sample(self.dataset, "batch_groups")
 
     def __len__(self) -> int:
         return len(self.dataset)

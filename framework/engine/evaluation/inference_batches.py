@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 import torch
 
-from framework.data.evaluation import evaluation_batches
+from framework.data.evaluation import EvaluationPass
 from framework.data.loading import Batch
 from framework.data.transfer import to_device
 from framework.engine.parallel.buffers import Buffers
@@ -30,8 +30,9 @@ class EvaluationInterrupted(Exception):
 @contextmanager
 def model_for_inference(run: Run) -> Iterator[None]:
     """In eval mode, with the weights that are meant to be used, such as a moving average. Afterwards as it was."""
+    fix = f"Lower eval.batch_size from {run.eval_batch_size}." if run.eval_batch_size else "Give eval.batch_size."
     with (
-        out_of_memory_advice(f"in an evaluation. Lower eval.batch_size from {run.eval_batch_size}."),
+        out_of_memory_advice(f"in an evaluation. {fix}"),
         torch.no_grad(),
         uncompiled(run.trainer.model),
         in_eval_mode(run.trainer.model),
@@ -44,15 +45,12 @@ def model_for_inference(run: Run) -> Iterator[None]:
 def inference_batches(run: Run, split: str, poll: Poll, first_only: bool) -> Generator[Batch, None, None]:
     """This rank's batches, on the device, each with the generators seeded for it. A collective."""
     context, seen_any = run.context, False
-    batches = evaluation_batches(
-        split,
-        run.trainer.eval_data[split],
-        run.trainer.collate,
-        context,
-        seed=run.settings.seed,
-        batch_size=run.eval_batch_size,
-        num_workers=0 if first_only else run.settings.data.num_workers,
-    )
+    dataset, seed, workers = run.trainer.eval_data[split], run.settings.seed, run.settings.data.num_workers
+    if split not in run.data.checked_splits:
+        EvaluationPass(split, dataset, context, seed, workers).check_readers()
+        run.data.checked_splits.add(split)
+    one_pass = EvaluationPass(split, dataset, context, seed, 0 if first_only else workers)
+    batches = one_pass.batches(run.trainer.collate, run.eval_batch_size, run.settings.train)
     with closing(batches), Buffers(run.weights.trained, with_caches=True).unchanged() as buffers:
         for _ in range(1) if first_only else itertools.count():
             batch = next(batches, None)

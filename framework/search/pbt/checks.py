@@ -10,8 +10,6 @@ import torch
 from framework.config.overrides import with_values
 from framework.config.settings import Settings
 from framework.config.validation import parse_settings
-from framework.data.batch_plan import BatchPlan
-from framework.data.training import epoch_length
 from framework.errors import UsageError
 from framework.launch.project import load_project
 from framework.launch.request import LaunchRequest
@@ -25,6 +23,7 @@ from framework.trainer import Trainer
 _FIXED = {
     r"seed": "all members must see the same data order",
     r"train\.(iters|epochs)": "all members must have the same length",
+    r"train\.batch_tokens": "an epoch is cut into steps as a whole",
     r"pretrained(\..*)?": "loading a checkpoint overwrites the first weights",
     r"optim(\.parts\.[^.]+)?\.name": "one optimizer's state does not fit another",
     r"(eval|checkpoint|track|data\.evaluate)(\..*)?": "it does not shape training",
@@ -39,8 +38,8 @@ class _Built:
         self.trainer, self.settings, weights = trainer, parse_settings(trainer.configs), trainer.model.state_dict()
         self.shapes = {name: getattr(value, "shape", None) for name, value in weights.items()}
         self.state = fingerprint({"model": weights, "extra": trainer.state_dict()})
-        self.length = epoch_length(trainer.train_data, self.settings.seed, trainer.epoch_indices)
-        plan = BatchPlan(self.settings.train, 1, lambda: self.length)
+        plan = trainer._run.plan
+        self.length = plan.epoch_length
         names = {parameter: name for name, parameter in trainer.model.named_parameters()}
         self.schedules = Schedules.of(by_name(trainer.optimizer), self.settings.optim, plan.in_iterations, names)
         self.restart()

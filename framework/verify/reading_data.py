@@ -1,0 +1,95 @@
+"""`samerun check`: reading every sample of a config's datasets, to find those that cannot be read."""
+
+import functools
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+from tqdm import tqdm
+
+from framework.data.dealing import deal
+from framework.data.loading import Batch, BatchRequest, IndexedSource, load
+from framework.errors import UsageError
+from framework.launch.devices import available_cores
+from framework.launch.project import load_project
+from framework.launch.request import LaunchRequest
+from framework.nested import leaves
+from framework.trainer import Trainer
+
+_AT_ONCE = 32  # samples that a worker is given
+_MOST_OF_A_STREAM = 10**7
+
+
+def check_data(request: LaunchRequest, workers: int | None) -> Iterator[tuple[bool, str]]:
+    """Lines to print, and whether each tells of a fault."""
+    request.check()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    trainer_class, configs, _ = load_project(request)
+    if not issubclass(trainer_class, Trainer):
+        raise UsageError(f"{trainer_class.__name__} has a loop of its own. Only a samerun.Trainer can be checked.")
+    trainer = trainer_class(configs=configs)
+    for name, dataset in {"train": trainer.train_data, **trainer.eval_data}.items():
+        count = faults = 0
+        is_stream = isinstance(dataset, IterableDataset)
+        findings = (
+            _of_stream(dataset)
+            if is_stream
+            else _of_indexed(dataset, available_cores() if workers is None else workers)
+        )
+        for fault in tqdm(findings, name, None if is_stream else len(dataset), leave=False, disable=None):
+            count, faults = count + 1, faults + bool(fault)
+            if fault:
+                yield True, f"{name}: {fault}"
+        yield (
+            False,
+            f"{name}: read {count:,} samples, " + (f"of which {faults:,} have a fault." if faults else "all sound."),
+        )
+
+
+def _of_indexed(dataset: Any, workers: int) -> Iterator[str | None]:
+    spans = ((start, min(start + _AT_ONCE, len(dataset))) for start in range(0, len(dataset), _AT_ONCE))
+    requests = (BatchRequest(number, *span, collate_key=0) for number, span in enumerate(spans))
+    for batch in load(_Checking(dataset), requests, workers, pin_memory=False):
+        yield from batch.data
+
+
+class _Checking:
+    def __init__(self, dataset: Any) -> None:
+        self._read = functools.partial(IndexedSource(dataset, list, key=0).sample, key=0)
+
+    def fetch(self, request: BatchRequest) -> Batch:
+        return Batch(request.number, 0, list(map(self._fault, range(request.start, request.stop))))
+
+    def _fault(self, index: int) -> str | None:
+        try:
+            return _not_finite(self._read(index), index)
+        except (UsageError, RuntimeError) as error:
+            return str(error)
+
+
+def _of_stream(dataset: Any) -> Iterator[str | None]:
+    """It may be endless, and it cannot go on after an error."""
+    place = -1
+    try:
+        for place, sample in enumerate(itertools.islice(deal(dataset, 1).dataset, _MOST_OF_A_STREAM)):
+            yield _not_finite(sample, place)
+    except Exception as error:
+        yield f"The stream breaks off at sample {place + 1}: {error!r}"
+
+
+def _not_finite(sample: Any, index: int) -> str | None:
+    for leaf in leaves(sample):
+        is_dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and leaf.is_floating_point()
+        is_array = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f"
+        if (
+            (is_dense and not leaf.isfinite().all())
+            or (is_array and not np.isfinite(leaf).all())
+            or (isinstance(leaf, float) and not math.isfinite(leaf))
+        ):
+            return f"Sample {index} has a value that is not finite."
+    return None
