@@ -101,6 +101,8 @@ class _Probe:
             return list(map(fingerprint_anywhere, samples))
 
         shards = range(self._workers)
-        source = IterableSource(self._dealt, self._name, collate, self._key, shards=shards, num_shards=len(shards))
+        source = IterableSource(
+            self._dealt, self._name, collate, self._key, shards=shards, num_shards=len(shards), seeded_alike=True
+        )
         with left_as_found(self._dealt.dataset):
             return source.fetch(request).data or []

@@ -121,10 +121,12 @@ class IterableSource:
         shards: Sequence[int],
         num_shards: int,
         cursors: Sequence[Cursor] | None = None,
+        seeded_alike: bool = False,
     ) -> None:
         """`shards` and `cursors` go by worker. Training gives cursors, and its readers never end."""
         (self._dataset, self._way), self._name, self._collate, self._key = dealt, name, collate, key
         self._shards, self._num_shards, self._cursors = shards, num_shards, cursors
+        self._seeded_alike = seeded_alike
         self._reader: Reader | None = None
 
     @one_thread()
@@ -151,7 +153,7 @@ class IterableSource:
             shard = self._shards[worker]
             seed_generators(key)
             dataset = dataset.shard(self._num_shards, shard) if self._way == "shards" else dataset
-            key = derive_key(key, "shard", shard)
+            key = key if self._seeded_alike else derive_key(key, "shard", shard)
             name = f"{name}'s shard {shard} of {self._num_shards} (one for each loader worker of each process)"
         cursor = self._cursors[worker] if self._cursors else Cursor()
         # One that splits itself may shuffle all its samples first, and all readers must then shuffle alike.
