@@ -135,6 +135,7 @@ def test_each_format_gives_the_same_samples(table, tmp_path):
     datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "rows.parquet")
     datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
     sources = {"a.csv": CSV, "[excel].CSV": "\ufeff" + CSV.replace("g\n", "g\r\n") + "\r\n", "a.json": json.dumps(ROWS)}
+    sources |= {"typed.csv": CSV.replace("x,y,text", "x, y ,text") + ",,,\n"}
     sources |= {"a.jsonl": JSONL, "a.jsonl.gz": gzip.compress(JSONL.encode()), "bom.jsonl": f"\ufeff{JSONL}\n"}
     for name, content in (sources | {"rows.parquet": None, "saved/*.arrow": None}).items():
         assert [row["text"] for row in table(name, content)] == [row["text"] for row in ROWS], name
@@ -159,12 +160,18 @@ def test_lists_of_ids_are_tensors_with_lengths_and_an_edited_file_is_read_anew(t
         ("a.csv", "x,y\n1,5,2\n3,5,4\n", "does not read as CSV"),
         ("a.csv", b"x,y,t\n1,2,\xfc\n", "does not read as CSV in UTF-8"),
         ("a.jsonl", '{"x": 1, "y": 2}\n{"x": 1, "y"\n', "does not read as JSONL"),
+        ("a.jsonl", '{"x": 1, "y": 2}\n{"x": "none", "y": 2}\n', "Sample 1 of .* has the text .*none"),
         ("a.xlsx", "", "should be files of one of these kinds"),
     ],
 )
 def test_a_table_that_is_unclear_is_refused(table, name, content, words):
     with pytest.raises(UsageError, match=words):
         table(name, content, inputs=["x", "y"])
+
+
+def test_a_stray_word_does_not_turn_numbers_into_classes(table):
+    with pytest.raises(UsageError, match=r"Sample 2 of .* has the text 'n/a' in 'y'"):
+        table("a.csv", "x,y\n1,0.5\n2,0.7\n3,n/a\n", inputs=["x"], targets="y")
 
 
 def test_splits_of_a_table_must_number_their_labels_alike(table):

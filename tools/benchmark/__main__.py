@@ -7,7 +7,7 @@ from importlib.metadata import version
 import torch
 
 from framework.launch.devices import available_cores
-from tools.benchmark import reading, resume_check, rounds, saving, searches, sharding, starts, steps
+from tools.benchmark import data, reading, resume_check, rounds, saving, searches, sharding, starts, steps
 
 _ON_THE_CPU = {
     "bitwise": steps.bitwise,
@@ -17,6 +17,8 @@ _ON_THE_CPU = {
     "shard": sharding.memory_and_step,
     "resume": starts.resuming,
     "large": starts.large_datasets,
+    "tar": data.tar_shards,
+    "tokens": data.token_budgets,
     "search": searches.overheads,
     "reading": reading.tables_and_reports,
 }

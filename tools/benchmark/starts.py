@@ -138,3 +138,16 @@ def large_datasets(rounds: int) -> Iterator[str]:
             f"{median(max(result[2]) for result in found):.0f} MB private to a worker. "
             f"A shuffled index alone takes {shuffle:.2f} s and {8 * count / 1e6:.0f} MB"
         )
+    sizes = {"a thousand": 10**3, "ten billion": 10**10}
+    results = in_turns({name: functools.partial(in_processes, 1, _on_zeros, n) for name, n in sizes.items()}, rounds)
+    for name, found in results.items():
+        seconds, memory = (median(result[part] for result in found) for part in (0, 1))
+        yield f"With {name} samples that take no room: first step after {seconds:.2f} s, with {memory:.0f} MB in all"
+
+
+def _on_zeros(count: int) -> Any:
+    zeros = torch.utils.data.TensorDataset(
+        torch.zeros(4).expand(count, 4), torch.zeros((), dtype=torch.long).expand(count)
+    )
+    model, train = {"name": "Linear", "in_features": 4, "out_features": 10}, {"batch_size": 256, "iters": 10**6}
+    return _train({"model": model, "data": {"train": zeros}, "train": train, "out_dir": "run", "stop_at": 500})

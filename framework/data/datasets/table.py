@@ -2,7 +2,8 @@
 
 import glob
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +36,11 @@ class Table(FieldDataset):
     ) -> None:
         super().__init__(inputs, targets, lengths, transform)
         files = expand(path, root)
-        self._rows, self._where = _load(files, delimiter), abridge(files, 2)
+        with _without_progress_bars():
+            self._rows, self._where = _tidied(_load(files, delimiter)), abridge(files, 2)
         for given in (inputs, targets, lengths if isinstance(lengths, str) else None):
             for name in [given] if isinstance(given, str) else given or ():
-                self._check_column(name, needs_numbers=not isinstance(given, str))
+                self._check_column(name, not isinstance(given, str), given is targets and classes is None)
         self._labels = None
         if isinstance(targets, str) and (classes is not None or self._is_text(targets)):
             stored = self._rows.data.column(targets).to_numpy()
@@ -48,7 +50,7 @@ class Table(FieldDataset):
     def _is_text(self, name: str) -> bool:
         return "string" in str(self._rows.data.schema.field(name).type).partition("<")[0]
 
-    def _check_column(self, name: str, needs_numbers: bool) -> None:
+    def _check_column(self, name: str, needs_numbers: bool, may_be_labels: bool) -> None:
         if name not in (names := self._rows.column_names):
             hint = 'If its columns are not set apart by commas, give the "delimiter".' if len(names) == 1 else ""
             raise UsageError(f"{self._where} has no column {name!r}. {suggest(name, names)} {hint}".strip())
@@ -56,11 +58,14 @@ class Table(FieldDataset):
         if column.null_count:
             row = int(np.argmax(column.is_null().to_numpy()))
             raise UsageError(f"Sample {row} of {self._where} has nothing in {name!r}. Fill it in, or take the row out.")
-        if needs_numbers and self._is_text(name):
-            row, value = next(
-                ((n, v) for n, v in enumerate(column.to_pylist()) if not _is_number(v)), (0, str(column[0]))
-            )
-            raise UsageError(f"Sample {row} of {self._where} has the text {value!r} in {name!r}. Store a plain number.")
+        is_mixed = "json" in str(column.type)  # as `datasets` stores a column of several types
+        if (needs_numbers or may_be_labels) and (self._is_text(name) or is_mixed):
+            values = column.to_pylist()
+            odd = [row for row, value in enumerate(values) if not _is_number(value)]
+            if needs_numbers or is_mixed or 0 < len(odd) < len(values) / 2:
+                fix = "Store a plain number" + ("." if needs_numbers else ', or list the labels in "classes".')
+                row = odd[0] if odd else 0
+                raise UsageError(f"Sample {row} of {self._where} has the text {values[row]!r} in {name!r}. {fix}")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -108,13 +113,36 @@ def _is_number(text: str) -> bool:
     return True
 
 
-def _load(files: Sequence[Path], delimiter: str | None) -> Any:
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """Every rank would draw one."""
     datasets = import_extra("datasets", "datasets", "A table")
+    had_bars = not datasets.are_progress_bars_disabled()
+    datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if had_bars:
+            datasets.enable_progress_bars()
+
+
+def _tidied(rows: Any) -> Any:
+    """Without the spaces around a column's name and the empty rows that people and spreadsheets leave."""
+    names = {name: name.strip() for name in rows.column_names if name.strip() not in ("", *rows.column_names)}
+    rows = rows.rename_columns(names) if names else rows
+    if rows.num_columns > 1 and all(column.null_count for column in rows.data.columns):
+        is_empty = np.all([column.is_null().to_numpy() for column in rows.data.columns], axis=0)
+        return rows.select(np.flatnonzero(~is_empty)).flatten_indices() if is_empty.any() else rows
+    return rows
+
+
+def _load(files: Sequence[Path], delimiter: str | None) -> Any:
+    import datasets
+
     suffixes = {(Path(file.stem) if file.suffix in _COMPRESSED else file).suffix.lower() for file in files}
     if len(suffixes) > 1 or (suffix := suffixes.pop()) not in _FORMATS:
         raise UsageError(f"{abridge(files, 2)} should be files of one of these kinds: {', '.join(_FORMATS)}.")
-    paths, had_bars = [glob.escape(str(file.absolute())) for file in files], not datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()  # every rank would draw one
+    paths = [glob.escape(str(file.absolute())) for file in files]
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Length of header")  # pandas would cut a row that is too long
@@ -127,9 +155,6 @@ def _load(files: Sequence[Path], delimiter: str | None) -> Any:
             return read(paths, **of_csv if _FORMATS[suffix] == "csv" else {})
     except Exception as error:  # each reader has classes of its own
         cause = " ".join(str(error.__cause__ or error).split())[:300] or "it has no rows"
-        raise UsageError(
-            f"{abridge(files, 2)} does not read as {suffix[1:].upper()} in UTF-8: {cause.rstrip('.')}. Correct it."
-        ) from None
-    finally:
-        if had_bars:
-            datasets.enable_progress_bars()
+        hint = ' Its first line must name the columns, set apart by the "delimiter".' * (_FORMATS[suffix] == "csv")
+        problem = f"does not read as {suffix[1:].upper()} in UTF-8: {cause.rstrip('.!')}."
+        raise UsageError(f"{abridge(files, 2)} {problem}{hint or ' Correct it.'}") from None
