@@ -256,6 +256,8 @@ class PeriodicSection(Section):
 def _url(value: Any) -> str | None:
     if value is None or value is False:
         return None
+    if re.search(r"/attempts/\d+/*$|/epc\[[^/]*/*$", str(value)):
+        raise ValueError("should be a whole mirror. To go on from an attempt or a checkpoint, use --resume_from")
     if isinstance(value, str) and re.fullmatch(r"[a-z][a-z0-9+]*://.*[^/\s].*", value.strip()):
         return value.strip().rstrip("/")
     raise ValueError("should be a URL, such as s3://bucket/runs/name or file:///mnt/runs/name")

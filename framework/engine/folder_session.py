@@ -95,11 +95,11 @@ class FolderSession:
                 yield session
 
     def restore(self, mode: str, config: Mapping[str, Any]) -> None:
-        """Bring the folder up to its mirror, if this launch goes on with the run that is there."""
+        """Claim the mirror, and bring the folder up to it if this launch goes on with the run that is there."""
         if self.mirroring is None:
             return
         wish = Wish(mode, config, self._launch, self._job, self.restarted, has_run=bool(self._earlier))
-        if self.mirroring.restore_if(wish.goes_on):
+        if self.mirroring.claim(wish):
             self._earlier = self.context.on_main(self.folder.read_record)
             self.restarted = self.restarted or mode != "train_resume" or self._launch.get("resume_from") is not None
 

@@ -12,10 +12,12 @@ import torch.distributed as dist
 from framework.distributed.context import ProcessContext
 from framework.distributed.shared_folder import Keepers
 from framework.errors import RunFailure
+from framework.mirror import claim as claims
 from framework.mirror.bucket import Bucket
 from framework.mirror.mirror import Mirror, MirrorTarget, set_aside
 from framework.mirror.publishing import Saved
 from framework.mirror.uploading import Follower, Leader
+from framework.mirror.wish import Wish
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row
 
@@ -32,9 +34,6 @@ class Mirroring:
         self._target, self._folder, self._context, self._keepers = target, folder, context, keepers
         self._thread: Leader | Follower | None = None
         context.on_main_patiently(self._open)
-        latest = context.on_main(lambda: self._mirror.latest)
-        if keepers.has_this_rank and not context.is_main and folder.record.exists():  # rank 0 was here once
-            set_aside(folder, latest)
 
     def _open(self) -> None:
         self._mirror = Mirror(self._target, self._folder)
@@ -44,15 +43,21 @@ class Mirroring:
         if self._context.is_main:
             self._mirror.release(_LAST_WORDS / 4)
 
-    def restore_if(self, goes_on: Callable[[Mirror], bool]) -> bool:
-        """If the launch goes on with the mirror's run, which it returns, and the folder is behind that."""
+    def claim(self, wish: Wish) -> bool:
+        """Returns whether the launch goes on with the mirror's run. The folder then has that, or is further."""
 
-        def restore() -> bool:
-            if (wanted := self._mirror.has_run and goes_on(self._mirror)) and self._mirror.is_ahead():
+        def claim() -> bool:
+            wish.restores(self._mirror)  # which may refuse
+            self._mirror.claim()
+            if restores := wish.restores(self._mirror):
                 self._mirror.restore()
-            return wanted
+            return restores is not None
 
-        return self._context.on_main_patiently(restore)
+        goes_on = self._context.on_main_patiently(claim)
+        latest = self._context.on_main(lambda: self._mirror.latest)
+        if self._keepers.has_this_rank and not self._context.is_main and self._folder.record.exists():
+            set_aside(self._folder, latest)  # rank 0 was here once
+        return goes_on
 
     def checkpoint_names(self) -> Collection[str]:
         """On rank 0 alone."""
@@ -118,7 +123,9 @@ class Mirroring:
                 told = True
                 logger.info("Waiting for the upload to the mirror.")
             time.sleep(0.05)
-            return (time.monotonic() - started > patience and leader.trouble) or False
+            if time.monotonic() - max(started, self._mirror.last_contact) > max(patience, claims.LEASE):
+                return leader.trouble or f"The mirror {self._mirror.bucket.url} does not answer."
+            return (leader.failed_at - started > patience and leader.trouble) or False
 
         if isinstance(leader, Leader):
             leader.ask()

@@ -3,7 +3,7 @@
 import logging
 import math
 import tempfile
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from pathlib import Path
 
 from framework.distributed.signals import StopRequest
@@ -20,7 +20,7 @@ from framework.engine.run_parts import Run
 from framework.engine.starting_point import StartingPoint
 from framework.engine.step import Step
 from framework.engine.undo.side_effects import user_state_kept
-from framework.errors import out_of_memory_advice
+from framework.errors import DamagedCheckpoint, UsageError, out_of_memory_advice
 from framework.mirror.mirror import MirrorTarget
 from framework.mirror.publishing import Saved
 from framework.nested import map_tensors
@@ -38,11 +38,15 @@ def train(run: Run) -> None:
     mirror = MirrorTarget(url) if (url := run.settings.checkpoint.mirror) else None
     with FolderSession.hold(run.settings.out_dir, run.context, mirror=mirror) as session, ExitStack() as uploads:
         if not session.launched:  # the launcher does this before it calls `train`
-            if run.checkpointer.origin is None:
-                session.restore(run.settings.trainer_mode, run.provenance.config)
+            session.restore("train" if run.checkpointer.origin else run.settings.trainer_mode, run.provenance.config)
             start = StartingPoint(session, run.settings.trainer_mode)
             if run.checkpointer.origin is None:
                 start.load_into(run.trainer)
+        if mirror is not None and session.mirroring is None:
+            raise UsageError(
+                "checkpoint.mirror was set too late, for the run may have to come from there. Put it into the config "
+                "file, or give it with --set."
+            )
         trackers = build_trackers(run.settings.track if run.context.is_main else [])
         run.provenance.note_overrides(session.overrides)
         step = _prepare(run, session)
@@ -123,6 +127,10 @@ def _open_folder(run: Run, session: FolderSession) -> None:
     origin, progress = run.checkpointer.origin, run.progress
     run.context.barrier()  # waits until every rank has passed every check
     forks = origin is not None and not session.store.holds(origin)
+    if session.mirroring is not None and origin is not None and not forks:
+        for name in run.best.protected:  # those of an earlier checkpoint, if the newest was damaged
+            with suppress(DamagedCheckpoint):
+                session.mirroring.fetch(name)
     with session.room_made(origin, progress.samples, _least_checkpoint_size(run)) as attempt:
         if origin is not None and forks and run.context.is_main:
             best = run.best.evaluation

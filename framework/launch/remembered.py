@@ -28,13 +28,17 @@ def remembered_overrides(request: LaunchRequest, opens_checkpoints: bool) -> lis
     saved = saved if "format" in saved else {}
     names = record.get("config") or [saved.get("config", {}).get(key) for key in request.config.names]
     # Values that were set on another config, in another folder, may mean nothing on this one.
-    if names != [*request.config.names.values()] and not (run and run.resolve() == request.folder.path.resolve()):
+    is_own = run is not None and run.resolve() == request.folder.path.resolve()
+    if names != [*request.config.names.values()] and not is_own:
         return []
     of_launch = {parse_override(text)[0]: text for text in record.get("overrides", [])}
     if saved.get("overrides") is None:
         texts = list(_as_of(saved["config"], of_launch)) if saved else list(of_launch.values())
     else:
         texts = saved["overrides"]
+    if not is_own:  # a branch must not write to its parent's mirror
+        texts = [text for text in texts if parse_override(text)[0] != "checkpoint.mirror"]
+        of_launch.pop("checkpoint.mirror", None)
     texts = [_unmasked(text, of_launch, request, "mirror" in record) for text in texts]
     given = {parse_override(text)[0] for text in request.overrides}
     later = [show_override(text) for key, text in of_launch.items() if text not in texts and key not in given]

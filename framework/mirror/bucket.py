@@ -1,6 +1,8 @@
 """The objects below a URL, through fsspec. Only its calls that take a name literally: the others glob `epc[1]`."""
 
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -29,6 +31,26 @@ class Bucket:
             raise UsageError(f"Cannot open {self.url}: {error}. Give a URL such as s3://bucket/runs/name.") from None
         self._root = root.rstrip("/")
         self._has_folders = not self._fs.async_impl  # for an object store, making one would make the bucket
+
+    def check_answers(self, seconds: float) -> None:
+        """Storage that has fallen silent takes minutes to fail a request, and a dead mount never does."""
+        future: Future[object] = Future()
+
+        def ask() -> None:
+            try:
+                future.set_result(self.names_in("writers"))
+            except Unreachable as error:
+                future.set_exception(error)
+
+        threading.Thread(target=ask, daemon=True).start()
+        if not wait([future], seconds).done:
+            raise Unreachable(f"The mirror {self.url} has not answered for {seconds:.0f} s.")
+        future.result()
+
+    def has(self, name: str) -> bool:
+        with self._request(), suppress(FileNotFoundError):
+            return bool(self._fs.info(self._path(name)))
+        return False
 
     def read(self, name: str) -> bytes:
         with self._request(FileNotFoundError):

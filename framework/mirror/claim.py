@@ -33,7 +33,7 @@ class Replaced(RunFailure):
 class Claim:
     def __init__(self, bucket: Bucket, folder: Path, waits: bool) -> None:
         """If it `waits`, it does so until the mirror is free, or refuses. The caller holds the lock of `folder`."""
-        self._bucket, self._owner = bucket, {"host": socket.gethostname(), "folder": str(folder)}
+        self._bucket, self._owner = bucket, {"host": socket.gethostname(), "folder": str(folder), "boot": _boot()}
         while True:
             self.number = _latest(bucket) + 1
             if self.number > 1 and waits:
@@ -41,6 +41,7 @@ class Claim:
             with suppress(FileExistsError):  # another newcomer was quicker
                 bucket.create(_name(self.number), self._content(LEASE))
                 break
+        self.renewed = time.monotonic()
         self._released = threading.Event()
         self._renewing = threading.Thread(target=self._renew, name="mirror claim", daemon=True)
         self._renewing.start()
@@ -79,6 +80,7 @@ class Claim:
             is_last = self._released.wait(LEASE / _RENEWALS)
             with suppress(Unreachable):  # the uploads report that
                 self._bucket.write(_name(self.number), self._content(0 if is_last else LEASE))
+                self.renewed = time.monotonic()
 
     def _content(self, lease: float) -> bytes:
         return json.dumps(self._owner | {"renewed": time.time(), "lease": lease}).encode()
@@ -87,6 +89,13 @@ class Claim:
 def is_held(bucket: Bucket) -> bool:
     """By this machine's clock."""
     return bool(number := _latest(bucket)) and _seconds_left(_read(bucket, number)) > 0
+
+
+def _boot() -> str:
+    """Machines that were cloned from one image may have the same name."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
 
 
 def _name(number: int) -> str:

@@ -2,12 +2,13 @@
 
 import json
 import logging
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from framework.errors import DamagedCheckpoint, UsageError
+from framework.mirror import claim as claims
 from framework.mirror.blocks import download_file, read_file
 from framework.mirror.bucket import Bucket, Unreachable
 from framework.mirror.checkpoints import download_checkpoint, is_stored
@@ -30,28 +31,44 @@ class MirrorTarget:
 
 class Mirror:
     def __init__(self, target: MirrorTarget, folder: RunFolder) -> None:
-        """Claims it. A folder that has reached it before may train without it, and claims it when it is back."""
+        """Only reads it, so that a launch which is then refused has replaced nobody."""
         self.bucket, self._folder, self._is_copy_only = Bucket(target.url), folder, target.is_copy_only
         self._claim: Claim | None = None
         self.latest: Manifest | None = None
         link = folder.read_record().get("mirror", {})
         self._last_launch: int | None = link["launch"] if link.get("url") == self.bucket.url else None
+        self._is_read = True
+        with self._unless_away():
+            self.bucket.check_answers(claims.LEASE)
+            self.latest = read_latest(self.bucket)
+
+    @contextmanager
+    def _unless_away(self) -> Iterator[None]:
+        """A folder that has reached it before may train without it, and claims it when it is back."""
         try:
-            self._take()
+            yield
         except Unreachable as error:
             if self._last_launch is None and not self._is_copy_only:
                 raise UsageError(
                     f"{error} It may hold a run to go on with, so none is started. Check checkpoint.mirror, the "
                     "credentials and the network."
                 ) from None
-            self._is_read = False
-        else:
-            self._is_read = True
+            self._is_read, self.latest = False, None
+
+    def claim(self) -> None:
+        with self._unless_away():
+            if self._is_read:
+                self._take()
 
     def _take(self) -> Claim:
         self._claim = self._claim or Claim(self.bucket, self._folder.path, waits=not self._is_copy_only)
         self.latest = read_latest(self.bucket)
         return self._claim
+
+    @property
+    def last_contact(self) -> float:
+        """By the monotonic clock."""
+        return self._claim.renewed if self._claim else 0.0
 
     def release(self, patience: float) -> None:
         if self._claim is not None:
@@ -88,20 +105,31 @@ class Mirror:
             "--trainer_mode train."
         )
 
-    def is_ahead(self) -> bool:
-        """Of the folder. Refuses if nothing tells which of two runs is meant."""
+    @property
+    def is_of_folder(self) -> bool:
+        """Whether it has the folder's run, or one that the folder has since begun anew."""
+        return self._has_folders_run or (self._last_launch or 0) >= (self.latest.version.launch if self.latest else 0)
+
+    @property
+    def _has_folders_run(self) -> bool:
+        return self.latest is not None and self.latest.run_id == self._folder.read_record().get("id")
+
+    def is_ahead(self, of_any_run: bool) -> bool:
+        """Of the folder. If that has another run, it refuses, unless the mirror's is known to be the one meant."""
         assert self.latest is not None
-        record, launch = self._folder.read_record(), self.latest.version.launch
-        if not record or (self._last_launch or launch) != launch:
-            return not record or (self._last_launch or 0) < launch
-        if record.get("id") != self.latest.run_id:
+        if not self._folder.record.exists() or (of_any_run and not self.is_of_folder):
+            return True
+        if not self.is_of_folder:
             raise UsageError(
                 f"{self._folder.path} holds another run than the mirror {self.bucket.url}. To go on with the folder's, "
                 "give it a checkpoint.mirror of its own. For the mirror's, give an empty --out_dir."
             )
-        return self.latest.samples > max(
-            (samples_in(file.parent.name) for file in self._folder.checkpoints()), default=0
-        )
+        here = max((samples_in(file.parent.name) for file in self._folder.checkpoints()), default=0)
+        there, is_later = self.latest.samples, self._was_written_since()
+        return self._has_folders_run and (there > here or (there == here and is_later))
+
+    def _was_written_since(self) -> bool:
+        return bool(self.latest and self._last_launch and self.latest.version.launch > self._last_launch)
 
     def restore(self) -> None:
         """The record comes last, so a restore that was cut short is made again."""
@@ -118,12 +146,12 @@ class Mirror:
                 download_file(self.bucket, latest, name, self._folder.path)
             except FileNotFoundError:
                 raise self._lost(name) from None
+        self._last_launch = latest.version.launch
         write_json(self._folder.record, self.read_json("run.json") | {"mirror": self.link})
 
     def checkpoint_names(self) -> Collection[str]:
         """Those of the folder's own run."""
-        is_same_run = self.has_run and self.latest and self.latest.run_id == self._folder.read_record().get("id")
-        return self.latest.checkpoints if self.latest and is_same_run else ()
+        return self.latest.checkpoints if self.latest and self.has_run and self._has_folders_run else ()
 
     def fetch(self, name: str, manifest: Manifest) -> None:
         """Whatever the folder lacks of this checkpoint."""
@@ -138,9 +166,10 @@ class Mirror:
         """For a launch that begins at that position. One that does not follow from the mirror's is a new attempt."""
         claim = self._claim if self._claim and self._is_read else self._take()
         latest, run_id = self.latest, self._folder.read_record()["id"]
-        if not (self._is_read or self._is_copy_only) and latest and latest.version.launch > (self._last_launch or 0):
+        if not (self._is_read or self._is_copy_only) and self._was_written_since():
             raise Replaced(self.bucket.url)
         continues = latest is not None and latest.run_id == run_id and latest.samples <= samples
+        continues &= not self._was_written_since()  # by a launch that came less far, and perhaps another way
         attempt = latest.version.attempt if latest and (continues or self._is_copy_only) else claim.number
         first = Manifest(version=Version(claim.number, 0, attempt), run_id=run_id)
         if latest is not None and continues:

@@ -32,11 +32,15 @@ class Publisher:
         self._manifest, self.version = first, first.version
         self._blocks, self._serial = BlockWriter(bucket, first), 0
         self._incomplete: set[str] = set()  # left by a launch on several hosts, or pruned before their turn
-        self.may_have_debris = True  # objects that no manifest has listed, after a kill or a failure
+        # After a kill or a failure, it may have objects that no manifest lists. It may also have lost some.
+        self.is_in_doubt = True
+        self._found: set[str] | None = None
 
     def missing(self, saved: Saved | None) -> tuple[list[str], list[str]]:
         """The checkpoints that a resume would need, and the others. Each newest first."""
         self._claim.check()
+        if self.is_in_doubt:
+            self._take_stock()
         if saved is None:
             return [], []
         stored, here = self._manifest.checkpoints, {file.parent.name for file in self._folder.checkpoints()}
@@ -47,6 +51,16 @@ class Publisher:
         wanted = [name for name in self._kept({*here, *stored}, saved.protected) if name in new - self._incomplete]
         needed = [name for name in wanted if name == saved.name or name in saved.protected]
         return needed, [name for name in wanted if name not in needed]
+
+    def _take_stock(self) -> None:
+        """What is lost counts as not yet sent."""
+        listed, folder = self._manifest, self.version.folder
+        self._found = set(self._bucket.names_below(folder))
+        lost = {name for name in listed.objects() - self._found if not self._bucket.has(f"{folder}/{name}")}
+        files = {name: blocks for name, blocks in listed.files.items() if lost.isdisjoint(blocks)}
+        whole = {n: c for n, c in listed.checkpoints.items() if lost.isdisjoint(f"{c.folder}/{f}" for f in c.files)}
+        self._manifest, self.is_in_doubt = listed.model_copy(update={"files": files, "checkpoints": whole}), False
+        self._blocks.forget_all_but(self._manifest)
 
     def publish(
         self, saved: Saved | None, summary: bytes, tried: Collection[str], uploaded: Mapping[str, StoredCheckpoint]
@@ -60,7 +74,7 @@ class Publisher:
         files = {name: before.files[name] for name in journals}
         files |= self._blocks.store_run(self._folder, summary, checkpoints)
         manifest = before.model_copy(update={"files": files, "checkpoints": checkpoints, "protected": protected})
-        if manifest != before or self.may_have_debris:
+        if manifest != before or self._found is not None:
             self._serial += 1  # also if the write fails, because it may have arrived all the same
             manifest.version = self.version._replace(serial=self._serial)
             self._bucket.write(manifest.version.name, manifest.model_dump_json().encode())
@@ -76,11 +90,11 @@ class Publisher:
         """A newcomer claims first and reads then. So if there is none yet, it will read the manifest just written."""
         self._claim.check()
         bucket, version = self._bucket, self._manifest.version
-        present = set(bucket.names_below(version.folder)) if self.may_have_debris else before.objects()
+        present = before.objects() | (self._found or set())
         for other in versions(bucket):
             if other.attempt == version.attempt and other < version:
                 bucket.delete(other.name)
         for name in present - self._manifest.objects():
             if _OURS.match(name):
                 bucket.delete(f"{version.folder}/{name}")
-        self.may_have_debris = False
+        self._found = None

@@ -45,6 +45,7 @@ class Leader(threading.Thread):
         self._asked = self._answered = self._answered_in_full = 0
         self._retry_in = 0.0
         self.trouble: str | None = None  # why the last round failed
+        self.failed_at = 0.0
         self.failure: Exception | None = None  # that no retry can mend
 
     def note_saved(self, name: str, protected: Collection[str]) -> None:
@@ -87,9 +88,10 @@ class Leader(threading.Thread):
             if self.trouble is None:
                 logger.warning("%s Training goes on, and the upload is tried again.", error)
                 self._trouble_began = time.monotonic()
+            self.failed_at = time.monotonic()
             self.trouble, self._retry_in = str(error), min(2 * self._retry_in or 1, _LONGEST_RETRY)
             if self._publisher is not None:
-                self._publisher.may_have_debris = True
+                self._publisher.is_in_doubt = True
             return False
         if self.trouble is not None:
             logger.info("The mirror is back, after %.0f s.", time.monotonic() - self._trouble_began)
@@ -100,6 +102,7 @@ class Leader(threading.Thread):
         asked, summary = self._asked, self._folder.summary.read_bytes()
         saved, publisher = self._saved, self._publisher or self._connect()
         self._publisher, uploaded = publisher, {}
+        publisher.is_in_doubt |= asked > self._answered
         needed, older = publisher.missing(saved)
         if names := needed or ([] if is_last or asked > self._answered else older[:1]):
             self._hosts.all_gather_object(_Order(names, publisher.version))

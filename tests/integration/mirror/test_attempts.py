@@ -1,6 +1,7 @@
 """Which run a launch goes on with, and what stays in the mirror. On a file system, which fsspec treats alike."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -8,9 +9,12 @@ import torch
 
 import samerun
 from framework.cli.main import main
+from framework.engine import mirroring
 from framework.errors import RunFailure, UsageError
-from framework.mirror import blocks
+from framework.mirror import blocks, claim
+from framework.mirror.bucket import Bucket
 from tests.support import files, toy
+from tests.support.project import wait_for
 
 
 @pytest.fixture
@@ -49,7 +53,7 @@ def test_a_fresh_start_deletes_nothing_and_keep_applies_within_an_attempt(tmp_pa
             toy.train(tmp_path / "b", checkpoint__mirror=url, **changes)
     toy.train(tmp_path / "b", checkpoint__mirror=url, checkpoint__keep=1, trainer_mode="train", optim__lr=0.5)
     assert files.contents(tmp_path / "mirror/attempts/1") == first
-    assert sorted(stored(tmp_path, 4)) == list(files.checkpoints(tmp_path / "b"))
+    assert sorted(stored(tmp_path, 2)) == list(files.checkpoints(tmp_path / "b"))
     for where, folder in ((url, "b"), (f"{url}/attempts/1", "a")):
         files.assert_same_bits(exported(where, tmp_path, "--checkpoint=last"), files.load(tmp_path / folder)["model"])
 
@@ -107,7 +111,11 @@ def test_a_manifest_that_we_cannot_follow_is_refused(tmp_path, url, change, word
 
 @pytest.mark.parametrize(
     ("given", "words"),
-    [("runs/name", "should be a URL"), (True, "should be a URL"), ("s4://lab/run", "Protocol not known: s4")],
+    [
+        ("runs/name", "should be a URL"),
+        ("s3://lab/run/attempts/1", "use --resume_from"),
+        ("s4://lab/run", "Protocol not known: s4"),
+    ],
 )
 def test_a_wrong_url_is_refused_before_training(tmp_path, given, words):
     with pytest.raises(UsageError, match=words):
@@ -126,6 +134,19 @@ def test_a_mirror_that_stays_away_fails_the_launch_at_its_end_and_a_resume_sends
     (tmp_path / "mirror").unlink()
     toy.resume(tmp_path / "a", checkpoint__mirror=url)
     assert sorted(stored(tmp_path)) == list(files.checkpoints(tmp_path / "a"))
+
+
+def test_a_fresh_start_while_the_storage_is_silent_trains_and_is_sent_later(tmp_path, url, monkeypatch):
+    toy.train(tmp_path / "a", checkpoint__mirror=url, pause_at=3)
+    monkeypatch.setattr(claim, "LEASE", 0.3)
+    os.mkfifo(pipe := tmp_path / "mirror/writers/2.json")  # which holds up whoever opens it, as a dead mount does
+    with monkeypatch.context() as silent, pytest.raises(RunFailure, match="does not answer"):
+        silent.setattr(mirroring, "_LAST_WORDS", 0.1)
+        silent.setattr(Bucket, "names_in", lambda *_: pipe.read_bytes())
+        toy.train(tmp_path / "a", checkpoint__mirror=url, trainer_mode="train", distributed__timeout=1)
+    pipe.unlink()
+    toy.resume(tmp_path / "a", checkpoint__mirror=url)
+    assert sorted(stored(tmp_path, 2)) == list(files.checkpoints(tmp_path / "a")) and list(stored(tmp_path, 1)) == [3]
 
 
 def call(project, *flags, status=0):
@@ -158,3 +179,57 @@ def test_a_branch_from_a_url_comes_back_from_its_own_mirror_and_another_config_i
     project.write_config(project.config.read_text(), name="sibling")
     refusal = call(project, f"--set=checkpoint.mirror={url}", "--trainer_mode=train_resume", status=2)
     assert "holds a run of toy/group/run, and this is toy/group/sibling" in refusal
+
+
+def test_a_branch_neither_inherits_nor_takes_its_parents_mirror(project, tmp_path, url):
+    call(project, "--out_dir=a", f"--set=checkpoint.mirror={url}", "--pause_at=3")
+    before = files.contents(tmp_path / "mirror")
+    call(project, "--out_dir=b", "--resume_from=a", "--pause_at=4")
+    refusal = call(project, "--out_dir=c", "--resume_from=a", f"--set=checkpoint.mirror={url}", status=2)
+    assert "whose place this branch would take" in refusal and files.contents(tmp_path / "mirror") == before
+
+
+def test_a_run_whose_mirror_was_taken_for_a_fresh_start_does_not_go_on_with_that(tmp_path, url):
+    toy.train(tmp_path / "a", checkpoint__mirror=url, pause_at=3)
+    toy.train(tmp_path / "b", checkpoint__mirror=url, pause_at=6, trainer_mode="train")
+    with pytest.raises(UsageError, match="holds another run than the mirror"):
+        toy.resume(tmp_path / "a", checkpoint__mirror=url)
+
+
+def test_a_folder_that_came_further_during_an_outage_is_not_rolled_back(tmp_path, url):
+    toy.train(tmp_path / "a", checkpoint__mirror=url, pause_at=3)
+    shutil.copytree(tmp_path / "mirror", tmp_path / "behind")
+    toy.resume(tmp_path / "a", checkpoint__mirror=url, pause_at=9)
+    shutil.rmtree(tmp_path / "mirror/attempts"), shutil.rmtree(tmp_path / "mirror/manifests")
+    shutil.copytree(tmp_path / "behind", tmp_path / "mirror", dirs_exist_ok=True)
+    toy.resume(tmp_path / "b", checkpoint__mirror=url, pause_at=5)
+    toy.resume(tmp_path / "a", checkpoint__mirror=url)
+    assert not (tmp_path / "a/attempts").exists() and max(stored(tmp_path, 1)) == 5
+    assert sorted(stored(tmp_path, 4)) == list(files.checkpoints(tmp_path / "a"))
+
+
+def test_what_the_storage_has_lost_is_sent_again(tmp_path, url):
+    class Expiring(toy.Toy):
+        def after_step(self):
+            super().after_step()
+            if self.num_iterations == 11:
+                wait_for(
+                    lambda: any("iter[9]" in file.read_text() for file in tmp_path.glob("mirror/manifests/*")), "it"
+                )
+                (tmp_path / "mirror").rename(tmp_path / "expired")
+
+    toy.train(tmp_path / "a", checkpoint__mirror=url, pause_at=3)
+    for block in tmp_path.glob("mirror/attempts/1/1/blocks/*"):
+        block.unlink()
+    toy.resume(tmp_path / "a", Expiring, checkpoint__mirror=url)
+    toy.resume(tmp_path / "b", checkpoint__mirror=url)
+    files.assert_same_run(tmp_path / "b", tmp_path / "a")
+    assert sorted(stored(tmp_path)) == list(files.checkpoints(tmp_path / "a"))
+
+
+def test_going_back_past_a_damaged_checkpoint_brings_the_best_of_that_time(tmp_path, url):
+    changes = {"checkpoint": {"every": 1, "mirror": url}, "eval__every": 4}
+    toy.train(tmp_path / "a", pause_at=8, **changes)
+    stored(tmp_path)[8].write_bytes(b"")
+    toy.resume(tmp_path / "b", pause_at=7, **changes)
+    assert files.summary(tmp_path / "b")["best"]["iter"] == 4 and 4 in files.checkpoints(tmp_path / "b")
