@@ -50,8 +50,8 @@ def build_parser() -> Parser:
 
 
 def run(**arguments: Any) -> int:
-    from framework.launch.launcher import launch
-    from framework.launch.request import LaunchRequest
+    from framework.launching.launcher import launch
+    from framework.launching.request import LaunchRequest
 
     leasing = {name: arguments.pop(name) for name in ("gpus", "leases", "free_below")}
     if leasing["gpus"] is None:
@@ -62,7 +62,7 @@ def run(**arguments: Any) -> int:
 
 
 def verify(steps: int, **arguments: Any) -> int:
-    from framework.launch.request import LaunchRequest
+    from framework.launching.request import LaunchRequest
     from framework.verify import checks
 
     try:
@@ -76,7 +76,7 @@ def verify(steps: int, **arguments: Any) -> int:
 
 
 def check(workers: int | None, **arguments: Any) -> int:
-    from framework.launch.request import LaunchRequest
+    from framework.launching.request import LaunchRequest
     from framework.verify.reading_data import check_data
 
     if workers is not None and not 0 <= workers <= 256:
@@ -89,7 +89,7 @@ def check(workers: int | None, **arguments: Any) -> int:
 
 
 def new(folder: Path) -> int:
-    from framework.launch.scaffold import FIRST_CONFIG, write_project
+    from framework.launching.scaffold import FIRST_CONFIG, write_project
 
     for name in write_project(folder.expanduser()):
         print(f"wrote {folder / name}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from framework.errors import UsageError, nearest
 
 if TYPE_CHECKING:
-    from framework.launch.request import LaunchRequest
+    from framework.launching.request import LaunchRequest
 
 # Adds a subcommand, named as its action is, with a summary.
 AddCommand = Callable[[Callable[..., int], str], "Parser"]
@@ -70,7 +70,7 @@ def add_snapshot_flag(sub: Parser) -> None:
 
 def take_request(arguments: dict[str, Any]) -> "LaunchRequest":
     """From the flags that are left once the others have been taken."""
-    from framework.launch.request import LaunchRequest
+    from framework.launching.request import LaunchRequest
 
     wants_snapshot = arguments.pop("snapshot")
     request = LaunchRequest(**arguments)

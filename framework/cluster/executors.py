@@ -13,7 +13,7 @@ from framework.cluster.leases import GpuOptions, GpuPool, Lease
 from framework.cluster.pickled_call import PickledCall
 from framework.cluster.slurm import SlurmQueue, SlurmSettings
 from framework.errors import UsageError, suggest
-from framework.launch.devices import plan_processes, share_of_cores
+from framework.launching.devices import plan_processes, share_of_cores
 
 OUTPUT = "output.txt"
 MOST_WORKERS = 1024

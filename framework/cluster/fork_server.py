@@ -21,14 +21,14 @@ from typing import TypeVar
 from framework.cluster.pickled_call import PickledCall
 from framework.distributed.signals import STOP_SIGNALS
 from framework.errors import RunFailure, UsageError, import_for_search
-from framework.launch.forking import Forked
-from framework.launch.launcher import set_environment
-from framework.launch.processes import outside_group, python_command
-from framework.launch.worker import lasting_imports
+from framework.launching.forking import Forked
+from framework.launching.launcher import set_environment
+from framework.launching.processes import outside_group, python_command
+from framework.launching.worker import lasting_imports
 
 Result = TypeVar("Result")
 
-_PRELOADED = ("framework.launch.driver", "cloudpickle", "threadpoolctl")
+_PRELOADED = ("framework.launching.driver", "cloudpickle", "threadpoolctl")
 _MOST_DESCRIPTORS = 250
 _GONE = "The process that starts the trials has died. Run the same command again."
 

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from framework.errors import UsageError, abridge, import_extra
-from framework.launch.devices import visible_gpus
+from framework.launching.devices import visible_gpus
 
 
 class GpuFault(Exception):

@@ -12,9 +12,9 @@ from framework.cluster.slurm import SlurmQueue, SlurmSettings
 from framework.cluster.slurm_task import LOGS
 from framework.distributed.placement import placement
 from framework.errors import UsageError
-from framework.launch.devices import plan_processes
-from framework.launch.launcher import launch
-from framework.launch.request import LaunchRequest
+from framework.launching.devices import plan_processes
+from framework.launching.launcher import launch
+from framework.launching.request import LaunchRequest
 from framework.logs.capture import announcing
 
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from framework.cluster.pickled_call import PickledCall
 from framework.distributed.signals import heeded_signals
-from framework.launch.forking import Forked
+from framework.launching.forking import Forked
 from framework.run_folder.checkpoints import list_checkpoints
 from framework.run_folder.json_files import replace_text
 

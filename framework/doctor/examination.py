@@ -17,8 +17,8 @@ from framework.doctor import group, promise
 from framework.doctor.group import Finding
 from framework.doctor.machine import findings
 from framework.errors import UsageError
-from framework.launch.launcher import set_environment
-from framework.launch.processes import python_command, run_ranks
+from framework.launching.launcher import set_environment
+from framework.launching.processes import python_command, run_ranks
 
 _PATIENCE = 600  # seconds. A broken link between GPUs shows as a hang.
 

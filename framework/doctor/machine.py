@@ -13,7 +13,7 @@ import torch.distributed as dist
 from framework import __version__
 from framework import device as devices
 from framework.config.secrets import masked
-from framework.launch.devices import available_cores, installed_gpus
+from framework.launching.devices import available_cores, installed_gpus
 
 # module: (package, what it is for)
 _OPTIONAL = {

@@ -15,7 +15,7 @@ from framework.checkpoint.reading import read_checkpoint
 from framework.distributed.context import ProcessContext
 from framework.distributed.group import join
 from framework.doctor.group import Finding
-from framework.launch.processes import outside_group, python_command
+from framework.launching.processes import outside_group, python_command
 from framework.nested import fingerprint
 from framework.run_folder.folder import RunFolder
 from framework.trainer import Trainer

@@ -16,8 +16,8 @@ from framework.checkpoint.names import named_like
 from framework.checkpoint.reading import read_checkpoint
 from framework.config.secrets import MASK
 from framework.errors import UsageError, abridge, import_extra
-from framework.launch.project import load_project
-from framework.launch.request import LaunchRequest
+from framework.launching.project import load_project
+from framework.launching.request import LaunchRequest
 from framework.mirror.bucket import is_url
 from framework.mirror.manifest import Manifest
 from framework.mirror.reading import MirroredRun

@@ -15,8 +15,8 @@ from framework.cluster.slurm_task import LOGS
 from framework.distributed.placement import placement
 from framework.distributed.signals import StopRequest
 from framework.errors import Interrupted, RunFailure
-from framework.launch.launcher import launch
-from framework.launch.request import LaunchRequest
+from framework.launching.launcher import launch
+from framework.launching.request import LaunchRequest
 
 logger = logging.getLogger(__name__)
 

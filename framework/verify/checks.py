@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Literal
 
 from framework.errors import Interrupted, UsageError
-from framework.launch.devices import plan_processes
-from framework.launch.launcher import set_environment
-from framework.launch.processes import python_command, run_ranks
-from framework.launch.request import LaunchRequest
+from framework.launching.devices import plan_processes
+from framework.launching.launcher import set_environment
+from framework.launching.processes import python_command, run_ranks
+from framework.launching.request import LaunchRequest
 from framework.verify.trace import MOST_COVERED, Trace, Variation
 
 _FIX = "Use the global generator of Python, NumPy or torch, which Samerun seeds."

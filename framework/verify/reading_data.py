@@ -15,9 +15,9 @@ from tqdm import tqdm
 from framework.data.dealing import deal
 from framework.data.loading import Batch, BatchRequest, IndexedSource, load
 from framework.errors import UsageError
-from framework.launch.devices import available_cores
-from framework.launch.project import load_project
-from framework.launch.request import LaunchRequest
+from framework.launching.devices import available_cores
+from framework.launching.project import load_project
+from framework.launching.request import LaunchRequest
 from framework.nested import leaves
 from framework.trainer import Trainer
 

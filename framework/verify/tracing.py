@@ -20,8 +20,8 @@ from framework.config.validation import parse_settings
 from framework.data.dealing import deal
 from framework.data.loading import Batch
 from framework.errors import UsageError
-from framework.launch.request import LaunchRequest
-from framework.launch.worker import run_worker
+from framework.launching.request import LaunchRequest
+from framework.launching.worker import run_worker
 from framework.nested import GENERATORS, fingerprint, leaves
 from framework.shards import whole
 from framework.trainer import Trainer

@@ -65,7 +65,7 @@ def _with_simulated(function, args, kwargs):
 
 
 def start_ranks(processes, scratch):
-    from framework.launch.processes import python_command, run_ranks
+    from framework.launching.processes import python_command, run_ranks
 
     sys.exit(run_ranks(python_command(f"{__name__}:_rank", scratch), processes).status)
 

@@ -152,7 +152,7 @@ class Project:
 
 def _call(arguments, cwd, env, scratch, fork_ranks):
     from framework.cli.main import main
-    from framework.launch import launcher
+    from framework.launching import launcher
 
     if fork_ranks:  # as a study's trial does, which spares each rank the import of torch
         launcher.launch = functools.partial(launcher.launch, as_job=True)

@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import torch
 
-from framework.launch.devices import available_cores
+from framework.launching.devices import available_cores
 from tools.benchmark import data, reading, resume_check, rounds, saving, searches, sharding, starts, steps
 
 _ON_THE_CPU = {

@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-from framework.launch.devices import share_of_cores
+from framework.launching.devices import share_of_cores
 
 T = TypeVar("T")
 

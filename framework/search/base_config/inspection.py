@@ -15,8 +15,8 @@ from framework.config.validation import validate
 from framework.data.datasets import DATASETS
 from framework.engine.state.best_metric import DEFAULT_MONITOR, BestMetric, infer_mode
 from framework.errors import UsageError, nearest, suggest
-from framework.launch.project import load_project
-from framework.launch.request import LaunchRequest
+from framework.launching.project import load_project
+from framework.launching.request import LaunchRequest
 from framework.optim.building import OPTIMIZERS, SCHEDULERS, cosine
 from framework.registry import argument_names, parse_entry, subclasses_in
 from framework.search.base_config.baseline import Baseline, Doubt, Examples

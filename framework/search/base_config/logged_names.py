@@ -10,8 +10,8 @@ from typing import Any
 from framework.config.overrides import with_values
 from framework.config.validation import parse_settings
 from framework.errors import UsageError
-from framework.launch.project import load_project
-from framework.launch.request import LaunchRequest
+from framework.launching.project import load_project
+from framework.launching.request import LaunchRequest
 from framework.run_folder.curves import read_rows
 from framework.search.base_config.baseline import Examples
 from framework.search.base_config.inspection import with_first_values

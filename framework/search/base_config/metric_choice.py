@@ -3,7 +3,7 @@
 import logging
 
 from framework.errors import RunFailure, UsageError, abridge
-from framework.launch.request import LaunchRequest
+from framework.launching.request import LaunchRequest
 from framework.search.base_config.baseline import Baseline, Examples
 from framework.search.base_config.reading import read_baseline, read_logged_names
 from framework.search.specs.metric_names import fitting, names_a_held_out_split

@@ -3,7 +3,7 @@
 import functools
 
 from framework.cluster import fork_server
-from framework.launch.request import LaunchRequest
+from framework.launching.request import LaunchRequest
 from framework.search.base_config.baseline import Baseline, Examples
 from framework.search.specs.study_file import Metric
 

@@ -11,8 +11,8 @@ from framework.config.overrides import with_values
 from framework.config.settings import Settings
 from framework.config.validation import parse_settings
 from framework.errors import UsageError
-from framework.launch.project import load_project
-from framework.launch.request import LaunchRequest
+from framework.launching.project import load_project
+from framework.launching.request import LaunchRequest
 from framework.nested import fingerprint
 from framework.optim.schedules import Schedules, by_name
 from framework.run_folder.json_files import Row

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from framework.cluster.executors import Job
 from framework.config.overrides import as_overrides
 from framework.errors import RunFailure, suggest
-from framework.launch.request import LaunchRequest
+from framework.launching.request import LaunchRequest
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json
 from framework.search.dispatch import train

@@ -14,7 +14,7 @@ from framework.config.overrides import merge_overrides
 from framework.config.plain import describe_changes, to_plain
 from framework.config.settings import LATEST_ARITHMETIC
 from framework.errors import UsageError, abridge
-from framework.launch.request import LaunchRequest
+from framework.launching.request import LaunchRequest
 from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.json_files import Row, read_json, write_json
 from framework.search.base_config.metric_choice import baseline_with_metric

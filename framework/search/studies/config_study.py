@@ -13,7 +13,7 @@ from framework.cluster import fork_server
 from framework.cluster.executors import Hardware
 from framework.config.overrides import show_override
 from framework.errors import UsageError, abridge
-from framework.launch.request import LaunchRequest
+from framework.launching.request import LaunchRequest
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row
 from framework.search.algorithms.bayes import RANDOM_AT_FIRST

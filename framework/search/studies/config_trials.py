@@ -12,7 +12,7 @@ from framework.cluster.executors import Job
 from framework.config.overrides import as_overrides, parse_override
 from framework.config.secrets import MASK, masked
 from framework.errors import UsageError, suggest
-from framework.launch.request import LaunchRequest
+from framework.launching.request import LaunchRequest
 from framework.run_folder.curves import POSITION, Tail
 from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.folder import RunFolder

@@ -18,8 +18,8 @@ from framework.cluster.executors import Hardware, Job
 from framework.config.overrides import as_overrides
 from framework.distributed.signals import die_with_parent
 from framework.errors import RunFailure, UsageError, import_extra
-from framework.launch.processes import python_command
-from framework.launch.request import LaunchRequest
+from framework.launching.processes import python_command
+from framework.launching.request import LaunchRequest
 from framework.run_folder.json_files import Row, read_json, write_json
 from framework.search.base_config.baseline import Baseline, Examples
 from framework.search.base_config.metric_choice import baseline_with_metric
@@ -194,6 +194,6 @@ def _be_agent(path: str, request: LaunchRequest) -> int:
 
 
 def launch_for_agent(request_as_json: str) -> int:
-    from framework.launch.launcher import launch
+    from framework.launching.launcher import launch
 
     return launch(LaunchRequest.from_json(request_as_json))

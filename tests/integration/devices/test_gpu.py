@@ -13,8 +13,8 @@ from framework.distributed.group import join
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
 from framework.engine.parallel.ddp_reducer import DDPReducer
 from framework.errors import RunFailure
-from framework.launch.project import load_project
-from framework.launch.request import LaunchRequest
+from framework.launching.project import load_project
+from framework.launching.request import LaunchRequest
 from framework.tasks.classification import ClassificationTrainer
 from tests.support import files, parts, toy
 from tests.support.callbacks import Annealed, Swapping

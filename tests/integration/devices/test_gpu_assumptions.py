@@ -17,7 +17,7 @@ from framework.distributed.rendezvous import shared_store
 from framework.engine.compiling import cuda_graphs_asked_by
 from framework.engine.numerics import Numerics, set_tf32
 from framework.errors import RunFailure
-from framework.launch.devices import plan_processes
+from framework.launching.devices import plan_processes
 from tests.support import files, toy
 from tests.support.groups import in_group
 from tests.support.parts import two_hosts

@@ -8,7 +8,7 @@ import yaml
 from framework import UsageError
 from framework.distributed.job import describe_job, is_restart
 from framework.distributed.placement import Placement
-from framework.launch.devices import available_cores, plan_processes
+from framework.launching.devices import available_cores, plan_processes
 from tests.support import files, toy
 from tests.support.groups import in_group
 from tests.support.project import MAIN, TORCHRUN, TOY, sets
@@ -31,7 +31,7 @@ def test_help_and_the_launcher_of_several_ranks_never_import_torch(project):
     assert "--trainer_mode" in usage
     assert "argparse" in modules and "torch" not in modules
     _, modules = imports("--config_file", project.config, "--nproc", 2)  # the flag is not passed on to the ranks
-    assert "framework.launch.processes" in modules and not modules & {"torch", "tests.support.toy"}
+    assert "framework.launching.processes" in modules and not modules & {"torch", "tests.support.toy"}
 
 
 @pytest.mark.slow

@@ -176,7 +176,7 @@ def test_a_terminal_shows_a_live_table_and_another_halts_it(study, project):
     study.run("--halt")
     wait_for(lambda: shows(b"Halting"), "the order")
     hold.unlink()
-    wait_for(lambda: shows(b"Results:"), "the end")
+    wait_for(lambda: shows(b"Results:") and job.process.poll() is not None, "the end")
     os.close(ours)
     assert job.wait().status == 0 and study.column("state") == ["finished"]
 

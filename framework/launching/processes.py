@@ -13,8 +13,8 @@ from pathlib import Path
 
 from framework.distributed.placement import STORE_FILE, Placement
 from framework.distributed.signals import SHOW_STACKS, STOP_SIGNALS, die_with_parent, heeded_signals
-from framework.launch.devices import share_of_cores
-from framework.launch.forking import Forked
+from framework.launching.devices import share_of_cores
+from framework.launching.forking import Forked
 
 _GRACE = 5.0  # seconds that the other ranks get to end by themselves, once one has
 Process = subprocess.Popen[bytes] | Forked

@@ -13,10 +13,10 @@ from framework.distributed.group import join, leave
 from framework.engine.folder_session import FolderSession
 from framework.engine.starting_point import WHOLE_STATE, StartingPoint
 from framework.errors import UsageError
-from framework.launch.fetching import with_local_paths
-from framework.launch.project import Project
-from framework.launch.request import LaunchRequest
-from framework.launch.worker import Adapter
+from framework.launching.fetching import with_local_paths
+from framework.launching.project import Project
+from framework.launching.request import LaunchRequest
+from framework.launching.worker import Adapter
 from framework.logs.capture import show_debug_records
 from framework.mirror.mirror import MirrorTarget
 from framework.source.record import Code

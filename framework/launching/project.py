@@ -10,8 +10,8 @@ from typing import Any
 from framework.config.overrides import apply_overrides, merge_overrides
 from framework.config.plain import check_depth
 from framework.errors import UsageError, suggest
-from framework.launch.devices import set_allocator_default
-from framework.launch.request import LaunchRequest
+from framework.launching.devices import set_allocator_default
+from framework.launching.request import LaunchRequest
 from framework.registry import task_to_trainer
 from framework.source.imported import imported_sources
 from framework.source.snapshot import source_exists, use_snapshot
@@ -26,7 +26,7 @@ class Project:
     def overrides(self, request: LaunchRequest) -> list[str]:
         """The request's --set values, after those that its checkpoint remembers."""
         # These import torch, whose variables the config may set.
-        from framework.launch.remembered import remembered_overrides
+        from framework.launching.remembered import remembered_overrides
         from framework.trainer import Trainer
 
         ours = isinstance(self.trainer_class, type) and issubclass(self.trainer_class, Trainer)

@@ -14,8 +14,8 @@ from framework.distributed import failures
 from framework.distributed.placement import placement
 from framework.distributed.signals import die_with_parent, heeded_signals
 from framework.errors import Interrupted
-from framework.launch.project import import_project
-from framework.launch.request import LaunchRequest
+from framework.launching.project import import_project
+from framework.launching.request import LaunchRequest
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def run_worker(request: LaunchRequest, adapt: Adapter | None = None) -> int:
                 project = import_project(request)  # first: it may set torch's variables
                 import torch._dynamo  # noqa: F401  # every optimizer would
 
-                from framework.launch.driver import drive
+                from framework.launching.driver import drive
             drive(project, request, adapt)
             return 0
         except Interrupted as stop:

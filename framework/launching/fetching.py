@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from framework.engine.folder_session import FolderSession
 from framework.errors import UsageError
-from framework.launch.request import LaunchRequest
+from framework.launching.request import LaunchRequest
 from framework.mirror.manifest import Manifest
 from framework.mirror.reading import MirroredRun
 

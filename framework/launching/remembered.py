@@ -11,7 +11,7 @@ from framework.config.plain import flatten, to_plain
 from framework.config.secrets import MASK
 from framework.distributed.placement import placement
 from framework.errors import UsageError
-from framework.launch.request import LaunchRequest
+from framework.launching.request import LaunchRequest
 from framework.run_folder.checkpoints import run_of
 from framework.run_folder.folder import RunFolder
 

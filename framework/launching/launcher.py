@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from framework.distributed.placement import placement
 from framework.errors import UsageError
-from framework.launch.devices import plan_processes, set_allocator_default, share_of_cores
-from framework.launch.processes import Ending, python_command, run_ranks
-from framework.launch.request import LaunchRequest
-from framework.launch.worker import run_worker
+from framework.launching.devices import plan_processes, set_allocator_default, share_of_cores
+from framework.launching.processes import Ending, python_command, run_ranks
+from framework.launching.request import LaunchRequest
+from framework.launching.worker import run_worker
 from framework.run_folder.folder import RunFolder
 
 _ENVIRONMENT = {
@@ -43,7 +43,7 @@ def launch(request: LaunchRequest, as_job: bool = False) -> int:
     request = replace(request, device=device)
     if count == 1:
         return run_worker(request)  # in place, so that pdb works
-    command = python_command("framework.launch.worker:run_rank", request.to_json())
+    command = python_command("framework.launching.worker:run_rank", request.to_json())
     ending = run_ranks(functools.partial(run_worker, request) if as_job else command, count)
     if ending.status != 0:
         _note_ending(request.folder, ending)
