@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from framework.callbacks.callback import Callback
     from framework.errors import UsageError
+    from framework.launching.notebook import launch
     from framework.registry import build, register, register_task, task_to_trainer
     from framework.report.frames import read_curves, read_runs
     from framework.search.studies.function_study import Study
@@ -20,6 +21,7 @@ __all__ = [
     "Trainer",
     "UsageError",
     "build",
+    "launch",
     "read_curves",
     "read_runs",
     "register",
@@ -33,6 +35,7 @@ _HOMES = {
     "Trainer": "trainer",
     "UsageError": "errors",
     "Tracker": "tracking.tracker",
+    "launch": "launching.notebook",
     "read_curves": "report.frames",
     "read_runs": "report.frames",
 }

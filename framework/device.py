@@ -5,6 +5,10 @@ torch that we support, and has no generators.
 """
 
 import functools
+import platform
+import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -132,3 +136,11 @@ class HostCopy:
         if self._arrival is not None:
             self._arrival.synchronize()
         return self._copy.tolist()
+
+
+@functools.cache
+def processor() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as file:
+        model = re.search(r"model name.*: (.*)", file.read(4096))
+        return f"{model and model[1]} {torch.backends.cpu.get_cpu_capability()}"
+    return platform.processor()

@@ -31,6 +31,10 @@ def register(name: str) -> Callable[[Named], Named]:
     return _registrar(_components, name, "register")
 
 
+def registered() -> dict[str, Callable[..., Any]]:
+    return dict(_components)
+
+
 def _registrar(table: dict[str, Any], name: str, decorator: str) -> Callable[[Named], Named]:
     if not isinstance(name, str):
         raise UsageError(f'@{decorator} needs a name. Write @{decorator}("my_name").')

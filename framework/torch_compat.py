@@ -211,3 +211,12 @@ def fsdp_disown(module: nn.Module) -> None:
 def fsdp_end_pass(root: Any) -> None:
     """What FSDP does after a backward pass. Without it, the order of a pass that had none steers later prefetches."""
     root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def is_normalisation(module: nn.Module) -> bool:
+    """One that uses the batch's statistics in train mode."""
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def is_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.dropout._DropoutNd)

@@ -1,6 +1,8 @@
 """What a researcher subclasses."""
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -21,18 +23,22 @@ from framework.distributed.group import join_if_launched
 from framework.engine.evaluation.split_metrics import check_splits
 from framework.engine.evaluation.standalone import evaluate
 from framework.engine.loss_terms import loss_as_metrics
+from framework.engine.prediction.predicting import predict
 from framework.engine.remeasure_batch_norm import measure_batch_norm
 from framework.engine.run_parts import Run
 from framework.engine.state.checkpointer import LoadSwitches
 from framework.engine.train_lifecycle import train
 from framework.engine.trainer_protocol import does_nothing
 from framework.errors import UsageError
+from framework.huggingface.loading import load_model, model_name
 from framework.optim.building import build_optimizers, build_scheduler
 from framework.optim.schedules import name_of
 from framework.optim.step_counts import in_steps
-from framework.registry import build_entry, subclasses_in
+from framework.registry import Factories, build_entry, subclasses_in
 from framework.run_folder.checkpoints import CheckpointRef, followed
 from framework.tracking.pictures import file_stem, to_png, write_png
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -45,6 +51,17 @@ class _assignable_property(Generic[T]):
 
     def __get__(self, trainer: Any, owner: type) -> T:
         return self._read(trainer) if trainer is not None else self  # type: ignore[return-value]
+
+
+@contextmanager
+def _optional_to_predict(settings: Settings, name: str) -> Iterator[None]:
+    """A prediction may run on a machine that has only its own data."""
+    try:
+        yield
+    except (UsageError, OSError) as error:
+        if settings.trainer_mode != "predict":
+            raise
+        logger.info("%s cannot be built here, and is left out. %s", name, error)
 
 
 class Trainer:
@@ -70,12 +87,15 @@ class Trainer:
         self.device, self.rank = context.device, context.rank
         self._run = run = Run(self, configs, settings, context)
         run.numerics.apply()
-        # To evaluate, training data that the config describes need not be there.
-        if run.settings.trainer_mode != "eval" or type(self).build_train_data is not Trainer.build_train_data:
-            check_dataset(self.train_data, "The training set")
+        # To evaluate, training data that the config describes need not be there. An override may set attributes.
+        if settings.trains or type(self).build_train_data is not Trainer.build_train_data:
+            with _optional_to_predict(settings, "The training set"):
+                check_dataset(self.train_data, "The training set")
         run.seeder.seed_for("build", "eval_data")
-        self.eval_data = self.build_eval_data()
-        check_splits(self.eval_data)
+        self.eval_data: Mapping[str, Any] = {}
+        with _optional_to_predict(settings, "The evaluation data"):
+            self.eval_data = self.build_eval_data()
+            check_splits(self.eval_data)
         datasets = {"the training set": vars(self).get("train_data"), **self.eval_data}
         shared_classes({name: dataset for name, dataset in datasets.items() if has_inferred_classes(dataset)})
         run.seeder.seed_for("build", "model")
@@ -95,19 +115,32 @@ class Trainer:
         spec = self._run.settings.model
         if spec is None:
             raise UsageError('There is no model. Add "model": {"name": ...} to the config, or override build_model.')
-        return spec if isinstance(spec, nn.Module) else build_entry(spec, "model", known=subclasses_in(nn, nn.Module))
+        known: Factories = {**subclasses_in(nn, nn.Module), "huggingface": load_model}
+        return spec if isinstance(spec, nn.Module) else build_entry(spec, "model", known=known)
 
     def build_train_data(self) -> Any:
         """A dataset with `__getitem__` and `__len__`, or an `IterableDataset`."""
         data = self._run.settings.data
         if data.train is None:
             raise UsageError("There is no training set. Add data.train to the config, or override build_train_data.")
-        return build_dataset(data.train, "data.train", data.root)
+        return self._dataset_of_entry(data.train, "data.train")
 
     def build_eval_data(self) -> Mapping[str, Any]:
         """A dataset for each named split."""
-        data = self._run.settings.data
-        return {split: build_dataset(spec, f"data.evaluate.{split}", data.root) for split, spec in data.splits.items()}
+        splits = self._run.settings.data.splits
+        return {split: self._dataset_of_entry(spec, f"data.evaluate.{split}") for split, spec in splits.items()}
+
+    def build_predict_data(self) -> Mapping[str, Any]:
+        """A dataset for each named split. Without `data.predict` in the config, the evaluation splits."""
+        if not (entries := self._run.settings.data.predicted_splits):
+            return self.eval_data or self.build_eval_data()  # which says why, if it could not be built
+        return {split: self._dataset_of_entry(spec, f"data.predict.{split}") for split, spec in entries.items()}
+
+    def _dataset_of_entry(self, spec: Any, where: str) -> Any:
+        settings = self._run.settings
+        to_predict = settings.trainer_mode == "predict" or where.startswith("data.predict")
+        for_chat = {"tokenizer": model_name(settings.model), "to_predict": to_predict}
+        return build_dataset(spec, where, settings.data.root, for_chat=for_chat)
 
     def build_optimizer(self) -> Optimizer | Mapping[str, Optimizer]:
         """One optimizer, or several by name. Several take turns within each step: see `phases`."""
@@ -158,6 +191,13 @@ class Trainer:
         """Metrics by name: each one value per sample, a `(sum, count)` pair, or the batch's mean."""
         count = self.loss_count(batch)  # first, as in a step
         return loss_as_metrics(self.compute_loss(batch), count, self.device)
+
+    def predict_step(self, batch: Any) -> Mapping[str, Any]:
+        """What to write for each sample, by name: a tensor, an array or a list with an entry for each."""
+        raise UsageError(
+            f"{type(self).__name__} has no predict_step(self, batch). Add one that returns values by sample, like "
+            '{"label": self.model(batch[0]).argmax(1)}.'
+        )
 
     def derive_metrics(self, metrics: dict[str, float]) -> Mapping[str, float]:
         """Further metrics that follow from a split's finished ones, as perplexity does from the loss."""
@@ -282,7 +322,7 @@ class Trainer:
 
     @_assignable_property
     def split(self) -> str | None:
-        """The name of the split that is being evaluated."""
+        """The name of the split that is being evaluated or predicted."""
         split = self._run.current.split
         return split.name if split else None
 
@@ -331,6 +371,10 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         """Evaluate the present weights, and add a row to eval.jsonl."""
         return evaluate(self._run)
+
+    def write_predictions(self) -> dict[str, Path]:
+        """Predict with the present weights. Returns the file of rows for each split."""
+        return predict(self._run)
 
     def load_ckpt(
         self,

@@ -24,6 +24,13 @@ def read_text(root: str | Path | None) -> str:
         ) from None
 
 
+class Alphabet(list[str]):
+    """As much of a tokenizer as `predict` and `replay` need to show text."""
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
+        return "".join(self[number] for number in ids)
+
+
 class Characters(TokenWindows):
     """Characters are numbered in sorted order. The ids are written to the user's cache once, and mapped from there."""
 
@@ -34,7 +41,7 @@ class Characters(TokenWindows):
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samerun"
         file = cache / f"characters-{hashlib.sha256(text).hexdigest()[:16]}.bin"
         alphabet, ids = np.unique(np.frombuffer(text, "<u4"), return_inverse=True)
-        self.vocabulary = len(alphabet)
+        self.vocabulary, self.tokenizer = len(alphabet), Alphabet(map(chr, alphabet))
         if not file.exists():
             cache.mkdir(parents=True, exist_ok=True)
             draft = file.with_suffix(f".{os.getpid()}")  # several ranks may be at this together

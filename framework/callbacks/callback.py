@@ -1,7 +1,7 @@
 """What a callback is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -66,3 +66,6 @@ class MicroBatchObserver(ABC):
 
     @abstractmethod
     def after_forward(self, batch: Batch, terms: Mapping[str, torch.Tensor]) -> None: ...
+
+    def before_clipping(self, parameters: Sequence[torch.nn.Parameter]) -> None:  # noqa: B027
+        """The gradients of one optimizer's parameters are summed and unscaled."""

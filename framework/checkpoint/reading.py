@@ -85,6 +85,11 @@ def peek_at_checkpoint(path: Path) -> dict[str, Any]:
         return {}
 
 
+def iteration_of(checkpoint: Path) -> int:
+    named = re.search(r"_iter\[(\d+)\]", checkpoint.parent.name)
+    return int(named[1]) if named else int(peek_at_checkpoint(checkpoint).get("num_iterations", 0))
+
+
 def _with_plain_keys(content: dict[str, Any]) -> dict[str, Any]:
     """Format 1 has the wrappers of compiled submodules in its keys."""
     content |= {key: with_plain_names(content[key]) for key in ("model", "ema", "frozen") if key in content}

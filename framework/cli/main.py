@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from framework import __version__
-from framework.cli import hardware, reading, searching
+from framework.cli import debugging, hardware, reading, searching
 from framework.cli.parser import Parser, add_config_flags, add_run_flags
 from framework.errors import Interrupted, RunFailure, UsageError, explain_full_disk, is_disk_full
 from framework.logs.streams import reopen_closed_streams
@@ -25,9 +25,12 @@ def build_parser() -> Parser:
         subparser.set_defaults(action=action)
         return subparser
 
-    sub = command(run, "Train, resume or evaluate a config.")
+    sub = command(run, "Train, resume or evaluate a config, or predict with it.")
     add_config_flags(sub)
     add_run_flags(sub)
+    sub.flag(
+        "smoke", action="store_true", help="try a few steps, an evaluation, a save and a resume, and leave no file"
+    )
     hardware.add_gpu_flags(sub)
 
     sub = command(verify, "Check in a scratch folder that a config's own code gives the same run after a stop.")
@@ -38,7 +41,7 @@ def build_parser() -> Parser:
     add_config_flags(sub, with_devices=False)
     sub.flag("workers", type=int, metavar="N", help="processes that read (default: one for each core)")
 
-    for group in (reading, searching, hardware):
+    for group in (reading, debugging, searching, hardware):
         group.add_commands(command)
     command(new, "Write a small project that trains at once.").add_argument("folder", metavar="DIR", type=Path)
     sub = command(

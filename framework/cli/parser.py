@@ -38,14 +38,11 @@ def add_config_flags(sub: Parser, with_devices: bool = True) -> None:
     if with_devices:
         sub.flag("nproc", type=int, metavar="N", help="processes to start (default: one for each visible GPU, or 1)")
         sub.flag("device", choices=("cpu", "cuda"), help="default: cuda, if there is a GPU")
-    sub.flag(
-        "set",
-        dest="overrides",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="change a config key, as in optim.lr=3e-4. May be repeated, and is remembered on resume",
-    )
+    add_set_flag(sub, "change a config key, as in optim.lr=3e-4. May be repeated, and is remembered on resume")
+
+
+def add_set_flag(sub: Parser, summary: str) -> None:
+    sub.flag("set", dest="overrides", action="append", default=[], metavar="KEY=VALUE", help=summary)
 
 
 def add_run_flags(sub: Parser) -> None:
@@ -54,9 +51,12 @@ def add_run_flags(sub: Parser) -> None:
         default="train_attmpt",
         metavar="MODE",
         help="train_attmpt (the default) or train: start afresh, and move earlier files to attempts/. "
-        "train_resume: go on from the newest checkpoint. eval: evaluate --eval_path",
+        "train_resume: go on from the newest checkpoint. eval: evaluate a checkpoint. "
+        "predict: write a checkpoint's predictions",
     )
     sub.flag("eval_path", metavar="PATH", help="a checkpoint file, its folder, or a run's folder or mirror for all")
+    which = "best, last or an iteration: the checkpoint to evaluate or predict with, of --eval_path or of this run"
+    sub.flag("checkpoint", metavar="WHICH", help=which)
     sub.flag("out_dir", metavar="FOLDER", help="where the run's files go (default: beside the config)")
     sub.flag("resume_from", metavar="CHECKPOINT", help="go on from this checkpoint instead of the newest")
     pause = "evaluate, save and exit here, like 5000 or 2.5ep. Schedules keep the run's full length"

@@ -6,6 +6,7 @@ import logging
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from framework.cli.parser import AddCommand
 from framework.errors import UsageError
@@ -27,14 +28,17 @@ def add_commands(command: AddCommand) -> None:
     sub.flag("output", default="report.html", metavar="FILE", help="default: report.html")
     sub.flag("filter", dest="conditions", action="append", default=[], metavar="CONDITION", help=example)
 
-    sub = command(export, "Write a run's weights as a bare state dict, with the model's config.")
+    sub = command(export, "Write a run's weights as a bare state dict, or as a Hugging Face folder.")
     sub.add_argument("run", metavar="RUN", help="a run's folder or mirror, or one checkpoint")
     sub.flag("output", required=True, type=Path, metavar="FOLDER")
     which = "best (the default), last, an iteration or a checkpoint's folder name. Several are averaged"
     sub.flag("checkpoint", dest="names", action="append", default=[], metavar="WHICH", help=which)
     sub.flag("average", type=int, metavar="N", help="the mean of the last N checkpoints")
     sub.flag("ema", action=argparse.BooleanOptionalAction, help="the moving average (default: if the run evaluated it)")
-    sub.flag("format", dest="form", choices=("pt", "safetensors"), default="pt")
+    sub.flag("format", dest="form", choices=("pt", "safetensors", "huggingface"), default="pt")
+    sub.flag("merge", action="store_true", help="for huggingface: add the adapter into the model's own weights")
+    sub.flag("module", metavar="PATH", help="for huggingface: the part of the model to write, like encoder")
+    sub.flag("config_file", metavar="FILE", help="the run's config, if it is needed and has moved")
     sub.flag("overwrite", action="store_true", help="replace an earlier export")
 
 
@@ -82,11 +86,18 @@ def report(folders: list[str], output: str, conditions: list[str]) -> int:
 
 
 def export(
-    run: str, output: Path, names: list[str], average: int | None, ema: bool | None, form: str, overwrite: bool
+    run: str,
+    output: Path,
+    names: list[str],
+    average: int | None,
+    ema: bool | None,
+    form: str,
+    overwrite: bool,
+    **of_format: Any,
 ) -> int:
     from framework.report import export
 
-    print(export.export(run, output.expanduser(), names, average, ema, form, overwrite))
+    print(export.export(run, output.expanduser(), names, average, ema, export.Format(form, **of_format), overwrite))
     return 0
 
 

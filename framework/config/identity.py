@@ -16,7 +16,7 @@ from framework.config.validation import parse_section
 _IGNORED = (
     *LAUNCH_KEYS,
     *("seed", "group", "config", "checkpoint", "distributed", "track", "params_hash"),
-    *("data.root", "data.num_workers", "data.allow_length_change", "train.log_every", "train.profile"),
+    *("data.root", "data.predict", "data.num_workers", "data.allow_length_change", "train.log_every", "train.profile"),
     *("train.on_deviation", "train.activation_checkpointing", "train.bitwise_arithmetic", "train.max_unreadable"),
 )
 _CALLBACKS_WITHOUT_EFFECT = ("gradient_norms", "time_limit")

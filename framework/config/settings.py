@@ -97,12 +97,38 @@ def _shard_group(value: Any) -> Any:
     raise ValueError('should be "job", "node" or a number of processes')
 
 
+def _skipped_samples(value: Any) -> dict[int, int]:
+    """From each dataset index to the first iteration that goes without it."""
+    pairs = value.items() if isinstance(value, dict) else ((index, 1) for index in _numbers(value))
+    found = {int(index) if str(index).isdecimal() else -1: as_whole_number(first) for index, first in pairs}
+    if -1 in found or not all(type(first) is int and first > 0 for first in found.values()):
+        raise ValueError("should be dataset indices, like [17, 40], or each with its first iteration, like {17: 500}")
+    return found
+
+
+def _skipped_steps(value: Any) -> list[range]:
+    items = map(as_whole_number, _numbers(value))
+    try:
+        return [
+            _iteration_range(item if isinstance(item, list | tuple) else [item, item]) or range(0) for item in items
+        ]
+    except ValueError:
+        raise ValueError("should be iterations, or pairs of a first and a last one, like [312, [500, 520]]") from None
+
+
+def _numbers(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | set) else [] if value is None else [value]
+
+
 class TrainSettings(Section):
     batch_size: Annotated[BatchSizes | None, PlainValidator(BatchSizes.parse)] = None
     micro_batch_size: Annotated[int | Literal["auto"] | None, PlainValidator(_micro_batch_size)] = None
     batch_tokens: Count | None = None
     micro_batch_tokens: Count | None = None
     max_unreadable: Natural = 0
+    skip_samples: Annotated[dict[int, int], PlainValidator(_skipped_samples)] = {}
+    skip_steps: Annotated[list[range], PlainValidator(_skipped_steps)] = []
+    overfit_batch: bool = False
     epochs: Positive | None = None
     iters: Count | None = None
     log_every: Every = Interval.parse(50)
@@ -128,6 +154,8 @@ class TrainSettings(Section):
             )
         if (self.epochs is None) == (self.iters is None):
             raise UsageError("The run needs one length. Set either train.epochs or train.iters, and not both.")
+        if self.overfit_batch and len(self.batch_sizes) > 1:
+            raise UsageError("train.overfit_batch repeats one batch, so give train.batch_size as one number.")
         if self.batch_tokens or self.micro_batch_tokens:
             return self._check_budgets()
         if (self.known_micro_batch_size or 0) > max(self.batch_sizes):
@@ -165,6 +193,10 @@ class TrainSettings(Section):
             )
         return self
 
+    def skips_step(self, iteration: int) -> bool:
+        """Counted from 1."""
+        return bool(self.skip_steps) and any(iteration in steps for steps in self.skip_steps)
+
     @property
     def batch_sizes(self) -> list[int]:
         """Those of the run, in order. None under a budget of tokens."""
@@ -189,6 +221,7 @@ class TrainSettings(Section):
 class DataSettings(OpenSection):
     train: Any = None
     evaluate: dict[str, Any] | None = None
+    predict: Any = None  # unchecked until a prediction reads it, because the key may be the user's own
     root: Folder | None = None
     num_workers: Natural = 0
     allow_length_change: bool = False
@@ -197,6 +230,13 @@ class DataSettings(OpenSection):
     def splits(self) -> dict[str, Any]:
         """The entries of `evaluate`, less those set to None."""
         return {split: spec for split, spec in (self.evaluate or {}).items() if spec is not None}
+
+    @property
+    def predicted_splits(self) -> dict[str, Any]:
+        """`predict` is a dict of entries by split, or one entry, whose split is then called "predict"."""
+        is_one = not isinstance(self.predict, dict) or "name" in self.predict
+        entries = {"predict": self.predict} if is_one else self.predict
+        return {split: spec for split, spec in entries.items() if spec is not None}
 
 
 class GroupSettings(OpenSection):
@@ -274,6 +314,8 @@ class EvalSettings(PeriodicSection):
     monitor: str | None = None
     mode: Literal["min", "max"] | None = None
     patience: Count | None = None
+    max_batches: Count | None = None
+    generate: dict[str, Any] = {}
 
 
 class PretrainedSettings(Section):
@@ -341,7 +383,7 @@ class Settings(OpenSection):
     track: Annotated[list[Any], BeforeValidator(_as_list)] = []
     params_hash: HashSettings = HashSettings()
     out_dir: Folder | None = None
-    trainer_mode: Literal["train_attmpt", "train", "train_resume", "eval"] = "train_attmpt"
+    trainer_mode: Literal["train_attmpt", "train", "train_resume", "eval", "predict"] = "train_attmpt"
     pause_at: Length = None
 
     @model_validator(mode="after")
@@ -362,6 +404,17 @@ class Settings(OpenSection):
         if shard.param_dtype not in (None, train.precision):
             raise UsageError(f'distributed.shard.param_dtype needs train.precision to be "{shard.param_dtype}" too.')
         return self
+
+    @property
+    def saves_frozen(self) -> bool:
+        """Unless the config says, a model with LoRA leaves its frozen weights out."""
+        is_entry = isinstance(self.model, dict) and self.model.get("name") == "huggingface"
+        has_lora = is_entry and self.model.get("lora") not in (None, False)
+        return self.checkpoint.save_frozen if "save_frozen" in self.checkpoint.model_fields_set else not has_lora
+
+    @property
+    def trains(self) -> bool:
+        return self.trainer_mode not in ("eval", "predict")
 
     def check_without_epochs(self) -> None:
         """Refuse whatever counts in epochs, for training data that has no length."""

@@ -59,7 +59,7 @@ def _explain(problem: Mapping[str, Any], kind: Any, prefix: tuple[str, ...], sou
 
 def _warn_of_near_misses(section: OpenSection, prefix: str) -> None:
     """Other keys are the user's, so "optimizer" for "optim" cannot be an error. It would be costly in silence."""
-    unset = type(section).model_fields.keys() - section.model_fields_set
+    unset = type(section).model_fields.keys() - section.model_fields_set - {"predict"}  # "predictor" is no slip
     for key in section.model_extra or {}:
         if meant := nearest(key, unset, cutoff=0.7):
             logger.warning("Samerun does not read the config key %s. Did you mean %s?", prefix + key, prefix + meant)

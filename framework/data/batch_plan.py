@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -29,10 +29,12 @@ class StepLayout:
     shares: tuple[range, ...]  # by data-parallel rank: the numbers of its micro-batches. Rank 0 always has number 0.
 
     @classmethod
-    def cut(cls, batch_size: int, micro_batch_size: int | None, dp_size: int, in_waves: bool = False) -> "StepLayout":
+    def cut(
+        cls, batch_size: int, micro_batch_size: int | None, dp_size: int, in_waves: bool = False, parts: int = 0
+    ) -> "StepLayout":
         """A rank gets a contiguous run of micro-batches, or `in_waves` every `dp_size`th."""
         if micro_batch_size is None:
-            micro_batches = split_evenly(batch_size, min(dp_size, batch_size))
+            micro_batches = split_evenly(batch_size, min(parts or dp_size, batch_size))
         else:
             starts = range(0, batch_size, micro_batch_size)
             micro_batches = tuple(range(start, min(start + micro_batch_size, batch_size)) for start in starts)
@@ -55,7 +57,7 @@ class BatchPlan:
         """What follows from the training data is asked for on first use, so that evaluating needs none."""
         self._settings, self._dp_size, self._in_waves = settings, dp_size, in_waves
         self._find_epoch_length, self._find_grouped = find_epoch_length, find_grouped
-        self._stages = settings.batch_size.stages if settings.batch_size else ()
+        self._cut_for = dp_size
         self.is_auto = settings.micro_batch_size == "auto"
         self.set_micro_batch_size(settings.known_micro_batch_size)
 
@@ -64,17 +66,35 @@ class BatchPlan:
         self.micro_batch_size = size
         self._layout = functools.cache(self._cut)
 
+    def cut_as_on(self, processes: int) -> None:
+        """Have the micro-batches, and so the random draws, that a job of so many processes would."""
+        self._cut_for = processes
+        self.set_micro_batch_size(self.micro_batch_size)
+
     def _cut(self, batch_size: int, width: int) -> StepLayout:
         """`width` is the length that the step's samples count as."""
         size = self.micro_batch_size
         if tokens := self._settings.micro_batch_tokens:
             size = math.ceil(batch_size / math.ceil(batch_size / (tokens // width)))  # no more of them, but more even
-        return StepLayout.cut(batch_size, size, self._dp_size, self._in_waves)
+        return StepLayout.cut(batch_size, size, self._dp_size, self._in_waves, self._cut_for)
 
     @cached_property
     def grouped(self) -> GroupedSteps | None:
         """The steps, if they have a budget of tokens or the samples have groups."""
-        return self._find_grouped()
+        return None if self._settings.overfit_batch else self._find_grouped()
+
+    @cached_property
+    def _repeated(self) -> tuple[int, int] | None:
+        """The size and the width of such a step, if the run repeats its first."""
+        grouped = self._find_grouped() if self._settings.overfit_batch else None
+        return grouped.step_at(0) if grouped else None
+
+    @cached_property
+    def _stages(self) -> Sequence[tuple[int, int]]:
+        """Each batch size, after the position at which it begins."""
+        if self._repeated:
+            return [(0, self._repeated[0])]
+        return self._settings.batch_size.stages if self._settings.batch_size else ()
 
     @cached_property
     def epoch_length(self) -> int | None:
@@ -83,8 +103,9 @@ class BatchPlan:
     @property
     def layouts(self) -> list[StepLayout]:
         """One for each batch size of the run."""
-        kinds = self.grouped.kinds() if self.grouped else ((size, 1) for _, size in self._stages)
-        return [self._layout(*kind) for kind in kinds]
+        if self.grouped:
+            return [self._layout(*kind) for kind in self.grouped.kinds()]
+        return [self.layout_at(start) for start, _ in self._stages]
 
     @property
     def largest_layout(self) -> StepLayout:
@@ -92,7 +113,7 @@ class BatchPlan:
 
     @property
     def default_eval_batch_size(self) -> int | None:
-        return self.micro_batch_size or (self._stages[0][1] if self._stages else None)
+        return self.micro_batch_size or next(iter(self._settings.batch_sizes), None)
 
     def batch_size_at(self, position: int) -> int:
         if self.grouped:
@@ -100,7 +121,9 @@ class BatchPlan:
         return next(size for start, size in reversed(self._stages) if start <= position)
 
     def layout_at(self, position: int) -> StepLayout:
-        return self._layout(*self.grouped.step_at(position) if self.grouped else (self.batch_size_at(position), 1))
+        if self.grouped:
+            return self._layout(*self.grouped.step_at(position))
+        return self._layout(*self._repeated or (self.batch_size_at(position), 1))
 
     def steps(self, iterations: range, position: int) -> Iterator[tuple[int, int, StepLayout]]:
         """Each iteration with its position and layout. The first starts at `position`."""

@@ -75,6 +75,18 @@ class Bins:
         sizes, widths, repeats = np.array(runs).T
         return sizes.repeat(repeats), widths.repeat(repeats)
 
+    def sizes_in_order(self, budget: int) -> Indices:
+        """Of batches that leave the dataset's order as it is. Each ends where the group changes, or when it is full."""
+        groups, widths = self._groups.tolist(), self._widths.tolist()
+        sizes, group, width = list[int](), None, 0
+        for number in self.of_sample.tolist():
+            width = max(width, widths[number])
+            if groups[number] != group or (sizes[-1] + 1) * width > budget:
+                sizes.append(0)
+                group, width = groups[number], widths[number]
+            sizes[-1] += 1
+        return np.array(sizes)
+
     def cut(self, order: Indices, budget: int) -> Cut:
         """Each step comes at about the time at which its samples came in `order`."""
         sizes, widths = self.steps(order, budget)

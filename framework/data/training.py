@@ -1,8 +1,13 @@
 """The training data: this rank's micro-batches, step after step, from any position."""
 
+import copy
+import itertools
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
+
+import numpy as np
 
 from framework.config.settings import Settings, TrainSettings
 from framework.data.batch_plan import BatchPlan
@@ -44,6 +49,12 @@ class TrainLoader:
 
     def steps(self, iterations: range, position: int) -> Generator[list[Batch], None, None]:
         """This rank's micro-batches for each iteration. The first step starts at `position`."""
+        if self._settings.train.overfit_batch:  # which never moves on in the data
+            self._fingerprinted = None
+            with self.position_kept():
+                first = list(map(self._source().fetch, self._requests(range(1), 0)))
+            yield from (copy.deepcopy(first) for _ in iterations)
+            return
         requests, workers = self._requests(iterations, position), self._settings.data.num_workers
         with closing(load(self._source(), requests, workers, self._context.on_accelerator)) as batches:
             for _, _, layout in self._plan.steps(iterations, position):
@@ -56,7 +67,9 @@ class TrainLoader:
                 start, stop = position + offsets.start, position + offsets.stop
                 key = derive_key(self._settings.seed, "collate", iteration, number)
                 fingerprinted = self._fingerprints_for(iteration) if number == 0 else 0
-                yield BatchRequest(number, start, stop, key, self.indices(start, stop), fingerprinted)
+                yield BatchRequest(
+                    number, start, stop, key, self.indices_in_step(iteration + 1, start, stop), fingerprinted
+                )
 
     def _fingerprints_for(self, iteration: int) -> int:
         if iteration == self._fingerprinted:
@@ -71,6 +84,17 @@ class TrainLoader:
     def indices(self, start: int, stop: int) -> Indices | None:
         """The dataset indices at these positions, if the dataset has indices."""
         return None
+
+    def indices_in_step(self, iteration: int, start: int, stop: int) -> Indices | None:
+        """Those that the step really takes. `iteration` counts from 1."""
+        return self.indices(start, stop)
+
+    def sample_alone(self, batch: Batch, position: int, place: int) -> Batch | None:
+        """One of a micro-batch that starts at `position`, augmented as it was there. None without random access."""
+        if batch.indices is None:
+            return None
+        request = BatchRequest(batch.number, position + place, position + place + 1, self._key)
+        return self._source().fetch(request._replace(indices=batch.indices[place : place + 1]))
 
     def check_readable(self, deviate: Deviate) -> None:
         """Refuse now what would only show once training has begun. A collective."""
@@ -118,9 +142,29 @@ class IndexedLoader(TrainLoader):
         self.epoch_length = self._stream.epoch_length
         self._unreadable = Unreadable(settings.train.max_unreadable, context)
         self.grouped = _grouped_steps(dataset, settings.train, self._stream)
+        self._skipped = np.array(sorted(settings.train.skip_samples), np.int64)
+        if len(self._skipped) and self._skipped[-1] >= len(dataset):
+            raise UsageError(
+                f"train.skip_samples has {self._skipped[-1]}, and the training set's indices end at {len(dataset) - 1}."
+                " Give dataset indices, as `samerun replay` lists them."
+            )
 
     def indices(self, start: int, stop: int) -> Indices:
         return (self.grouped or self._stream).indices(start, stop)
+
+    def indices_in_step(self, iteration: int, start: int, stop: int) -> Indices:
+        """A sample of `train.skip_samples` has a stand-in, so that no other sample moves."""
+        indices, first_without = self.indices(start, stop), self._settings.train.skip_samples
+        for place in np.flatnonzero(np.isin(indices, self._skipped)).tolist() if first_without else ():
+            key = int(position_keys(self._key, start + place, start + place + 1)[0])
+            candidates = itertools.chain([int(indices[place])], self._stand_ins(start + place, key))
+            if (kept := next((n for n in candidates if iteration < first_without.get(n, math.inf)), None)) is None:
+                raise UsageError(
+                    f"No sample can take the place of {indices[place]}: train.skip_samples has too many, or all that "
+                    "fit into its step. Take them out of the dataset, or use train.skip_steps."
+                )
+            indices[place] = kept
+        return indices
 
     def _source(self) -> Source:
         stand_ins = self._stand_ins if self._settings.train.max_unreadable else None

@@ -37,6 +37,8 @@ class IterableLoader(TrainLoader):
             )
         if settings.train.max_unreadable:
             raise UsageError("A stream cannot go on after an error, so train.max_unreadable cannot work. Take it out.")
+        if settings.train.skip_samples:
+            raise UsageError("A stream's samples have no indices for train.skip_samples. Use train.skip_steps.")
         if self.length is None:
             settings.check_without_epochs()
         self._workers = max(settings.data.num_workers, 1)

@@ -52,6 +52,14 @@ class ProcessContext:
         dist.all_gather_object(values, value, self.host_group)
         return values
 
+    def gather_object(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and none on the others."""
+        if self.world_size == 1:
+            return [value]
+        values: list[Any] = [None] * self.world_size if self.is_main else []
+        dist.gather_object(value, values or None, 0, self.host_group)
+        return values
+
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 alone. The others wait for it, and all get its result."""
         box: list[Any] = [action() if self.is_main else None]

@@ -42,7 +42,9 @@ class CallbackRunner:
         self._trainer, self._seeder, self._progress = trainer, seeder, progress
         self._deviations, self._context, self._parallelism = deviations, context, parallelism
         self.by_key = build_callbacks(entries, seeder)
-        self.observers = [callback for callback in self.by_key.values() if isinstance(callback, MicroBatchObserver)]
+        self.observers: list[MicroBatchObserver] = [
+            c for c in self.by_key.values() if isinstance(c, MicroBatchObserver)
+        ]
         self._built_in: list[Callback] = []
         self._listeners = {
             point: {key: callback for key, callback in self.by_key.items() if overrides(callback, point)}

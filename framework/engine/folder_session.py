@@ -30,7 +30,7 @@ from framework.run_folder.checkpoints import CheckpointRef, samples_in
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import replace_text, write_json
 from framework.source.record import Code
-from framework.tracking.banner import log_setting
+from framework.tracking.banner import describe_hardware, log_setting
 
 logger = logging.getLogger(__name__)
 
@@ -213,7 +213,8 @@ class FolderSession:
         def write() -> None:
             code().write(self.folder, iteration)
             launches = [launch for launch in self._earlier.get("launches", []) if launch["iter"] < iteration]
-            launches.append({"iter": iteration, "processes": self.context.world_size})
+            launch = {"iter": iteration, "processes": self.context.world_size, "overrides": self.overrides}
+            launches.append(launch | {"hardware": describe_hardware(self.context.device)})
             run_id = (self._is_same_run and self._earlier.get("id")) or uuid.uuid4().hex[:12]
             process = {"host": socket.gethostname(), "pid": os.getpid(), "job": self._job}
             link = {"mirror": self.mirroring.link} if self.mirroring else {}
@@ -230,4 +231,13 @@ class FolderSession:
         if self._log_file.descriptor is None:  # not for a second checkpoint, or a call from within training
             self.context.on_main(lambda: replace_text(self.folder.eval_config, to_yaml(config)))
             self._log_file.open(self.folder.eval_log)
+            log_setting(config, self.context)
+
+    def begin_prediction(self, config: Mapping[str, Any], name: str) -> None:
+        """`name` is that of its folder, which rank 0 has made."""
+        self.context.barrier()  # waits until that is there
+        if self._log_file.descriptor is None:
+            self.context.on_main(lambda: replace_text(self.folder.predict / name / "config.yaml", to_yaml(config)))
+            (self.folder.predict / name).mkdir(parents=True, exist_ok=True)  # on a host that does not share it
+            self._log_file.open(self.folder.predict / name / "log.txt")
             log_setting(config, self.context)

@@ -64,22 +64,7 @@ class Loop:
     def train(self) -> None:
         due = self.make_pending_evaluation()
         while not (due.last_step or self.run.best.out_of_patience):
-            result = self.take_step()
-            due = self.triggers.after(result)
-            self.metrics.display.step(self.progress.iteration, self.progress.samples, self.triggers.recent_loss)
-            if due.log or due.last_step:
-                self.metrics.step(result)
-            elif self.run.current.is_at_mark:
-                self.metrics.values_at_mark()
-            if due:
-                self.evaluate_and_save(due)
-                self.triggers.restart_clocks(due)
-                self.metrics.release()
-            if self.writer.wait(timeout=0):  # raises if a save in the background has failed
-                self.metrics.summarize("running")
-            if self.mirroring is not None:
-                self.mirroring.check()
-
+            due = self.do_what_is_due(self.take_step())
         self.finish_saving()
         self.journal.close()
         self.metrics.finish()
@@ -119,6 +104,23 @@ class Loop:
         if result.iteration == self._first_iteration and self.run.context.is_main:
             check_stray_parameters(self.run)
         return result
+
+    def do_what_is_due(self, result: StepResult) -> Due:
+        due = self.triggers.after(result)
+        self.metrics.display.step(self.progress.iteration, self.progress.samples, self.triggers.recent_loss)
+        if due.log or due.last_step:
+            self.metrics.step(result)
+        elif self.run.current.is_at_mark:
+            self.metrics.values_at_mark()
+        if due:
+            self.evaluate_and_save(due)
+            self.triggers.restart_clocks(due)
+            self.metrics.release()
+        if self.writer.wait(timeout=0):  # raises if a save in the background has failed
+            self.metrics.summarize("running")
+        if self.mirroring is not None:
+            self.mirroring.check()
+        return due
 
     def evaluate_and_save(self, due: Due) -> None:
         run, improved = self.run, False

@@ -78,7 +78,8 @@ class MetricsWriter:
         norms = {f"grad_norm/{name}".rstrip("/"): float(norm) for name, norm in result.grad_norms.items()}
         noted, self._logged_at_launch = self._logged_at_launch | averages_of(logged), {}
         noted.pop("loss", None)
-        values = _losses(chain.from_iterable(all_terms)) | noted | norms | result.rates
+        losses = {} if run.settings.train.skips_step(result.iteration) else _losses(chain.from_iterable(all_terms))
+        values = losses | noted | norms | result.rates
         values = {f"train/{name}": value for name, value in values.items()}
         if self._writes:
             self._starvation.note(max(waits), self.display.window)

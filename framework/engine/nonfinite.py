@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -44,10 +45,13 @@ class NonFiniteGuard:
         if not result.skipped:
             raise Diverged(
                 f"{account} No checkpoint holds this step. Look at those samples and the learning rate, or pass over "
-                "such steps with --set train.on_nonfinite=skip."
+                f"such steps with --set train.on_nonfinite=skip.{self._how_to_replay(result.iteration)}"
             )
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
-            raise Diverged(f"{account} That makes {self._skips_in_a_row} steps in a row, so the run has diverged.")
+            replay = self._how_to_replay(result.iteration - self._skips_in_a_row + 1)
+            raise Diverged(
+                f"{account} That makes {self._skips_in_a_row} steps in a row, so the run has diverged.{replay}"
+            )
         if self._run.context.is_main and result.updated:
             stepped = abridge(dict.fromkeys(result.updated), 8)
             logger.warning(
@@ -79,7 +83,13 @@ class NonFiniteGuard:
             raise Diverged(
                 f"After iteration {content['num_iterations']}, {abridge(broken, 4)} is not finite. No checkpoint "
                 "holds this state. Look at the learning rate and the range of the inputs."
+                + self._how_to_replay(content["num_iterations"])
             )
+
+    def _how_to_replay(self, iteration: int) -> str:
+        if not (self._run.provenance.is_from_config_file and iteration):
+            return ""
+        return f" To look into it:\n  samerun replay {shlex.quote(str(self._run.settings.out_dir))} --iter {iteration}"
 
     def _explain(self, result: StepResult) -> str:
         mine = {micro.number: names for micro in result.micro_batches if (names := list(_not_finite(micro.terms)))}
@@ -87,7 +97,10 @@ class NonFiniteGuard:
         culprits = {number: names for theirs in by_rank for number, names in theirs.items()}
         layout = result.layout
         spans = [layout.micro_batches[number] for number in sorted(culprits)] or [range(layout.batch_size)]
-        indices = [self._run.data.loader.indices(result.position + s.start, result.position + s.stop) for s in spans]
+        start = 0 if self._run.settings.train.overfit_batch else result.position
+        indices = [
+            self._run.data.loader.indices_in_step(result.iteration, start + s.start, start + s.stop) for s in spans
+        ]
         if indices[0] is None:
             samples = "positions in the stream: " + abridge((result.position + i for s in spans for i in s), 512)
         else:

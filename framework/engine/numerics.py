@@ -3,11 +3,9 @@
 import functools
 import os
 import platform
-import re
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -97,7 +95,7 @@ class Numerics:
         context, bitwise = self._context, self._settings.bitwise
         conditions = {
             "device": devices.name(context.device) if context.on_accelerator else platform.machine(),
-            "processor": _processor(),
+            "processor": devices.processor(),
             "torch": torch.__version__,
             "Samerun": __version__,
             "threads": torch.get_num_threads(),
@@ -151,11 +149,3 @@ def _set(get: Callable[[], Any], put: Callable[[Any], None], value: Any) -> None
     if (before := get()) != value:
         put(value)
         _undo.append(undo)
-
-
-@functools.cache
-def _processor() -> str:
-    with suppress(OSError), Path("/proc/cpuinfo").open(encoding="utf-8") as file:
-        model = re.search(r"model name.*: (.*)", file.read(4096))
-        return f"{model and model[1]} {torch.backends.cpu.get_cpu_capability()}"
-    return platform.processor()

@@ -125,7 +125,7 @@ class Run:
 
     def load(self, ref: CheckpointRef, switches: LoadSwitches) -> None:
         checkpoint = self._read(ref, with_optimizer=switches.load_optimize)
-        if self.settings.trainer_mode == "eval":  # weights are enough for that
+        if not self.settings.trains:  # weights are enough for that
             checkpoint.setdefault("num_iterations", 0)
             checkpoint.setdefault("num_samples", 0)
         if switches.load_schedule and switches.load_random:

@@ -45,6 +45,8 @@ class Step:
         layout, rates = run.plan.layout_at(position), run.optimizers.schedules.rates()
         result = StepResult(run.progress.iteration + 1, position, layout, rates, run.context.device)
         run.current.begin_step()
+        if run.settings.train.skips_step(result.iteration):
+            run.current.skip_step()
         batches = self._on_device(batches)
         for turn, phase in enumerate(self._phases_of_this_step()):
             phase.take_turn(batches, result, turn)
@@ -58,6 +60,8 @@ class Step:
         return self._run.parallelism.call(lambda: phases[0].first_loss(self._on_device(batches)))
 
     def _phases_of_this_step(self) -> list["Phase"]:
+        if self._run.settings.train.skips_step(self._run.progress.iteration + 1):
+            return []
         if ONLY in self._phases:
             return [self._phases[ONLY]]
         self._run.seeder.seed_for("phases", self._run.progress.iteration)
@@ -148,6 +152,8 @@ class Phase:
         if has_gradient:
             with self._run.parallelism.updating():
                 self._scaler.unscale_(self._optimizer)
+            for observer in self._run.callbacks.observers:
+                observer.before_clipping(self._parameters)
             result.grad_norms[self._name] = self._run.parallelism.clip_gradients(self._parameters, self._optim)
         elif not self._warned_of_no_gradient and self._run.context.is_main:
             self._warned_of_no_gradient = True

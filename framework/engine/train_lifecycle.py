@@ -3,6 +3,7 @@
 import logging
 import math
 import tempfile
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from framework.engine.metrics_writer import MetricsWriter
 from framework.engine.mirroring import Mirroring
 from framework.engine.parallel.parallelism import refuse_if_sharded_by_hand
 from framework.engine.run_parts import Run
+from framework.engine.skipping import check_past_is_unchanged
 from framework.engine.starting_point import StartingPoint
 from framework.engine.step import Step
 from framework.engine.undo.side_effects import user_state_kept
@@ -33,7 +35,8 @@ from framework.tracking.relay import build_trackers
 logger = logging.getLogger(__name__)
 
 
-def train(run: Run) -> None:
+def train(run: Run, drive: Callable[[Loop], None] = Loop.train) -> None:
+    """`drive` is for a replay, which takes the steps its own way."""
     run.numerics.apply_for_work()
     mirror = MirrorTarget(url) if (url := run.settings.checkpoint.mirror) else None
     with FolderSession.hold(run.settings.out_dir, run.context, mirror=mirror) as session, ExitStack() as uploads:
@@ -61,8 +64,8 @@ def train(run: Run) -> None:
                 # A failure is reported from the inside, while signals are still held off.
                 loop = Loop(run, step, session, metrics, stop, watchdog)
                 with closing(loop), session.reporting(), out_of_memory_advice(memory_advice(run)):
-                    loop.train()
-        if run.is_finished:
+                    drive(loop)
+        if run.is_finished and drive is Loop.train:
             run.weights.schedule_free.eval()
             run.seeder.seed_for("checkpoint", run.progress.iteration)  # as the last save left them
             run.current.take_logged()
@@ -81,6 +84,7 @@ def _prepare(run: Run, session: FolderSession) -> Step:
     progress.refuse_if_past_end()
     if run.checkpointer.origin is not None:
         logger.info("Resuming from %s, at iteration %d.", session.as_given(run.checkpointer.origin), progress.iteration)
+    saved_config = run.provenance.saved_config
     run.provenance.announce_changes(run.is_finished)
     _ = run.weights.built, run.optimizers.schedules  # both are made on first use, which must come before user code
     run.weights.schedule_free.train(run.optimizers.by_name.values())
@@ -101,6 +105,8 @@ def _prepare(run: Run, session: FolderSession) -> Step:
     if run.plan.is_auto:
         fit_micro_batch(run)
     run.data.seek(run.deviate)
+    if saved_config:
+        check_past_is_unchanged(run, saved_config)
     trainer_checks.check_micro_batches(run)
     return Step(run)
 
@@ -151,7 +157,7 @@ def _least_checkpoint_size(run: Run) -> int:
     """In bytes. Only a fresh start asks for it: a resume may have nothing left to save."""
     if run.checkpointer.origin is not None or not run.settings.checkpoint.enabled:
         return 0
-    saves_frozen = run.settings.checkpoint.save_frozen
+    saves_frozen = run.settings.saves_frozen
     return sum(p.nbytes for p in run.trainer.model.parameters() if p.requires_grad or saves_frozen)
 
 

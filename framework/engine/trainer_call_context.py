@@ -20,11 +20,12 @@ class Requests:
 
 @dataclass(frozen=True)
 class Split:
-    """One that is being evaluated."""
+    """One that is being evaluated, or predicted."""
 
     name: str
     folder: Callable[[], Path]  # asked each time, because the run's folder may be renamed meanwhile
     evaluators: dict[str, Any] = field(default_factory=dict)
+    predicted: Any = None  # its dataset, in a prediction
 
 
 class TrainerCallContext:
@@ -57,11 +58,11 @@ class TrainerCallContext:
     @contextmanager
     def in_split(self, split: Split) -> Iterator[Mapping[str, Any]]:
         """Gives the values that are logged meanwhile, outside any batch."""
-        outer, self.split, self.logged = self.logged, split, {}
+        outer, self.split, self.logged = (self.split, self.logged), split, {}
         try:
             yield self.logged
         finally:
-            self.split, self.logged = None, outer
+            self.split, self.logged = outer
 
     @contextmanager
     def discarding(self) -> Iterator[None]:

@@ -115,7 +115,7 @@ def check_ranks_agree(run: Run) -> None:
 
 
 def check_loss_separates(run: Run) -> None:
-    if reason := _why_loss_spans_batch(run):
+    if reason := why_loss_spans_batch(run):
         if run.settings.train.bitwise:
             raise UsageError(f"train.bitwise needs a loss that separates by micro-batch, but {reason}. Turn it off.")
         if run.plan.is_auto:
@@ -123,7 +123,7 @@ def check_loss_separates(run: Run) -> None:
 
 
 def check_micro_batches(run: Run) -> None:
-    reason, ranks = _why_loss_spans_batch(run), run.context.dp_size
+    reason, ranks = why_loss_spans_batch(run), run.context.dp_size
     if reason and run.plan.grouped and ranks > 1:
         raise UsageError(
             f"Steps by tokens or by batch_groups vary in size, and each process needs an equal share because {reason}. "
@@ -146,7 +146,7 @@ def check_micro_batches(run: Run) -> None:
         )
 
 
-def _why_loss_spans_batch(run: Run) -> str | None:
+def why_loss_spans_batch(run: Run) -> str | None:
     if run.trainer.loss_spans_batch:
         return "the trainer declares loss_spans_batch"
     for name, module in run.trainer.model.named_modules():

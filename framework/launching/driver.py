@@ -24,7 +24,7 @@ from framework.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-_FOR_EVALUATION = {"load_model": True, "load_schedule": True, "load_random": False, "load_optimize": False}
+FOR_INFERENCE = {"load_model": True, "load_schedule": True, "load_random": False, "load_optimize": False}
 
 
 def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> None:
@@ -32,6 +32,9 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
     configs = project.configs(request, overrides)
     configs = adapt(trainer_class, configs) if adapt else configs
     ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
+    if (request.smoke or request.trainer_mode == "predict") and not ours:
+        asked = "--smoke" if request.smoke else "--trainer_mode predict"
+        raise UsageError(f"{asked} cannot drive a trainer with its own loop. Inherit from Trainer.")
     if request.pause_at is not None and not ours:
         raise UsageError("A trainer with its own loop cannot be paused. Leave out --pause_at, or inherit from Trainer.")
     if not ours:  # such a trainer often has no other way to show its progress
@@ -44,7 +47,7 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
         "overrides": overrides,
         "resume_from": masked(request.resume_from),
     }
-    reads_url = request.trainer_mode == "eval" and request.url_to_read is not None
+    reads_url = not request.trains and request.url_to_read is not None
     with ExitStack() as stack:
         session = stack.enter_context(FolderSession.hold(request.folder.path, context, launch, mirror, reads_url))
         session.restore(request.trainer_mode, configs)
@@ -58,6 +61,10 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
             )
         if request.trainer_mode == "eval":
             _evaluate(trainer_class, configs, session, ours)
+        elif request.trainer_mode == "predict":
+            trainer = trainer_class(configs=configs)
+            trainer.load_ckpt(configs["eval_ckpts"][0], **FOR_INFERENCE)
+            Trainer.write_predictions(trainer)  # a subclass may use the name for something else
         else:
             start = StartingPoint(
                 session, request.trainer_mode, request.origin if request.resume_from is not None else None
@@ -74,7 +81,7 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
 
 
 def _mirror(configs: dict[str, Any], request: LaunchRequest, ours: bool) -> MirrorTarget | None:
-    if request.trainer_mode == "eval":
+    if not request.trains:
         return None
     if not ours:
         if isinstance(section := configs.get("checkpoint"), dict) and section.get("mirror"):
@@ -103,7 +110,7 @@ def _evaluate(trainer_class: type, configs: dict[str, Any], session: FolderSessi
     files, plain = list(configs["eval_ckpts"]), for_the_record(configs)
     trainer = trainer_class(configs=configs)
     for file in files:
-        trainer.load_ckpt(file, **_FOR_EVALUATION)
+        trainer.load_ckpt(file, **FOR_INFERENCE)
         if not ours:
             session.begin_evaluation(plain)
             logger.info("Evaluating %s", file)

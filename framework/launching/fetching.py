@@ -11,6 +11,7 @@ from framework.errors import UsageError
 from framework.launching.request import LaunchRequest
 from framework.mirror.manifest import Manifest
 from framework.mirror.reading import MirroredRun
+from framework.run_folder.checkpoints import FILE_NAME
 
 _FETCHED = ".fetched"
 
@@ -24,13 +25,16 @@ def with_local_paths(request: LaunchRequest, session: FolderSession) -> Iterator
     if session.restarted and request.resume_from and session.checkpoints():  # it has gone past that
         yield replace(request, resume_from=None, trainer_mode="train_resume")
         return
-    source, evaluates = MirroredRun(url), request.trainer_mode == "eval"
+    source, evaluates = MirroredRun(url), not request.trains
     top = f"{_FETCHED}/{zlib.crc32(source.url.encode()):08x}/{source.url.rpartition('/')[2]}"
 
     def choose(manifest: Manifest) -> list[str]:
         if not manifest.checkpoints:
             raise UsageError(f"The mirror {source.url} holds no checkpoint yet. Wait for one, or give another URL.")
-        return manifest.checkpoint_names if evaluates else manifest.needed_to_resume
+        if not evaluates:
+            return manifest.needed_to_resume
+        files = [root / top / name / FILE_NAME for name in manifest.checkpoint_names]
+        return [file.parent.name for file in request.chosen_among(root / top, files, source.url)]
 
     def clear() -> None:
         if session.keepers.has_this_rank:

@@ -11,6 +11,7 @@ from framework.errors import UsageError
 from framework.launching.devices import plan_processes, set_allocator_default, share_of_cores
 from framework.launching.processes import Ending, python_command, run_ranks
 from framework.launching.request import LaunchRequest
+from framework.launching.smoke import smoke_test
 from framework.launching.worker import run_worker
 from framework.run_folder.folder import RunFolder
 
@@ -36,13 +37,21 @@ def launch(request: LaunchRequest, as_job: bool = False) -> int:
     set_environment()
     place = placement()
     if place.launcher is not None:
+        if request.smoke:
+            raise UsageError(f"--smoke starts its processes itself, twice. Use --nproc in place of {place.launcher}.")
         os.environ.setdefault("OMP_NUM_THREADS", str(share_of_cores(place.local_size)))
         return run_worker(request)
     request.check()
     count, device = plan_processes(request.nproc, request.device)
     request = replace(request, device=device)
+    if request.smoke:
+        return smoke_test(request, lambda part: _in_new_processes(part, count))
     if count == 1:
         return run_worker(request)  # in place, so that pdb works
+    return _in_new_processes(request, count, as_job)
+
+
+def _in_new_processes(request: LaunchRequest, count: int, as_job: bool = False) -> int:
     command = python_command("framework.launching.worker:run_rank", request.to_json())
     ending = run_ranks(functools.partial(run_worker, request) if as_job else command, count)
     if ending.status != 0:

@@ -46,8 +46,13 @@ def python_command(entry: str, argument: str) -> list[str]:
     return [sys.executable, "-c", code, entry, argument]
 
 
-def run_ranks(command: Sequence[str] | Callable[[], int], count: int, quiet: bool = False) -> Ending:
-    """Run a command, or fork and call a function. `quiet` drops a command's stdout."""
+def run_ranks(
+    command: Sequence[str] | Callable[[], int], count: int, quiet: bool = False, output: int | None = None
+) -> Ending:
+    """Run a command, or fork and call a function.
+
+    `quiet` drops a command's stdout. `output` is a descriptor to take both that and its stderr.
+    """
     ranks: list[Process] = []
     received: list[int] = []
     earlier = {number: signal.signal(number, lambda got, _: received.append(got)) for number in heeded_signals()}
@@ -55,7 +60,7 @@ def run_ranks(command: Sequence[str] | Callable[[], int], count: int, quiet: boo
         try:
             for rank in range(count):
                 place = Placement("samerun", rank, count, rank, count)
-                ranks.append(_start(command, place, Path(scratch) / "store", quiet))
+                ranks.append(_start(command, place, Path(scratch) / "store", quiet, output))
             status, unreported = _supervise(ranks, received)
         finally:
             _signal_all(ranks, signal.SIGKILL)
@@ -66,7 +71,9 @@ def run_ranks(command: Sequence[str] | Callable[[], int], count: int, quiet: boo
     return Ending(status, ranks[0].pid, unreported, received[0] if received else None)
 
 
-def _start(command: Sequence[str] | Callable[[], int], place: Placement, store: Path, quiet: bool) -> Process:
+def _start(
+    command: Sequence[str] | Callable[[], int], place: Placement, store: Path, quiet: bool, output: int | None
+) -> Process:
     launcher = os.getpid()
     defaults = {"OMP_NUM_THREADS": str(share_of_cores(place.local_size))}
     if sys.platform == "linux":
@@ -80,9 +87,11 @@ def _start(command: Sequence[str] | Callable[[], int], place: Placement, store: 
             signal.signal(number, signal.SIG_DFL)
         die_with_parent(launcher)
 
-    stdin, stdout = subprocess.DEVNULL if place.rank else None, subprocess.DEVNULL if quiet else None
+    stdin, stdout = subprocess.DEVNULL if place.rank or output else None, subprocess.DEVNULL if quiet else output
     # Python's own descriptors close anyway. Those left open are GPU leases, which must last as long as any rank does.
-    return subprocess.Popen(command, env=environment, stdin=stdin, stdout=stdout, preexec_fn=prepare, close_fds=False)
+    return subprocess.Popen(
+        command, env=environment, stdin=stdin, stdout=stdout, stderr=output, preexec_fn=prepare, close_fds=False
+    )
 
 
 def _supervise(ranks: list[Process], received: list[int]) -> tuple[int, str | None]:

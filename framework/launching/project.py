@@ -12,6 +12,7 @@ from framework.config.plain import check_depth
 from framework.errors import UsageError, suggest
 from framework.launching.devices import set_allocator_default
 from framework.launching.request import LaunchRequest
+from framework.launching.smoke import for_smoke_test
 from framework.registry import task_to_trainer
 from framework.source.imported import imported_sources
 from framework.source.snapshot import source_exists, use_snapshot
@@ -35,10 +36,11 @@ class Project:
     def configs(self, request: LaunchRequest, overrides: list[str]) -> dict[str, Any]:
         configs = apply_overrides(self.as_written, overrides)
         check_depth(configs)
+        configs = for_smoke_test(configs) if request.smoke else configs
         configs |= {**request.config.names, "out_dir": str(request.folder.path), "trainer_mode": request.trainer_mode}
         if request.pause_at is not None:
             configs["pause_at"] = request.pause_at
-        if request.trainer_mode == "eval":
+        if not request.trains:
             configs["eval_ckpts"] = [str(path) for path in request.eval_checkpoints()]
         return configs
 

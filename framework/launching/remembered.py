@@ -51,7 +51,7 @@ def _starting_points(request: LaunchRequest) -> tuple[Path | None, list[Path]]:
     """The run, and its checkpoints in the order in which they would be tried."""
     if request.url_to_read:  # until it has been fetched
         return None, []
-    if request.trainer_mode == "eval":
+    if not request.trains:
         files = request.eval_checkpoints()[::-1]
     elif request.resume_from is not None and not request.has_gone_past_origin():
         files = [request.origin()]

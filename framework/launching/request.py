@@ -10,10 +10,11 @@ from framework.config.plain import LAUNCH_KEYS
 from framework.errors import UsageError, suggest
 from framework.mirror.bucket import is_url
 from framework.run_folder.checkpoints import find_checkpoints
+from framework.run_folder.choosing import choose_checkpoints
 from framework.run_folder.folder import RunFolder
 from framework.source.snapshot import take_snapshot
 
-MODES = ("train_attmpt", "train", "train_resume", "eval")
+MODES = ("train_attmpt", "train", "train_resume", "eval", "predict")
 _FLAG_FOR = {key: f"--{key}" for key in LAUNCH_KEYS} | {"eval_ckpts": "--eval_path"}
 
 
@@ -29,6 +30,8 @@ class LaunchRequest:
     resume_from: str | None = None
     pause_at: int | str | None = None
     verbose: bool = False
+    checkpoint: str | None = None  # which of `eval_path`
+    smoke: bool = False
     snapshot: str | None = None  # the folder with a copy of the project's code
     remembers: bool = True  # whether the --set values of the checkpoint apply too
     mirror_part: str | None = None  # where below checkpoint.mirror a search has this run
@@ -39,21 +42,27 @@ class LaunchRequest:
         if self.trainer_mode not in MODES:
             raise UsageError(f"Unknown --trainer_mode {self.trainer_mode!r}. {suggest(self.trainer_mode, MODES)}")
         ConfigFile.find(self.config_file)
-        if self.trainer_mode != "eval" and self.eval_path is not None:
-            raise UsageError("--eval_path is for evaluating. Add --trainer_mode eval, or leave it out.")
-        if self.trainer_mode == "eval" and self.resume_from is not None:
+        if self.trains and self.eval_path is not None:
+            raise UsageError("--eval_path is for evaluating. Add --trainer_mode eval or predict, or leave it out.")
+        if self.trains and self.checkpoint is not None:
+            raise UsageError("--checkpoint is for --trainer_mode eval and predict. To train on, use --resume_from.")
+        if not self.trains and self.resume_from is not None:
             raise UsageError("--resume_from is for training. Name the checkpoint to evaluate with --eval_path.")
-        if self.trainer_mode == "eval" and self.pause_at is not None:
+        if not self.trains and self.pause_at is not None:
             raise UsageError("--pause_at is for training. Leave it out.")
         if self.out_dir is not None and not self.out_dir.strip():
             raise UsageError("--out_dir is empty. Name a folder, or leave it out to use the config's.")
-        if self.trainer_mode == "eval":
+        if not self.trains:
             self.eval_checkpoints()
         elif self.resume_from is not None and not (self.url_to_read or self.has_gone_past_origin()):
             self.origin()
         for key, _ in map(parse_override, self.overrides):
             if key in _FLAG_FOR:
                 raise UsageError(f"--set cannot change {key}, which the launcher gives. Use {_FLAG_FOR[key]}.")
+
+    @property
+    def trains(self) -> bool:
+        return self.trainer_mode not in ("eval", "predict")
 
     @property
     def config(self) -> ConfigFile:
@@ -70,12 +79,23 @@ class LaunchRequest:
 
     def eval_checkpoints(self) -> list[Path]:
         """None yet, if they are to be fetched."""
-        if self.eval_path is None:
+        if self.url_to_read:
+            return []
+        if self.eval_path is not None:
+            return self.chosen_among(Path(self.eval_path).expanduser(), find_checkpoints(self.eval_path, "--eval_path"))
+        if self.trainer_mode == "eval" and self.checkpoint is None:
             raise UsageError(
                 "--trainer_mode eval needs --eval_path: a checkpoint file, its folder, or a run's folder, "
-                f"such as {self.folder.path}"
+                f"such as {self.folder.path}. Or choose one of this run's with --checkpoint best, last or an iteration."
             )
-        return [] if self.url_to_read else find_checkpoints(self.eval_path, "--eval_path")
+        own = self.folder.path if self.folder.checkpoints() else self.config.path.parent
+        return self.chosen_among(own, find_checkpoints(own, "The run"))
+
+    def chosen_among(self, run: Path, files: list[Path], url: str | None = None) -> list[Path]:
+        """Unless --checkpoint says which, an evaluation takes them all and a prediction the best."""
+        if self.checkpoint is None and self.trainer_mode == "eval":
+            return files
+        return choose_checkpoints(run, files, [] if self.checkpoint is None else [self.checkpoint], url=url)
 
     def origin(self) -> Path:
         """The checkpoint that --resume_from names: of a run's folder, the newest."""

@@ -28,7 +28,26 @@ def run_rank(request_as_json: str) -> int:
 
 def run_worker(request: LaunchRequest, adapt: Adapter | None = None) -> int:
     """Returns the exit status. `adapt` gets the trainer class and its config, and returns the config to use."""
-    from framework.logs.capture import capture_logs, show_debug_records  # late, to keep the launcher light
+
+    def work() -> None:
+        from framework.logs.capture import show_debug_records
+
+        if request.verbose:
+            show_debug_records()
+        request.check()
+        with lasting_imports():
+            project = import_project(request)  # first: it may set torch's variables
+            import torch._dynamo  # noqa: F401  # every optimizer would
+
+            from framework.launching.driver import drive
+        drive(project, request, adapt)
+
+    return as_rank(work)
+
+
+def as_rank(work: Callable[[], None]) -> int:
+    """Do it with the logs captured, and with a failure reported once for all ranks. Returns the exit status."""
+    from framework.logs.capture import capture_logs  # late, to keep the launcher light
 
     place = placement()
     if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -37,16 +56,8 @@ def run_worker(request: LaunchRequest, adapt: Adapter | None = None) -> int:
         for number in heeded_signals():
             signal.signal(number, _quit)
     with capture_logs(place.rank, place.size):
-        if request.verbose:
-            show_debug_records()
         try:
-            request.check()
-            with lasting_imports():
-                project = import_project(request)  # first: it may set torch's variables
-                import torch._dynamo  # noqa: F401  # every optimizer would
-
-                from framework.launching.driver import drive
-            drive(project, request, adapt)
+            work()
             return 0
         except Interrupted as stop:
             status = int(stop.code or 0)

@@ -1,11 +1,11 @@
 """`samerun export`: a run's weights as a bare state dict, to load with no Samerun installed."""
 
 import functools
-import re
 import tempfile
 import uuid
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from framework.checkpoint.frozen import recover_frozen
 from framework.checkpoint.names import named_like
 from framework.checkpoint.reading import read_checkpoint
+from framework.config.overrides import with_values
 from framework.config.secrets import MASK
 from framework.errors import UsageError, abridge, import_extra
 from framework.launching.project import load_project
@@ -21,20 +22,35 @@ from framework.launching.request import LaunchRequest
 from framework.mirror.bucket import is_url
 from framework.mirror.manifest import Manifest
 from framework.mirror.reading import MirroredRun
+from framework.report.export_huggingface import earlier_export, write_folder
 from framework.run_folder.checkpoints import FILE_NAME, find_checkpoints, run_of
+from framework.run_folder.choosing import choose_checkpoints
 from framework.run_folder.folder import RunFolder
-from framework.run_folder.json_files import read_json, write_json
+from framework.run_folder.json_files import write_json
 from framework.torch_compat import unwrapped
+from framework.trainer import Trainer
 
 Weights = dict[str, Any]
 FILES = {"pt": "model.pt", "safetensors": "model.safetensors"}
 
 
+@dataclass(frozen=True)
+class Format:
+    name: str = "pt"
+    # For "huggingface":
+    merge: bool = False
+    module: str | None = None
+    config_file: str | None = None  # if it is not where the run says
+
+
 def export(
-    run: str, output: Path, names: Sequence[str], average: int | None, ema: bool | None, form: str, overwrite: bool
+    run: str, output: Path, names: Sequence[str], average: int | None, ema: bool | None, form: Format, overwrite: bool
 ) -> str:
     """Returns what was written, in words. With `ema` None, it takes the weights that the run evaluated."""
-    if not overwrite and (taken := [output / name for name in FILES.values() if (output / name).exists()]):
+    if form.name in FILES and (form.merge or form.module):
+        raise UsageError("--merge and --module are for --format huggingface. Add that, or leave them out.")
+    taken = [output / name for name in FILES.values() if (output / name).exists()]
+    if not overwrite and (taken := taken if form.name in FILES else earlier_export(output)):
         raise UsageError(f"{taken[0]} exists already. Choose another --output, or pass --overwrite.")
     if not is_url(run):
         path = Path(run).expanduser()
@@ -48,24 +64,28 @@ def export(
             files[:] = choose_checkpoints(Path(scratch), present, names, average, mirror.url)
             return [file.parent.name for file in files]
 
-        mirror.copy(Path(scratch), ["summary.json"], choose)
+        mirror.copy(Path(scratch), ["summary.json", "run.json"], choose)
         files = files or find_checkpoints(scratch, "RUN")  # the one that the URL names
         return _export(files, [f"{mirror.url}/{file.parent.name}" for file in files], output, ema, form)
 
 
-def _export(files: Sequence[Path], origins: list[str], output: Path, ema: bool | None, form: str) -> str:
+def _export(files: Sequence[Path], origins: list[str], output: Path, ema: bool | None, form: Format) -> str:
     last = read_checkpoint(files[-1], with_optimizer=False)
     config, has_replacements = last.get("config", {}), bool(last.get("evaluation_weights"))
     del last
     as_evaluated, ema = ema is None, _evaluates_ema(config) if ema is None else ema
-    weights = _mean(bare_weights(file, ema, as_evaluated) for file in files)
+    trainer = functools.cache(lambda: _rebuild_trainer(files[-1], form.config_file))
+    weights, model = _mean(bare_weights(file, ema, as_evaluated, trainer) for file in files), config.get("model") or {}
     try:
         output.mkdir(parents=True, exist_ok=True)
-        save_weights(weights, output / FILES[form])
-        for other in FILES.keys() - {form}:  # an earlier export's, which the files beside it no longer describe
-            (output / FILES[other]).unlink(missing_ok=True)
-        model = config.get("model") or {}
-        write_json(output / "model_config.json", model if isinstance(model, Mapping) else {"name": model})
+        if form.name in FILES:
+            save_weights(weights, output / FILES[form.name])
+            for other in FILES.keys() - {form.name}:  # an earlier export's, which the other files no longer describe
+                (output / FILES[other]).unlink(missing_ok=True)
+            write_json(output / "model_config.json", model if isinstance(model, Mapping) else {"name": model})
+            written = str(output / FILES[form.name])
+        else:
+            written = f"{output}, {write_folder(trainer(), weights, files[-1], output, form.module, form.merge)}"
         write_json(output / "origin.json", {"checkpoints": origins, "ema": ema, "config": config})
     except OSError as error:
         raise UsageError(f"Cannot write to {output}: {error.strerror}. Choose another --output.") from None
@@ -73,33 +93,10 @@ def _export(files: Sequence[Path], origins: list[str], output: Path, ema: bool |
     what = (
         "the evaluated weights" if as_evaluated and has_replacements else "the moving average" if ema else "the weights"
     )
-    account = f"Wrote {output / FILES[form]}: {f'the mean of {what}' if len(files) > 1 else what} of {source}."
-    if MASK in str(model):
+    account = f"Wrote {written}: {f'the mean of {what}' if len(files) > 1 else what} of {source}."
+    if MASK in str(model) and form.name in FILES:
         account += f"\nmodel_config.json has {MASK} for what looks like a secret. Fill it in."
     return account
-
-
-def choose_checkpoints(
-    folder: Path, files: list[Path], names: Sequence[str], average: int | None, url: str | None = None
-) -> list[Path]:
-    run = url or folder
-    if average is not None:
-        if names or not 1 <= average <= len(files):
-            raise UsageError(f"--average takes from 1 to the {len(files)} checkpoints of {run}, and no --checkpoint.")
-        return files[-average:]
-    best = read_json(RunFolder(folder).summary).get("best")
-    chosen = []
-    for name in names or ["best" if best else "last"]:
-        if name == "best" and not best:
-            raise UsageError(f"{run} has no best checkpoint, because it monitored no metric. Use --checkpoint last.")
-        pattern = rf".*_iter\[{best['iter'] if best and name == 'best' else re.escape(name)}\]_.*"
-        wanted = Path(name.removesuffix(FILE_NAME)).name
-        found = [file for file in files if file.parent.name == wanted or re.fullmatch(pattern, file.parent.name)]
-        if not (found := files[-1:] if name == "last" else found):
-            present = abridge((file.parent.name for file in files), 12)
-            raise UsageError(f"{run} has no checkpoint {name!r} on disk. Give --checkpoint last, or one of: {present}.")
-        chosen += found
-    return chosen
 
 
 def _evaluates_ema(config: Mapping[str, Any]) -> bool:
@@ -112,14 +109,17 @@ def evaluated_weights(file: Path) -> Weights:
     )
 
 
-def bare_weights(file: Path, ema: bool = False, as_evaluated: bool = False) -> Weights:
+def bare_weights(
+    file: Path, ema: bool = False, as_evaluated: bool = False, trainer: Callable[[], Any] | None = None
+) -> Weights:
     """`as_evaluated` adds what callbacks gave in place of the model's own."""
     saved = read_checkpoint(file, with_optimizer=False)
     if ema and "ema" not in saved:
         raise UsageError(f'{file} has no moving average. Leave out --ema, or train with "ema" in the config.')
     weights = saved["ema" if ema else "model"]
     if saved.get("frozen"):
-        weights = {**recover_frozen(_rebuild_model(run_of(file) or file.parent), saved["frozen"], file), **weights}
+        model = unwrapped((trainer() if trainer else _rebuild_trainer(file, None)).model).cpu()
+        weights = {**recover_frozen(model, saved["frozen"], file), **weights}
     elif "format" not in saved:
         weights = named_like(weights, {})
     state = OrderedDict(weights)  # with its modules' versions, without which some refuse to load
@@ -129,18 +129,20 @@ def bare_weights(file: Path, ema: bool = False, as_evaluated: bool = False) -> W
     return state
 
 
-@functools.cache
-def _rebuild_model(run: Path) -> torch.nn.Module:
-    """The one case that runs the user's code: the checkpoint has left its frozen weights out."""
-    config_file = RunFolder(run).read_record().get("config_file")
-    if config_file is None or not (run / config_file).is_file():
+def _rebuild_trainer(checkpoint: Path, config_file: str | None) -> Any:
+    """The user's code runs only here: for frozen weights that the checkpoint left out, or for a Hugging Face folder."""
+    run = run_of(checkpoint) or checkpoint.parent
+    file = Path(config_file) if config_file else run / RunFolder(run).read_record().get("config_file", "")
+    if not (config_file or file.is_file()):
         raise UsageError(
-            f"{run} was saved without its frozen weights, and its config file, which could build them again, is not "
-            "there. Build the trainer in Python, call its load_ckpt, and save trainer.model.state_dict()."
+            f"To export {run}, its model must be built again, and its config file is not there. Name that with "
+            "--config_file."
         )
-    request = LaunchRequest(str(run / config_file), "eval", eval_path=str(run), out_dir=str(run))
+    request = LaunchRequest(str(file), "eval", eval_path=str(checkpoint), out_dir=str(run))
     trainer_class, configs, _ = load_project(request)
-    return unwrapped(trainer_class(configs=configs).model).cpu()
+    if issubclass(trainer_class, Trainer):  # which then needs none of its data
+        configs = with_values(configs, [("trainer_mode", "predict"), ("distributed.shard", False)])
+    return trainer_class(configs=configs)
 
 
 def _mean(all_weights: Iterable[Weights]) -> Weights:

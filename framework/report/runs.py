@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where PyYAML was built with it
 _PLACE = (*LAUNCH_KEYS, "group", "config")  # a run's path says that
-_NO_RUNS_INSIDE = {"attempts", "predictions", "eval_predictions", "tensorboard", "wandb", "profile", "code"}
+_NO_RUNS_INSIDE = {"attempts", "predict", "predictions", "eval_predictions", "tensorboard", "wandb", "profile", "code"}
 
 
 @dataclass

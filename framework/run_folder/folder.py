@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT = 2
 CODE_INDEX = "samerun-code.json"
+PREDICTION_RECORD = "prediction.json"
 Status = Literal["running", "finished", "stopped", "failed"]
 _TAKEN = (errno.EACCES, errno.EAGAIN)  # any other error of a lock means that the file system has none
 _PROBE = 2**16  # bytes
@@ -49,6 +50,7 @@ class RunFolder:
     eval_log = _Name("eval.txt")
     eval_config = _Name("config_eval.yaml")
     eval_predictions = _Name("eval_predictions")
+    predict = _Name("predict")
 
     def __init__(self, path: Path) -> None:
         self.given_path = self._path = path.expanduser().absolute()
@@ -180,6 +182,7 @@ class RunFolder:
             *(self.summary, self.metrics, self.train_log, self.train_config, self.train_predictions, self.profile),
             *(self.eval_rows, self.eval_log, self.eval_config, self.eval_predictions),
             *(self.record, self.code),
+            *(record.parent for record in self.predict.glob(f"*/{PREDICTION_RECORD}")),  # the user may have more there
         ]
         if with_trackers:
             ours += [self.tracked, self.path / "tensorboard", self.path / "wandb"]
@@ -225,7 +228,8 @@ class RunFolder:
         for path in filter(Path.exists, copied):  # first, because it is what a full disk can refuse
             shutil.copy(path, attempt)
         for path in paths:
-            path.rename(attempt / path.name)
+            (moved := attempt / path.relative_to(self.path)).parent.mkdir(exist_ok=True)
+            path.rename(moved)
         return attempt
 
 

@@ -6,6 +6,7 @@ BUILT_IN = {
     "classification": "ClassificationTrainer",
     "detection": "DetectionTrainer",
     "gan": "GANTrainer",
+    "huggingface": "HuggingFaceTrainer",
     "language_model": "LanguageModelTrainer",
     "node_classification": "NodeClassificationTrainer",
     "segmentation": "SegmentationTrainer",

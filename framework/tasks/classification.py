@@ -11,10 +11,12 @@ from framework.data.datasets.classes import has_inferred_classes, shared_classes
 from framework.engine.loss_terms import loss_as_metrics
 from framework.errors import UsageError
 from framework.registry import build_function, subclasses_in
+from framework.tasks.predicting import class_predictions, files_of_batch, inputs_of, trained_classes
 from framework.torch_compat import LossModule
 from framework.trainer import Trainer
 
 Metric = Callable[[torch.Tensor, torch.Tensor], Any]
+_NO_SCORES = (nn.BCELoss, nn.HuberLoss, nn.L1Loss, nn.MSELoss, nn.PoissonNLLLoss, nn.SmoothL1Loss)
 
 
 def accuracy(outputs: torch.Tensor, targets: torch.Tensor, k: int = 1) -> torch.Tensor:
@@ -43,7 +45,8 @@ class ClassificationTrainer(Trainer):
         self._accuracy = label_accuracy if isinstance(self.criterion, nn.BCEWithLogitsLoss) else accuracy
         self._ignored = self._ignored_target()
         self.metrics = self.build_metrics()
-        shared_classes({"the training set": self._data_that_numbers_classes(), **self.eval_data})
+        if self._run.settings.trainer_mode != "predict":  # which reads no target
+            shared_classes({"the training set": self._data_that_numbers_classes(), **self.eval_data})
 
     def _data_that_numbers_classes(self) -> Any:
         """An evaluation does without the training set, unless only that can tell the numbers of text labels."""
@@ -117,6 +120,19 @@ class ClassificationTrainer(Trainer):
                 evaluator.update(predictions, labels)
         averaged = {name: metric for name, metric in self.metrics.items() if name not in self.evaluators}
         return loss | {name: self._measure(metric, outputs, targets) for name, metric in averaged.items()}
+
+    def predict_step(self, batch: Any) -> dict[str, Any]:
+        """With a criterion that says nothing of probabilities, as in a regression, the model's outputs."""
+        outputs, classes = self.model(inputs_of(batch)).float(), trained_classes(self)
+        if isinstance(self.criterion, nn.BCEWithLogitsLoss) and outputs.numel() == len(outputs):
+            values = class_predictions(torch.stack([-outputs.flatten(), outputs.flatten()], 1).sigmoid(), classes)
+        elif isinstance(self.criterion, nn.BCEWithLogitsLoss) and outputs.ndim == 2:
+            values = class_predictions(outputs.sigmoid(), classes, multi_label=True)
+        elif outputs.ndim == 2 and outputs.shape[1] > 1 and not isinstance(self.criterion, _NO_SCORES):
+            values = class_predictions(outputs.softmax(1), classes)
+        else:
+            values = {"output": outputs}
+        return files_of_batch(self) | values
 
     def _ignored_target(self) -> int | None:
         """The criterion's `ignore_index`, if the user chose one. torch's default of -100 counts only when spelt out."""

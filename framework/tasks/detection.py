@@ -11,12 +11,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from framework.checkpoint.reading import peek_at_checkpoint
 from framework.config.plain import flatten
 from framework.config.settings import DataSettings
 from framework.config.validation import parse_section
 from framework.data.datasets import build_dataset
 from framework.data.datasets.classes import shared_classes
 from framework.errors import UsageError, import_extra
+from framework.tasks.predicting import files_of_batch, trained_classes
+from framework.tracking.pictures import as_picture
 from framework.trainer import Trainer
 
 import_extra("detectron2", "detectron2", "The detection task", command="conda install -c conda-forge detectron2")
@@ -85,7 +88,7 @@ class DetectionTrainer(Trainer):
         several = isinstance(data.train, list | tuple)  # as in detectron2's DATASETS.TRAIN
         spec = {"name": "concat", "datasets": data.train} if several else data.train
         dataset = build_dataset(spec, "data.train", data.root, leaf)
-        if self._run.settings.trainer_mode != "eval":  # which needs only its classes
+        if self._run.settings.trains:  # otherwise only its classes are needed
             check_images_exist(dataset, "data.train")
         return dataset
 
@@ -99,8 +102,20 @@ class DetectionTrainer(Trainer):
             check_images_exist(dataset, f"data.evaluate.{split}")
         return datasets
 
+    def build_predict_data(self) -> Mapping[str, Any]:
+        data, mapper = self._run.settings.data, self.build_mapper(is_train=False)
+        entries = data.predicted_splits.items()
+        names = {split: register_entry(spec, f"data.predict.{split}", data.root) for split, spec in entries}
+        return {split: MappedRecords(name, mapper) for split, name in names.items()} or super().build_predict_data()
+
+    def _classes(self) -> list[Any] | None:
+        if self._run.settings.trainer_mode != "predict":
+            return shared_classes({"the training set": self.train_data, **self.eval_data})
+        saved = (peek_at_checkpoint(Path(file)).get("classes") for file in self.configs.get("eval_ckpts", ()))
+        return next(saved, None) or trained_classes(self)  # the model is built before the checkpoint is loaded
+
     def build_model(self) -> nn.Module:
-        if classes := shared_classes({"the training set": self.train_data, **self.eval_data}):
+        if classes := self._classes():
             self.cfg.MODEL.ROI_HEADS.NUM_CLASSES = self.cfg.MODEL.RETINANET.NUM_CLASSES = len(classes)
         model: nn.Module = build_model(self.cfg)
         if weights := self.cfg.MODEL.WEIGHTS:
@@ -131,6 +146,19 @@ class DetectionTrainer(Trainer):
         outputs = self.model(batch)
         for evaluator in self.evaluators.values():
             evaluator.process(batch, outputs)
+
+    def predict_step(self, batch: Images) -> dict[str, Any]:
+        """Boxes are left, top, right and bottom, in the pixels of the image's file."""
+        classes, objects = trained_classes(self), []
+        for found in (output["instances"].to("cpu") for output in self.model(batch)):
+            fields = {"class": [classes[n] if classes else n for n in found.pred_classes.tolist()]}
+            fields |= {"score": found.scores, "box": found.pred_boxes.tensor}
+            if found.has("pred_masks"):
+                fields["mask"] = [as_picture(mask[None]) for mask in found.pred_masks]
+            if found.has("pred_keypoints"):
+                fields["keypoints"] = found.pred_keypoints
+            objects.append([{name: values[n] for name, values in fields.items()} for n in range(len(found))])
+        return files_of_batch(self) | {"objects": objects}
 
 
 class QuietCOCOEvaluator(COCOEvaluator):  # type: ignore[misc]

@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 from framework.config.settings import Count, Section
 from framework.config.validation import parse_section
 from framework.errors import UsageError
-from framework.tracking.pictures import save_grid
+from framework.tracking.pictures import as_picture, save_grid
 from framework.trainer import Trainer
 
 _PARTS = ("discriminator", "generator")
@@ -56,6 +56,17 @@ class GANTrainer(Trainer):
             save_grid((self.generate(64) - low) / (high - low), 8, self.eval_dir / "samples.png")
         samples = {"real_score": real, "fake_score": self.generate(len(real))}
         return {name: self.discriminator(values).sigmoid().flatten() for name, values in samples.items()}
+
+    def predict_step(self, batch: Any) -> dict[str, Any]:
+        """For each real sample, the discriminator's belief in it, and one new sample with the same."""
+        real, (low, high) = self.real_samples(batch), self.options.value_range
+        fake = self.generate(len(real))
+        values = {"real_score": self._belief(real), "fake_score": self._belief(fake)}
+        is_picture = fake.ndim == 4 and fake.shape[1] in (1, 3)
+        return values | {"sample": list(map(as_picture, (fake - low) / (high - low))) if is_picture else fake}
+
+    def _belief(self, samples: Tensor) -> Tensor:
+        return self.discriminator(samples).sigmoid().reshape(len(samples), -1).mean(1)  # type: ignore[no-any-return]
 
     def real_samples(self, batch: Any) -> Tensor:
         real = batch[0] if isinstance(batch, list | tuple) else batch

@@ -11,8 +11,9 @@ from torch.nn import functional
 from framework.config.settings import Count, DataSettings, Section
 from framework.config.validation import parse_section
 from framework.data.stream import Indices
-from framework.errors import UsageError, import_extra
+from framework.errors import UsageError, import_extra, suggest
 from framework.registry import build_entry
+from framework.tasks.predicting import class_predictions
 from framework.trainer import Trainer
 
 dgl = import_extra("dgl", "dgl", "The node_classification task", command="pip install dgl==1.1.3")
@@ -37,7 +38,8 @@ class Nodes:
 
     def __init__(self, graph: Any, split: str, sampler: Any) -> None:
         self._graph, self._sampler = graph, sampler
-        self._nodes = graph.ndata[f"{split}_mask"].nonzero().flatten().to(graph.idtype)
+        mask = graph.ndata.get(f"{split}_mask")
+        self._nodes = graph.nodes() if mask is None else mask.nonzero().flatten().to(graph.idtype)
 
     def __len__(self) -> int:
         return len(self._nodes)
@@ -90,6 +92,17 @@ class NodeClassificationTrainer(Trainer):
         splits = [key.removesuffix("_mask") for key in self.graph.ndata if key.endswith("_mask")]
         return {split: Nodes(self.graph, split, sampler) for split in splits if split != "train"}
 
+    def build_predict_data(self) -> Mapping[str, Nodes]:
+        """`data.predict` may list splits by name. "all" is every node, with a label or not."""
+        if (names := self._run.settings.data.predict) is None:
+            return self.eval_data
+        sampler = self._sampler(self.options.fanouts and [-1] * len(self.options.fanouts))
+        known = ["all", *(key.removesuffix("_mask") for key in self.graph.ndata if key.endswith("_mask"))]
+        for name in (names := list(names) if isinstance(names, list | tuple) else [names]):
+            if name not in known:
+                raise UsageError(f"data.predict should name splits of the graph, not {name!r}. {suggest(name, known)}")
+        return {"train_nodes" if name == "train" else name: Nodes(self.graph, name, sampler) for name in names}
+
     def compute_loss(self, batch: dict[str, Any]) -> Tensor:
         scores = self.scores(batch)
         self.log("accuracy", scores.argmax(1) == batch["labels"])
@@ -101,6 +114,9 @@ class NodeClassificationTrainer(Trainer):
             "loss": functional.cross_entropy(scores, labels, reduction="none"),
             "accuracy": scores.argmax(1) == labels,
         }
+
+    def predict_step(self, batch: dict[str, Any]) -> dict[str, Any]:
+        return {"node": batch["nodes"], **class_predictions(self.scores(batch).softmax(1), None)}
 
     def scores(self, batch: dict[str, Any]) -> Tensor:
         if "blocks" in batch:

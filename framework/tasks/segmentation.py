@@ -14,7 +14,8 @@ from torch.nn import functional
 from framework.config.settings import Natural, Section
 from framework.config.validation import parse_section
 from framework.engine.loss_terms import loss_as_metrics
-from framework.errors import UsageError
+from framework.errors import UsageError, import_extra
+from framework.tasks.predicting import files_of_batch, inputs_of
 from framework.tracking.pictures import save_grid
 from framework.trainer import Trainer
 
@@ -63,6 +64,24 @@ class SegmentationTrainer(Trainer):
             metrics |= {f"dice/{name}": (2 * both, either + both), f"iou/{name}": (both, either)}
         return metrics
 
+    def predict_step(self, batch: Any) -> dict[str, Any]:
+        """An image's mask is a PNG of class numbers, with a palette to see them by. A clip's is an array."""
+        masks, classes = self.model(inputs_of(batch)).argmax(1).cpu(), self.options.classes
+        counts = [mask.flatten().bincount(minlength=len(classes)).tolist() for mask in masks]
+        pixels = [dict(zip(classes, of_mask, strict=False)) for of_mask in counts]
+        is_picture = masks.ndim == 3 and len(classes) <= 256
+        written = list(map(self._as_picture, masks)) if is_picture else masks.short()
+        return files_of_batch(self) | {"mask": written, "pixels": pixels}
+
+    def _as_picture(self, mask: Tensor) -> Any:
+        picture = import_extra("PIL.Image", "pillow", "Saving masks").fromarray(mask.byte().numpy())
+        picture.putpalette(self._palette()[:-1].mul(255).round().byte().flatten().tolist())
+        return picture
+
+    def _palette(self) -> Tensor:
+        hues = [colorsys.hsv_to_rgb(0.618 * number % 1, 0.8, 1) for number in range(len(self.options.classes) - 1)]
+        return torch.tensor([(0, 0, 0), *hues, (0.5, 0.5, 0.5)])  # the last is for ignored pixels
+
     def derive_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
         """The means over the classes that occur, the background aside. Each class is pooled over the split."""
         means = {}
@@ -103,8 +122,7 @@ class SegmentationTrainer(Trainer):
 
     def _save_pictures(self, images: Tensor, masks: Tensor, predictions: Tensor) -> None:
         """The image, the truth and the prediction side by side, with a row for each of up to 8 frames."""
-        hues = [colorsys.hsv_to_rgb(0.618 * number % 1, 0.8, 1) for number in range(len(self.options.classes) - 1)]
-        palette = torch.tensor([(0, 0, 0), *hues, (0.5, 0.5, 0.5)])  # the last is for ignored pixels
+        palette = self._palette()
         for index, image, mask, prediction in zip(self.batch_indices or (), images, masks, predictions, strict=False):
             if index < self.options.pictures:
                 size, image = mask.shape[-2:], ((image - image.min()) / (image.max() - image.min())).cpu()

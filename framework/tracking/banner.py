@@ -40,6 +40,11 @@ def log_setting(plain_config: Mapping[str, Any], context: ProcessContext) -> Non
     logger.info("Devices%s: %s", backend, ", ".join(f"{count} x {name}" for name, count in counts.items()))
 
 
+def describe_hardware(device: torch.device) -> dict[str, Any]:
+    """What a rank's arithmetic depends on."""
+    return {"device": devices.name(device), "processor": devices.processor(), "threads": torch.get_num_threads()}
+
+
 def log_model(model: nn.Module) -> None:
     total = sum(parameter.numel() for parameter in model.parameters())
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

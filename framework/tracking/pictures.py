@@ -23,13 +23,18 @@ _LONGEST_NAME = 200
 
 def save_grid(images: Sequence[torch.Tensor] | torch.Tensor, columns: int, path: Path | BinaryIO) -> None:
     """Equally sized images in [0, 1], channels first. Tiny ones are enlarged, and odd channel counts show the first."""
-    pil = import_extra("PIL.Image", "pillow", "Saving pictures")
     tiles = torch.stack([image if len(image) == 3 else image[:1].expand(3, -1, -1) for image in images]).float().cpu()
     zoom = math.ceil(_SMALLEST_SIDE / min(tiles.shape[-2:]))
     tiles = functional.pad(functional.interpolate(tiles, scale_factor=zoom), [_MARGIN] * 4, value=0.25)
     tiles = torch.cat([tiles, tiles.new_zeros(-len(tiles) % columns, *tiles.shape[1:])])
     grid = torch.cat([torch.cat(list(row), dim=2) for row in tiles.split(columns)], dim=1)
-    pil.fromarray(grid.nan_to_num().clamp(0, 1).mul(255).round().byte().permute(1, 2, 0).numpy()).save(path, "PNG")
+    as_picture(grid).save(path, "PNG")
+
+
+def as_picture(image: torch.Tensor) -> Any:
+    """A PIL image, from one or three channels in [0, 1]."""
+    pixels = image.float().nan_to_num().clamp(0, 1).mul(255).round().byte().permute(1, 2, 0).squeeze(2)
+    return import_extra("PIL.Image", "pillow", "Saving pictures").fromarray(pixels.cpu().numpy())
 
 
 def file_stem(name: str) -> str:

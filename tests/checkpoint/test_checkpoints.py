@@ -109,8 +109,8 @@ def test_a_checkpoint_never_runs_code(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    torch.save({"format": 3, "model": {}}, tmp_path / "ckpt")
-    with pytest.raises(UsageError, match=r"format 3, .* Upgrade"):
+    torch.save({"format": 4, "model": {}}, tmp_path / "ckpt")
+    with pytest.raises(UsageError, match=r"format 4, .* Upgrade"):
         read_checkpoint(tmp_path / "ckpt")
 
 

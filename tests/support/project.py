@@ -140,8 +140,11 @@ class Project:
         wait_for(reached, f"iteration {iteration}")
 
     def call(self, *flags, env=None, fork_ranks=False):
+        return self.command("run", "--config_file", self.config, *flags, env=env, fork_ranks=fork_ranks)
+
+    def command(self, *words, env=None, fork_ranks=False):
         """The command line in a process that has imported torch already. Returns its status, stdout and stderr."""
-        arguments = ["run", "--config_file", str(self.config), *map(str, flags)]
+        arguments = list(map(str, words))
         with tempfile.TemporaryDirectory() as scratch:
             process = forkserver.Process(target=_call, args=(arguments, self.root, env or {}, scratch, fork_ranks))
             process.start()

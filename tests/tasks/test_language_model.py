@@ -70,3 +70,23 @@ def test_a_file_that_is_no_tokens(tmp_path):
     (tmp_path / "odd.bin").write_bytes(b"abc")
     with pytest.raises(UsageError, match=r"odd\.bin is not a flat array of token ids"):
         TokenWindows(tmp_path / "odd.bin", 4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "targets"),
+    [
+        ({}, [2, 3, 4]),
+        ({"labels": [-100, -100, 3, 4]}, [-100, 3, 4]),
+        ({"labels": [2, 3, 4, 9]}, [2, 3, 4]),  # shifted already
+        ({"labels": 7}, [2, 3, 4]),  # a class, for some other task
+        ({"attention_mask": [1, 1, 1, 0]}, [2, 3]),
+        ({"attention_mask": [0, 1, 1, 1], "labels": [1, 2, -100, 4]}, [-100, 4]),
+    ],
+)
+def test_labels_and_masks_choose_the_targets(fields, targets):
+    sample = {"input_ids": [1, 2, 3, 4], **fields}
+    model = torch.nn.Embedding(5, 5)
+    trainer = LanguageModelTrainer(
+        {"model": model, "data": {"train": [sample]}, "train": {"batch_size": 1, "iters": 1}}
+    )
+    assert trainer.collate([sample])[1].tolist() == [targets]

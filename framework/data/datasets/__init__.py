@@ -7,9 +7,10 @@ from typing import Any
 from torch.utils.data import IterableDataset, Subset
 
 from framework.data.datasets.arrays import npy_dataset
+from framework.data.datasets.chat import Chat
 from framework.data.datasets.hdf5 import hdf5_dataset
 from framework.data.datasets.idx import idx_dataset
-from framework.data.datasets.image_folder import ImageFolder
+from framework.data.datasets.image_folder import ImageFolder, Images
 from framework.data.datasets.masks import MaskFolder, MaskHDF5
 from framework.data.datasets.sampling import Mixture, Weighted
 from framework.data.datasets.table import Table
@@ -20,9 +21,11 @@ from framework.errors import UsageError
 from framework.registry import build_entry
 
 DATASETS = {
+    "chat": Chat,
     "hdf5": hdf5_dataset,
     "idx": idx_dataset,
     "image_folder": ImageFolder,
+    "images": Images,
     "mask_folder": MaskFolder,
     "mask_hdf5": MaskHDF5,
     "npy": npy_dataset,
@@ -32,15 +35,24 @@ DATASETS = {
 }
 
 
-def build_dataset(spec: Any, where: str, root: Path | None, leaf: Callable[[Any, str], Any] | None = None) -> Any:
-    """A dataset that has a `root` argument is given `data.root`. `leaf` builds the entries that combine no others."""
+def build_dataset(
+    spec: Any,
+    where: str,
+    root: Path | None,
+    leaf: Callable[[Any, str], Any] | None = None,
+    for_chat: Mapping[str, Any] | None = None,
+) -> Any:
+    """A dataset that has a `root` argument is given `data.root`. `leaf` builds the entries that combine no others.
+
+    `for_chat` has defaults for the arguments of `chat`.
+    """
     if leaf and not (isinstance(spec, Mapping) and spec.get("name") in ("subset", "concat", "weighted")):
         return leaf(spec, where)
     if not isinstance(spec, Mapping | str) and not callable(spec):
         return spec  # built in the config
 
     def inner(entry: Any, key: str) -> Any:
-        dataset = build_dataset(entry, f"{where}.{key}", root, leaf)
+        dataset = build_dataset(entry, f"{where}.{key}", root, leaf, for_chat)
         if isinstance(dataset, IterableDataset) or hasattr(type(dataset), "epoch_indices"):
             raise UsageError(f"{where}.{key} has an order of its own, which would be lost. Make it the outer entry.")
         check_dataset(dataset, f"{where}.{key}")
@@ -60,7 +72,10 @@ def build_dataset(spec: Any, where: str, root: Path | None, leaf: Callable[[Any,
         return Weighted(inner(dataset, "dataset"), weights, epoch_length, where)
 
     known = {**DATASETS, "subset": subset, "concat": concat, "weighted": weighted}
-    return build_entry(spec, where, known=known, offered={"root": root.expanduser()} if root else {})  # type: ignore[arg-type]
+    offered: dict[str, Any] = {"root": root.expanduser()} if root else {}
+    if isinstance(spec, Mapping) and spec.get("name") == "chat":
+        offered |= for_chat or {}
+    return build_entry(spec, where, known=known, offered=offered)  # type: ignore[arg-type]
 
 
 def _slice(dataset: Any, start: int | None, stop: int | None, where: str) -> Subset[Any]:

@@ -17,6 +17,7 @@ from detectron2.data.detection_utils import SizeMismatchError
 from detectron2.structures import BoxMode
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
+from framework.data.datasets.image_folder import unlabelled_images
 from framework.data.datasets.missing_images import find_missing
 from framework.data.datasets.samples import locate
 from framework.data.datasets.short_jpeg import complete_jpeg
@@ -36,7 +37,9 @@ def register_entry(spec: Any, where: str, root: Path | None) -> str:
             raise UsageError(f"{where}: DatasetCatalog has no {spec!r}. {suggest(spec, DatasetCatalog.list())}")
         return spec
     name = f"samerun_{next(_numbers)}"  # the catalog lasts as long as the process, and a name can be used only once
-    records = build_entry(spec, where, known={"voc": _voc, "coco": _coco}, offered={"root": root, "catalog": name})
+    records = build_entry(
+        spec, where, known={"voc": _voc, "coco": _coco, "images": _images}, offered={"root": root, "catalog": name}
+    )
     DatasetCatalog.register(name, lambda: records)
     return name
 
@@ -54,6 +57,13 @@ def _coco(catalog: str, annotations: str, images: str = ".", root: Path | None =
     file, folder = locate(annotations, root), locate(images, root)
     MetadataCatalog.get(catalog).set(json_file=str(file), image_root=str(folder))
     return _load_coco(catalog)
+
+
+def _images(catalog: str, path: str = ".", root: Path | None = None) -> list[Record]:
+    """To predict. They have no annotations, and so no classes of their own."""
+    MetadataCatalog.get(catalog).set(thing_classes=None)
+    folder = locate(path, root)
+    return [{"file_name": str(folder / name), "image_id": n} for n, name in enumerate(unlabelled_images(folder))]
 
 
 def _load_coco(name: str) -> list[Record]:
@@ -154,6 +164,9 @@ class MappedRecords(Dataset[Record]):
                 f"Sample {index}, {record.get('file_name')}, is missing, unreadable or not of its annotated size "
                 f"({error}). Replace the image, or take it out of the split."
             ) from None
+
+    def file_of(self, index: int) -> str:
+        return str(self._records[index].get("file_name"))
 
     def check_images_exist(self, where: str, indices: Sequence[int]) -> None:
         named = ((index, str(self._records[index].get("file_name", ""))) for index in indices)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from framework.config.plain import to_plain
 from framework.errors import UsageError
 
 
@@ -16,6 +17,13 @@ def shared_classes(datasets: Mapping[str, Any]) -> list[Any] | None:
             where = f"the parts of {name}" if name == first else f"{name} and {first}"
             raise UsageError(f'The classes of {where} differ in {odd}. Give every dataset the same "classes" list.')
     return lists[0][1] if lists else None
+
+
+def class_names(dataset: Any) -> list[Any] | None:
+    """Its `classes`, if they are plain values on which all its parts agree."""
+    lists = [to_plain(part.classes) for part in _with_classes(dataset)]
+    is_plain = lists and all(isinstance(name, str | int | float) for name in lists[0])
+    return lists[0] if is_plain and all(names == lists[0] for names in lists) else None
 
 
 def has_inferred_classes(dataset: Any) -> bool:

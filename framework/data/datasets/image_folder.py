@@ -93,3 +93,40 @@ class ImageFolder(Dataset[tuple[Any, torch.Tensor]]):
     def __getitem__(self, index: int) -> tuple[Any, torch.Tensor]:
         image = open_image(self._folder / self._files[index], index)
         return self._transform(image_to_tensor(image, self._channels, self._size)), torch.tensor(self.targets[index])
+
+    def file_of(self, index: int) -> str:
+        return str(self._files[index])
+
+
+class Images(Dataset[Any]):
+    """Those in a folder at any depth, with no targets."""
+
+    def __init__(
+        self,
+        path: str | Path = ".",
+        size: int | Sequence[int] | None = None,
+        channels: int = 3,
+        transform: Any = None,
+        root: str | Path | None = None,
+    ) -> None:
+        self._size, self._channels = check_image_options(channels, size), channels
+        self._folder, self._transform = locate(path, root), build_transform(transform)
+        self._files = np.array(unlabelled_images(self._folder))
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, index: int) -> Any:
+        image = open_image(self._folder / self._files[index], index)
+        return self._transform(image_to_tensor(image, self._channels, self._size))
+
+    def file_of(self, index: int) -> str:
+        return str(self._files[index])
+
+
+def unlabelled_images(folder: Path) -> list[str]:
+    images, others = list_images(folder)
+    warn_passed_over(folder, others)
+    if not images:
+        raise UsageError(f"{folder} is no folder with images in it. Correct the path.")
+    return images

@@ -66,6 +66,10 @@ class MaskFolder(Dataset[Pair]):
     def __len__(self) -> int:
         return len(self._starts) - 1
 
+    def file_of(self, index: int) -> str:
+        first = str(self._files[self._starts[index]][0])
+        return str(Path(first).parent) if self._clips else first
+
     def __getitem__(self, index: int) -> Pair:
         files = self._files[self._starts[index] : self._starts[index + 1]]
         images, masks = zip(*(self._read(image, mask, index) for image, mask in files), strict=True)

@@ -1,16 +1,15 @@
 """Where each sample's files lie in a tar shard. The index is made once, cached, and read row by row."""
 
-import hashlib
 import json
 import os
 import tarfile
-import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from framework.data.datasets.cache import cache_file, write_to_cache
 from framework.data.datasets.image_files import is_hidden
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
@@ -25,8 +24,7 @@ class TarIndex:
     def __init__(self, shard: Path) -> None:
         self.shard, stat = str(shard.absolute()), shard.stat()
         self._stamp = stat.st_size, stat.st_mtime_ns
-        identity = hashlib.sha256(repr((_FORMAT, str(shard.resolve()), self._stamp)).encode()).hexdigest()[:32]
-        self.file = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "samerun", "tar", identity)
+        self.file = cache_file("tar", (_FORMAT, str(shard.resolve()), self._stamp))
         if not self._open():
             self._build()
             self._open()
@@ -48,7 +46,7 @@ class TarIndex:
         rows = np.zeros(len(samples), _row_type(max(map(len, keys), default=1), len(fields)))
         for row, key, members in zip(rows, keys, samples.values(), strict=True):
             row["key"], row["spans"] = key, [members.get(field, (0, 0)) for field in fields]
-        write_to_cache(self.file, json.dumps(header).encode() + b"\n" + rows.tobytes())
+        write_to_cache(self.file, [json.dumps(header).encode(), b"\n", rows.tobytes()])
 
     def read(self, number: int, wanted: set[str] | None) -> tuple[str, dict[str, bytes]]:
         """A sample's key, and the bytes of those of its fields."""
@@ -76,18 +74,6 @@ class TarIndex:
 
 def _row_type(key_length: int, fields: int) -> np.dtype[np.void]:
     return np.dtype([("key", f"S{key_length}"), ("spans", "<i8", (fields, 2))])
-
-
-def write_to_cache(file: Path, content: bytes) -> None:
-    """Other ranks may be at the same file."""
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        (draft := file.with_name(f".{uuid.uuid4().hex}")).write_bytes(content)
-        draft.replace(file)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot keep an index in {file.parent}: {error.strerror}. Point XDG_CACHE_HOME at a folder with room."
-        ) from None
 
 
 def _samples_in(shard: str) -> dict[str, Members]:

@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from framework.data.datasets.cache import write_to_cache
 from framework.data.datasets.fields import FieldDataset, Paths, expand, length_of
 from framework.data.datasets.image_folder import check_image_options, image_to_tensor
 from framework.data.datasets.images import decode_image
-from framework.data.datasets.tar_index import TarIndex, write_to_cache
+from framework.data.datasets.tar_index import TarIndex
 from framework.data.orders import Indices, Order
 from framework.errors import UsageError, suggest
 from framework.seeding import derive_key, random_state, shuffled
@@ -117,7 +118,7 @@ class TarShards(FieldDataset):
                     return kept
             indices = range(start, self._starts[number + 1])
             measured = np.array([length_of(self._read(index, [field])[0]) for index in indices], "<i8")
-            write_to_cache(file, measured.tobytes())
+            write_to_cache(file, [measured.tobytes()])
             return measured
 
         found = {number: of_shard(number) for number in shuffled(len(self._shards), os.getpid()).tolist()}

@@ -10,7 +10,7 @@ import numpy as np
 
 from framework.data.loading import Batch, check_dataset
 from framework.engine.evaluation import metric_objects
-from framework.engine.evaluation.inference_batches import Poll, inference_batches, model_for_inference
+from framework.engine.evaluation.inference_batches import Poll, evaluation_batches, model_for_inference
 from framework.engine.metric_averages import MetricAverager, averages_of_logged
 from framework.engine.run_parts import Run
 from framework.engine.trainer_call_context import Split
@@ -25,9 +25,9 @@ _DIFFERS_BY_RANK = (
 )
 
 
-def check_splits(splits: object) -> None:
+def check_splits(splits: object, builder: str = "build_eval_data") -> None:
     if not isinstance(splits, Mapping):
-        raise UsageError(f'build_eval_data gave a {type(splits).__name__}. Return a dict, like {{"val": dataset}}.')
+        raise UsageError(f'{builder} gave a {type(splits).__name__}. Return a dict, like {{"val": dataset}}.')
     for split, dataset in splits.items():
         if not isinstance(split, str) or split in ("", ".", "..", "train", "time", "best") or "/" in split:
             raise UsageError(
@@ -79,7 +79,7 @@ def _evaluate_split(run: Run, name: str, folder: Callable[[], Path], poll: Poll,
         run.seeder.seed_for("evaluate", name)
         split.evaluators.update(run.trainer.build_evaluators(name))
         metric_objects.reset(split.evaluators, run.context)
-        with closing(inference_batches(run, name, poll, first_only)) as batches:
+        with closing(evaluation_batches(run, name, poll, first_only)) as batches:
             for batch in batches:
                 had_batch = True
                 run.parallelism.call(functools.partial(_evaluate_batch, run, batch, averager))

@@ -21,7 +21,7 @@ def evaluate(run: Run) -> dict[str, float]:
     with FolderSession.hold(run.settings.out_dir, run.context) as session:
         run.weights.announce()
         session.begin_evaluation(run.provenance.config)
-        folder, name, progress = session.folder, _name_of_weights(run, session), run.progress
+        folder, name, progress = session.folder, name_of_weights(run, session), run.progress
         run.context.on_main(lambda: folder.set_predictions_aside(folder.eval_predictions, name))
         watchdog = Watchdog(run.settings.distributed.timeout)
         with session.watched_by(watchdog, None), session.reporting():
@@ -42,7 +42,7 @@ def evaluate(run: Run) -> dict[str, float]:
         return metrics
 
 
-def _name_of_weights(run: Run, session: FolderSession) -> str:
+def name_of_weights(run: Run, session: FolderSession) -> str:
     origin = run.checkpointer.weights_origin
     name = origin.name if origin and origin.run else f"iter[{run.progress.iteration}]_sap[{run.progress.samples}]"
     if origin and not session.store.holds(origin):  # other runs' checkpoints have the same names

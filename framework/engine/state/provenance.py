@@ -43,6 +43,15 @@ class Provenance:
                 "Change it back, or start a new run."
             )
 
+    @property
+    def saved_config(self) -> dict[str, Any]:
+        """That of the checkpoint which was loaded, until the changes are announced."""
+        return self._loaded.get("config") or {}
+
+    @property
+    def is_from_config_file(self) -> bool:
+        return self._overrides is not None
+
     def announce_changes(self, is_finished: bool) -> None:
         """Before training goes on from a checkpoint."""
         then, world_size = self._loaded, self._context.world_size

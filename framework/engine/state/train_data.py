@@ -8,6 +8,7 @@ from torch.utils.data import IterableDataset
 from framework.checkpoint.store import Checkpoint
 from framework.config.settings import Settings
 from framework.data.batch_plan import BatchPlan
+from framework.data.datasets.classes import class_names
 from framework.data.training import Deviate, IndexedLoader, TrainLoader
 from framework.data.training_streams import IterableLoader
 from framework.distributed.context import ProcessContext
@@ -21,6 +22,7 @@ class TrainData:
     def __init__(self, trainer: TrainerProtocol, settings: Settings, plan: BatchPlan, context: ProcessContext) -> None:
         self._trainer, self._settings, self._plan, self._context = trainer, settings, plan, context
         self._loaded: dict[str, Any] | None = None
+        self.saved_classes: list[Any] | None = None  # so that a prediction can name them without the training set
         self.checked_splits: set[str] = set()  # the streams among the evaluation sets whose readers have been compared
 
     @cached_property
@@ -38,8 +40,10 @@ class TrainData:
         self._loaded = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"data": self.loader.state_dict()}
+        classes = class_names(self.loader.dataset)
+        return {"data": self.loader.state_dict()} | ({"classes": classes} if classes else {})
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         self._loaded = checkpoint["data"] if checkpoint.is_ours else None
+        self.saved_classes = checkpoint.get("classes") if checkpoint.is_ours else None
         self._position = int(checkpoint["num_samples"])

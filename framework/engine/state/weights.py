@@ -59,7 +59,7 @@ class Weights:
         """Freezes what the config says."""
         self._model, self._first = unwrapped(model), first
         freeze(self._model, settings.optim.freeze)
-        self._frozen = None if settings.checkpoint.save_frozen else FrozenWeights(self._model)
+        self._frozen = None if settings.saves_frozen else FrozenWeights(self._model)
         self.average = MovingAverage(self._model, settings.ema, lambda: current.step_skipped) if settings.ema else None
         self._built: BuiltStructure | None = None
         self.criterion: nn.Module | None = None  # a task's, if it has parameters. They train beside the model's.

@@ -1,0 +1,1 @@
+"""Writing what a model says of each sample."""

@@ -1,0 +1,1 @@
+"""Hugging Face's models and tokenizers. Its packages are imported when used."""

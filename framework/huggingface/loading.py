@@ -1,0 +1,103 @@
+"""The model entry `huggingface`, with or without LoRA, and tokenizers."""
+
+import inspect
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from framework.errors import UsageError, import_extra, suggest
+
+# peft's name for the kind of model, by the end of its auto class's name. It tells peft which heads to train.
+_PEFT_TASKS = {
+    "CausalLM": "CAUSAL_LM",
+    "Seq2SeqLM": "SEQ_2_SEQ_LM",
+    "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+    "QuestionAnswering": "QUESTION_ANS",
+}
+
+
+def load_model(model: str, auto_class: str | None = None, lora: Any = None, **options: Any) -> nn.Module:
+    """By its name on the Hub, or from a folder. Without `auto_class`, it has the class that it was saved from."""
+    auto_class = auto_class or _saved_class(model, options)
+    network, report = _from_pretrained(auto_class, model, **options | {"output_loading_info": True})
+    if hasattr(network.config, "use_cache"):
+        network.config.use_cache = False
+    has_lora = lora not in (None, False)
+    if not (has_lora and options.keys() & {"dtype", "torch_dtype", "quantization_config"}):
+        network = network.float()  # it may be stored in half precision, too coarse to train in
+    return _with_lora(network, lora, report) if has_lora else network  # type: ignore[no-any-return]
+
+
+def load_tokenizer(name: str) -> Any:
+    return _from_pretrained("AutoTokenizer", name)
+
+
+def model_name(entry: Any) -> str | None:
+    """That of a `huggingface` entry."""
+    is_ours = isinstance(entry, Mapping) and entry.get("name") == "huggingface" and entry.get("model")
+    return str(entry["model"]) if is_ours else None
+
+
+def base_of(model: nn.Module) -> Any:
+    """The Hugging Face model within peft's wrapper."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+
+
+def is_for(model: nn.Module, *kinds: str) -> bool:
+    """Whether it is what an auto class gives, such as that for "CausalLM". Older models' names do not tell."""
+    import transformers
+
+    network = base_of(model)
+    names, config = [kind.__name__ for kind in type(network).__mro__], type(getattr(network, "config", None))
+    for kind in kinds:
+        classes = getattr(getattr(transformers, f"AutoModelFor{kind}", None), "_model_mapping", {})
+        if any(name.endswith(f"For{kind}") for name in names) or (
+            config in classes and getattr(classes[config], "__name__", None) in names
+        ):
+            return True
+    return False
+
+
+def _saved_class(name: str, options: Mapping[str, Any]) -> str:
+    of_hub = {key: options[key] for key in options.keys() & {"cache_dir", "revision", "subfolder", "token"}}
+    saved = _from_pretrained("AutoConfig", name, **of_hub, trust_remote_code=options.get("trust_remote_code"))
+    if not (saved.architectures and hasattr(sys.modules["transformers"], saved.architectures[0])):
+        raise UsageError(f'{name} does not say what it is for. Give model.auto_class, like "AutoModelForCausalLM".')
+    return str(saved.architectures[0])
+
+
+def _from_pretrained(kind: str, name: str, **options: Any) -> Any:
+    transformers = import_extra("transformers", "transformers", f"The Hugging Face model {name}")
+    transformers.logging.disable_progress_bar()  # every rank would draw one
+    if not hasattr(transformers, str(kind)):
+        known = (name for name in dir(transformers) if name.startswith("AutoModel"))
+        raise UsageError(f"model.auto_class: transformers has no {kind!r}. {suggest(kind, known)}")
+    try:
+        return getattr(transformers, kind).from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise UsageError(f"The model {name!r} cannot be loaded. Check its name and the connection. {reason}") from None
+
+
+def _with_lora(network: nn.Module, lora: Any, report: Mapping[str, Any]) -> Any:
+    peft = import_extra("peft", "peft", "model.lora")
+    if not (lora is True or isinstance(lora, Mapping)):
+        raise UsageError(f'model.lora should be True, or the arguments of LoraConfig like {{"r": 16}}, not {lora!r}.')
+    options, known = {} if lora is True else dict(lora), inspect.signature(peft.LoraConfig).parameters
+    for name in options.keys() - known:
+        raise UsageError(f"model.lora.{name}: LoraConfig takes no such argument. {suggest(name, known)}")
+    options.setdefault("task_type", next((task for kind, task in _PEFT_TASKS.items() if is_for(network, kind)), None))
+    # What the pretrained files lack is random, so it must train, and be a part of the adapter.
+    lacking = {*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}
+    new = sorted({name.rpartition(".")[0] for name, _ in network.named_parameters() if name in lacking})
+    options.setdefault("modules_to_save", new or None)
+    if type(network).__module__.endswith("modeling_gpt2"):  # peft would find that out, with a warning
+        options.setdefault("fan_in_fan_out", True)
+    try:
+        return peft.get_peft_model(network, peft.LoraConfig(**options))
+    except (ValueError, TypeError) as error:
+        fix = 'Correct it. "target_modules": "all-linear" fits most models.'
+        raise UsageError(f"model.lora: peft refuses this: {str(error).splitlines()[0].rstrip('.')}. {fix}") from None

@@ -1,0 +1,1 @@
+"""`samerun replay`: doing a past step again, and explaining it."""

@@ -1,0 +1,197 @@
+"""Training up to a step in a folder that is thrown away, on one process, and then taking that step under watch."""
+
+import logging
+import math
+import os
+import pdb
+import tempfile
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from framework.config.overrides import merge_overrides, with_values
+from framework.data.loading import Batch
+from framework.distributed.group import join
+from framework.engine.loop import Loop
+from framework.engine.starting_point import WHOLE_STATE
+from framework.engine.train_lifecycle import train
+from framework.engine.trainer_checks import why_loss_spans_batch
+from framework.errors import Diverged, UsageError
+from framework.launching.devices import available_cores
+from framework.launching.launcher import set_environment
+from framework.launching.project import import_project
+from framework.launching.request import LaunchRequest
+from framework.nested import copy_to_host
+from framework.replay.findings import Findings
+from framework.replay.history import History, Leg
+from framework.replay.samples import describe, rank_samples
+from framework.replay.watching import StepWatch
+from framework.run_folder.curves import read_rows
+from framework.torch_compat import uncompiled, unwrapped
+from framework.trainer import Trainer
+
+_FURTHEST = 100  # steps beyond the one in question, to reach one that was logged
+_OF_REPLAY = {
+    "track": [],
+    "checkpoint.enabled": False,
+    "checkpoint.mirror": None,
+    "distributed.shard": False,
+    "train.log_every": 1,
+    "train.profile": None,
+    "train.on_deviation": "warn",
+}
+
+
+@dataclass(frozen=True)
+class ReplayOptions:
+    device: str | None = None
+    overrides: list[str] = field(default_factory=list)
+    top: int = 10
+    save: Path | None = None
+    debug: bool = False
+
+
+def replay(history: History, options: ReplayOptions) -> Findings:
+    set_environment()
+    request = LaunchRequest(str(history.config_file), "train")
+    project = import_project(request)
+    if not (isinstance(project.trainer_class, type) and issubclass(project.trainer_class, Trainer)):
+        raise UsageError("A trainer with its own loop cannot be replayed. Inherit from Trainer.")
+    join(options.device)
+    findings, origin = Findings(history), history.checkpoint
+    with tempfile.TemporaryDirectory(prefix="samerun-replay-") as scratch, _only_warnings():
+        for number, leg in enumerate(history.legs()):
+            configs = project.configs(request, merge_overrides(leg.overrides, options.overrides))
+            findings.note_leg(leg, configs)
+            if "OMP_NUM_THREADS" not in os.environ and leg.hardware:  # sums round differently on another number
+                torch.set_num_threads(min(leg.hardware["threads"], available_cores()))
+            own = [*_OF_REPLAY.items(), ("out_dir", str(Path(scratch, str(number))))]
+            trainer = project.trainer_class(configs=with_values(configs, own))
+            origin = _Replay(trainer, history, leg, options, findings).go_on_from(origin)
+    return findings
+
+
+@contextmanager
+def _only_warnings() -> Iterator[None]:
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+class _Replay:
+    """Of one leg, with the config and the micro-batches that its launch had."""
+
+    def __init__(
+        self, trainer: Trainer, history: History, leg: Leg, options: ReplayOptions, findings: Findings
+    ) -> None:
+        self._trainer, self._run, self._history, self._leg = trainer, trainer._run, history, leg
+        self._options, self._findings = options, findings
+        self._handed_on: Path | None = None
+
+    def go_on_from(self, checkpoint: Path | None) -> Path | None:
+        """Returns a checkpoint for the next leg."""
+        run = self._run
+        if checkpoint is not None:
+            self._trainer.load_ckpt(str(checkpoint), **WHOLE_STATE)
+        if run.plan.is_auto and (size := run.plan.micro_batch_size or self._history.micro_batch_size()):
+            run.plan.is_auto = False
+            run.plan.set_micro_batch_size(size)
+        if self._leg.processes > 1 and (reason := why_loss_spans_batch(run)):
+            self._findings.doubt(f"The run had {self._leg.processes} processes, and {reason}, so it is one batch here.")
+        else:
+            run.plan.cut_as_on(self._leg.processes)
+        self._findings.note_trainer(self._leg, run)
+        if not (
+            run.callbacks.follow_evaluations or run.optimizers.schedules.follow_metric or self._trainer.state_dict()
+        ):
+            self._trainer.eval_data = {}  # no evaluation can have steered the run
+        train(run, self._drive)
+        return self._handed_on
+
+    def _drive(self, loop: Loop) -> None:
+        run, history = self._run, self._history
+        loop.make_pending_evaluation()
+        self._train_until(loop, min(self._leg.end, history.iteration - 1))
+        if self._leg.end < history.iteration:
+            self._handed_on = loop.folder.path / "handed_on.pt"
+            torch.save(copy_to_host(run.state_dict()), self._handed_on)
+        else:
+            self._examine(loop)
+        losses = {row["iter"]: row["train/loss"] for row in read_rows(loop.folder.metrics) if "train/loss" in row}
+        self._findings.losses |= {step: loss for step, loss in losses.items() if step > self._leg.start}
+        for deviation in run.deviations.found:
+            self._findings.doubt(deviation["message"])
+
+    def _train_until(self, loop: Loop, iteration: int) -> None:
+        try:
+            while self._run.progress.iteration < iteration:
+                loop.do_what_is_due(loop.take_step())
+        except Diverged as error:
+            raise UsageError(f"The replay ends before it gets there. {error} Replay that iteration.") from None
+
+    def _examine(self, loop: Loop) -> None:
+        run, findings, model = self._run, self._findings, self._trainer.model
+        batches = next(loop.batches)
+        loop.batches = _in_front(batches, loop.batches)
+        with loop.metrics.display.paused(), uncompiled(model):
+            findings.size = sum(batch.size for batch in batches)
+            findings.has_indices, findings.settings = batches[0].indices is not None, run.settings.train
+            if self._options.save is not None:
+                _save(batches, self._history.iteration, self._options.save)
+            if not run.settings.train.skips_step(self._history.iteration):
+                self._rank(loop, batches)
+            if self._options.debug:
+                _debug(self._trainer, [batch.data for batch in batches])
+            findings.watch = watch = StepWatch(unwrapped(model))
+            run.callbacks.observers.append(watch)
+            with watch.watching():
+                result = loop.take_step()
+            run.callbacks.observers.remove(watch)
+        findings.loss = result.loss().item()
+        if math.isfinite(findings.loss):
+            with suppress(Diverged):
+                loop.do_what_is_due(result)
+                self._reach_a_logged_step(loop)
+
+    def _rank(self, loop: Loop, batches: list[Batch]) -> None:
+        try:
+            self._findings.samples = rank_samples(self._run, loop.step, batches)
+        except Exception as error:  # the user's code has never met a batch of one, and the rest is still of use
+            self._findings.why_no_samples = f"{type(error).__name__}: {error}"
+        for sample in self._findings.samples[: self._options.top]:
+            self._findings.shown.append((sample, describe(self._run, sample)))
+
+    def _reach_a_logged_step(self, loop: Loop) -> None:
+        history, furthest = self._history, min(self._leg.end, self._history.iteration + _FURTHEST)
+        logged = [step for step in history.losses if history.start < step <= furthest]
+        while logged and self._run.progress.iteration < min(logged):
+            loop.do_what_is_due(loop.take_step())
+
+
+def _in_front(first: list[Batch], rest: Generator[list[Batch], None, None]) -> Generator[list[Batch], None, None]:
+    with closing(rest):
+        yield first
+        yield from rest
+
+
+def _save(batches: list[Batch], iteration: int, file: Path) -> None:
+    indices = [None if batch.indices is None else batch.indices.tolist() for batch in batches]
+    try:
+        with file.open("xb") as stream:
+            torch.save(
+                {"iter": iteration, "micro_batches": [batch.data for batch in batches], "indices": indices}, stream
+            )
+    except OSError as error:
+        raise UsageError(f"--save cannot write to {file}: {error.strerror}. Choose another file.") from None
+
+
+def _debug(trainer: Trainer, micro_batches: list[Any]) -> None:
+    print("Just before the step. You have `trainer` and `micro_batches`, and `c` takes the step.")
+    pdb.Pdb(nosigint=True).set_trace()
+    print("Taking the step.")

@@ -1,0 +1,119 @@
+"""Any Hugging Face model that returns a loss."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from framework.config.validation import parse_section
+from framework.data.datasets.chat import NO_TARGET
+from framework.engine.loss_terms import loss_as_metrics
+from framework.errors import UsageError
+from framework.huggingface.generating import generate, generation_options
+from framework.huggingface.loading import load_model, load_tokenizer, model_name
+from framework.registry import build_entry
+from framework.tasks.huggingface_batches import REFERENCES, Batch, Collator, HuggingFaceSettings, Kind
+from framework.tasks.predicting import class_predictions, files_of_batch
+from framework.tasks.text_scores import GeneratedTexts, build_scores
+from framework.torch_compat import unwrapped
+from framework.trainer import Trainer
+
+
+class HuggingFaceTrainer(Trainer):
+    """A sample is a dict: of the model's own arguments, or with the text that `huggingface.inputs` names."""
+
+    def __init__(self, configs: Mapping[str, Any]) -> None:
+        self.options = options = parse_section(HuggingFaceSettings, configs, "huggingface")
+        super().__init__(configs)
+        self._kind = kind = Kind.of(unwrapped(self.model))
+        self._collator = Collator(options, kind, lambda: self.tokenizer)
+        if options.metrics and not kind.generates:
+            raise UsageError("huggingface.metrics scores generated text. For others, override build_evaluators.")
+        self._scores = build_scores(options.metrics or ["exact_match"], "huggingface.metrics")
+
+    def build_model(self) -> nn.Module:
+        entry, classes = self.configs.get("model"), self.options.classes
+        if model_name(entry) is None or classes is None:
+            return super().build_model()
+        head = {"auto_class": "AutoModelForSequenceClassification", "ignore_mismatched_sizes": True}
+        names = {"id2label": dict(enumerate(map(str, classes))), "label2id": {str(c): n for n, c in enumerate(classes)}}
+        return build_entry(head | names | entry, "model", known={"huggingface": load_model})  # type: ignore[no-any-return,operator]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if (name := self.options.tokenizer or model_name(self.configs.get("model"))) is None:
+            raise UsageError("The model is no huggingface entry, so name its tokenizer in huggingface.tokenizer.")
+        return load_tokenizer(name)
+
+    def collate(self, samples: list[Any]) -> Batch:
+        split = self._run.current.split
+        return self._collator(samples, with_targets=not (split and split.predicted is not None))
+
+    def _call(self, batch: Batch) -> Any:
+        return self.model(**{key: value for key, value in batch.items() if key != REFERENCES})
+
+    def _loss_of(self, outputs: Any) -> Tensor:
+        if (loss := getattr(outputs, "loss", None)) is None:
+            raise UsageError(
+                'The model returned no loss. Give the samples "labels", or name their column in huggingface.targets. '
+                "If they have those, give a model.auto_class with a head."
+            )
+        return loss  # type: ignore[no-any-return]
+
+    def compute_loss(self, batch: Batch) -> Tensor:
+        return self._loss_of(self._call(batch))
+
+    def loss_count(self, batch: Batch) -> Tensor | None:
+        if not (self._kind.is_by_token and "labels" in batch):
+            return None
+        return (batch["labels"][:, int(self._kind.is_causal) :] != NO_TARGET).sum()  # type: ignore[no-any-return]
+
+    def build_evaluators(self, split: str) -> dict[str, Any]:
+        return (
+            {"": GeneratedTexts(self._scores, self._run.context, lambda: self.eval_dir)} if self._kind.generates else {}
+        )
+
+    def eval_step(self, batch: Batch) -> dict[str, Any]:
+        outputs, labels = self._call(batch), batch.get("labels")
+        metrics = loss_as_metrics(self._loss_of(outputs), self.loss_count(batch), self.device)
+        if self._kind.generates and (current := self._run.current.batch) and "" in self.evaluators:
+            first = current.number * (self._run.eval_batch_size or 0)
+            references = batch.get(REFERENCES) or self._decode(batch["labels"])
+            self.evaluators[""].add(
+                self.batch_indices or range(first, first + current.size), self._generate(batch), references
+            )
+        elif (
+            self._kind.classifies
+            and labels is not None
+            and not labels.is_floating_point()
+            and labels.ndim < outputs.logits.ndim
+        ):
+            metrics["accuracy"] = (outputs.logits.argmax(-1) == labels).sum(), (labels != NO_TARGET).sum()
+        return metrics
+
+    def predict_step(self, batch: Batch) -> dict[str, Any]:
+        return files_of_batch(self) | (
+            {"text": self._generate(batch)} if self._kind.generates else self._read_out(batch)
+        )
+
+    def _read_out(self, batch: Batch) -> dict[str, Any]:
+        outputs, config = self._call(batch), self._kind.config
+        if not self._kind.classifies or config.num_labels == 1:
+            return {name: value for name, value in outputs.items() if torch.is_tensor(value) and value.ndim > 0}
+        classes = self.options.classes or [config.id2label[number] for number in range(config.num_labels)]
+        if outputs.logits.ndim == 3:
+            rows = zip(outputs.logits.argmax(-1).tolist(), batch["attention_mask"].tolist(), strict=True)
+            return {"classes": [[classes[n] for n, kept in zip(*row, strict=True) if kept] for row in rows]}
+        if config.problem_type == "multi_label_classification":
+            return class_predictions(outputs.logits.sigmoid(), classes, multi_label=True)
+        return class_predictions(outputs.logits.float().softmax(-1), classes)
+
+    def _generate(self, batch: Batch) -> list[str]:
+        inputs = {key: value for key, value in batch.items() if key not in (REFERENCES, "labels", "decoder_input_ids")}
+        return self._decode(generate(self.model, inputs, generation_options(self._run.settings.eval.generate)))
+
+    def _decode(self, ids: Tensor) -> list[str]:
+        rows = [[token for token in row if token != NO_TARGET] for row in ids.tolist()]
+        return [text.strip() for text in self.tokenizer.batch_decode(rows, skip_special_tokens=True)]

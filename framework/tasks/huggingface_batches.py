@@ -1,0 +1,153 @@
+"""From a dataset's rows to the arguments of a Hugging Face model."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from inspect import signature
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+
+from framework.config.plain import to_plain
+from framework.config.settings import Count, Patterns, Section
+from framework.data.datasets.chat import NO_TARGET, PACKED
+from framework.errors import UsageError, abridge, suggest
+from framework.huggingface.loading import base_of, is_for
+from framework.registry import build_entry, build_function, parse_entry
+
+Batch = dict[str, Any]
+REFERENCES = "references"  # the targets as text: the one key of a batch that the model does not get
+
+
+class HuggingFaceSettings(Section):
+    inputs: Annotated[Patterns, Field(max_length=2)] = Field(default=[])
+    targets: str | None = None
+    classes: Annotated[list[str | int], Field(min_length=2, strict=False)] | None = None
+    prefix: str = ""
+    max_length: Count | None = None
+    max_target_length: Count | None = None
+    tokenizer: str | None = None
+    collator: Any = None
+    metrics: Any = None
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What a model is for."""
+
+    config: Any
+    arguments: set[str]
+    classifies: bool
+    generates: bool  # from an encoder's input
+    is_causal: bool  # so that it shifts the labels itself
+    is_by_token: bool  # its loss is a mean over the labels that count, and not over samples
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Kind":
+        network = base_of(model)
+        if not hasattr(network, "save_pretrained"):
+            raise UsageError(f'A {type(network).__name__} is no Hugging Face model. Set model.name to "huggingface".')
+        if is_for(model, "CTC") and network.config.ctc_loss_reduction != "mean":
+            raise UsageError('The model sums its loss, and Samerun weighs means. Set model.ctc_loss_reduction="mean".')
+        classifies = is_for(model, *(f"{unit}Classification" for unit in ("Sequence", "Token", "Image", "Audio")))
+        generates = bool(getattr(network.config, "is_encoder_decoder", False) and network.can_generate())
+        is_causal = not generates and is_for(model, "CausalLM", "ImageTextToText")
+        is_by_token = generates or is_causal or is_for(model, "MaskedLM", "TokenClassification")
+        arguments = set(signature(network.forward).parameters)
+        return cls(network.config, arguments, classifies, generates, is_causal, is_by_token)
+
+
+class Collator:
+    def __init__(self, options: HuggingFaceSettings, kind: Kind, tokenizer: Callable[[], Any]) -> None:
+        """The tokenizer is asked for only if it is needed: a model of images has none."""
+        self._options, self._kind, self._tokenizer = options, kind, tokenizer
+        if options.targets and not (kind.generates or kind.classifies):
+            raise UsageError(
+                "huggingface.targets needs a classifier or a sequence-to-sequence model. Give huggingface.classes, or "
+                "a model.auto_class. To train a causal model on answers, use the language_model task."
+            )
+        if options.inputs and tokenizer().pad_token_id is None:  # as with GPT-2
+            tokenizer().pad_token = tokenizer().eos_token
+        if options.inputs and getattr(kind.config, "pad_token_id", None) is None:
+            kind.config.pad_token_id = tokenizer().pad_token_id
+        self._join = self._pad if options.collator is None else self._of_user(options.collator, "huggingface.collator")
+
+    def _of_user(self, entry: Any, where: str) -> Any:
+        """One that takes a tokenizer, as those of transformers do, is given the model's."""
+        factory, options = parse_entry(entry, where, {})
+        if isinstance(factory, type) and "tokenizer" in signature(factory).parameters:
+            return build_entry({"name": factory, "tokenizer": self._tokenizer(), **options}, where, known={})
+        return build_function(entry, where, 1, {})
+
+    def __call__(self, samples: list[Any], with_targets: bool) -> Batch:
+        if not all(isinstance(sample, Mapping) and PACKED not in sample for sample in samples):
+            raise UsageError('For the huggingface task a sample is a dict. Give its dataset no "inputs" and no "pack".')
+        rows = [self._inputs(sample) | (self._targets(sample) if with_targets else {}) for sample in samples]
+        references = {REFERENCES: [row.pop(REFERENCES) for row in rows]} if REFERENCES in rows[0] else {}
+        return {**self._join(rows), **references}
+
+    def _inputs(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        """Columns that the model does not take are left out, unless a collator of the user's reads the samples."""
+        options, fields = self._options, sample
+        if options.inputs:
+            first, *second = (str(_column(sample, name, "inputs")) for name in options.inputs)
+            fields = self._tokenizer()(options.prefix + first, *second, truncation=True, max_length=options.max_length)
+        taken = fields.keys() if options.collator and not options.inputs else self._kind.arguments
+        if not (row := {key: fields[key] for key in fields if key in taken and key not in ("label", "labels")}):
+            found = abridge(sample, 8)
+            raise UsageError(
+                f"A sample has {found}, of which the model takes none. Name its text in huggingface.inputs."
+            )
+        return row
+
+    def _targets(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+        options = self._options
+        if (name := options.targets or next((key for key in ("labels", "label") if key in sample), None)) is None:
+            return {}
+        target = _column(sample, name, "targets")
+        if not isinstance(target, str | int | float):
+            return {"labels": target}
+        if self._kind.generates:
+            found = self._tokenizer()(text_target=str(target), truncation=True, max_length=options.max_target_length)
+            return {"labels": found["input_ids"], REFERENCES: str(target)}
+        if self._kind.is_by_token:  # a class, which is for another task
+            return {}
+        return {"labels": self._class_number(target) if self._kind.classifies else target}
+
+    def _class_number(self, target: Any) -> float:
+        """A class is given by its name, or else by its number."""
+        config = self._kind.config
+        if config.num_labels == 1 and not isinstance(target, str):
+            return float(target)
+        names = {str(name): int(number) for number, name in config.id2label.items()}
+        target = int(target) if isinstance(target, float) and target.is_integer() else target
+        if str(target) in names:
+            return names[str(target)]
+        if any(name.lstrip("-").isdecimal() for name in names) or target not in range(config.num_labels):
+            raise UsageError(
+                f"A sample has the target {target!r}, which is no class. {suggest(target, names)} List the classes in "
+                "huggingface.classes, or for a regression set model.num_labels to 1."
+            )
+        return int(target)
+
+    def _pad(self, rows: list[dict[str, Any]]) -> Batch:
+        """On the right, whatever the tokenizer prefers, so that no token's position depends on its batch."""
+        if "input_ids" in rows[0] and "attention_mask" not in rows[0] and "attention_mask" in self._kind.arguments:
+            rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows]
+        fill, batch = {"input_ids": getattr(self._kind.config, "pad_token_id", None) or 0, "labels": NO_TARGET}, {}
+        for key in rows[0]:
+            values = [torch.as_tensor(row[key]) for row in rows]
+            batch[key] = pad_sequence(values, True, fill.get(key, 0)) if values[0].ndim else torch.stack(values)
+        if self._kind.is_causal and "labels" not in batch:
+            batch["labels"] = batch["input_ids"].where(batch["attention_mask"].bool(), NO_TARGET)
+        return batch
+
+
+def _column(sample: Mapping[str, Any], name: str, key: str) -> Any:
+    if name not in sample:
+        raise UsageError(f"huggingface.{key}: a sample has no {name!r}. {suggest(name, sample)}")
+    if sample[name] is None:
+        raise UsageError(f"A sample has nothing in {name!r}: {str(to_plain(sample))[:200]}. Fill it in, or remove it.")
+    return to_plain(sample[name]) if getattr(sample[name], "ndim", 1) == 0 else sample[name]

@@ -1,0 +1,252 @@
+"""Fine-tuning Hugging Face models from a config, held against what their own libraries give."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+from framework import UsageError
+from framework.cli.main import main
+from framework.tasks.huggingface import HuggingFaceTrainer
+from framework.tasks.language_model import LanguageModelTrainer
+from tests.support import files, huggingface
+from tests.support.huggingface import DATES, losses_of_its_own_trainer, optim_like_its_own_trainer, write_rows
+
+CHAT = {"name": "chat", "path": str(DATES / "val.jsonl")}
+ROWS = [json.loads(line) for line in (DATES / "val.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    return {kind: huggingface.saved_model(folder, kind) for kind in ("llama", "bert", "t5", "bloom")}
+
+
+def config(folder, model, data, **more):
+    return {
+        "out_dir": str(folder / "run"),
+        "model": {"name": "huggingface", **model},
+        "data": {"train": data, "evaluate": {"val": data}},
+        "optim": optim_like_its_own_trainer(0.01),
+        "train": {"batch_size": 6, "micro_batch_size": 2, "iters": 4, "log_every": 1},
+        "eval": {"batch_size": 16, "generate": {"max_new_tokens": 3}},
+        **more,
+    }
+
+
+def train_and_note(trainer_class, configs):
+    """Returns the trainer, and the indices of each step's micro-batches."""
+    steps = {}
+
+    class Noting(trainer_class):
+        def compute_loss(self, batch):
+            if self.model.training:
+                steps.setdefault(self.num_iterations, []).append(self.batch_indices)
+            return super().compute_loss(batch)
+
+    (trainer := Noting(configs)).train()
+    return trainer, list(steps.values())
+
+
+def losses(trainer):
+    return pytest.approx(list(files.curve(trainer.configs["out_dir"], "train/loss").values()), rel=1e-4)
+
+
+def predictions(trainer):
+    return files.rows((file := trainer.write_predictions()["val"]).parent, file.name)
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2, "target_modules": "all-linear"}])
+def test_chat_losses_are_those_of_the_hugging_face_trainer(tmp_path, models, lora):
+    import transformers
+
+    pytest.importorskip("peft")
+    configs = config(tmp_path, {"model": models["llama"], "lora": lora}, CHAT)
+    trainer, steps = train_and_note(LanguageModelTrainer, configs)
+    pad = transformers.DataCollatorForSeq2Seq(trainer.tokenizer)
+    samples = [{key: value.tolist() for key, value in trainer.train_data[n].items()} for n in range(len(ROWS))]
+    batches = [[dict(pad([samples[n] for n in indices])) for indices in step] for step in steps]
+    fresh = LanguageModelTrainer(configs).model
+    assert losses_of_its_own_trainer(fresh, batches, tmp_path, 0.01) == losses(trainer)
+    saved = files.load(tmp_path / "run")["model"]
+    assert all(".lora_" in name for name in saved) == bool(lora) and len(saved) > 20
+
+
+def test_packed_conversations_score_as_they_do_apart(tmp_path, models):
+    apart, packed = (
+        LanguageModelTrainer(config(tmp_path, {"model": models["llama"]}, CHAT | options))
+        for options in ({}, {"pack": True, "max_length": 200})
+    )
+    for trainer in (apart, packed):
+        with torch.no_grad():
+            for parameter in trainer.model.model.layers.parameters():
+                parameter.mul_(20)  # so that attention matters
+    assert len(packed.train_data) < len(apart.train_data) / 2
+    assert packed.evaluate()["val/loss"] == pytest.approx(apart.evaluate()["val/loss"], rel=1e-6)
+    with pytest.raises(UsageError, match="see those before it in its pack"):
+        LanguageModelTrainer(config(tmp_path, {"model": models["bloom"]}, CHAT | {"pack": True}))
+
+
+def test_a_chat_model_answers_as_it_does_for_each_prompt_alone(tmp_path, models):
+    prompts = write_rows(tmp_path / "new.jsonl", [{"prompt": row["prompt"]} for row in ROWS[:4]] + ROWS[4:6])
+    configs = config(tmp_path, {"model": models["llama"]}, CHAT)
+    configs["data"]["predict"] = {"val": {"name": "chat", "path": prompts, "pack": True}}
+    (trainer := LanguageModelTrainer(configs)).train()
+    rows, tokenizer = predictions(trainer), trainer.tokenizer
+    assert [row["loss"] is None for row in rows] == [True] * 4 + [False] * 2 and rows[5]["file"] == "new.jsonl:6"
+    for row, given in zip(rows, ROWS, strict=False):
+        talk = [{"role": "user", "content": given["prompt"]}]
+        inputs = tokenizer.apply_chat_template(talk, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+        answer = trainer.model.eval().generate(**inputs, max_new_tokens=3)[0, inputs["input_ids"].shape[1] :]
+        assert row["text"] == tokenizer.decode(answer, skip_special_tokens=True)
+
+
+@pytest.fixture
+def reviews(tmp_path):
+    pytest.importorskip("datasets")
+    rows = [{"text": row["prompt"], "kind": "bill" if "invoice" in row["prompt"] else "other"} for row in ROWS]
+    options = {"inputs": "text", "targets": "kind", "classes": ["other", "bill"]}
+    return {"name": "table", "path": write_rows(tmp_path / "rows.jsonl", rows)}, options, rows
+
+
+def test_sequence_classification(tmp_path, models, reviews):
+    data, options, rows = reviews
+    configs = config(tmp_path, {"model": models["bert"]}, data, huggingface=options)
+    trainer, steps = train_and_note(HuggingFaceTrainer, configs)
+    labels = torch.tensor([row["kind"] == "bill" for row in rows]).long()
+
+    def batch(indices):
+        texts = [rows[n]["text"] for n in indices]
+        return {**trainer.tokenizer(texts, padding=True, return_tensors="pt"), "labels": labels[indices]}
+
+    batches, fresh = [list(map(batch, step)) for step in steps], HuggingFaceTrainer(configs).model
+    assert losses_of_its_own_trainer(fresh, batches, tmp_path, 0.01) == losses(trainer)
+    expected, found = trainer.model.eval()(**batch(list(range(len(rows))))).logits.softmax(1), predictions(trainer)
+    assert [row["probabilities"]["bill"] for row in found] == pytest.approx(expected[:, 1].tolist(), abs=1e-6)
+    right = [row["class"] == given["kind"] for row, given in zip(found, rows, strict=True)]
+    assert files.summary(tmp_path / "run")["last"]["val/accuracy"] == sum(right) / len(rows)
+    with pytest.raises(UsageError, match=r"target 'bill', which is no class\. Did you mean 'bills'"):
+        HuggingFaceTrainer(configs | {"huggingface": options | {"classes": ["other", "bills"]}}).evaluate()
+
+
+def test_sequence_to_sequence_is_scored_over_the_whole_split(tmp_path, models):
+    import torchmetrics
+
+    pytest.importorskip("datasets")
+    options = {"inputs": "prompt", "targets": "completion", "metrics": ["exact_match", "chrf", "wer"]}
+    configs = config(tmp_path, {"model": models["t5"]}, CHAT | {"name": "table"}, huggingface=options)
+    configs["train"]["iters"], configs["optim"]["lr"] = 12, 0.05
+    trainer, steps = train_and_note(HuggingFaceTrainer, configs)
+
+    def batch(indices):
+        prompts, targets = ([ROWS[n][key] for n in indices] for key in ("prompt", "completion"))
+        found = trainer.tokenizer(prompts, text_target=targets, padding=True, return_tensors="pt")
+        labels = found["labels"].where(found["labels"] > 0, -100)
+        return {"input_ids": found["input_ids"], "attention_mask": found["attention_mask"], "labels": labels}
+
+    fresh, ours = HuggingFaceTrainer(configs).model, files.curve(tmp_path / "run", "train/loss")
+    joined = [[batch(sum(step, []))] for step in steps[:3]]  # noqa: RUF017  # it would take a mean of the means
+    assert losses_of_its_own_trainer(fresh, joined, tmp_path, 0.05) == pytest.approx([*ours.values()][:3], rel=1e-4)
+    texts, last = [row["text"] for row in predictions(trainer)], files.summary(tmp_path / "run")["last"]
+    chrf = torchmetrics.functional.text.chrf_score(texts, [[row["completion"]] for row in ROWS])
+    assert last["val/chrf"] == pytest.approx(chrf.item()) and chrf > 0
+    assert last["val/wer"] == 1 and last["val/exact_match"] == 0
+
+
+def test_a_collator_of_transformers(tmp_path, models, reviews):
+    options = {"inputs": "text", "collator": {"name": "transformers.DataCollatorForLanguageModeling"}}
+    configs = config(tmp_path, {"model": models["llama"]}, reviews[0], huggingface=options)
+    plain = HuggingFaceTrainer(configs | {"huggingface": {"inputs": "text"}}).evaluate()
+    options["collator"]["mlm"] = False
+    assert HuggingFaceTrainer(configs).evaluate() == plain
+
+
+OWN = """
+import samerun, torch, transformers
+from samerun.tasks.language_model import LanguageModelTrainer
+
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = transformers.AutoModelForCausalLM.from_pretrained({model!r})
+        self.scale = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, ids):
+        return self.inner(ids).logits * self.scale
+
+@samerun.register_task("own")
+class Own(LanguageModelTrainer):
+    def build_model(self):
+        return Scaled()
+"""
+
+
+@pytest.fixture
+def exported(project, capsys, monkeypatch):
+    """Trains a config in this process, as the launcher would, and exports it. Gives the trainer and what was said."""
+    from framework.launching.project import load_project
+    from framework.launching.request import LaunchRequest
+
+    monkeypatch.setattr("sys.path", [*sys.path])
+
+    def train(task, configs, code=""):
+        del configs["out_dir"]
+        project.write_config(f"{code}\ntrainer_configs = {configs!r}", task=task)
+        trainer_class, configs, _ = load_project(LaunchRequest(str(project.config)))
+        (trainer := trainer_class(configs)).train()
+        return trainer
+
+    def export(*flags):
+        where = ["--output", project.root / "out", "--config_file", project.config, "--checkpoint=last"]
+        status = main(list(map(str, ["export", project.folder, "--format=huggingface", *where, *flags])))
+        return status, "".join(capsys.readouterr())
+
+    return train, export, project.root / "out"
+
+
+IDS = torch.arange(3, 12)[None]
+
+
+def test_an_adapter_opens_in_peft_and_merged_in_transformers(tmp_path, models, reviews, exported):
+    import transformers
+
+    peft, (train, export, out) = pytest.importorskip("peft"), exported
+    trainer = train(
+        "huggingface", config(tmp_path, {"model": models["bert"], "lora": True}, reviews[0], huggingface=reviews[1])
+    )
+    expected, opens = trainer.model.eval()(IDS).logits, transformers.AutoModelForSequenceClassification.from_pretrained
+    (tmp_path / "rows.jsonl").unlink()
+    assert export()[0] == 0  # the pooler is not in BERT's files either, and has come along
+    torch.testing.assert_close(peft.PeftModel.from_pretrained(opens(models["bert"]), out)(IDS).logits, expected)
+    assert "exists already" in export("--merge")[1]
+    assert export("--merge", "--overwrite")[0] == 0 and not (out / "adapter_config.json").exists()
+    torch.testing.assert_close(opens(out)(IDS).logits, expected)
+    assert transformers.pipeline("text-classification", str(out))("We met.")[0]["label"] in ("other", "bill")
+
+
+def test_an_adapter_that_is_not_the_whole_change_is_refused(tmp_path, models, exported):
+    pytest.importorskip("peft")
+    train, export, out = exported
+    thaws = "from samerun.tasks.language_model import LanguageModelTrainer as T\nimport samerun\n"
+    thaws += "@samerun.register_task('thaws')\nclass Thaws(T):\n    def build_model(self):\n"
+    thaws += (
+        "        model = super().build_model()\n        model.model.model.norm.requires_grad_()\n        return model"
+    )
+    train("thaws", config(tmp_path, {"model": models["llama"], "lora": True}, CHAT), thaws)
+    status, said = export()
+    assert (status, "model.norm.weight. Use --merge" in said, list(out.iterdir())) == (2, True, [])
+
+
+def test_a_trainer_of_the_users_own_exports_the_weights_that_it_evaluated(tmp_path, models, exported):
+    import transformers
+
+    train, export, out = exported
+    configs = config(tmp_path, {}, CHAT | {"tokenizer": models["llama"], "template": "Hi" + huggingface.CHATML}, ema={})
+    trainer = train("own", configs | {"model": None}, OWN.format(model=models["llama"]))
+    assert "scale. To leave them out, give --module inner" in export()[1]
+    assert export("--module=inner")[0] == 0
+    opened, saved = transformers.AutoModelForCausalLM.from_pretrained(out), files.load(trainer.configs["out_dir"])
+    assert torch.equal(opened.model.norm.weight, saved["ema"]["inner.model.norm.weight"]) and opened.config.use_cache
+    assert not torch.equal(opened.model.norm.weight, saved["model"]["inner.model.norm.weight"])
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template.startswith("Hi")
