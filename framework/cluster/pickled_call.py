@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from framework.errors import UsageError, import_extra
+from framework.errors import UsageError
+from framework.launching.pickling import pickle_by_value
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,8 @@ class PickledCall:
 
 
 def dumps(value: object) -> bytes:
-    """Lambdas, and functions of a notebook or a script, travel by value."""
     try:
-        return bytes(import_extra("cloudpickle", "cloudpickle", "Running trials").dumps(value))
+        return pickle_by_value(value, "Running trials")
     except (TypeError, pickle.PicklingError) as error:
         raise UsageError(
             f"A trial runs in a process of its own, and cannot be sent there: {error}. Open files, connections and "

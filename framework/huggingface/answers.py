@@ -8,6 +8,7 @@ from typing import Any
 Message = dict[str, Any]
 # Some templates write today's date, and a run that is resumed tomorrow would then have other samples.
 _TODAY = datetime(2025, 1, 1)
+_WRITES_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _MARKS_ANSWERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 
 
@@ -70,7 +71,9 @@ class Template:
         return str(self._apply(messages, tools, tokenize=False, add_generation_prompt=awaits_answer))
 
     def _apply(self, messages: list[Message], tools: Any, **options: Any) -> Any:
-        options |= {"strftime_now": _TODAY.strftime, **({"tools": tools} if tools else {})}
+        options |= {"tools": tools} if tools else {}
+        if isinstance(template := self._tokenizer.chat_template, str):
+            options["chat_template"] = _WRITES_DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
         try:
             return self._tokenizer.apply_chat_template(messages, **options)
         except Exception as error:  # a template may raise anything

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 from framework import registry
 from framework.distributed.placement import placement
-from framework.errors import RunFailure, UsageError, import_extra
+from framework.errors import RunFailure, UsageError
 from framework.launching.devices import plan_processes
 from framework.launching.launcher import set_environment
+from framework.launching.pickling import pickle_by_value
 from framework.launching.processes import python_command, run_ranks
 from framework.launching.worker import as_rank
 
@@ -63,7 +64,7 @@ def _show(descriptor: int) -> None:
 
 def _dumps(value: object, name: str) -> bytes:
     try:
-        return bytes(import_extra("cloudpickle", "cloudpickle", "samerun.launch").dumps(value))
+        return pickle_by_value(value, "samerun.launch")
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         raise UsageError(
             f"{name} cannot be sent to another process: {error}. Keep open files, connections, locks and trainers "

@@ -144,6 +144,17 @@ def test_each_format_gives_the_same_samples(table, tmp_path):
         assert pairs.classes == ["cat", "dog"] and pairs.lengths.tolist() == [12, 4, 9]
 
 
+def test_text_that_looks_like_a_date_stays_text(table):
+    rows = [
+        {"date": text, "more": [{"at": text, "none": None}], "tags": []} for text in ("1978-05-14", "2001-02-03T04:05")
+    ]
+    lines = "\n".join(map(json.dumps, rows))
+    for name, content in {"a.json": json.dumps(rows), "b.jsonl": lines}.items():
+        assert [(row["date"], row["more"]) for row in table(name, content)] == [(r["date"], r["more"]) for r in rows]
+    table("a.jsonl", json.dumps(rows[0] | {"date": "soon"}))
+    assert list(table("*.jsonl", inputs="date")) == ["soon", "1978-05-14", "2001-02-03T04:05"]
+
+
 def test_lists_of_ids_are_tensors_with_lengths_and_an_edited_file_is_read_anew(table):
     assert table("a.jsonl", '{"ids": [4]}', inputs="ids")[0].tolist() == [4]
     ids = table("a.jsonl", '{"ids": [1, 2]}\n{"ids": []}', inputs="ids", lengths="ids")

@@ -120,7 +120,8 @@ def test_sequence_classification(tmp_path, models, reviews):
         texts = [rows[n]["text"] for n in indices]
         return {**trainer.tokenizer(texts, padding=True, return_tensors="pt"), "labels": labels[indices]}
 
-    batches, fresh = [list(map(batch, step)) for step in steps], HuggingFaceTrainer(configs).model
+    batches = [[batch(sum(step, []))] for step in steps]  # noqa: RUF017  # it would add up BERT's micro-batches' means
+    fresh = HuggingFaceTrainer(configs).model
     assert losses_of_its_own_trainer(fresh, batches, tmp_path, 0.01) == losses(trainer)
     expected, found = trainer.model.eval()(**batch(list(range(len(rows))))).logits.softmax(1), predictions(trainer)
     assert [row["probabilities"]["bill"] for row in found] == pytest.approx(expected[:, 1].tolist(), abs=1e-6)

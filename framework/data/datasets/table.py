@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from framework.data.datasets.fields import FieldDataset, Paths, expand
+from framework.data.datasets.json_rows import read_json_rows
 from framework.data.datasets.labels import read_labels
 from framework.errors import UsageError, abridge, import_extra, suggest
 
@@ -151,6 +152,8 @@ def _load(files: Sequence[Path], delimiter: str | None) -> Any:
             # Only an empty cell is missing: "NA" and "null" are text. Not load_dataset, which reports to a server.
             of_csv = {"keep_default_na": False, "na_values": [""], "index_col": False, "float_precision": "round_trip"}
             of_csv |= {"sep": delimiter or ("\t" if suffix == ".tsv" else ","), "chunksize": 10**6}
+            if _FORMATS[suffix] == "json":
+                return read_json_rows(paths)
             read = getattr(datasets.Dataset, f"from_{_FORMATS[suffix]}")
             return read(paths, **of_csv if _FORMATS[suffix] == "csv" else {})
     except Exception as error:  # each reader has classes of its own

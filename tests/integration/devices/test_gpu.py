@@ -104,7 +104,7 @@ class NeverWaiting(ClassificationTrainer):
 
 def steps_without_waiting(folder, workers=0, trainer=NeverWaiting, **train):
     (trainer := trainer(config(folder, workers, **train))).train()
-    assert trainer.optimizer.defaults["fused"]
+    assert bool(trainer.optimizer.defaults["fused"]) != train.get("bitwise", False)
 
 
 @ON_GPUS

@@ -52,7 +52,7 @@ def test_the_users_allocator_settings_win(project, where):
 def tf32_after(statement, trainers):
     exec(statement)
     for train in trainers:
-        Numerics(settings := train_settings(**train), ProcessContext(torch.device("cpu"))).apply()
+        Numerics(settings := train_settings(**train), ProcessContext(torch.device("cpu")), None, None).apply()
         set_tf32(settings)
     if not hasattr(torch.backends, "fp32_precision"):
         return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32

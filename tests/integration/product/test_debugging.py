@@ -167,6 +167,7 @@ class Mine(toy.Toy):
     pass
 
 def train(folder):
+    torch.backends.cudnn.benchmark = False
     trainer = Mine(toy.config(folder, model__name="wide", train__bitwise=True, train__micro_batch_size=6))
     trainer.train()
     return torch.distributed.is_initialized() and torch.distributed.get_world_size(), trainer.model

@@ -1,6 +1,7 @@
 """Every shipped task on its real data and library: a few steps on two processes, with a stop and a resume."""
 
 import json
+import shutil
 import sys
 from xml.etree import ElementTree
 
@@ -9,6 +10,7 @@ import torch
 from PIL import Image
 
 from framework.config.files import ConfigFile
+from framework.tasks.language_model import LanguageModelTrainer
 from tests.support import files
 from tests.support.groups import in_group
 from tests.support.parts import data_set, hub_model, oldest_python
@@ -42,6 +44,17 @@ def use(project, name):
     project.write_config(STOPPABLE.format(shipped=str(shipped(name)), task=task), task=task)
 
 
+def predict(project, *flags, python=sys.executable, split="val"):
+    """Returns the rows, and the folder that their paths start from."""
+    if python == sys.executable:
+        status, _, error = project.call("--trainer_mode=predict", *flags)
+        assert status == 0, error
+    else:
+        project.run("--trainer_mode=predict", *flags, before=[python, MAIN[1]])
+    (file,) = project.folder.glob(f"predict/epc*/{split}.jsonl")
+    return files.rows(file.parent, file.name), file.parent
+
+
 def stop_and_resume(project, python=sys.executable, **changes):
     """Returns the latest metrics."""
 
@@ -66,6 +79,8 @@ def test_segmentation(project):
     last = stop_and_resume(project, data__root=data_set("membrane"), data__evaluate__val__start=28)
     assert 0 < last["val/iou"] < last["val/dice"] == last["val/dice/membrane"]
     assert len(list(project.folder.glob("predictions/*/val/*.png"))) == 2
+    (_, row), folder = predict(project)
+    assert Image.open(folder / row["mask"]).histogram()[:2] == list(row["pixels"].values())
 
 
 @pytest.mark.parametrize("config", ["gcn", "sage"])
@@ -75,6 +90,8 @@ def test_node_classification(project, config):
     last = stop_and_resume(project, data__root=data_set("cora"))
     assert {"train/accuracy", "val/accuracy", "test/accuracy"} <= last.keys()
     assert "An epoch has 140 samples" in files.log(project.folder)
+    rows, _ = predict(project, "--set=data.predict=all", split="all")
+    assert [row["node"] for row in rows] == list(range(2708)) and len(rows[0]["probabilities"]) == 7
 
 
 def test_node_classification_on_the_oldest_versions(project):
@@ -114,6 +131,9 @@ def test_language_model(project, monkeypatch):
     use(project, "language_model/shakespeare/char")
     last = stop_and_resume(project, data__root=data_set("shakespeare"), data__evaluate__val__span=(0.999, 1))
     assert 1 < last["val/perplexity"] < 65
+    rows, _ = predict(project, *sets(eval__generate={"max_new_tokens": 3}))
+    assert sum(row["loss"] for row in rows) / len(rows) == pytest.approx(last["val/loss"], rel=1e-5)
+    assert len(rows[0]["text"]) == 3
 
 
 @pytest.mark.slow
@@ -142,11 +162,42 @@ def test_a_hugging_face_model_trains_whole_and_sharded_with_the_same_losses(proj
         assert row == pytest.approx(expected, rel=1e-4)
 
 
+WITHOUT_SAMERUN = """
+import sys
+sys.modules["framework"] = sys.modules["samerun"] = None
+import peft, torch, transformers
+ids = transformers.AutoTokenizer.from_pretrained("adapter")("We met on 4 May 1999.", return_tensors="pt").input_ids
+model = peft.AutoPeftModelForCausalLM.from_pretrained("adapter", dtype=torch.float32)
+with torch.no_grad():
+    logits = model(ids).logits
+    with model.disable_adapter():
+        torch.save((ids, logits, model(ids).logits), "logits.pt")
+"""
+
+
+@pytest.mark.slow
+def test_a_chat_model_is_tuned_with_lora_across_a_stop_and_opens_in_peft_alone(project):
+    pytest.importorskip("peft"), hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    use(project, name := "language_model/dates/smollm2_lora")
+    flags = sets(**FEW_STEPS, eval__max_batches=1, eval__batch_size=1, train__batch_size=2, train__micro_batch_size=1)
+    assert project.call("--nproc=2", *flags, env={"STOP": "yes"}, fork_ranks=True)[0] == 143
+    assert project.call("--trainer_mode=train_resume", "--set=train.iters=5")[0] == 0
+    assert project.command("export", project.folder, "--format=huggingface", "--output=adapter")[0] == 0
+    project.spawn([sys.executable, "-c", WITHOUT_SAMERUN]).ends_with(0)
+    ids, logits, untuned = torch.load(project.root / "logits.pt")
+    trainer = LanguageModelTrainer(ConfigFile.find(shipped(name)).load() | {"out_dir": project.root / "opened"})
+    trainer.load_ckpt(str(files.checkpoints(project.folder)[5]), load_schedule=False, load_optimize=False)
+    torch.testing.assert_close(logits, trainer.model.eval()(ids).logits)
+    assert (logits - untuned).abs().max() > 0.1
+
+
 def test_gan(project):
     use(project, "gan/digits/dcgan")
     assert {"train/generator", "train/discriminator"} <= stop_and_resume(project, train__micro_batch_size=16).keys()
     (picture,) = project.folder.glob("predictions/*/val/samples.png")
     assert Image.open(picture).size == (448, 448)
+    rows, folder = predict(project)
+    assert len(rows) == 300 and 0 < rows[7]["fake_score"] < 1 and Image.open(folder / rows[7]["sample"]).size == (8, 8)
 
 
 @pytest.fixture
@@ -215,6 +266,14 @@ def test_detection_resumes_and_scores_as_detectron2_does(project, cells, model):
     assert ("val/segm/AP" in own) == (model is MASK_RCNN)
     assert on_two == own
     assert files.rows(project.folder, "eval.jsonl")[0].items() >= own.items()
+
+    (project.root / "new").mkdir()
+    shutil.copy(f"{cells}/JPEGImages/BloodImage_00007.jpg", project.root / "new")
+    flags = sets(data__root=str(project.root), data__predict={"name": "images", "path": "new"})
+    (row,), folder = predict(project, *flags, "--checkpoint=last", python=python, split="predict")
+    assert {found["class"] for found in row["objects"]} <= {"RBC", "WBC", "Platelets"} and "00007" in row["file"]
+    assert 96 < max(found["box"][2] for found in row["objects"]) <= 640
+    assert model is RETINANET or Image.open(folder / row["objects"][0]["mask"]).size == (640, 480)
 
 
 @pytest.mark.parametrize(

@@ -25,18 +25,20 @@ _MOVES = (torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.cpu)
 def empty_parameters() -> Iterator[None]:
     """Unlike `torch.device("meta")`, this leaves buffers and other tensors their values, which constructors read."""
     emptied = WeakTensorKeyDictionary()  # so that tied weights stay tied
+    mode = _StayOnMeta()
 
     def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         if type(parameter) is not nn.Parameter or parameter.is_meta:
             return parameter
         if parameter not in emptied:
             emptied[parameter] = with_values(parameter, parameter.detach().to("meta"))
+            mode.former_devices[emptied[parameter]] = parameter.device
         return emptied[parameter]  # type: ignore[no-any-return]
 
     try:
         with (
             nn.modules.module.register_module_parameter_registration_hook(empty),  # type: ignore[arg-type]
-            _StayOnMeta(),
+            mode,
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", ".*to a meta parameter")
@@ -58,7 +60,14 @@ def with_values(parameter: nn.Parameter, values: torch.Tensor) -> nn.Parameter:
 class _StayOnMeta(TorchFunctionMode):
     """Lets `build_model` move the model to a device, load weights into it, and call it on a sample."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        # An empty parameter names the device that it has on rank 0, by which transformers chooses its kernels.
+        self.former_devices = WeakTensorKeyDictionary()
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__self__", None) is torch.Tensor.device and args[0] in self.former_devices:
+            return self.former_devices[args[0]]
         tensors: list[torch.Tensor] = []
         map_nested_tensors(tensors.append, (args, kwargs))
         if func in _MOVES and args[0].is_meta:
