@@ -16,6 +16,7 @@ from framework.config.intervals import parse_interval, parse_point
 from framework.config.settings import Settings
 from framework.config.validation import parse_settings
 from framework.data.datasets import build_dataset
+from framework.data.datasets.chat_entries import chat_defaults
 from framework.data.datasets.classes import has_inferred_classes, shared_classes
 from framework.data.loading import check_dataset
 from framework.data.stacking import only_stacks
@@ -30,7 +31,7 @@ from framework.engine.state.checkpointer import LoadSwitches
 from framework.engine.train_lifecycle import train
 from framework.engine.trainer_protocol import does_nothing
 from framework.errors import UsageError
-from framework.huggingface.loading import load_model, model_name
+from framework.huggingface.loading import load_model
 from framework.optim.building import build_optimizers, build_scheduler
 from framework.optim.schedules import name_of
 from framework.optim.step_counts import in_steps
@@ -139,7 +140,7 @@ class Trainer:
     def _dataset_of_entry(self, spec: Any, where: str) -> Any:
         settings = self._run.settings
         to_predict = settings.trainer_mode == "predict" or where.startswith("data.predict")
-        for_chat = {"tokenizer": model_name(settings.model), "to_predict": to_predict}
+        for_chat = chat_defaults(settings.model, settings.data.train) | {"to_predict": to_predict}
         return build_dataset(spec, where, settings.data.root, for_chat=for_chat)
 
     def build_optimizer(self) -> Optimizer | Mapping[str, Optimizer]:

@@ -290,7 +290,7 @@ class PeriodicSection(Section):
     def interval(self, epoch_length: int | None) -> Interval | None:
         if not self.enabled:
             return None
-        return Interval.parse(1000) if epoch_length is None and self.every is EACH_EPOCH else self.every
+        return Interval.parse(1000) if epoch_length is None and "every" not in self.model_fields_set else self.every
 
 
 def _url(value: Any) -> str | None:

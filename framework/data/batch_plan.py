@@ -1,5 +1,6 @@
 """Which samples the step at a position takes, how they are cut into micro-batches, and how many steps a length is."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -70,6 +71,13 @@ class BatchPlan:
         """Have the micro-batches, and so the random draws, that a job of so many processes would."""
         self._cut_for = processes
         self.set_micro_batch_size(self.micro_batch_size)
+
+    def dealt_to(self, processes: int) -> "BatchPlan":
+        """The plan that a job of so many processes has."""
+        plan = copy.copy(self)
+        plan._dp_size = processes
+        plan.cut_as_on(processes)
+        return plan
 
     def _cut(self, batch_size: int, width: int) -> StepLayout:
         """`width` is the length that the step's samples count as."""

@@ -1,5 +1,7 @@
 """Text from a model, by `eval.generate`."""
 
+import functools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,21 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from framework.errors import UsageError
+from framework.errors import UsageError, abridge
 from framework.huggingface.loading import base_of
+
+logger = logging.getLogger(__name__)
 
 _NEW_TOKENS = 64
 
 
-def generation_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Greedy unless the config says otherwise, whatever the model's own files suggest."""
+def generation_options(given: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
+    """No sampling unless the config asks for it, whatever the model's own files suggest."""
     if given.get("num_return_sequences", 1) != 1:
         raise UsageError("eval.generate.num_return_sequences must be 1: a sample has one text. Take it out.")
-    return {
-        "do_sample": False,
-        "use_cache": True,
-        **({} if "max_length" in given else {"max_new_tokens": _NEW_TOKENS}),
-    } | dict(given)
+    length = {} if "max_length" in given else {"max_new_tokens": _NEW_TOKENS}
+    for_stopping = {"tokenizer": tokenizer} if "stop_strings" in given else {}
+    return {"do_sample": False, "use_cache": True, **length, **for_stopping, **given}
 
 
 def generate(model: Any, inputs: Mapping[str, Any], options: Mapping[str, Any]) -> Tensor:
@@ -31,19 +33,50 @@ def generate(model: Any, inputs: Mapping[str, Any], options: Mapping[str, Any]) 
         raise UsageError(f"eval.generate: transformers refuses this: {error}") from error
 
 
-def continuations(model: nn.Module, prompts: Sequence[Tensor], given: Mapping[str, Any], pad: int) -> list[list[int]]:
-    """What a causal model adds to each prompt. One that is too long for the model loses its start."""
-    options = generation_options(given)
-    count = options.get("max_new_tokens", 0)
+def most_positions(model: nn.Module) -> int | None:
+    return getattr(getattr(base_of(model), "config", None), "max_position_embeddings", None)
+
+
+def continuations(
+    model: nn.Module, prompts: Sequence[Tensor], given: Mapping[str, Any], tokenizer: Any, window: int | None
+) -> list[list[int]]:
+    """What a causal model adds to each prompt. One of the user's own is given at most `window` tokens at a time."""
+    options = {"pad_token_id": getattr(tokenizer, "pad_token_id", None) or 0} | generation_options(given, tokenizer)
+    count, positions = options.get("max_new_tokens", 0), most_positions(model)
     if not hasattr(model, "generate") or not hasattr(base_of(model), "generation_config"):
-        return [_greedy(model, prompt, count) for prompt in prompts]
-    if positions := getattr(base_of(model).config, "max_position_embeddings", None):
-        prompts = [prompt[-max(positions - count, 1) :] for prompt in prompts]
-    ids = _padded_in_front(prompts, pad)
+        if others := given.keys() - {"max_new_tokens"}:
+            raise UsageError(
+                f"eval.generate.{abridge(sorted(others), 1)} is for Hugging Face's models. For your own, give only "
+                "max_new_tokens, or override predict_step."
+            )
+        return [_greedy(model, prompt, count, window) for prompt in prompts]
+    if positions is None or max(map(len, prompts)) + count <= positions:
+        return _continue(model, prompts, options)
+    # A prompt that leaves too little room may take half of the positions, and the answer gets the rest.
+    _warn_of_too_few(positions, count)
+    kept = [prompt[-max(positions - count, positions // 2) :] for prompt in prompts]
+    rooms = [{"max_new_tokens": min(count, positions - len(prompt))} if count else {} for prompt in kept]
+    return [_continue(model, [prompt], options | room)[0] for prompt, room in zip(kept, rooms, strict=True)]
+
+
+@functools.cache
+def _warn_of_too_few(positions: int, count: int) -> None:
+    logger.warning(
+        "The model has %d positions, too few for some prompts and %d new tokens. Such a prompt keeps its last %d "
+        "tokens, and its answer ends with the positions. To keep more of it, lower eval.generate.max_new_tokens.",
+        positions,
+        count,
+        max(positions - count, positions // 2),
+    )
+
+
+def _continue(model: nn.Module, prompts: Sequence[Tensor], options: Mapping[str, Any]) -> list[list[int]]:
+    ids = _padded_in_front(prompts, pad := options["pad_token_id"])
     mask = _padded_in_front([torch.ones_like(prompt) for prompt in prompts], 0)
-    rows = generate(model, {"input_ids": ids, "attention_mask": mask}, {"pad_token_id": pad} | options)
+    rows = generate(model, {"input_ids": ids, "attention_mask": mask}, options)[:, ids.shape[1] :]
     ends = options.get("eos_token_id", base_of(model).generation_config.eos_token_id)
-    return [_up_to(row, ends if isinstance(ends, list) else [ends]) for row in rows[:, ids.shape[1] :].tolist()]
+    ends = [*(ends if isinstance(ends, list) else [ends]), *[pad] * ("stop_strings" in options)]
+    return [_up_to(row, ends) for row in rows.tolist()]
 
 
 def _padded_in_front(rows: Sequence[Tensor], value: int) -> Tensor:
@@ -54,10 +87,15 @@ def _up_to(ids: list[int], ends: Sequence[int | None]) -> list[int]:
     return ids[: next((place for place, token in enumerate(ids) if token in ends), None)]
 
 
-def _greedy(model: nn.Module, prompt: Tensor, count: int) -> list[int]:
-    """For a model of the user's own. It is never given more tokens than training gives it for such a sample."""
-    ids, window = prompt, max(len(prompt) - 1, 1)
+def _greedy(model: nn.Module, prompt: Tensor, count: int, window: int | None) -> list[int]:
+    ids = prompt
     for _ in range(count):
-        outputs = model(ids[None, -window:])
+        try:
+            outputs = model(ids[None, -(window or len(ids)) :])
+        except (IndexError, RuntimeError) as error:
+            raise UsageError(
+                f"The model fails on a text of {len(ids)} tokens ({error}). If that is more than it takes, lower "
+                "eval.generate.max_new_tokens, or override predict_step."
+            ) from error
         ids = torch.cat([ids, getattr(outputs, "logits", outputs)[0, -1].argmax()[None]])
     return ids[len(prompt) :].tolist()

@@ -17,6 +17,8 @@ _PEFT_TASKS = {
     "TokenClassification": "TOKEN_CLS",
     "QuestionAnswering": "QUESTION_ANS",
 }
+_OF_HUB = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
+CLASSIFIERS = tuple(f"{unit}Classification" for unit in ("Sequence", "Token", "Image", "Audio"))
 
 
 def load_model(model: str, auto_class: str | None = None, lora: Any = None, **options: Any) -> nn.Module:
@@ -28,11 +30,31 @@ def load_model(model: str, auto_class: str | None = None, lora: Any = None, **op
     has_lora = lora not in (None, False)
     if not (has_lora and options.keys() & {"dtype", "torch_dtype", "quantization_config"}):
         network = network.float()  # it may be stored in half precision, too coarse to train in
-    return _with_lora(network, lora, report) if has_lora else network  # type: ignore[no-any-return]
+    return _with_lora(network, lora, report, options.get("revision")) if has_lora else network  # type: ignore[no-any-return]
 
 
-def load_tokenizer(name: str) -> Any:
-    return _from_pretrained("AutoTokenizer", name)
+def load_tokenizer(name: str, **options: Any) -> Any:
+    return _from_pretrained("AutoTokenizer", name, **options)
+
+
+def tokenizer_of_model(entry: Any) -> Any:
+    """That of a `huggingface` entry, from the same revision. None for another entry."""
+    return (name := model_name(entry)) and load_tokenizer(name, **hub_options(entry))
+
+
+def hub_options(entry: Any) -> dict[str, Any]:
+    """Those of its keys that say where its files are."""
+    return {key: entry[key] for key in _OF_HUB if key in entry} if isinstance(entry, Mapping) else {}
+
+
+def classifier_class(entry: Mapping[str, Any]) -> str:
+    """The kind of classifier that the model is already, or else the first that it can be."""
+    saved = _from_pretrained("AutoConfig", str(entry["model"]), **hub_options(entry))
+    own = [kind for kind in CLASSIFIERS if "".join(saved.architectures or ()).endswith(f"For{kind}")]
+    for name in (f"AutoModelFor{kind}" for kind in own or CLASSIFIERS):
+        if type(saved) in getattr(sys.modules["transformers"], name)._model_mapping:
+            return name
+    raise UsageError(f"transformers has no classifier for {entry['model']}. Give model.auto_class, or another model.")
 
 
 def model_name(entry: Any) -> str | None:
@@ -62,8 +84,7 @@ def is_for(model: nn.Module, *kinds: str) -> bool:
 
 
 def _saved_class(name: str, options: Mapping[str, Any]) -> str:
-    of_hub = {key: options[key] for key in options.keys() & {"cache_dir", "revision", "subfolder", "token"}}
-    saved = _from_pretrained("AutoConfig", name, **of_hub, trust_remote_code=options.get("trust_remote_code"))
+    saved = _from_pretrained("AutoConfig", name, **hub_options(options))
     if not (saved.architectures and hasattr(sys.modules["transformers"], saved.architectures[0])):
         raise UsageError(f'{name} does not say what it is for. Give model.auto_class, like "AutoModelForCausalLM".')
     return str(saved.architectures[0])
@@ -82,7 +103,7 @@ def _from_pretrained(kind: str, name: str, **options: Any) -> Any:
         raise UsageError(f"The model {name!r} cannot be loaded. Check its name and the connection. {reason}") from None
 
 
-def _with_lora(network: nn.Module, lora: Any, report: Mapping[str, Any]) -> Any:
+def _with_lora(network: nn.Module, lora: Any, report: Mapping[str, Any], revision: str | None) -> Any:
     peft = import_extra("peft", "peft", "model.lora")
     if not (lora is True or isinstance(lora, Mapping)):
         raise UsageError(f'model.lora should be True, or the arguments of LoraConfig like {{"r": 16}}, not {lora!r}.')
@@ -97,7 +118,7 @@ def _with_lora(network: nn.Module, lora: Any, report: Mapping[str, Any]) -> Any:
     if type(network).__module__.endswith("modeling_gpt2"):  # peft would find that out, with a warning
         options.setdefault("fan_in_fan_out", True)
     try:
-        return peft.get_peft_model(network, peft.LoraConfig(**options))
+        return peft.get_peft_model(network, peft.LoraConfig(**{"revision": revision} | options))
     except (ValueError, TypeError) as error:
         fix = 'Correct it. "target_modules": "all-linear" fits most models.'
         raise UsageError(f"model.lora: peft refuses this: {str(error).splitlines()[0].rstrip('.')}. {fix}") from None

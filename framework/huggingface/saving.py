@@ -1,6 +1,6 @@
 """A folder that `from_pretrained` opens, with the weights that the model has now."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -36,8 +36,8 @@ def find_network(model: nn.Module, path: str | None) -> Any:
     return network
 
 
-def save_network(network: Any, folder: Path, merge: bool) -> bool:
-    """Returns whether the folder has an adapter alone."""
+def save_network(network: Any, folder: Path, merge: bool, of_hub: Mapping[str, Any]) -> bool:
+    """Returns whether the folder has an adapter alone. `of_hub` says where the pretrained model's files are."""
     is_adapter = base_of(network) is not network
     if merge and not is_adapter:
         raise UsageError("--merge is for a model with an adapter, and this has none. Leave it out.")
@@ -47,17 +47,17 @@ def save_network(network: Any, folder: Path, merge: bool) -> bool:
             settings.use_cache = True  # type: ignore[union-attr]
     network.save_pretrained(folder)
     if is_adapter and not merge:
-        _check_adapter_is_enough(network, folder)
+        _check_adapter_is_enough(network, folder, of_hub)
     return is_adapter and not merge
 
 
-def _check_adapter_is_enough(network: Any, folder: Path) -> None:
+def _check_adapter_is_enough(network: Any, folder: Path, of_hub: Mapping[str, Any]) -> None:
     """By opening it as its user will. The run may have changed the model beneath it, or started from another."""
     import peft
 
     base, name = base_of(network), network.active_peft_config.base_model_name_or_path
     try:
-        fresh = type(base).from_pretrained(name, config=base.config, ignore_mismatched_sizes=True)
+        fresh = type(base).from_pretrained(name, config=base.config, ignore_mismatched_sizes=True, **of_hub)
         opened = peft.PeftModel.from_pretrained(fresh, folder).state_dict()
     except (OSError, ValueError, TypeError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
@@ -77,7 +77,7 @@ def _is_same(opened: torch.Tensor, own: torch.Tensor) -> bool:
     return torch.equal(opened.to(own.dtype), own.cpu())
 
 
-def save_preprocessors(given: Iterable[Any], network: Any, folder: Path) -> bool:
+def save_preprocessors(given: Iterable[Any], network: Any, folder: Path, of_hub: Mapping[str, Any]) -> bool:
     """Those `given`, or else the ones that came with the pretrained model. Returns whether there was any."""
     import transformers
 
@@ -85,7 +85,8 @@ def save_preprocessors(given: Iterable[Any], network: Any, folder: Path) -> bool
     if not found and (name := base_of(network).name_or_path):
         with suppress(OSError, ValueError, ImportError):
             is_of_text = base_of(network).main_input_name == "input_ids"
-            found = [(transformers.AutoTokenizer if is_of_text else transformers.AutoProcessor).from_pretrained(name)]
+            kind = transformers.AutoTokenizer if is_of_text else transformers.AutoProcessor
+            found = [kind.from_pretrained(name, **of_hub)]
     for item in found:
         item.save_pretrained(folder)
     return bool(found)

@@ -30,6 +30,7 @@ def smoke_test(request: LaunchRequest, launch: Callable[[LaunchRequest], int]) -
         raise UsageError("--smoke tries a fresh start. Leave out --trainer_mode, --resume_from and --pause_at.")
     with tempfile.TemporaryDirectory(prefix="samerun-smoke-") as scratch:
         for mode, end in (("train", _STEPS), ("train_resume", 2 * _STEPS)):
+            print(f"Smoke test: {mode}, pausing at iteration {end}.", flush=True)
             if status := launch(replace(request, trainer_mode=mode, out_dir=scratch, pause_at=end)):
                 return status
         summary = read_json(RunFolder(Path(scratch)).summary)

@@ -13,7 +13,7 @@ from framework.logs.streams import forget_if_unread, reopen_closed_streams
 from framework.source.imported import LIBRARY_FOLDERS
 
 # The filter below would drop their debug records too, but only after each was built: PIL makes several per image.
-_CHATTY_LIBRARIES = ("PIL", "matplotlib", "urllib3", "h5py", "penman", "numba", "filelock", "fsspec")
+_CHATTY_LIBRARIES = ("PIL", "matplotlib", "urllib3", "h5py", "penman", "numba", "filelock", "fsspec", "httpx", "httpx2")
 _captured: "tuple[Console, LogFile] | None" = None
 
 

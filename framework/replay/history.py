@@ -92,6 +92,8 @@ class History:
             words += ["--out_dir", _shortest(self.folder.path)]
         if self.checkpoint is not None:
             words += ["--resume_from", _shortest(self.checkpoint.parent)]
+        if (processes := self.legs()[-1].processes) > 1:
+            words += ["--nproc", str(processes)]
         saved = peek_at_checkpoint(self.checkpoint).get("overrides") or [] if self.checkpoint else []
         key = parse_override(override)[0]
         own = [show_override(text) for text in self.legs()[-1].overrides if parse_override(text)[0] != key]

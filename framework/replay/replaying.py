@@ -29,6 +29,7 @@ from framework.nested import copy_to_host
 from framework.replay.findings import Findings
 from framework.replay.history import History, Leg
 from framework.replay.samples import describe, rank_samples
+from framework.replay.streams import read_stream_as_on
 from framework.replay.watching import StepWatch
 from framework.run_folder.curves import read_rows
 from framework.torch_compat import uncompiled, unwrapped
@@ -106,6 +107,7 @@ class _Replay:
             self._findings.doubt(f"The run had {self._leg.processes} processes, and {reason}, so it is one batch here.")
         else:
             run.plan.cut_as_on(self._leg.processes)
+        read_stream_as_on(run, self._leg.processes)
         self._findings.note_trainer(self._leg, run)
         if not (
             run.callbacks.follow_evaluations or run.optimizers.schedules.follow_metric or self._trainer.state_dict()

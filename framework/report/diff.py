@@ -121,7 +121,7 @@ class Difference:
             return
         step = shared[0] if self._parted_at else shared[-1]
         mine, theirs = (read_checkpoint(files[step], with_optimizer=False) for files in (one, other))
-        mine, theirs = (dict(saved["model"]) | dict(saved.get("frozen") or {}) for saved in (mine, theirs))
+        mine, theirs = _weights(mine), _weights(theirs)
         names = list(mine | theirs)
         gaps = {name: gap for name in names if (gap := _gap(mine.get(name), theirs.get(name))) is not None}
         if not gaps:
@@ -176,6 +176,14 @@ def _values(run: Run) -> dict[tuple[int, str], Any]:
     return {
         (row["iter"], name): row[name] for row in rows for name in row if "/" in name and not name.startswith("time/")
     }
+
+
+def _weights(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """With those that are evaluated in the model's place."""
+    others = {
+        f"{key}: {name}": value for key in ("ema", "evaluation_weights") for name, value in saved.get(key, {}).items()
+    }
+    return {**saved["model"], **(saved.get("frozen") or {}), **others}
 
 
 def _gap(one: Any, other: Any) -> tuple[float, str] | None:

@@ -135,7 +135,7 @@ def _rebuild_trainer(checkpoint: Path, config_file: str | None) -> Any:
     file = Path(config_file) if config_file else run / RunFolder(run).read_record().get("config_file", "")
     if not (config_file or file.is_file()):
         raise UsageError(
-            f"To export {run}, its model must be built again, and its config file is not there. Name that with "
+            "To export this run, its model must be built again, and its config file is not there. Name that with "
             "--config_file."
         )
     request = LaunchRequest(str(file), "eval", eval_path=str(checkpoint), out_dir=str(run))

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.reading import load_weights
+from framework.data.datasets.chat_entries import trained_tokenizer
 from framework.data.datasets.origins import tokenizer_of
 from framework.errors import UsageError, import_extra
+from framework.huggingface.loading import hub_options
 from framework.huggingface.saving import find_network, save_network, save_preprocessors
 from framework.torch_compat import unwrapped
 
@@ -28,10 +30,12 @@ def write_folder(
     import_extra("transformers", "transformers", "--format huggingface").logging.disable_progress_bar()
     model = unwrapped(trainer.model).cpu()
     load_weights(model, weights, source)
-    network = find_network(model, module)
+    network, of_hub = find_network(model, module), hub_options(trainer.configs.get("model"))
     with tempfile.TemporaryDirectory(prefix=".samerun-", dir=output) as scratch:
-        is_adapter = save_network(network, Path(scratch), merge)
-        has_tokenizer = save_preprocessors(_preprocessors(trainer), network, Path(scratch))
+        is_adapter = save_network(network, Path(scratch), merge, of_hub)
+        has_tokenizer = save_preprocessors(_preprocessors(trainer), network, Path(scratch), of_hub)
+        for file in Path(scratch).glob("*.safetensors"):  # which that library lets only their owner read
+            shutil.copymode(next(Path(scratch).glob("*config.json")), file)
         for file in earlier_export(output):
             file.unlink()
         for entry in Path(scratch).iterdir():
@@ -47,5 +51,5 @@ def _preprocessors(trainer: Any) -> list[Any]:
         datasets = (vars(trainer).get("train_data"), *getattr(trainer, "eval_data", {}).values())
         takes_text = any(getattr(part, "main_input_name", "") == "input_ids" for part in trainer.model.modules())
         own = getattr(trainer, "tokenizer", None) if takes_text else vars(trainer).get("tokenizer")
-        found.append(own or next(filter(None, map(tokenizer_of, datasets)), None))
+        found.append(own or trained_tokenizer(trainer.configs) or next(filter(None, map(tokenizer_of, datasets)), None))
     return found

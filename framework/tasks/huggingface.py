@@ -9,12 +9,21 @@ from torch import Tensor, nn
 
 from framework.config.validation import parse_section
 from framework.data.datasets.chat import NO_TARGET
+from framework.data.datasets.chat_entries import trained_tokenizer
 from framework.engine.loss_terms import loss_as_metrics
 from framework.errors import UsageError
 from framework.huggingface.generating import generate, generation_options
-from framework.huggingface.loading import load_model, load_tokenizer, model_name
+from framework.huggingface.loading import classifier_class, load_model, load_tokenizer, model_name, tokenizer_of_model
 from framework.registry import build_entry
-from framework.tasks.huggingface_batches import REFERENCES, Batch, Collator, HuggingFaceSettings, Kind
+from framework.tasks.huggingface_batches import (
+    NOT_FOR_MODEL,
+    REFERENCES,
+    WORD_STARTS,
+    Batch,
+    Collator,
+    HuggingFaceSettings,
+    Kind,
+)
 from framework.tasks.predicting import class_predictions, files_of_batch
 from framework.tasks.text_scores import GeneratedTexts, build_scores
 from framework.torch_compat import unwrapped
@@ -37,22 +46,24 @@ class HuggingFaceTrainer(Trainer):
         entry, classes = self.configs.get("model"), self.options.classes
         if model_name(entry) is None or classes is None:
             return super().build_model()
-        head = {"auto_class": "AutoModelForSequenceClassification", "ignore_mismatched_sizes": True}
+        head = {"auto_class": entry.get("auto_class") or classifier_class(entry), "ignore_mismatched_sizes": True}  # type: ignore[union-attr,arg-type]
         names = {"id2label": dict(enumerate(map(str, classes))), "label2id": {str(c): n for n, c in enumerate(classes)}}
         return build_entry(head | names | entry, "model", known={"huggingface": load_model})  # type: ignore[no-any-return,operator]
 
     @cached_property
     def tokenizer(self) -> Any:
-        if (name := self.options.tokenizer or model_name(self.configs.get("model"))) is None:
-            raise UsageError("The model is no huggingface entry, so name its tokenizer in huggingface.tokenizer.")
-        return load_tokenizer(name)
+        if self.options.tokenizer:
+            return load_tokenizer(self.options.tokenizer)
+        if found := trained_tokenizer(self.configs) or tokenizer_of_model(self.configs.get("model")):
+            return found
+        raise UsageError("The model is no huggingface entry, so name its tokenizer in huggingface.tokenizer.")
 
     def collate(self, samples: list[Any]) -> Batch:
         split = self._run.current.split
         return self._collator(samples, with_targets=not (split and split.predicted is not None))
 
     def _call(self, batch: Batch) -> Any:
-        return self.model(**{key: value for key, value in batch.items() if key != REFERENCES})
+        return self.model(**{key: value for key, value in batch.items() if key not in NOT_FOR_MODEL})
 
     def _loss_of(self, outputs: Any) -> Tensor:
         if (loss := getattr(outputs, "loss", None)) is None:
@@ -100,20 +111,34 @@ class HuggingFaceTrainer(Trainer):
 
     def _read_out(self, batch: Batch) -> dict[str, Any]:
         outputs, config = self._call(batch), self._kind.config
-        if not self._kind.classifies or config.num_labels == 1:
-            return {name: value for name, value in outputs.items() if torch.is_tensor(value) and value.ndim > 0}
+        if not self._kind.classifies or config.num_labels == 1 or config.problem_type == "regression":
+            tensors = {name: value for name, value in outputs.items() if torch.is_tensor(value) and value.ndim > 0}
+            by_token = self._kind.is_by_token or not self._kind.classifies
+            mask = batch.get("attention_mask") if by_token else None
+            return {name: _without_padding(value, mask) for name, value in tensors.items()}
         classes = self.options.classes or [config.id2label[number] for number in range(config.num_labels)]
         if outputs.logits.ndim == 3:
-            rows = zip(outputs.logits.argmax(-1).tolist(), batch["attention_mask"].tolist(), strict=True)
-            return {"classes": [[classes[n] for n, kept in zip(*row, strict=True) if kept] for row in rows]}
+            rows = _without_padding(outputs.logits.argmax(-1), batch.get("attention_mask"))
+            if WORD_STARTS in batch:
+                rows = [row[starts] for row, starts in zip(rows, batch[WORD_STARTS], strict=True)]
+            return {"classes": [[classes[number] for number in row.tolist()] for row in rows]}
         if config.problem_type == "multi_label_classification":
             return class_predictions(outputs.logits.sigmoid(), classes, multi_label=True)
         return class_predictions(outputs.logits.float().softmax(-1), classes)
 
     def _generate(self, batch: Batch) -> list[str]:
-        inputs = {key: value for key, value in batch.items() if key not in (REFERENCES, "labels", "decoder_input_ids")}
-        return self._decode(generate(self.model, inputs, generation_options(self._run.settings.eval.generate)))
+        inputs = {
+            key: value for key, value in batch.items() if key not in (*NOT_FOR_MODEL, "labels", "decoder_input_ids")
+        }
+        options = generation_options(self._run.settings.eval.generate, self.tokenizer)
+        return self._decode(generate(self.model, inputs, options))
 
     def _decode(self, ids: Tensor) -> list[str]:
         rows = [[token for token in row if token != NO_TARGET] for row in ids.tolist()]
         return [text.strip() for text in self.tokenizer.batch_decode(rows, skip_special_tokens=True)]
+
+
+def _without_padding(values: Tensor, mask: Tensor | None) -> Any:
+    if mask is None or values.shape[: mask.ndim] != mask.shape:
+        return values
+    return [row[kept.bool()] for row, kept in zip(values, mask, strict=True)]

@@ -14,11 +14,13 @@ from framework.config.plain import to_plain
 from framework.config.settings import Count, Patterns, Section
 from framework.data.datasets.chat import NO_TARGET, PACKED
 from framework.errors import UsageError, abridge, suggest
-from framework.huggingface.loading import base_of, is_for
+from framework.huggingface.loading import CLASSIFIERS, base_of, is_for
 from framework.registry import build_entry, build_function, parse_entry
 
 Batch = dict[str, Any]
-REFERENCES = "references"  # the targets as text: the one key of a batch that the model does not get
+REFERENCES = "references"  # the targets as text
+WORD_STARTS = "word_starts"  # for a text that is given as words, the place of each one's first token
+NOT_FOR_MODEL = (REFERENCES, WORD_STARTS)
 
 
 class HuggingFaceSettings(Section):
@@ -51,7 +53,7 @@ class Kind:
             raise UsageError(f'A {type(network).__name__} is no Hugging Face model. Set model.name to "huggingface".')
         if is_for(model, "CTC") and network.config.ctc_loss_reduction != "mean":
             raise UsageError('The model sums its loss, and Samerun weighs means. Set model.ctc_loss_reduction="mean".')
-        classifies = is_for(model, *(f"{unit}Classification" for unit in ("Sequence", "Token", "Image", "Audio")))
+        classifies = is_for(model, *CLASSIFIERS)
         generates = bool(getattr(network.config, "is_encoder_decoder", False) and network.can_generate())
         is_causal = not generates and is_for(model, "CausalLM", "ImageTextToText")
         is_by_token = generates or is_causal or is_for(model, "MaskedLM", "TokenClassification")
@@ -84,17 +86,18 @@ class Collator:
     def __call__(self, samples: list[Any], with_targets: bool) -> Batch:
         if not all(isinstance(sample, Mapping) and PACKED not in sample for sample in samples):
             raise UsageError('For the huggingface task a sample is a dict. Give its dataset no "inputs" and no "pack".')
-        rows = [self._inputs(sample) | (self._targets(sample) if with_targets else {}) for sample in samples]
-        references = {REFERENCES: [row.pop(REFERENCES) for row in rows]} if REFERENCES in rows[0] else {}
-        return {**self._join(rows), **references}
+        rows = list(map(self._inputs, samples))
+        for row, sample in zip(rows, samples, strict=True) if with_targets else ():
+            row |= self._targets(sample, row)
+        ours = {key: [row.pop(key) for row in rows] for key in NOT_FOR_MODEL if key in rows[0]}
+        return {**self._join(rows), **ours}
 
     def _inputs(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """Columns that the model does not take are left out, unless a collator of the user's reads the samples."""
         options, fields = self._options, sample
         if options.inputs:
-            first, *second = (str(_column(sample, name, "inputs")) for name in options.inputs)
-            fields = self._tokenizer()(options.prefix + first, *second, truncation=True, max_length=options.max_length)
-        taken = fields.keys() if options.collator and not options.inputs else self._kind.arguments
+            fields = self._tokenized([_column(sample, name, "inputs") for name in options.inputs])
+        taken = fields.keys() if options.collator and not options.inputs else {*self._kind.arguments, WORD_STARTS}
         if not (row := {key: fields[key] for key in fields if key in taken and key not in ("label", "labels")}):
             found = abridge(sample, 8)
             raise UsageError(
@@ -102,13 +105,56 @@ class Collator:
             )
         return row
 
-    def _targets(self, sample: Mapping[str, Any]) -> dict[str, Any]:
+    def _tokenized(self, texts: list[Any]) -> Mapping[str, Any]:
+        options, cut = self._options, {"truncation": True, "max_length": self._options.max_length}
+        if all(isinstance(text, str | int | float) for text in texts):
+            return self._tokenizer()(options.prefix + str(texts[0]), *map(str, texts[1:]), **cut)  # type: ignore[no-any-return]
+        if options.prefix or not all(isinstance(t, list) and all(isinstance(word, str) for word in t) for t in texts):
+            raise UsageError(
+                f"huggingface.inputs should name text, or lists of words with no prefix, not {str(texts[0])[:60]}. "
+                "If the samples are tokenized already, leave it out."
+            )
+        found = self._tokenizer()(*texts, is_split_into_words=True, **cut)
+        if not (self._kind.classifies and self._kind.is_by_token):
+            return found  # type: ignore[no-any-return]
+        starts = {word: place for place, word in reversed(list(enumerate(found.word_ids()))) if word is not None}
+        for word in (texts[0][n] for n in range(max(starts, default=0)) if n not in starts):
+            raise UsageError(
+                f"The word {word!r} gives no token, so it can get no class. Take it out of {texts[0][:8]}."
+            )
+        return {**found, WORD_STARTS: sorted(starts.values())}
+
+    def _several_labels(self, target: Any, row: Mapping[str, Any]) -> Any:
+        """A classifier's: one for each word or token, or several for the sample."""
+        values, config = torch.as_tensor(target).tolist() if hasattr(target, "ndim") else target, self._kind.config
+        if self._kind.is_by_token:
+            numbers = [value if value == NO_TARGET else self._class_number(value) for value in values]
+            by_place = dict(zip(row.get(WORD_STARTS, ()), numbers, strict=False))  # the text may have been cut
+            return [by_place.get(n, NO_TARGET) for n in range(len(row["input_ids"]))] if by_place else numbers
+        if config.num_labels > 1 and config.problem_type not in ("multi_label_classification", "regression"):
+            raise UsageError(
+                f"A sample has several targets, {str(values)[:60]}. Say what they are: set model.problem_type to "
+                '"multi_label_classification" or "regression".'
+            )
+        if all(isinstance(value, str) for value in values):
+            chosen = set(map(self._class_number, values))
+            return [float(number in chosen) for number in range(config.num_labels)]
+        if len(values) != config.num_labels:
+            raise UsageError(f"A sample has the targets {values}. Give {config.num_labels} numbers, or classes' names.")
+        return list(map(float, values))
+
+    def _targets(self, sample: Mapping[str, Any], row: Mapping[str, Any]) -> dict[str, Any]:
         options = self._options
         if (name := options.targets or next((key for key in ("labels", "label") if key in sample), None)) is None:
             return {}
         target = _column(sample, name, "targets")
         if not isinstance(target, str | int | float):
-            return {"labels": target}
+            words = sample[options.inputs[0]] if WORD_STARTS in row else target
+            if len(words) != len(target):
+                raise UsageError(
+                    f"A sample has {len(target)} targets for its {len(words)} words: {words[:8]}. Mend it."
+                )
+            return {"labels": self._several_labels(target, row) if self._kind.classifies else target}
         if self._kind.generates:
             found = self._tokenizer()(text_target=str(target), truncation=True, max_length=options.max_target_length)
             return {"labels": found["input_ids"], REFERENCES: str(target)}

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from framework.data.datasets.chat import NO_TARGET, PACKED
+from framework.data.datasets.chat_entries import trained_tokenizer
 from framework.data.datasets.origins import parts_of, tokenizer_of
+from framework.data.datasets.tokens import TokenWindows
 from framework.engine.evaluation.inference_batches import model_for_inference
 from framework.errors import UsageError
-from framework.huggingface.generating import continuations
-from framework.huggingface.loading import load_model, model_name
+from framework.huggingface.generating import continuations, most_positions
+from framework.huggingface.loading import load_model, tokenizer_of_model
 from framework.huggingface.loading import load_tokenizer as load_tokenizer
 from framework.registry import Factories, build_entry, subclasses_in
 from framework.tasks.predicting import files_of_batch
@@ -34,10 +36,12 @@ class LanguageModelTrainer(Trainer):
     The model maps ids to logits, or to something with `.logits`, and must be causal: padding comes last, unmasked.
     """
 
+    passes_positions = False  # for a subclass with its own loss to declare, if its samples are packed
+
     def __init__(self, configs: Mapping[str, Any]) -> None:
         super().__init__(configs)
-        if any(getattr(part, "is_packed", False) for dataset in self._datasets() for part in parts_of(dataset)):
-            self._check_packs_stay_apart()
+        if any(getattr(part, "is_packed", False) for part in _datasets(self)):
+            _check_packs_stay_apart(self)
 
     def build_model(self) -> nn.Module:
         spec = self.configs.get("model")
@@ -48,13 +52,9 @@ class LanguageModelTrainer(Trainer):
 
     @cached_property
     def tokenizer(self) -> Any:
-        """That of a dataset, or else of the `huggingface` model, or None."""
-        name = model_name(self.configs.get("model"))
-        return next(filter(None, map(tokenizer_of, self._datasets())), None) or (name and load_tokenizer(name))
-
-    def _datasets(self) -> list[Any]:
-        split = self._run.current.split
-        return [vars(self).get("train_data"), *self.eval_data.values(), split and split.predicted]
+        """That of the training set, or else of another, or else of the `huggingface` model, or None."""
+        of_data = trained_tokenizer(self.configs) or next(filter(None, map(tokenizer_of, _datasets(self))), None)
+        return of_data or tokenizer_of_model(self.configs.get("model"))
 
     def collate(self, samples: list[Any]) -> Tokens:
         sequences, labels = zip(*map(_ids_and_labels, samples), strict=True)
@@ -67,7 +67,7 @@ class LanguageModelTrainer(Trainer):
         return inputs, targets, torch.stack([_positions(lengths, inputs.shape[1]) for lengths in packs])
 
     def compute_loss(self, batch: Tokens) -> Tensor:
-        logits, targets = self._logits(batch[0], *batch[2:]).flatten(0, 1), batch[1].flatten()
+        logits, targets = _logits(self.model, batch[0], *batch[2:]).flatten(0, 1), batch[1].flatten()
         total = nn.functional.cross_entropy(logits.float(), targets, ignore_index=NO_TARGET, reduction="sum")
         return total / self.loss_count(batch).clamp(min=1)
 
@@ -78,41 +78,60 @@ class LanguageModelTrainer(Trainer):
         return {"perplexity": math.exp(min(metrics["loss"], 700))} if "loss" in metrics else {}
 
     def predict_step(self, batch: Tokens) -> dict[str, Any]:
-        """The model's own answer, or how it goes on. `loss` is that of the sample's targets, if it has any."""
+        """The model's own answer, or how it goes on. `loss` is that of the sample's targets, if it has any that fit."""
         if len(batch) != 3:
             raise UsageError(f"{type(self).__name__} has a collate of its own, so it needs a predict_step too.")
         inputs, targets, prompts = batch
-        losses = nn.functional.cross_entropy(self._logits(inputs).float().transpose(1, 2), targets, reduction="none")
-        values = files_of_batch(self) | {"loss": losses.sum(1) / (targets != NO_TARGET).sum(1)}
-        pad = getattr(self.tokenizer, "pad_token_id", None) or 0
-        answers = continuations(self.model, prompts, self._run.settings.eval.generate, pad)
+        fit = slice(most_positions(self.model))
+        logits = _logits(self.model, inputs[:, fit]).float().transpose(1, 2)
+        totals = nn.functional.cross_entropy(logits, targets[:, fit], reduction="none").sum(1)
+        counts, fitting = (targets != NO_TARGET).sum(1), (targets[:, fit] != NO_TARGET).sum(1)
+        values = files_of_batch(self) | {"loss": (totals / counts).where(fitting == counts, math.nan)}
+        window = next((part.context for part in _datasets(self) if isinstance(part, TokenWindows)), None)
+        answers = continuations(self.model, prompts, self._run.settings.eval.generate, self.tokenizer, window)
         if self.tokenizer is None:
             return values | {"tokens": answers}
         return values | {"text": [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in answers]}
 
-    def _logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
-        outputs = self.model(inputs) if positions is None else self.model(inputs, position_ids=positions)
-        return getattr(outputs, "logits", outputs)  # type: ignore[no-any-return]
 
-    def _check_packs_stay_apart(self) -> None:
-        """Whether a position of 0 shuts out all before it is up to the model, and to the version of transformers."""
-        rows = torch.tensor([[1, 2, 3, 4, 5], [6, 7, 8, 4, 5]], device=self.device)
-        positions = torch.tensor([[0, 1, 2, 0, 1]] * 2, device=self.device)
+def _datasets(trainer: Trainer) -> list[Any]:
+    """Those within others too."""
+    split = trainer._run.current.split
+    outer = [vars(trainer).get("train_data"), *trainer.eval_data.values(), split and split.predicted]
+    return [part for dataset in outer for part in parts_of(dataset)]
 
-        def are_apart() -> bool:
-            try:
-                one, other = self._logits(rows, positions)[:, 3:].float()
-            except TypeError:  # it takes no positions
-                return False
-            return bool((one - other).abs().max() <= 1e-5 * one.abs().max())
 
-        with model_for_inference(self._run), self._run.parallelism.uneven_calls():
-            is_fit = self._run.parallelism.call(are_apart)
-        if not is_fit:
+def _logits(model: nn.Module, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
+    outputs = model(inputs) if positions is None else model(inputs, position_ids=positions)
+    return getattr(outputs, "logits", outputs)  # type: ignore[no-any-return]
+
+
+def _check_packs_stay_apart(trainer: LanguageModelTrainer) -> None:
+    """Whether a position of 0 shuts out all before it is up to the model, and to the version of transformers."""
+    for method in ("collate", "compute_loss") if not trainer.passes_positions else ():
+        if getattr(type(trainer), method) is not getattr(LanguageModelTrainer, method):
             raise UsageError(
-                "The model lets a conversation see those before it in its pack. It must take position_ids, and begin "
-                'anew where they do, as most do from transformers 4.54 on. Upgrade, or set "pack" to False.'
+                f"{type(trainer).__name__} has its own {method}. A packed batch is the inputs, the targets and the "
+                "positions, and the model must get those as position_ids, or conversations would see each other. If it "
+                'does, declare passes_positions = True in the class. Or set "pack" to False.'
             )
+    rows = torch.tensor([[1, 2, 3, 4, 5], [6, 7, 8, 4, 5]], device=trainer.device)
+    positions = torch.tensor([[0, 1, 2, 0, 1]] * 2, device=trainer.device)
+
+    def are_apart() -> bool:
+        try:
+            one, other = _logits(trainer.model, rows, positions)[:, 3:].float()
+        except TypeError:  # it takes no positions
+            return False
+        return bool((one - other).abs().max() <= 1e-5 * one.abs().max())
+
+    with model_for_inference(trainer._run), trainer._run.parallelism.uneven_calls():
+        is_fit = trainer._run.parallelism.call(are_apart)
+    if not is_fit:
+        raise UsageError(
+            "The model lets a conversation see those before it in its pack. It must take position_ids, and begin "
+            'anew where they do, as most do from transformers 4.54 on. Upgrade, or set "pack" to False.'
+        )
 
 
 def _ids_and_labels(sample: Any) -> tuple[Tensor, Tensor]:

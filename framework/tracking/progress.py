@@ -36,7 +36,7 @@ class ProgressDisplay:
 
     def step(self, iteration: int, samples: int, loss: float | None) -> None:
         if not self._bar.disable:
-            speed = f"{self._timings(iteration, samples)['time/samples_per_second']:,.0f} samples/s"
+            speed = f"{_rate(self._timings(iteration, samples))} samples/s"
             self._bar.set_postfix_str(speed if loss is None else f"loss {loss:.4g}, {speed}", refresh=False)
             self._bar.update()
 
@@ -57,7 +57,7 @@ class ProgressDisplay:
             iteration,
             self._total,
             format_metrics({name.removeprefix("train/"): value for name, value in values.items()}),
-            f"{timings['time/samples_per_second']:,.0f}",
+            _rate(timings),
             100 * timings["time/data_wait"],
             memory,
             tqdm.format_interval(left),
@@ -82,3 +82,8 @@ class ProgressDisplay:
             "time/step": seconds / (iteration - self._window_iteration),
             "time/samples_per_second": (samples - self._window_samples) / seconds,
         }
+
+
+def _rate(timings: Mapping[str, float]) -> str:
+    rate = timings["time/samples_per_second"]
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"

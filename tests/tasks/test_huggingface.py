@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -155,6 +156,60 @@ def test_sequence_to_sequence_is_scored_over_the_whole_split(tmp_path, models):
     assert last["val/wer"] == 1 and last["val/exact_match"] == 0
 
 
+def test_several_classes_for_a_sample_must_be_declared(tmp_path, models):
+    rows = [{"text": "We met.", "labels": [1, 0, 1]}, {"text": "due", "labels": ["b"]}] * 3
+    options, model = {"inputs": "text", "classes": ["a", "b", "c"]}, {"model": models["bert"]}
+    with pytest.raises(UsageError, match=r"set model\.problem_type"):
+        HuggingFaceTrainer(config(tmp_path, model, rows, huggingface=options)).evaluate()
+    configs = config(tmp_path, model | {"problem_type": "multi_label_classification"}, rows, huggingface=options)
+    configs["train"] |= {"iters": 40, "micro_batch_size": 6}
+    (trainer := HuggingFaceTrainer(configs | {"checkpoint": False, "eval": False})).train()
+    assert [row["classes"] for row in predictions(trainer)] == [["a", "c"], ["b"]] * 3
+
+
+def test_words_get_their_classes_at_their_first_tokens(tmp_path, models):
+    rows = [{"words": ["Zoe", "met", "Xi"], "tags": ["name", "O", "name"]}, {"words": ["on"], "tags": [0]}] * 3
+    options = {"inputs": "words", "targets": "tags", "classes": ["O", "name"]}
+    model = {"model": models["bert"], "auto_class": "AutoModelForTokenClassification"}
+    configs = config(tmp_path, model, rows, huggingface=options, checkpoint=False, eval=False)
+    configs["train"] |= {"iters": 20, "micro_batch_size": 6}
+    (trainer := HuggingFaceTrainer(configs)).train()
+    assert trainer.collate(rows[:1])["labels"][0, :4].tolist() == [1, -100, -100, 0]
+    assert [row["classes"] for row in predictions(trainer)] == [["name", "O", "name"], ["O"]] * 3
+
+
+def test_classes_give_a_model_of_images_its_own_kind_of_head(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.ViTModel(transformers.ViTConfig(image_size=8, patch_size=4, **sizes)).save_pretrained(
+        tmp_path / "in/vit"
+    )
+    rows, model = (
+        [{"pixel_values": torch.rand(3, 8, 8), "label": "b"}],
+        {"model": str(tmp_path / "in"), "subfolder": "vit"},
+    )
+    trainer = HuggingFaceTrainer(config(tmp_path, model, rows, huggingface={"classes": ["a", "b"]}))
+    assert predictions(trainer)[0]["probabilities"].keys() == {"a", "b"}
+
+
+def test_a_prompt_loses_its_start_only_if_it_must_and_never_unsaid(tmp_path, models, caplog):
+    model = {"model": str(Path(models["llama"]).parent), "subfolder": "llama", "max_position_embeddings": 16}
+    configs = config(
+        tmp_path, model, [list(range(3, 9)), list(range(3, 40))], eval={"generate": {"min_new_tokens": 64}}
+    )
+    trainer, seen = LanguageModelTrainer(configs), []
+    trainer.model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].tolist()))
+    assert [row["loss"] is None for row in predictions(trainer)] == [False, True] and "16 positions" in caplog.text
+    assert [ids for ids in seen[1:] if len(ids[0]) > 1] == [[list(range(3, 9))], [list(range(32, 40))]]
+    assert len(seen) == 1 + 10 + 8
+
+
+def test_a_loss_of_the_users_own_must_declare_that_it_keeps_packs_apart(tmp_path, models):
+    configs = config(tmp_path, {"model": models["llama"]}, CHAT | {"pack": True})
+    with pytest.raises(UsageError, match="passes_positions = True"):
+        train_and_note(LanguageModelTrainer, configs)
+
+
 def test_a_collator_of_transformers(tmp_path, models, reviews):
     options = {"inputs": "text", "collator": {"name": "transformers.DataCollatorForLanguageModeling"}}
     configs = config(tmp_path, {"model": models["llama"]}, reviews[0], huggingface=options)
@@ -224,6 +279,22 @@ def test_an_adapter_opens_in_peft_and_merged_in_transformers(tmp_path, models, r
     assert export("--merge", "--overwrite")[0] == 0 and not (out / "adapter_config.json").exists()
     torch.testing.assert_close(opens(out)(IDS).logits, expected)
     assert transformers.pipeline("text-classification", str(out))("We met.")[0]["label"] in ("other", "bill")
+
+
+def test_the_template_of_training_goes_with_the_model_when_the_data_is_gone(tmp_path, models, exported):
+    import transformers
+
+    (train, export, out), rows = exported, write_rows(tmp_path / "rows.jsonl", ROWS[:6])
+    configs = config(tmp_path, {"model": models["llama"]}, {"name": "chat", "path": rows})
+    configs["data"]["train"] = {
+        "name": "subset",
+        "dataset": CHAT | {"path": rows, "template": "Hi" + huggingface.CHATML},
+    }
+    configs["eval"]["generate"]["stop_strings"] = ["1"]
+    trainer = train("language_model", configs)
+    assert trainer.eval_data["val"].tokenizer.chat_template.startswith("Hi") and len(predictions(trainer)) == 6
+    Path(rows).unlink()
+    assert export()[0] == 0 and transformers.AutoTokenizer.from_pretrained(out).chat_template.startswith("Hi")
 
 
 def test_an_adapter_that_is_not_the_whole_change_is_refused(tmp_path, models, exported):

@@ -13,12 +13,12 @@ import torch
 from torch.utils.data import Dataset
 
 from framework.data.datasets.cache import cache_file, write_to_cache
+from framework.data.datasets.chat_entries import chat_tokenizer
 from framework.data.datasets.conversations import read_conversations
 from framework.data.datasets.fields import Paths, expand
 from framework.data.orders import Indices
 from framework.distributed.placement import placement
 from framework.errors import UsageError
-from framework.huggingface.loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Chat(Dataset[dict[str, torch.Tensor]]):
                 f'The chat dataset\'s "max_length" should be a number of tokens, "too_long" one of {_TOO_LONG} and '
                 f'"pack" True or False, not {max_length!r}, {too_long!r} and {pack!r}.'
             )
-        self.tokenizer = _with_template(tokenizer, template)
+        self.tokenizer = chat_tokenizer(tokenizer, template)
         self._files = [_Tokenized(file, self.tokenizer, to_predict) for file in expand(path, root)]
         # For each conversation: its file's number, its line, its first token and its length.
         rows = np.concatenate([np.insert(file.rows, 0, number, axis=1) for number, file in enumerate(self._files)])
@@ -97,19 +97,6 @@ class Chat(Dataset[dict[str, torch.Tensor]]):
 
     def file_of(self, index: int) -> str:
         return " ".join(f"{self._files[file].path.name}:{line}" for file, line, _, _ in self._rows_of(index).tolist())
-
-
-def _with_template(tokenizer: Any, template: str | bool | None) -> Any:
-    if tokenizer is None:
-        raise UsageError('The chat dataset needs a "tokenizer", since the model is no huggingface entry. Name one.')
-    tokenizer = load_tokenizer(str(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer
-    if not tokenizer.is_fast:
-        raise UsageError(f"{type(tokenizer).__name__} cannot say where its tokens lie. Use a fast tokenizer.")
-    if not (template in (None, False) or (isinstance(template, str) and "{" in template)):
-        raise UsageError(f'"template" should be the text of a Jinja template, or False for none, not {template!r}.')
-    if template is not None:
-        tokenizer.chat_template = template or None
-    return tokenizer
 
 
 def _best_fit(lengths: Indices, room: int) -> list[list[int]]:

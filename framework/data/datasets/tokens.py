@@ -50,18 +50,18 @@ class TokenWindows(Dataset[torch.Tensor]):
         except (OSError, ValueError, TypeError, EOFError) as error:
             raise UsageError(f'{file} is not a flat array of token ids ({error}). Check it, and "dtype".') from None
         self._tokens = tokens[int(span[0] * len(tokens)) : int(span[1] * len(tokens))]
-        self._context, self._stride = context, stride
+        self.context, self._stride = context, stride
 
     def __len__(self) -> int:
         to_predict = len(self._tokens) - 1
         if to_predict <= 0:
             return 0
-        to_reach_the_end = -(-max(to_predict - self._context, 0) // self._stride) + 1
+        to_reach_the_end = -(-max(to_predict - self.context, 0) // self._stride) + 1
         return min(to_reach_the_end, -(-to_predict // self._stride))
 
     def __getitem__(self, index: int) -> torch.Tensor:
         start = range(len(self))[index] * self._stride
-        return torch.from_numpy(np.array(self._tokens[start : start + self._context + 1], dtype=np.int64))
+        return torch.from_numpy(np.array(self._tokens[start : start + self.context + 1], dtype=np.int64))
 
 
 def _check_is_raw(file: Path, id_size: int) -> None:

@@ -58,7 +58,7 @@ def test_a_poisoned_sample_ranks_first_and_the_run_without_it_has_no_spike(proje
     saved = torch.load(project.root / "batch.pt")
     assert [len(x) for x, _ in saved["micro_batches"]] == [16, 16] and 2345 in sum(saved["indices"], [])  # noqa: RUF017
 
-    samerun(project, *shlex.split(re.search(r"without sample 2345:\n  samerun (.*)", out)[1]), "--nproc=2")
+    samerun(project, *shlex.split(re.search(r"without sample 2345:\n  samerun (.*)", out)[1]))
     mended = files.curve(project.folder, "train/loss")
     assert max(mended.values()) < 1 and len(mended) == len(losses) and files.deviations(project.folder) == []
     skip = sets(train__skip_samples={2345: spike})
@@ -122,6 +122,44 @@ def test_a_stream_is_replayed_up_to_the_debugger(project):
     assert "('at', 5, 24)" in done.stdout and "to the last bit" in done.stdout and "position" in done.stdout, (
         done.stderr
     )
+
+
+SPLIT = """
+import datasets, samerun, torch
+from samerun.tasks.classification import ClassificationTrainer
+
+def rows():
+    table = {"x": torch.randn(96, 4).tolist(), "y": [0, 1] * 48}
+    return datasets.Dataset.from_dict(table).to_iterable_dataset(num_shards=4).shuffle(0, buffer_size=8)
+
+@samerun.register_task("rows")
+class Rows(ClassificationTrainer):
+    def collate(self, samples):
+        return [torch.tensor([row[key] for row in samples]) for key in "xy"]
+
+trainer_configs = {
+    "model": {"name": "Linear", "in_features": 4, "out_features": 2},
+    "data": {"train": {"name": rows}},
+    "train": {"batch_size": 16, "iters": 9, "log_every": 1},
+    "checkpoint": {"every": 4},
+}
+"""
+
+
+@pytest.mark.slow
+def test_a_stream_that_was_split_over_processes_is_replayed_on_one(project):
+    pytest.importorskip("datasets")
+    project.write_config(SPLIT, task="rows")
+    assert project.call("--nproc=2", fork_ranks=True)[0] == 0
+    assert files.load(project.folder)["data"]["dealt_by"] == "shards"
+    for step in (2, 8):
+        out = samerun(project, "replay", project.folder, "--iter", step)
+        assert re.search(r"Its loss is [\d.]+: the logged one", out) and "--nproc 2" in out, out
+
+
+def test_diff_compares_the_moving_average(project):
+    assert [project.call(f"--out_dir={n}", f"--set=ema.decay={n}", "--set=eval=false")[0] for n in (0.1, 0.2)] == [0, 0]
+    assert "ema: body.0.weight" in samerun(project, "diff", "0.1", "0.2", status=1)
 
 
 def test_diff_says_what_differs_and_where_the_runs_part(project):
