@@ -103,3 +103,7 @@ def test_packs_hold_each_conversation_once_and_no_two_are_half_empty(lengths):
     sizes = sorted(sum(lengths[n] for n in pack) for pack in packs)
     assert sorted(n for pack in packs for n in pack) == list(range(len(lengths)))
     assert sizes[-1] <= 20 and (len(sizes) == 1 or sizes[0] + sizes[1] > 20)
+
+
+def test_stored_runs_keep_their_packs():
+    assert _best_fit(np.array([3, 9, 5, 5, 2, 7, 1, 4]), 10) == [[1, 6], [5, 0], [2, 3], [7, 4]]

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from framework import UsageError
+from framework import Trainer, UsageError
 from tests.support import files, toy
 from tests.support.project import TOY, sets
 
@@ -68,6 +69,25 @@ class Stops(toy.Toy):
         if self.batch_indices[0] == self.stop_at:
             raise toy.Crash
         return {"x": batch["x"][:, 0]}
+
+
+def counting(folder):
+    data = {"predict": {"new": [{"x": torch.tensor([float(n)])} for n in range(10)]}}
+    configs = {"model": {"name": "PReLU"}, "train": {"batch_size": 2, "iters": 1}, "trainer_mode": "predict"}
+    return Counting(configs | {"data": data, "out_dir": folder})
+
+
+class Counting(Trainer):
+    stop_at = None
+    predict_step = Stops.predict_step
+
+
+def test_a_stored_prediction_goes_on(tmp_path, capsys):
+    """Stopped after six rows. The fixture is never to be rewritten."""
+    shutil.copytree(files.FIXTURES / "prediction_format_1", tmp_path, dirs_exist_ok=True)
+    file = counting(tmp_path).write_predictions()["new"]
+    assert "Going on with new after 6 rows" in capsys.readouterr().out
+    assert files.rows(file.parent, file.name) == [{"index": n, "x": n} for n in range(10)]
 
 
 @pytest.mark.parametrize("change", ["weights", "data", "rows on disk"])
