@@ -99,7 +99,7 @@ def test_a_chat_model_answers_as_it_does_for_each_prompt_alone(tmp_path, models)
     for row, given in zip(rows, ROWS, strict=False):
         talk = [{"role": "user", "content": given["prompt"]}]
         inputs = tokenizer.apply_chat_template(talk, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-        answer = trainer.model.eval().generate(**inputs, max_new_tokens=3)[0, inputs["input_ids"].shape[1] :]
+        answer = trainer.model.eval().generate(inputs["input_ids"], max_new_tokens=3)[0, inputs["input_ids"].shape[1] :]
         assert row["text"] == tokenizer.decode(answer, skip_special_tokens=True)
 
 

@@ -1,5 +1,6 @@
 """JSON through `datasets`, with all text left as it is. Arrow takes "1978-05-14" for a time, and has no switch."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 from unittest import mock
@@ -9,6 +10,7 @@ _CHUNK = 2**25  # bytes. Not the default, so that the cache does not give what t
 
 def read_json_rows(paths: Sequence[str]) -> Any:
     import datasets
+    import pandas
     import pyarrow.json
 
     read = pyarrow.json.read_json
@@ -21,7 +23,11 @@ def read_json_rows(paths: Sequence[str]) -> Any:
         file.seek(0)
         return read(file, **options, parse_options=pyarrow.json.ParseOptions(explicit_schema=schema))
 
-    with mock.patch.object(pyarrow.json, "read_json", read_without_times):
+    of_list = functools.partial(pandas.read_json, convert_dates=False, dtype=False)  # which older releases call
+    with (
+        mock.patch.object(pyarrow.json, "read_json", read_without_times),
+        mock.patch.object(pandas, "read_json", of_list),
+    ):
         return datasets.Dataset.from_json(paths, chunksize=_CHUNK)
 
 

@@ -143,6 +143,7 @@ def _identity(run: Run, datasets: Mapping[str, Any]) -> Row:
     config = run.provenance.config
     keys = deciding_keys(config) | {"predict": (config.get("data") or {}).get("predict"), "seed": run.settings.seed}
     weights = [fingerprint(whole(value)) for value in run.trainer.model.state_dict().values()]
-    parts = {"weights": weights, "config": canonical(keys), "code": run.provenance.code.identity()["files"]}
+    parts = {"weights": weights, "config": canonical(keys)}
     digests = {name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:16] for name, part in parts.items()}
-    return digests | {"data": [[split, check_dataset(dataset, split)] for split, dataset in datasets.items()]}
+    lengths = [[split, check_dataset(dataset, split)] for split, dataset in datasets.items()]
+    return digests | {"data": lengths, "code": run.provenance.code.identity()["files"]}

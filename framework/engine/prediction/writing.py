@@ -4,19 +4,21 @@ import logging
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
+from framework.data.fingerprints import Fingerprint, are_alike
 from framework.engine.prediction.rows import EncodedBatch
 from framework.errors import UsageError
 from framework.run_folder.folder import PREDICTION_RECORD, RunFolder
 from framework.run_folder.json_files import Row, read_json, strict, write_json
+from framework.source.imported import edited
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+_ROUNDING = 1e-6  # by which another machine's samples may differ
 _NOT_BEGUN = {"batches": 0, "rows": 0, "bytes": 0, "crc": 0, "whole": False, "probe": None}
 # From a split's name and a number of batches, something by which to know its data again.
-Probe = Callable[[str, int], Any]
+Probe = Callable[[str, int], list[Fingerprint]]
 
 
 class PredictionWriter:
@@ -48,14 +50,23 @@ class PredictionWriter:
         return self._record["splits"][split]  # type: ignore[no-any-return]
 
     def _what_has_changed(self, identity: Row) -> str | None:
-        for key in (key for key in identity if identity[key] != self._record["of"].get(key)):
+        before = self._record["of"]
+        for key in (key for key in identity if key != "code" and identity[key] != before[key]):
             return key
+        if edited(before["code"], identity["code"]):
+            return "code"
         for split, done in self._record["splits"].items():
-            if done["probe"] and done["probe"][1] != strict(self._probe(split, done["probe"][0])):
+            if done["probe"] and not self._has_same_data(split, *done["probe"]):
                 return "data"
             if not self._has_rows(split):
                 return "rows on disk"
         return None
+
+    def _has_same_data(self, split: str, batches: int, before: list[Fingerprint]) -> bool:
+        now = strict(self._probe(split, batches))
+        return len(now) == len(before) and all(
+            are_alike(*pair, _ROUNDING, arrays_only=False) for pair in zip(now, before, strict=True)
+        )
 
     def _has_rows(self, split: str) -> bool:
         """Nothing is synced, so a power cut may have lost some."""
