@@ -61,13 +61,14 @@ def draws_of_every_call(folder, workers, junk):
     def drawing(name):
         def method(self, *arguments):
             draws.setdefault((name, self.num_iterations), (random.random(), torch.rand(1).item()))
-            return getattr(toy.Toy, name)(self, *arguments)
+            return getattr(toy.Predicting, name)(self, *arguments)
 
         return method
 
     names = [name for name, member in vars(framework.Trainer).items() if callable(member) and name[0] != "_"]
     called_by_the_user = {"train", "evaluate", "load_ckpt", "log", "log_image", "all_gather", "measure_batch_norm"}
     called_by_the_user |= {"is_due", "has_reached", "request_stop", "request_save", "request_evaluation"}
+    called_by_the_user |= {"write_predictions"}
     names = set(names) - called_by_the_user - {"collate", "state_dict", "epoch_indices"}
     methods = {name: drawing(name) for name in names}
     counting = {"loss_count": lambda self, batch: methods["loss_count"](self, batch) or 1}
@@ -77,6 +78,9 @@ def draws_of_every_call(folder, workers, junk):
         random.seed(junk), torch.manual_seed(junk)
         changes = {"data__num_workers": workers, "train__iters": 4, "optim__parts": parts, "pause_at": pause}
         toy.resume(folder, trainer, **changes, eval__batch_size=8 if junk else 7)
+    predicting = trainer(toy.config(folder, **changes))
+    random.seed(junk), torch.manual_seed(junk)
+    predicting.write_predictions()
     return draws, names
 
 
