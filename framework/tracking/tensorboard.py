@@ -1,6 +1,8 @@
 """TensorBoard event files."""
 
+import os
 import textwrap
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,13 +23,19 @@ class TensorBoardTracker(Tracker):
         self._open, self._log_dir = SummaryWriter, log_dir
 
     def start(self, run: TrackedRun) -> int:
-        folder = Path(self._log_dir).expanduser() / f"{run.name}-{run.id}" if self._log_dir else None
+        shared = Path(self._log_dir).expanduser() / f"{run.name}-{run.id}" if self._log_dir else None
         kept = min(run.delivered, run.iteration)
         # TensorBoard then forgets what earlier files hold from that step on.
-        self._writer = self._open(folder or run.folder / "tensorboard", purge_step=kept + 1)
+        self._writer = self._open(shared or self._held(run.folder) / "tensorboard", purge_step=kept + 1)
         # Indented, which to TensorBoard's Markdown means: leave it as it is.
         self._writer.add_text("config", textwrap.indent(to_yaml(run.config), "    "), kept + 1)
         return kept
+
+    def _held(self, folder: Path) -> Path:
+        """A path that follows a rename. The writer opens its file by name each time, where another run may be by then."""
+        descriptor = os.open(folder, os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        return held if (held := Path(f"/proc/self/fd/{descriptor}")).is_dir() else folder
 
     def log(self, iteration: int, values: Mapping[str, float], images: Mapping[str, Path]) -> None:
         for name, value in values.items():

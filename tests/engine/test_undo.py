@@ -136,6 +136,7 @@ CASES = {
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_pause_and_a_signal_during_an_evaluation_change_nothing(tmp_path, case):
     trainer, changes = CASES[case]
     toy.train(tmp_path / "unbroken", trainer, **changes)

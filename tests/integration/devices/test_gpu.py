@@ -121,6 +121,7 @@ def steps_without_waiting(folder, workers=0, trainer=NeverWaiting, **train):
     ],
     ids=["fp32", "bf16", "fp16", "workers", "bitwise", "callbacks"],
 )
+@pytest.mark.slow
 def test_an_ordinary_step_never_waits_for_the_gpu(tmp_path, gpus, processes, changes):
     gpus.call(processes, steps_without_waiting, tmp_path, **changes)
 

@@ -121,6 +121,7 @@ def test_being_suspended_is_no_hang(project):
     assert job.ends_with(0).err == "" and "most recent call" not in files.log(project.folder)
 
 
+@pytest.mark.slow
 def test_reading_a_stream_up_to_where_it_was_is_no_hang(project):
     changes = {"data__train": {"name": "tests.support.toy.Stream", "size": 999}, "data__num_workers": 1}
     assert project.call(*sets(**changes, events={11: "SIGTERM"}, train__micro_batch_size=24))[0] == 143

@@ -27,6 +27,7 @@ QUIET = {"eval__every": None, "checkpoint__every": None}
         (signal.SIGHUP, "group", 2),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_saves_and_exits(project, number, target, processes):
     job = project.start("--nproc", processes, *sets(**LONG, **QUIET))
     project.wait_for_iteration(job, 3)

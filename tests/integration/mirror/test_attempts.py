@@ -123,6 +123,7 @@ def test_a_wrong_url_is_refused_before_training(tmp_path, given, words):
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_mirror_that_stays_away_fails_the_launch_at_its_end_and_a_resume_sends_the_rest(tmp_path, url):
     class Unmounting(toy.Toy):
         def before_training(self):

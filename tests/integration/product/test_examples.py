@@ -13,7 +13,9 @@ DIGITS = ROOT / "output/classification/digits/cnn/cnn.py"
 FASHION = ROOT / "output/classification/fashion_mnist/cnn/cnn.py"
 
 
-@pytest.mark.parametrize(("versions", "processes"), [("current", 1), ("current", 2), ("oldest", 2)])
+@pytest.mark.parametrize(
+    ("versions", "processes"), [pytest.param("current", 1, marks=pytest.mark.slow), ("current", 2), ("oldest", 2)]
+)
 def test_the_main_job(project, versions, processes):
     project.config, folder = DIGITS, project.root / "run"
     before = [sys.executable if versions == "current" else oldest_python(), MAIN[1], "--out_dir", folder]

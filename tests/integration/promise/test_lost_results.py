@@ -15,6 +15,8 @@ import torch
 
 from framework import UsageError
 from framework.errors import RunFailure
+from framework.tracking.tensorboard import TensorBoardTracker
+from framework.tracking.tracker import TrackedRun
 from tests.support import files, toy
 from tests.support.groups import in_group
 from tests.support.parts import need_programs
@@ -43,6 +45,17 @@ def train_while_replaced(folder, away, moment):
     with pytest.raises(RunFailure) as failure:
         toy.train(folder, Writing, checkpoint={"every": 2, "keep": 1}, track="tensorboard")
     return str(failure.value)
+
+
+def test_tensorboard_never_writes_into_what_has_taken_a_renamed_folders_place(tmp_path):
+    pytest.importorskip("tensorboard")
+    (tmp_path / "run").mkdir()
+    (tracker := TensorBoardTracker()).start(TrackedRun("id", "run", tmp_path / "run", {}, "hash", 0, 0))
+    (tmp_path / "run").rename(tmp_path / "old")
+    (tmp_path / "run/tensorboard").mkdir(parents=True)
+    tracker.log(1, {"train/loss": 0.5}, {})
+    tracker.finish({})
+    assert not files.contents(tmp_path / "run") and b"train/loss" in b"".join(files.contents(tmp_path / "old").values())
 
 
 @pytest.mark.parametrize(("processes", "moment"), [(1, 4), (1, "eval 6"), (2, 4)])

@@ -62,6 +62,7 @@ def check(folder, seed):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow
 def test_on_one_process(tmp_path, seed):
     run_both(tmp_path, seed)
     check(tmp_path, seed)

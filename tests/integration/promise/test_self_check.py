@@ -117,6 +117,7 @@ def test_the_journal_outlives_a_kill(tmp_path):
         ({}, "same samples and rates. The loss was not checked: a micro-batch had 24 samples, and now has 12", False),
     ],
 )
+@pytest.mark.slow
 def test_another_process_count_is_checked_as_far_as_it_is_promised(tmp_path, changes, words, notices_loss):
     runs = {"honest": {}, "forgets": FORGETS, "data": shifted(tmp_path, 0)}
     for name, more in runs.items():

@@ -144,6 +144,7 @@ def test_each_sample_comes_once_a_pass_and_a_resume_is_exact(folder, processes, 
 
 
 @pytest.mark.parametrize("kind", ["counting", "generator", "pipeline", "hf_shuffled"])
+@pytest.mark.slow
 def test_a_stream_that_counts_its_passes_is_not_moved_by_our_reads_or_by_a_stop(folder, kind):
     with_a_stop(folder, [kind])
     assert_whole_and_exact(folder / kind)

@@ -32,6 +32,7 @@ def assert_same_but_for_pauses(folder, reference):
     assert files.deviations(folder) == []
 
 
+@pytest.mark.slow
 def test_a_run_that_moves_between_counts_and_in_and_out_of_sharding_keeps_its_bits(tmp_path):
     train_on(1, tmp_path / "plain", shard=False, ema={})
     move(tmp_path / "moved", [3, -1, 2], ema={})
