@@ -32,7 +32,7 @@ class TensorBoardTracker(Tracker):
         return kept
 
     def _held(self, folder: Path) -> Path:
-        """A path that follows a rename. The writer opens its file by name each time, where another run may be by then."""
+        """A path that follows a rename. The writer opens its file anew each time, and another run may be there."""
         descriptor = os.open(folder, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor)
         return held if (held := Path(f"/proc/self/fd/{descriptor}")).is_dir() else folder
