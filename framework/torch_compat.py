@@ -4,10 +4,13 @@ tests/test_torch_compat.py has a test for each, which fails when torch changes i
 """
 
 import copy
+import functools
 import inspect
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any
 
 import torch
@@ -64,20 +67,59 @@ def foreach_lerp_(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight:
     torch._foreach_lerp_(tensors, ends, weight)
 
 
+def own_children(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    """Unlike `named_children`, it has a child that appears twice under both names."""
+    return module._modules
+
+
+def load_own_state(
+    module: nn.Module, state: dict[str, Any], prefix: str, versions: dict[str, Any], *problems: list[str]
+) -> None:
+    """Not its children's. It adds to the lists of missing keys, of unexpected keys and of errors."""
+    module._load_from_state_dict(state, prefix, versions, True, *problems)
+
+
+def after_loading(module: nn.Module, missing: list[str], unexpected: list[str]) -> None:
+    for hook in module._load_state_dict_post_hooks.values():
+        hook(module, nn.modules.module._IncompatibleKeys(missing, unexpected))
+
+
 def compile_in_place(model: nn.Module, arguments: Mapping[str, Any]) -> None:
     """Through a function of ours: `model.compile()` starts in torch's own code, and passes over a Sequential."""
-    model._compiled_call_impl = torch.compile(lambda *args, **kwargs: model._call_impl(*args, **kwargs), **arguments)
+    model._compiled_call_impl = CompiledForward(lambda *a, **k: model._call_impl(*a, **k), arguments, "the model")
 
 
 class CompiledForward:
     """To stand in for a module's `forward`, which leaves its hooks outside the graph."""
 
-    def __init__(self, eager: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
-        self.__wrapped__ = eager
-        self._compiled = torch.compile(lambda *args, **kwargs: eager(*args, **kwargs), **arguments)
+    def __init__(self, eager: Callable[..., Any], arguments: Mapping[str, Any], name: str | None = None) -> None:
+        """torch keeps graphs by the function's code, and only a few for each. Those of a `name` are kept apart."""
+        self.__wrapped__, self.was_called = eager, False
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return eager(*args, **kwargs)
+
+        if name is not None:
+            forward.__code__ = _named_code(forward.__code__, name)
+        self._compiled = torch.compile(forward, **arguments)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.was_called = True
         return self._compiled(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy of the module runs uncompiled. The compiled function would use the original's weights."""
+        return copy.deepcopy(self.__wrapped__, memo)
+
+
+@functools.cache
+def _named_code(code: CodeType, name: str) -> CodeType:
+    return code.replace(co_name=re.sub(r"\W", "_", f"forward_of_{name}"))
+
+
+def compiled_parts(model: nn.Module) -> list[CompiledForward]:
+    found = [vars(model).get("_compiled_call_impl"), *(vars(module).get("forward") for module in model.modules())]
+    return [part for part in found if isinstance(part, CompiledForward)]
 
 
 @contextmanager

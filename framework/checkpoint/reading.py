@@ -16,6 +16,7 @@ from torch import nn
 from framework.checkpoint.names import named_like, with_plain_names
 from framework.checkpoint.seal import check_seal
 from framework.checkpoint.structure import reshape_buffers
+from framework.checkpoint.wide_models import load_state_dict
 from framework.errors import DamagedCheckpoint, UsageError, abridge
 from framework.nested import plain_name
 from framework.shards import Sharding, is_sharded, laid_out_like
@@ -121,7 +122,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], path: Path, chang
         weights = copy.copy(weights)
         weights.update({key: laid_out_like(expected.get(key), value) for key, value in weights.items()})  # type: ignore[attr-defined]
     try:
-        model.load_state_dict(weights)
+        load_state_dict(model, weights)
     except RuntimeError as error:
         raise UsageError(
             f"{path} is a checkpoint of another model: {describe_mismatch(expected, weights) or error}. "

@@ -51,6 +51,11 @@ def _micro_batch_size(value: Any) -> Any:
 
 
 def _compile_arguments(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, dict) and "modules" in value:
+        patterns = [value["modules"]] if isinstance(value["modules"], str) else value["modules"]
+        if not (isinstance(patterns, list | tuple) and all(isinstance(pattern, str) for pattern in patterns)):
+            raise ValueError('should have paths or class names as its "modules", like ["generator", "Block"]')
+        return value | {"modules": list(patterns)}
     if isinstance(value, dict) or value is None:
         return value
     if isinstance(value, bool):

@@ -1,27 +1,49 @@
 """`train.compile`."""
 
+import json
+import logging
 from collections.abc import Collection
 
 import torch
 from torch import nn
 
 from framework.config.settings import TrainSettings
+from framework.engine.blocks import choose_blocks
 from framework.errors import UsageError
-from framework.torch_compat import CompiledForward, compile_in_place, inductor_uses_cuda_graphs
+from framework.torch_compat import CompiledForward, compile_in_place, compiled_parts, inductor_uses_cuda_graphs
+
+logger = logging.getLogger(__name__)
 
 _WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 
 
-def compile_model(model: nn.Module, blocks: Collection[nn.Module], settings: TrainSettings) -> None:
-    """Each of the blocks by itself, or with none the whole model."""
-    if settings.compile is not None:
-        try:
-            for block in blocks:
-                block.forward = CompiledForward(block.forward, settings.compile)
-            if not blocks:
-                compile_in_place(model, settings.compile)
-        except (TypeError, RuntimeError) as error:
-            raise UsageError(f"train.compile: torch refuses this: {error}. Correct it, or turn it off.") from None
+def compile_model(model: nn.Module, units: Collection[nn.Module], settings: TrainSettings) -> None:
+    """The modules that the config names, or each of a sharded model's units, or else the whole model."""
+    if settings.compile is None:
+        return
+    arguments = dict(settings.compile)
+    patterns = arguments.pop("modules", ())
+    if patterns and units:
+        raise UsageError("A model that is sharded is compiled unit by unit. Take train.compile.modules out.")
+    named = {module: p for p in patterns for module in choose_blocks(model, [p], "train.compile.modules")}
+    try:
+        for module, name in (named or dict.fromkeys(units)).items():
+            module.forward = CompiledForward(module.forward, arguments, name)
+        if not (named or units):
+            compile_in_place(model, arguments)
+    except (TypeError, RuntimeError) as error:
+        raise UsageError(f"train.compile: torch refuses this: {error}. Correct it, or turn it off.") from None
+
+
+def warn_if_nothing_ran_compiled(model: nn.Module) -> None:
+    """After a step."""
+    if (parts := compiled_parts(model)) and not any(part.was_called for part in parts):
+        children = [name for name, _ in model.named_children()][:2]
+        logger.warning(
+            "train.compile has had no effect on the first step, which called nothing that is compiled. If the trainer "
+            "calls parts of the model, name those, like: --set 'train.compile=%s'",
+            json.dumps({"modules": children}),
+        )
 
 
 def check_accumulation(settings: TrainSettings, device: torch.device) -> None:

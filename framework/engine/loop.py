@@ -12,6 +12,7 @@ from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.writing import CheckpointWriter
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
+from framework.engine.compiling import warn_if_nothing_ran_compiled
 from framework.engine.evaluation.inference_batches import EvaluationInterrupted
 from framework.engine.evaluation.split_metrics import evaluate_splits
 from framework.engine.folder_session import FolderSession
@@ -103,6 +104,8 @@ class Loop:
         self.metrics.write_images()
         if result.iteration == self._first_iteration and self.run.context.is_main:
             check_stray_parameters(self.run)
+            if result.updated:
+                warn_if_nothing_ran_compiled(self.run.trainer.model)
         return result
 
     def do_what_is_due(self, result: StepResult) -> Due:

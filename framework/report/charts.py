@@ -1,19 +1,17 @@
 """Runs' curves as Plotly figures."""
 
 import html
-from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
+from framework.report.columns import Curve, read_columns
 from framework.report.runs import Run
-from framework.run_folder.curves import PAUSED, POSITION, BestSoFar, read_rows
+from framework.run_folder.curves import BestSoFar
 
 Figure = dict[str, Any]
-Curve = npt.NDArray[np.float64]  # a row for each point: its iteration and its value
 
 _COLOURS = (
     "#2563eb",
@@ -52,12 +50,8 @@ def thin(curve: Curve, most: int) -> Curve:
 
 
 def read_thinned(run: Run, most: int) -> dict[str, Curve]:
-    points: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    for row in map(BestSoFar(run.monitor, run.summary.get("mode")), read_rows(run.folder.metrics)):
-        for name, value in row.items():
-            if name not in (*POSITION, PAUSED) and isinstance(value, int | float):
-                points[name].extend((row["iter"], value))
-    return {name: thin(np.asarray(values).reshape(-1, 2), most) for name, values in points.items()}
+    curves = read_columns(run.folder.metrics, BestSoFar(run.monitor, run.summary.get("mode")))
+    return {name: thin(curve, most) for name, curve in curves.items()}
 
 
 def resumes(run: Run) -> list[tuple[int, str, bool]]:

@@ -7,7 +7,7 @@ from importlib.metadata import version
 import torch
 
 from framework.launching.devices import available_cores
-from tools.benchmark import data, reading, resume_check, rounds, saving, searches, sharding, starts, steps
+from tools.benchmark import data, reading, resume_check, rounds, saving, searches, sharding, starts, steps, tensors
 
 _ON_THE_CPU = {
     "bitwise": steps.bitwise,
@@ -16,6 +16,7 @@ _ON_THE_CPU = {
     "save": saving.saving,
     "shard": sharding.memory_and_step,
     "resume": starts.resuming,
+    "tensors": tensors.many_tensors,
     "large": starts.large_datasets,
     "tar": data.tar_shards,
     "tokens": data.token_budgets,

@@ -36,5 +36,5 @@ def tables_and_reports(rounds: int) -> Iterator[str]:
         row = next(row for row in read_rows(run / "metrics.jsonl") if "train/loss" in row)
         with (run / "metrics.jsonl").open("w") as file:
             file.writelines(json.dumps(row | {"iter": n, "train/loss": 1 / n}) + "\n" for n in range(1, _STEPS + 1))
-        seconds = _seconds("report", run, f"--output={page}", rounds=1)
-        yield f"A report of {_STEPS:,} logged steps: {seconds:.0f} s to write, {page.stat().st_size / 1e6:.1f} MB"
+        seconds = _seconds("report", run, f"--output={page}", rounds=min(rounds, 3))
+        yield f"A report of {_STEPS:,} logged steps: {seconds:.1f} s to write, {page.stat().st_size / 1e6:.1f} MB"
