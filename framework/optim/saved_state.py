@@ -31,10 +31,18 @@ def load_with_groups(
         for parameter, number in zip(group["params"], saved_group["params"], strict=True):
             if is_sharded(parameter) and number in part["state"]:
                 part["state"][number] = _sharded_like(parameter, part["state"][number])
-    optimizer.load_state_dict(saved)
+    is_torchs = part is saved and type(optimizer).load_state_dict is Optimizer.load_state_dict
+    optimizer.load_state_dict(saved | {"param_groups": list(map(_quick_to_search, groups))} if is_torchs else saved)
     owner = optimizer if part is saved else next(iter(inner_optimizers(optimizer).values()), optimizer)
     _undo_casts(owner, part, retyped)
     match_layouts(owner)
+
+
+def _quick_to_search(group: dict[str, Any]) -> dict[str, Any]:
+    """torch looks for each parameter's number among those of its group, and then keeps its own list."""
+    numbers = group["params"]
+    span = range(numbers[0], numbers[-1] + 1) if numbers and type(numbers[0]) is type(numbers[-1]) is int else ()
+    return group | {"params": span} if len(span) == len(numbers) and list(span) == numbers else group
 
 
 def _sharded_like(parameter: torch.Tensor, state: Any) -> Any:
