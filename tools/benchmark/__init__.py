@@ -1,1 +1,1 @@
-"""Samerun against a hand-written loop, Lightning and Accelerate. Run `python -m tools.benchmark --help`."""
+"""Samerun against a hand-written loop, Lightning, Accelerate and Ignite. Run `python -m tools.benchmark --help`."""

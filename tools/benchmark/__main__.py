@@ -23,7 +23,7 @@ _ON_THE_CPU = {
     "search": searches.overheads,
     "reading": reading.tables_and_reports,
 }
-_WORKLOADS = {"cpu": ["mlp", "mlp, whole batches", "cnn"], "cuda": ["resnet50", "gpt2"]}
+_WORKLOADS = {"cpu": ["mlp", "mlp, whole batches", "narrow transformer", "cnn"], "cuda": ["resnet50", "gpt2"]}
 
 
 def main() -> None:
@@ -38,10 +38,10 @@ def main() -> None:
     if on_gpu != torch.cuda.is_available():
         parser.error("torch sees no GPU" if on_gpu else "pass --device cuda, or hide the GPUs: CUDA_VISIBLE_DEVICES=")
     chosen = options.only or _WORKLOADS[options.device] + ([] if on_gpu else list(_ON_THE_CPU))
-    rounds.preload("lightning", "accelerate", "tools.benchmark.__main__")
+    rounds.preload("lightning", "accelerate", "ignite.engine", "tools.benchmark.__main__")
 
     gpus = f", {torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if on_gpu else ""
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "accelerate"))
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "accelerate", "pytorch-ignite"))
     print(f"{available_cores()} {platform.machine()} cores{gpus}. Python {platform.python_version()}, {packages}.\n")
     if names := [name for name in chosen if name in steps.WORKLOADS]:
         counts = sorted({1, torch.cuda.device_count() if on_gpu else 2})

@@ -1,4 +1,4 @@
-"""The same training, five ways. Each calls `tick` after every step, and reads the loss on every fiftieth."""
+"""The same training, in each framework. Each calls `tick` after every step, and reads the loss on every fiftieth."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from tools.benchmark.workloads import LEARNING_RATE, Samples, Workload, loss_of
+from tools.benchmark.workloads import LEARNING_RATE, Samples, WholeBatches, Workload, loss_of
 
 LOG_EVERY = 50
 
@@ -24,71 +24,83 @@ class Entry:
     steps: int
     device: torch.device
     tick: Callable[[], None]
+    tuned: bool = False  # with the options that a user could set
 
     def __post_init__(self) -> None:
         self.rank, self.processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         torch.manual_seed(0)
         self.model, self.tensors = self.workload.model(), self.workload.tensors()
+        if self.tuned:
+            torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+            if self.workload.channels_last:
+                self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            if self.device.type == "cpu":
+                from framework.engine.host_allocator import keep_freed_memory
+
+                keep_freed_memory()  # which a user gets from glibc's MALLOC_ variables
+        self.ddp_options: dict[str, Any] = {"gradient_as_bucket_view": True} if self.tuned else {}
         # One epoch, so that no contender pays for starting its loader again.
         self.samples = Samples(*self.tensors, self.steps * self.workload.batch_size * self.processes)
 
     def loader(self, **options: Any) -> DataLoader[Any]:
         on_gpu = self.device.type == "cuda"
         options = {"batch_size": self.workload.batch_size, "shuffle": "sampler" not in options} | options
-        return DataLoader(self.samples, num_workers=self.workload.workers, pin_memory=on_gpu, **options)
+        dataset = self.samples
+        if self.tuned and self.workload.whole_batches:
+            dataset, options["collate_fn"] = WholeBatches(*self.tensors, len(self.samples)), list
+        return DataLoader(dataset, num_workers=self.workload.workers, pin_memory=on_gpu, **options)
 
-    def wrapped(self, **options: Any) -> nn.Module:
+    def optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.model.parameters(), LEARNING_RATE, fused=self.tuned or None)
+
+    def wrapped(self) -> nn.Module:
         if self.processes == 1:
             return self.model.to(self.device)
         dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
-        return DistributedDataParallel(self.model.to(self.device), **options)
+        return DistributedDataParallel(self.model.to(self.device), **self.ddp_options)
 
     def shuffled_loader(self) -> DataLoader[Any]:
         return self.loader(sampler=DistributedSampler(self.samples)) if self.processes > 1 else self.loader()
 
 
-def _loop(entry: Entry, model: nn.Module, batches: Iterable[Any], optimizer: Any, non_blocking: bool) -> None:
-    for step, batch in enumerate(batches, start=1):
-        inputs, targets = (tensor.to(entry.device, non_blocking=non_blocking) for tensor in batch)
-        optimizer.zero_grad()
-        if entry.workload.bf16:
-            with torch.autocast(entry.device.type, torch.bfloat16):
-                loss = loss_of(model, inputs, targets)
-        else:
+def _step(entry: Entry, model: nn.Module, optimizer: Any, step: int, batch: Any) -> None:
+    inputs, targets = (tensor.to(entry.device, non_blocking=entry.tuned) for tensor in batch)
+    optimizer.zero_grad()
+    if entry.workload.bf16:
+        with torch.autocast(entry.device.type, torch.bfloat16):
             loss = loss_of(model, inputs, targets)
-        loss.backward()
-        optimizer.step()
-        if step % LOG_EVERY == 0:
-            print(step, loss.item())
-        entry.tick()
+    else:
+        loss = loss_of(model, inputs, targets)
+    loss.backward()
+    optimizer.step()
+    if step % LOG_EVERY == 0:
+        print(step, loss.item())
+    entry.tick()
 
 
-def baseline(entry: Entry) -> None:
-    """As torch's tutorials have it."""
-    model = entry.wrapped()
-    _loop(entry, model, entry.shuffled_loader(), torch.optim.AdamW(model.parameters(), LEARNING_RATE), False)
-
-
-def limit(entry: Entry) -> None:
-    """That loop, with every option that Samerun uses."""
-    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
-    if entry.device.type == "cpu":
-        from framework.engine.host_allocator import keep_freed_memory
-
-        keep_freed_memory()
-    if entry.workload.channels_last:
-        entry.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    model = entry.wrapped(gradient_as_bucket_view=True)
+def plain_loop(entry: Entry) -> None:
+    """The baseline, as torch's tutorials have it. Tuned, it is the limit: it has every option that Samerun uses."""
+    model, optimizer = entry.wrapped(), entry.optimizer()
     batches: Iterable[Any] = entry.shuffled_loader()
-    if entry.workload.whole_batches:
+    if entry.tuned and entry.workload.whole_batches:
         order = torch.randperm(len(entry.samples))[entry.rank :: entry.processes] % entry.samples.rows
         batches = ([t.index_select(0, rows) for t in entry.tensors] for rows in order.split(entry.workload.batch_size))
-    _loop(entry, model, batches, torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True), True)
+    for step, batch in enumerate(batches, start=1):
+        _step(entry, model, optimizer, step, batch)
+
+
+def ignite(entry: Entry) -> None:
+    from ignite.engine import Engine
+
+    model, optimizer = entry.wrapped(), entry.optimizer()
+    trainer = Engine(lambda engine, batch: _step(entry, model, optimizer, engine.state.iteration, batch))
+    trainer.run(entry.shuffled_loader())
 
 
 def lightning(entry: Entry) -> None:
-    """On its defaults, less the progress bar, the logger and checkpoints."""
+    """Without the progress bar, the logger and checkpoints."""
     from lightning import pytorch as pl
+    from lightning.pytorch.strategies import DDPStrategy
 
     class Module(pl.LightningModule):
         def __init__(self) -> None:
@@ -105,11 +117,12 @@ def lightning(entry: Entry) -> None:
             entry.tick()
 
         def configure_optimizers(self) -> torch.optim.Optimizer:
-            return torch.optim.AdamW(self.parameters(), LEARNING_RATE)
+            return entry.optimizer()
 
     pl.Trainer(
         accelerator=entry.device.type,
         devices=entry.processes,
+        strategy=DDPStrategy(**entry.ddp_options) if entry.processes > 1 else "auto",
         precision="bf16-mixed" if entry.workload.bf16 else "32-true",
         max_epochs=1,
         logger=False,
@@ -119,11 +132,16 @@ def lightning(entry: Entry) -> None:
 
 
 def accelerate(entry: Entry) -> None:
-    from accelerate import Accelerator
+    from accelerate import Accelerator, DataLoaderConfiguration, DistributedDataParallelKwargs
 
-    accelerator = Accelerator(cpu=entry.device.type == "cpu", mixed_precision="bf16" if entry.workload.bf16 else "no")
-    optimizer = torch.optim.AdamW(entry.model.parameters(), LEARNING_RATE)
-    model, optimizer, loader = accelerator.prepare(entry.model, optimizer, entry.loader())
+    accelerator = Accelerator(
+        cpu=entry.device.type == "cpu",
+        mixed_precision="bf16" if entry.workload.bf16 else "no",
+        dataloader_config=DataLoaderConfiguration(non_blocking=entry.tuned),
+        kwargs_handlers=[DistributedDataParallelKwargs(**entry.ddp_options)],
+    )
+    model = entry.model.to(accelerator.device)
+    model, optimizer, loader = accelerator.prepare(model, entry.optimizer(), entry.loader())
     for step, batch in enumerate(loader, start=1):
         optimizer.zero_grad()
         loss = loss_of(model, *batch)
@@ -160,4 +178,4 @@ def samerun(entry: Entry, saves_once_at: int | None = None, **train: Any) -> Non
     Contender(configs | {"optim": {"lr": LEARNING_RATE}, "checkpoint": checkpoint, "out_dir": "run"}).train()
 
 
-CONTENDERS = (baseline, limit, lightning, accelerate, samerun)
+PEERS = (lightning, accelerate, ignite)

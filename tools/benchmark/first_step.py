@@ -4,9 +4,9 @@ import time
 
 import torch
 
-from tools.benchmark.contenders import Entry, baseline
+from tools.benchmark.contenders import Entry, plain_loop
 from tools.benchmark.workloads import WORKLOADS
 
 if __name__ == "__main__":
-    baseline(Entry(WORKLOADS["mlp"], 1, torch.device("cpu"), lambda: print(f"first step at {time.time()}\n", end="")))
+    plain_loop(Entry(WORKLOADS["mlp"], 1, torch.device("cpu"), lambda: print(f"first step at {time.time()}\n", end="")))
     torch.distributed.barrier()  # waits for the other rank's last collective

@@ -8,7 +8,7 @@ from typing import Any
 
 from tools.benchmark.contenders import samerun
 from tools.benchmark.rounds import in_processes
-from tools.benchmark.steps import seconds_a_step
+from tools.benchmark.steps import time_a_step
 
 _STEPS = {"mlp, whole batches": 800, "mlp": 800, "cnn": 60}  # within the journal's length, after which it costs nothing
 
@@ -29,7 +29,7 @@ def _share_of_a_step(name: str) -> tuple[float, float]:
 
     for method in ("before_step", "after_step"):
         setattr(Journaling, method, timed(getattr(Journaling, method)))
-    step = seconds_a_step(functools.partial(samerun, saves_once_at=steps // 5), name, "cpu", steps)
+    step = time_a_step(functools.partial(samerun, saves_once_at=steps // 5), False, name, "cpu", steps).wall
     return sum(spent[-2 * steps :]) / steps, step
 
 

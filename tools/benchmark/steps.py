@@ -5,15 +5,23 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from statistics import median
+from typing import NamedTuple
 
 import torch
 
-from tools.benchmark.contenders import CONTENDERS, Entry, samerun
+from tools.benchmark.contenders import PEERS, Entry, plain_loop, samerun
 from tools.benchmark.rounds import in_processes, in_turns, ratio
 from tools.benchmark.workloads import WORKLOADS
 
+Contender = Callable[[Entry], None]
 
-def seconds_a_step(contender: Callable[[Entry], None], name: str, device_type: str, steps: int | None = None) -> float:
+
+class Seconds(NamedTuple):
+    wall: float
+    cpu: float  # of all of rank 0's threads
+
+
+def time_a_step(contender: Contender, tuned: bool, name: str, device_type: str, steps: int | None = None) -> Seconds:
     """The mean, after a fifth as many steps of warming up."""
     steps = steps or WORKLOADS[name].steps
     warm_up, done, times = max(steps // 5, 1), 0, []
@@ -27,28 +35,44 @@ def seconds_a_step(contender: Callable[[Entry], None], name: str, device_type: s
         if done in (warm_up, warm_up + steps):
             if device_type == "cuda":
                 torch.cuda.synchronize()
-            times.append(time.perf_counter())
+            times.append(Seconds(time.perf_counter(), time.process_time()))
 
-    contender(Entry(WORKLOADS[name], warm_up + steps, device, tick))
-    return (times[1] - times[0]) / steps
+    contender(Entry(WORKLOADS[name], warm_up + steps, device, tick, tuned))
+    return Seconds(*((end - start) / steps for start, end in zip(*times, strict=True)))
 
 
-def _measure(processes: int, contender: Callable[[Entry], None], name: str, device: str) -> Callable[[], float]:
-    return functools.partial(in_processes, processes, seconds_a_step, contender, name, device)
+def _take_turns(
+    ways: dict[str, tuple[Contender, bool]], name: str, processes: int, device: str, rounds: int
+) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
+    """Wall times, and CPU times."""
+    measure = functools.partial(in_processes, processes, time_a_step)
+    times = in_turns({key: functools.partial(measure, *way, name, device) for key, way in ways.items()}, rounds)
+    return {key: [t.wall for t in times[key]] for key in ways}, {key: [t.cpu for t in times[key]] for key in ways}
 
 
 def step_table(names: list[str], counts: list[int], device: str, rounds: int) -> Iterator[str]:
-    yield "| Workload | Processes | Baseline | Limit | Lightning | Accelerate | Samerun | Samerun over the limit |"
-    yield "| --- " * 8 + "|"
+    ways: dict[str, tuple[Contender, bool]] = {
+        "Baseline": (plain_loop, False),
+        "Limit": (plain_loop, True),
+        "Samerun": (samerun, False),
+    }
+    for peer in PEERS:
+        ways |= {peer.__name__.title(): (peer, False), f"{peer.__name__.title()}, tuned": (peer, True)}
+    columns = ["Workload", "Processes", *ways, "Samerun over the limit", "The same, in CPU time"]
+    yield f"| {' | '.join(columns)} |"
+    yield "| --- " * len(columns) + "|"
     for name in names:
         for count in counts:
-            times = in_turns({each.__name__: _measure(count, each, name, device) for each in CONTENDERS}, rounds)
-            reference = times.pop("baseline")
-            ratios = [ratio(values, reference) for values in times.values()] + [ratio(times["samerun"], times["limit"])]
-            yield f"| {name} | {count} | {median(reference) * 1000:.2f} ms | {' | '.join(ratios)} |"
+            wall, cpu = _take_turns(ways, name, count, device, rounds)
+            baseline = wall.pop("Baseline")
+            ratios = [ratio(values, baseline) for values in wall.values()]
+            ratios += [ratio(times["Samerun"], times["Limit"]) for times in (wall, cpu)]
+            yield f"| {name} | {count} | {median(baseline) * 1000:.2f} ms | {' | '.join(ratios)} |"
 
 
 def bitwise(rounds: int) -> Iterator[str]:
-    ways = {str(on): functools.partial(samerun, micro_batch_size=32, bitwise=on) for on in (False, True)}
-    times = in_turns({key: _measure(2, way, "cnn", "cpu") for key, way in ways.items()}, rounds)
+    ways: dict[str, tuple[Contender, bool]] = {
+        str(on): (functools.partial(samerun, micro_batch_size=32, bitwise=on), False) for on in (False, True)
+    }
+    times, _ = _take_turns(ways, "cnn", 2, "cpu", rounds)
     yield f"Step with train.bitwise, over the default: {ratio(times['True'], times['False'])}"

@@ -21,7 +21,7 @@ class Workload:
     tensors: Callable[[], tuple[Tensor, Tensor]]
     batch_size: int  # for each process
     steps: int
-    whole_batches: bool = False  # whether Samerun and the limit index a batch at once
+    whole_batches: bool = False  # whether Samerun and the tuned contenders index a batch at once
     channels_last: bool = False
     bf16: bool = False
     workers: int = 0
@@ -38,6 +38,14 @@ class Samples(Dataset[tuple[Tensor, Tensor]]):
 
     def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
         return self.inputs[index % self.rows], self.targets[index % self.rows]
+
+
+class WholeBatches(Samples):
+    """The way that torch's loader offers to read a batch at once."""
+
+    def __getitems__(self, indices: list[int]) -> list[Tensor]:
+        rows = torch.tensor(indices) % self.rows
+        return [self.inputs.index_select(0, rows), self.targets.index_select(0, rows)]
 
 
 def loss_of(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -91,6 +99,15 @@ def resnet50() -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
 
 
+def narrow_transformer() -> nn.Module:
+    """24 layers of width 8, with 288 tensors: all of its step is the host's work."""
+    return nn.Sequential(*(nn.TransformerEncoderLayer(8, 2, 32, dropout=0, batch_first=True) for _ in range(24)))
+
+
+def sequences() -> tuple[Tensor, Tensor]:
+    return torch.randn(4096, 8, 8), torch.randint(8, (4096, 8))
+
+
 def photographs() -> tuple[Tensor, Tensor]:
     return torch.randn(512, 3, 224, 224), torch.randint(1000, (512,))
 
@@ -104,6 +121,7 @@ _MLP = Workload(mlp, vectors, 32, 500)
 WORKLOADS = {
     "mlp": _MLP,
     "mlp, whole batches": replace(_MLP, whole_batches=True),
+    "narrow transformer": Workload(narrow_transformer, sequences, 8, 50),
     "cnn": Workload(lambda: ConvNet(28, hidden=256), fashion_images, 64, 25, whole_batches=True, channels_last=True),
     "resnet50": Workload(resnet50, photographs, 128, 40, channels_last=True, bf16=True, workers=8),
     "gpt2": Workload(lambda: Transformer(50_304, 1024, 12, 12, 768), texts, 8, 40, bf16=True, workers=2),

@@ -2,6 +2,7 @@
 
 import os
 from importlib.util import find_spec
+from itertools import product
 
 import pytest
 import torch
@@ -9,27 +10,35 @@ import torch
 from tests.support.groups import forkserver
 from tools.benchmark import contenders, rounds, workloads
 
+CONTENDERS = (contenders.plain_loop, *contenders.PEERS, contenders.samerun)
+
 
 def train_each(folder):
-    os.chdir(folder)
-    for contender in contenders.CONTENDERS:
+    for tuned, contender in product((False, True), CONTENDERS):
+        os.chdir(folder / str(tuned))
         ticks = []
         # One batch holds all the samples, so the order in which each contender deals them makes no difference.
-        workload = workloads.Workload(workloads.mlp, lambda: (torch.randn(32, 64), torch.randint(10, (32,))), 32, 1)
-        entry = contenders.Entry(workload, 1, torch.device("cpu"), lambda ticks=ticks: ticks.append(1))
+        workload = workloads.Workload(
+            workloads.mlp, lambda: (torch.randn(32, 64), torch.randint(10, (32,))), 32, 1, whole_batches=tuned
+        )
+        entry = contenders.Entry(workload, 1, torch.device("cpu"), lambda ticks=ticks: ticks.append(1), tuned)
         contender(entry)
         torch.save((len(ticks), entry.model.state_dict()), contender.__name__)
 
 
 @pytest.mark.slow
-def test_every_contender_takes_the_same_step(tmp_path):
-    if not (find_spec("lightning") and find_spec("accelerate")):
+def test_every_contender_takes_the_same_step_tuned_or_not(tmp_path):
+    if not all(map(find_spec, ("lightning", "accelerate", "ignite"))):
         pytest.skip("the benchmark extra is not installed")
+    folders = [tmp_path / str(tuned) for tuned in (False, True)]
+    for folder in folders:
+        folder.mkdir()
     process = forkserver.Process(target=train_each, args=(tmp_path,))
     process.start()
     process.join()
-    for name in ("limit", "lightning", "accelerate", "samerun"):
-        torch.testing.assert_close(torch.load(tmp_path / name), torch.load(tmp_path / "baseline"), atol=1e-4, rtol=0)
+    baseline = torch.load(folders[0] / "plain_loop")
+    for folder, contender in product(folders, CONTENDERS):
+        torch.testing.assert_close(torch.load(folder / contender.__name__), baseline, atol=1e-4, rtol=0)
 
 
 def test_the_large_models_have_their_published_sizes():
