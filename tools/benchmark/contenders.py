@@ -24,23 +24,29 @@ class Entry:
     steps: int
     device: torch.device
     tick: Callable[[], None]
-    tuned: bool = False  # with the options that a user could set
 
     def __post_init__(self) -> None:
         self.rank, self.processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         torch.manual_seed(0)
         self.model, self.tensors = self.workload.model(), self.workload.tensors()
-        if self.tuned:
-            torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
-            if self.workload.channels_last:
-                self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-            if self.device.type == "cpu":
-                from framework.engine.host_allocator import keep_freed_memory
-
-                keep_freed_memory()  # which a user gets from glibc's MALLOC_ variables
-        self.ddp_options: dict[str, Any] = {"gradient_as_bucket_view": True} if self.tuned else {}
+        self.tuned = False
         # One epoch, so that no contender pays for starting its loader again.
         self.samples = Samples(*self.tensors, self.steps * self.workload.batch_size * self.processes)
+
+    def tune(self) -> None:
+        """Turn on the options that Samerun uses, and that any framework's user could set."""
+        self.tuned = True
+        torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+        if self.workload.channels_last:
+            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if self.device.type == "cpu":
+            from framework.engine.host_allocator import keep_freed_memory
+
+            keep_freed_memory()  # which a user gets from glibc's MALLOC_ variables
+
+    @property
+    def ddp_options(self) -> dict[str, Any]:
+        return {"gradient_as_bucket_view": True} if self.tuned else {}
 
     def loader(self, **options: Any) -> DataLoader[Any]:
         on_gpu = self.device.type == "cuda"
@@ -82,7 +88,7 @@ def plain_loop(entry: Entry) -> None:
     """The baseline, as torch's tutorials have it. Tuned, it is the limit: it has every option that Samerun uses."""
     model, optimizer = entry.wrapped(), entry.optimizer()
     batches: Iterable[Any] = entry.shuffled_loader()
-    if entry.tuned and entry.workload.whole_batches:
+    if entry.tuned and entry.workload.whole_batches:  # with no loader at all, which is faster than WholeBatches
         order = torch.randperm(len(entry.samples))[entry.rank :: entry.processes] % entry.samples.rows
         batches = ([t.index_select(0, rows) for t in entry.tensors] for rows in order.split(entry.workload.batch_size))
     for step, batch in enumerate(batches, start=1):

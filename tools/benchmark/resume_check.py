@@ -29,7 +29,7 @@ def _share_of_a_step(name: str) -> tuple[float, float]:
 
     for method in ("before_step", "after_step"):
         setattr(Journaling, method, timed(getattr(Journaling, method)))
-    step = time_a_step(functools.partial(samerun, saves_once_at=steps // 5), False, name, "cpu", steps).wall
+    step = time_a_step(functools.partial(samerun, saves_once_at=steps // 5), name, "cpu", steps).wall
     return sum(spent[-2 * steps :]) / steps, step
 
 

@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from statistics import median
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class Seconds(NamedTuple):
     cpu: float  # of all of rank 0's threads
 
 
-def time_a_step(contender: Contender, tuned: bool, name: str, device_type: str, steps: int | None = None) -> Seconds:
+def time_a_step(contender: Contender, name: str, device_type: str, steps: int | None = None) -> Seconds:
     """The mean, after a fifth as many steps of warming up."""
     steps = steps or WORKLOADS[name].steps
     warm_up, done, times = max(steps // 5, 1), 0, []
@@ -37,27 +37,32 @@ def time_a_step(contender: Contender, tuned: bool, name: str, device_type: str, 
                 torch.cuda.synchronize()
             times.append(Seconds(time.perf_counter(), time.process_time()))
 
-    contender(Entry(WORKLOADS[name], warm_up + steps, device, tick, tuned))
+    contender(Entry(WORKLOADS[name], warm_up + steps, device, tick))
     return Seconds(*((end - start) / steps for start, end in zip(*times, strict=True)))
 
 
+def _tuned(contender: Contender, entry: Entry) -> None:
+    entry.tune()
+    contender(entry)
+
+
 def _take_turns(
-    ways: dict[str, tuple[Contender, bool]], name: str, processes: int, device: str, rounds: int
+    ways: Mapping[str, Contender], name: str, processes: int, device: str, rounds: int
 ) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
     """Wall times, and CPU times."""
     measure = functools.partial(in_processes, processes, time_a_step)
-    times = in_turns({key: functools.partial(measure, *way, name, device) for key, way in ways.items()}, rounds)
+    times = in_turns({key: functools.partial(measure, way, name, device) for key, way in ways.items()}, rounds)
     return {key: [t.wall for t in times[key]] for key in ways}, {key: [t.cpu for t in times[key]] for key in ways}
 
 
 def step_table(names: list[str], counts: list[int], device: str, rounds: int) -> Iterator[str]:
-    ways: dict[str, tuple[Contender, bool]] = {
-        "Baseline": (plain_loop, False),
-        "Limit": (plain_loop, True),
-        "Samerun": (samerun, False),
+    ways: dict[str, Contender] = {
+        "Baseline": plain_loop,
+        "Limit": functools.partial(_tuned, plain_loop),
+        "Samerun": samerun,
     }
     for peer in PEERS:
-        ways |= {peer.__name__.title(): (peer, False), f"{peer.__name__.title()}, tuned": (peer, True)}
+        ways |= {peer.__name__.title(): peer, f"{peer.__name__.title()}, tuned": functools.partial(_tuned, peer)}
     columns = ["Workload", "Processes", *ways, "Samerun over the limit", "The same, in CPU time"]
     yield f"| {' | '.join(columns)} |"
     yield "| --- " * len(columns) + "|"
@@ -71,8 +76,6 @@ def step_table(names: list[str], counts: list[int], device: str, rounds: int) ->
 
 
 def bitwise(rounds: int) -> Iterator[str]:
-    ways: dict[str, tuple[Contender, bool]] = {
-        str(on): (functools.partial(samerun, micro_batch_size=32, bitwise=on), False) for on in (False, True)
-    }
+    ways = {str(on): functools.partial(samerun, micro_batch_size=32, bitwise=on) for on in (False, True)}
     times, _ = _take_turns(ways, "cnn", 2, "cpu", rounds)
     yield f"Step with train.bitwise, over the default: {ratio(times['True'], times['False'])}"

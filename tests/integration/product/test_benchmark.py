@@ -21,7 +21,9 @@ def train_each(folder):
         workload = workloads.Workload(
             workloads.mlp, lambda: (torch.randn(32, 64), torch.randint(10, (32,))), 32, 1, whole_batches=tuned
         )
-        entry = contenders.Entry(workload, 1, torch.device("cpu"), lambda ticks=ticks: ticks.append(1), tuned)
+        entry = contenders.Entry(workload, 1, torch.device("cpu"), lambda ticks=ticks: ticks.append(1))
+        if tuned:
+            entry.tune()
         contender(entry)
         torch.save((len(ticks), entry.model.state_dict()), contender.__name__)
 
