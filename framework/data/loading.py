@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from framework.data.fingerprints import Fingerprint, fingerprint_sample
+from framework.data.plain_datasets import only_looks_up
 from framework.data.stacking import stacker
 from framework.data.stream import Indices
 from framework.distributed.signals import obey_only, stop_signals_blocked
@@ -52,7 +53,8 @@ class IndexedSource:
 
     def __init__(self, dataset: Any, collate: Collate, key: int, stand_ins: StandIns | None = None) -> None:
         self._dataset, self._collate, self._key, self._stand_ins = dataset, collate, key, stand_ins
-        self._stack = stacker(dataset) if hasattr(collate, "only_stacks") else None
+        self._only_stacks = hasattr(collate, "only_stacks")
+        self._stack = stacker(dataset) if self._only_stacks else None
 
     def fetch(self, request: BatchRequest) -> Batch:
         assert request.indices is not None
@@ -60,18 +62,32 @@ class IndexedSource:
             columns, size = self._stack(request.indices), len(request.indices)
             first = [[column[row] for column in columns] for row in range(min(request.fingerprinted, size))]
             return Batch(request.number, size, columns, request.indices, None, fingerprints_of(first, request))
+        # On the class: a wrapper that passes unknown attributes on to its inner dataset has not opted in.
+        if hasattr(type(self._dataset), "fetch_batch"):
+            return self._fetch_whole(request)
+        if self._stand_ins is None and only_looks_up(self._dataset):
+            return self._look_up(request)
         return self._fetch_seeded(request)
+
+    @one_thread()
+    def _fetch_whole(self, request: BatchRequest) -> Batch:
+        keys = position_keys(self._key, request.start, request.stop)
+        seed_generators(request.collate_key)
+        data = self._dataset.fetch_batch(request.indices, keys)
+        whole = {f"all {len(keys)}": fingerprint_sample(data)} if request.fingerprinted else None
+        return Batch(request.number, len(keys), data, request.indices, None, whole)
+
+    def _look_up(self, request: BatchRequest) -> Batch:
+        assert request.indices is not None
+        samples = list(map(self._read, request.indices.tolist()))
+        fingerprints = fingerprints_of(samples, request)
+        data = self._collate(samples) if self._only_stacks else self._collate_seeded(samples, request)
+        return Batch(request.number, len(samples), data, request.indices, None, fingerprints)
 
     @one_thread()
     def _fetch_seeded(self, request: BatchRequest) -> Batch:
         assert request.indices is not None
         keys = position_keys(self._key, request.start, request.stop)
-        # On the class: a wrapper that passes unknown attributes on to its inner dataset has not opted in.
-        if hasattr(type(self._dataset), "fetch_batch"):
-            seed_generators(request.collate_key)
-            data = self._dataset.fetch_batch(request.indices, keys)
-            whole = {f"all {len(keys)}": fingerprint_sample(data)} if request.fingerprinted else None
-            return Batch(request.number, len(keys), data, request.indices, None, whole)
         indices, samples, unreadable = request.indices, [], dict[int, str]()
         for place, (index, key) in enumerate(zip(indices.tolist(), keys.tolist(), strict=True)):
             try:
@@ -85,8 +101,13 @@ class IndexedSource:
                 )
                 samples.append(sample)
         fingerprints = fingerprints_of(samples, request)
+        data = self._collate_seeded(samples, request)
+        return Batch(request.number, len(samples), data, indices, None, fingerprints, unreadable)
+
+    @one_thread()
+    def _collate_seeded(self, samples: list[Any], request: BatchRequest) -> Any:
         seed_generators(request.collate_key)
-        return Batch(request.number, len(samples), self._collate(samples), indices, None, fingerprints, unreadable)
+        return self._collate(samples)
 
     def _first_readable(self, candidates: Iterable[int], key: int, unreadable: dict[int, str]) -> tuple[int, Any]:
         for index in (index for index in candidates if index not in unreadable):
@@ -101,6 +122,9 @@ class IndexedSource:
 
     def sample(self, index: int, key: int) -> Any:
         seed_generators(key)
+        return self._read(index)
+
+    def _read(self, index: int) -> Any:
         try:
             return self._dataset[index]
         except UsageError:
