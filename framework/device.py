@@ -7,10 +7,12 @@ torch that we support, and has no generators.
 import functools
 import platform
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -119,6 +121,13 @@ def record_event(device: torch.device, timing: bool = False) -> Any:
     event = _module(device).Event(enable_timing=timing)
     event.record()
     return event
+
+
+def numbers_on_device(numbers: Sequence[Any], device: torch.device) -> torch.Tensor:
+    """A few numbers, as float32 on the device. The host does not wait for the copy."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.array(numbers, np.float32))  # a third of the time of torch.tensor
+    return torch.tensor(numbers, dtype=torch.float32, pin_memory=True).to(device, non_blocking=True)
 
 
 class HostCopy:

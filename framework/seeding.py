@@ -20,6 +20,7 @@ import torch
 from framework import device as devices
 
 _latest_key = 0
+_BLOCK = 32  # steps
 
 
 def derive_key(seed: int, *place: int | str) -> int:
@@ -43,15 +44,28 @@ def _mix(numbers: npt.NDArray[np.uint64], key: int) -> npt.NDArray[np.uint64]:
 
 def seed_generators(key: int, device: torch.device | None = None) -> None:
     """Seed the global generators of Python, NumPy and torch, that of a GPU if one is given, and DGL's if in use."""
+    _set_seeds(_seeds_of(key), device)
+
+
+def _seeds_of(key: int) -> tuple[int, ...]:
+    """The key, and a seed for each generator: with the same one, torch and NumPy draw the same integers."""
+    return key, *struct.unpack("<QQQI", hashlib.blake2b(key.to_bytes(8, "little"), digest_size=28).digest())
+
+
+@functools.lru_cache(maxsize=1024)
+def _seeds_of_block(seed: int, kind: str, block: int, within: tuple[int | str, ...]) -> list[tuple[int, ...]]:
+    """Hashing for many steps at once takes a fraction of the time that it does amid each step's arithmetic."""
+    iterations = range(block * _BLOCK, (block + 1) * _BLOCK)
+    return [_seeds_of(derive_key(seed, kind, iteration, *within)) for iteration in iterations]
+
+
+def _set_seeds(seeds: tuple[int, ...], device: torch.device | None) -> None:
     global _latest_key
-    _latest_key = key
-    # Each gets a seed of its own: with the same one, torch and NumPy draw the same integers.
-    digest = hashlib.blake2b(key.to_bytes(8, "little"), digest_size=28).digest()
-    for_python, for_torch, for_device, for_numpy = struct.unpack("<QQQI", digest)
+    _latest_key, for_python, for_torch, for_device, for_numpy = seeds
     random.seed(for_python)
     np.random.seed(for_numpy)
     torch.default_generator.manual_seed(for_torch)  # torch.manual_seed visits every back end, at 100 times the cost
-    if device is not None and device.type != "cpu":
+    if device is not None and device != devices.CPU:
         devices.generator(device).manual_seed(for_device)
     if dgl := sys.modules.get("dgl"):  # its samplers have a generator of their own
         _make_first_for_dgl()
@@ -94,6 +108,10 @@ class Seeder:
 
     def seed_for(self, *place: int | str) -> None:
         seed_generators(derive_key(self.seed, *place), self.device)
+
+    def seed_for_step(self, kind: str, iteration: int, *within: int | str) -> None:
+        """As `seed_for`, and quicker for a place that every step has."""
+        _set_seeds(_seeds_of_block(self.seed, kind, iteration // _BLOCK, within)[iteration % _BLOCK], self.device)
 
     @contextmanager
     def aside(self, *place: int | str) -> Iterator[None]:

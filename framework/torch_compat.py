@@ -54,6 +54,16 @@ def foreach_norm(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return list(torch._foreach_norm(list(tensors)))
 
 
+def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """All their elements in one vector, with no call from Python for each."""
+    return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+
+
+def count_of_writes(tensor: torch.Tensor) -> int:
+    """Grows with every change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def foreach_mul_(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 
@@ -203,6 +213,21 @@ def map_nested_tensors(convert: Callable[[torch.Tensor], Any], value: Any) -> An
 def has_gradient_hooks(tensor: torch.Tensor, beside: Any) -> bool:
     hooks = [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
     return any(hook is not beside for hook in hooks)
+
+
+def spare_hooks_absent_gradients(tensors: Sequence[torch.Tensor]) -> None:
+    """For a tensor that is in the graph and gets no gradient, torch calls its hooks with None, which few expect."""
+    for hooks in filter(None, map(operator.attrgetter("_backward_hooks"), tensors)):
+        hooks.update({key: _UnlessAbsent(hook) for key, hook in hooks.items() if not isinstance(hook, _UnlessAbsent)})
+
+
+class _UnlessAbsent:
+    def __init__(self, hook: Callable[[torch.Tensor], Any]) -> None:
+        self._hook = hook
+        functools.update_wrapper(self, hook)
+
+    def __call__(self, gradient: torch.Tensor | None) -> Any:
+        return None if gradient is None else self._hook(gradient)
 
 
 def forget_fused(optimizer: torch.optim.Optimizer) -> None:

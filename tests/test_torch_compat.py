@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from framework import torch_compat as compat
+from framework.engine.parallel.reducer_protocol import with_inputs
 from tests.support.groups import in_group
 
 pytestmark = pytest.mark.oldest
@@ -101,6 +102,23 @@ def test_what_depends_on_the_version():
     assert (torch.__version__ >= "2.9") == compat.HAS_FP32_PRECISION
     assert (torch.__version__ < "2.4") == compat.CACHES_DEVICE_COUNT
     assert hasattr(torch.serialization, "safe_globals") or not compat.CAN_ALLOW_NUMPY
+
+
+def test_flatten():
+    matrix = torch.arange(4.0).view(2, 2)
+    assert compat.flatten([matrix.T, torch.tensor(9.0)]).tolist() == [0, 2, 1, 3, 9]
+
+
+def test_a_hook_is_spared_the_gradient_that_never_came_and_can_still_be_removed():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    handle = weight.register_hook(lambda gradient: seen.append(gradient.item()))
+    for _ in range(2):
+        compat.spare_hooks_absent_gradients([weight])
+    with_inputs(torch.zeros(()), [weight]).backward()
+    (3 * weight).sum().backward()
+    handle.remove()
+    weight.sum().backward()
+    assert seen == [3]
 
 
 def test_is_view():

@@ -1,5 +1,6 @@
 """Which samples the step at a position takes, how they are cut into micro-batches, and how many steps a length is."""
 
+import bisect
 import copy
 import functools
 import math
@@ -126,7 +127,7 @@ class BatchPlan:
     def batch_size_at(self, position: int) -> int:
         if self.grouped:
             return self.grouped.step_at(position)[0]
-        return next(size for start, size in reversed(self._stages) if start <= position)
+        return self._stages[bisect.bisect_right(self._stages, (position, math.inf)) - 1][1]
 
     def layout_at(self, position: int) -> StepLayout:
         if self.grouped:

@@ -34,7 +34,7 @@ class IndexStream:
         while start < stop:
             pieces.append(self._onwards(*divmod(start, self.epoch_length))[: stop - start])
             start += len(pieces[-1])
-        return np.concatenate(pieces)
+        return pieces[0].copy() if len(pieces) == 1 else np.concatenate(pieces)
 
     def whole_epoch(self, epoch: int) -> Indices:
         order = self._epoch(epoch)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -32,7 +33,7 @@ class ProcessContext:
         """Rank 0, which writes the run's files."""
         return self.rank == 0
 
-    @property
+    @cached_property
     def on_accelerator(self) -> bool:
         return self.device.type != "cpu"
 

@@ -2,12 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Generic, TypeVar
 
 import torch
 
-from framework.device import HostCopy
+from framework.device import HostCopy, numbers_on_device
 from framework.distributed.context import ProcessContext
 
 Tag = TypeVar("Tag")
@@ -28,22 +27,20 @@ class LaggedAllReduce(Generic[Tag]):
         self._send()
         if self._context.on_accelerator:
             on_device = [number for number in numbers if isinstance(number, torch.Tensor)]
-            on_host = torch.tensor(numbers[len(on_device) :], dtype=torch.float32, pin_memory=True)
-            uploaded = on_host.to(self._context.device, non_blocking=True)
+            uploaded = numbers_on_device(numbers[len(on_device) :], self._context.device)
             self._unsent.append((tag, torch.cat([torch.stack(on_device), uploaded])))
         elif self._lag:
-            self._unsent.append((tag, torch.tensor(list(map(float, numbers)), dtype=torch.float32)))
+            self._unsent.append((tag, numbers_on_device(list(map(float, numbers)), self._context.device)))
         else:
             self._sent.append((tag, list(map(float, numbers)).copy))
 
-    @contextmanager
-    def sent_as_gradient_of(self, parameter: torch.Tensor) -> Iterator[None]:
-        """Around a backward pass in which DDP averages that gradient. This saves the numbers a message of their own."""
-        parameter.grad = self._unsent[0][1] * self._context.dp_size if self._unsent else None
-        yield
+    def unsent(self) -> torch.Tensor | None:
+        """The latest numbers, for a caller that has an all-reduce to make anyway. It then calls `note_sent`."""
+        return self._unsent[0][1] if self._unsent else None
+
+    def note_sent(self, sums: torch.Tensor) -> None:
         if self._unsent:
-            assert parameter.grad is not None
-            self._receive(self._unsent.pop()[0], parameter.grad)
+            self._receive(self._unsent.pop()[0], sums)
 
     def results(self, drain: bool = False) -> Iterator[tuple[Tag, list[float]]]:
         """The sums that are old enough, or with `drain` all of them, which waits for every rank to finish its step."""

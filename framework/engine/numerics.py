@@ -5,7 +5,7 @@ import os
 import platform
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -63,20 +63,21 @@ class Numerics:
     def _computes_as_sharded(self) -> bool:
         return self._sharding is not None or self._arithmetic.is_shard_invariant
 
-    @contextmanager
-    def forward_pass(self) -> Iterator[None]:
+    def forward_pass(self) -> AbstractContextManager[None]:
         """Mixed precision, and TorchScript held to one way of running.
 
         Left alone, it rewrites a scripted function after a few calls, so a resumed run would round its first steps
         differently. On a GPU that is a trade against speed, like the others that `train.deterministic` settles.
         """
-        device, settings = self._context.device.type, self._settings
-        dtype = HALF_DTYPES.get(settings.precision)
+        may_optimize = self._context.on_accelerator and not self._settings.is_deterministic
+        scripts = nullcontext() if may_optimize else torch.jit.optimized_execution(False)
+        return scripts if self._settings.precision == "fp32" else self._in_mixed_precision(scripts)
+
+    @contextmanager
+    def _in_mixed_precision(self, scripts: AbstractContextManager[None]) -> Iterator[None]:
         cache = False if self._computes_as_sharded else None  # it would keep a half-precision copy of every unit
-        with (
-            torch.jit.optimized_execution(False) if device == "cpu" or settings.is_deterministic else nullcontext(),
-            torch.autocast(device, dtype, cache_enabled=cache) if dtype else nullcontext(),
-        ):
+        dtype = HALF_DTYPES[self._settings.precision]
+        with scripts, torch.autocast(self._context.device.type, dtype, cache_enabled=cache):
             yield
 
     @property

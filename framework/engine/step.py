@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ class Step:
         run.current.begin_step()
         if run.settings.train.skips_step(result.iteration):
             run.current.skip_step()
+            run.seeder.seed_for_step("update", run.progress.iteration)  # for after_step
         batches = self._on_device(batches)
         for turn, phase in enumerate(self._phases_of_this_step()):
             phase.take_turn(batches, result, turn)
@@ -64,7 +65,7 @@ class Step:
             return []
         if ONLY in self._phases:
             return [self._phases[ONLY]]
-        self._run.seeder.seed_for("phases", self._run.progress.iteration)
+        self._run.seeder.seed_for_step("phases", self._run.progress.iteration)
         names = list(self._run.trainer.phases())
         for name in names:
             if name not in self._phases:
@@ -128,12 +129,12 @@ class Phase:
             terms, _ = self._compute_loss(batches[0])
             return total(list(terms.values()), self._run.context.device).item()
 
+    def _alone(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._name == ONLY else self._others_frozen()
+
     @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """The other optimizers' parameters are frozen meanwhile, so no gradient is computed or sent for them."""
-        if self._name == ONLY:
-            yield
-            return
+    def _others_frozen(self) -> Iterator[None]:
+        """So no gradient is computed or sent for the other optimizers' parameters."""
         held = [parameter.requires_grad_(False) for parameter in self._others if parameter.requires_grad]
         try:
             with self._run.current.in_phase(self._name):
@@ -147,11 +148,12 @@ class Phase:
         for parameter in self._all_parameters:  # as zero_grad does, without walking the modules each time
             parameter.grad = None
         self._reducer.accumulate([functools.partial(self._forward, *pair, result) for pair in work], result.layout)
-        self._run.seeder.seed_for("update", *self._place)  # from here on, every rank draws alike
+        self._run.seeder.seed_for_step("update", *self._place)  # from here on, every rank draws alike
         has_gradient = any(parameter.grad is not None for parameter in self._parameters)
         if has_gradient:
-            with self._run.parallelism.updating():
-                self._scaler.unscale_(self._optimizer)
+            if self._scaler.is_enabled():
+                with self._run.parallelism.updating():
+                    self._scaler.unscale_(self._optimizer)
             for observer in self._run.callbacks.observers:
                 observer.before_clipping(self._parameters)
             result.grad_norms[self._name] = self._run.parallelism.clip_gradients(self._parameters, self._optim)
@@ -170,10 +172,10 @@ class Phase:
         terms, logged = self._compute_loss(batch)
         for observer in observers:
             observer.after_forward(batch, terms)
-        if not result.micro_batches:
-            result.first_terms = [term.detach() for term in terms.values()]
-        terms = self._loss_weights.apply(terms, shares)
+        plain, terms = terms, self._loss_weights.apply(terms, shares)
         detached = {name: term.detach() for name, term in terms.items()}
+        if not result.micro_batches:
+            result.first_terms = [detached[name] if t is terms[name] else t.detach() for name, t in plain.items()]
         result.micro_batches.append(MicroBatchResult(batch.number, batch.size, detached, logged))
         return self._scaler.scale(functools.reduce(torch.add, terms.values()))
 
@@ -186,7 +188,7 @@ class Phase:
             return named_terms(loss, run.context.device, self._name or "loss"), logged
 
     def _seed_for(self, batch: Batch) -> None:
-        self._run.seeder.seed_for("forward", *self._place, batch.number)
+        self._run.seeder.seed_for_step("forward", *self._place, batch.number)
 
     def _is_finite(self, result: StepResult) -> bool:
         """Waits for every rank's loss, and for the device: the price of skipping a step before it is taken."""
@@ -194,19 +196,19 @@ class Phase:
         return bool(self._run.context.all_reduce_sum(result.loss() + norm).isfinite())
 
     def _update(self, work: Sequence[tuple[Batch, Shares]], result: StepResult) -> None:
-        def closure() -> torch.Tensor:
-            again = StepResult(result.iteration, result.position, result.layout, result.rates, result.device)
-            self._compute_gradients(work, again)
-            # Waits for every rank's part, so that all search alike.
-            return self._run.context.all_reduce_sum(again.loss().clone())
-
         prepare_fused(self._optimizer)
         if self._needs_closure:
-            self._scaler.step(self._optimizer, closure)
+            self._scaler.step(self._optimizer, functools.partial(self._closure, work, result))
             self._buffers.end_step()
         else:
             with self._run.parallelism.updating():
                 self._scaler.step(self._optimizer)
+
+    def _closure(self, work: Sequence[tuple[Batch, Shares]], first: StepResult) -> torch.Tensor:
+        again = StepResult(first.iteration, first.position, first.layout, first.rates, first.device)
+        self._compute_gradients(work, again)
+        # Waits for every rank's part, so that all search alike.
+        return self._run.context.all_reduce_sum(again.loss().clone())
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

@@ -15,6 +15,7 @@ class StepReport(NamedTuple):
     time_to_save: float
     folder_moved: float
     new_buffers: float
+    waited_for_marks: float
     stop_requested: float
     save_requested: float
     evaluation_requested: float

@@ -44,4 +44,7 @@ class StepResult:
 
 def total(values: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
     """In one dtype, whatever this rank happens to have, because the ranks add these up."""
-    return functools.reduce(torch.add, values).float() if values else torch.zeros((), device=device)
+    if not values:
+        return torch.zeros((), device=device)
+    added = functools.reduce(torch.add, values)
+    return added if added.dtype is torch.float32 else added.float()

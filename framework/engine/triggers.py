@@ -104,6 +104,7 @@ class Triggers:
             time_to_save=self._save.time_is_up(now),
             folder_moved=self._folder.has_moved,
             new_buffers=self._step.buffers.has_unexpected,
+            waited_for_marks=self._run.parallelism.used.has_waited,
             stop_requested=requests.stop,
             save_requested=requests.save,
             evaluation_requested=requests.evaluation,
@@ -115,18 +116,20 @@ class Triggers:
 
     def _read_reports(self, due: Due, drain: bool) -> None:
         for result, sums in self._step.reports.results(drain):
-            report = StepReport(*sums)
-            self.recent_loss = float(report.loss)
-            self._guard.check_step(result, self.recent_loss, float(report.grad_norm))
-            due.log |= report.time_to_log > 0
-            due.evaluate |= report.time_to_evaluate > 0
-            due.save |= report.time_to_save > 0
-            due.folder_moved |= report.folder_moved > 0
-            due.new_buffers |= report.new_buffers > 0
-            due.signal = due.signal or _signal_in(report)
-            self._grant(
-                due, result.iteration, report.stop_requested, report.save_requested, report.evaluation_requested
-            )
+            self.recent_loss, grad_norm, *flags = sums
+            self._guard.check_step(result, self.recent_loss, grad_norm)
+            if any(flags):
+                self._take_flags(due, result.iteration, StepReport(*sums))
+
+    def _take_flags(self, due: Due, iteration: int, report: StepReport) -> None:
+        due.log |= report.time_to_log > 0
+        due.evaluate |= report.time_to_evaluate > 0
+        due.save |= report.time_to_save > 0
+        due.folder_moved |= report.folder_moved > 0
+        due.new_buffers |= report.new_buffers > 0
+        due.signal = due.signal or _signal_in(report)
+        self._run.parallelism.used.asks_hosts |= report.waited_for_marks > 0
+        self._grant(due, iteration, report.stop_requested, report.save_requested, report.evaluation_requested)
 
     def _grant(self, due: Due, asked_at: int, stop: float, save: float, evaluation: float) -> None:
         due.last_step |= stop > 0

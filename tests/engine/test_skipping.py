@@ -87,3 +87,13 @@ def test_an_evaluation_can_be_limited_to_its_first_batches_on_any_process_count(
 
     expected = evaluated(tmp_path, data__evaluate__val__name=Start)
     assert in_group(3, evaluated, tmp_path, eval__max_batches=2)[0] == expected != evaluated(tmp_path)
+
+
+def test_after_step_draws_alike_in_a_skipped_step_with_and_without_loader_workers(tmp_path):
+    class Drawing(toy.Toy):
+        def after_step(self):
+            self.heat = np.random.rand()
+
+    for workers in (0, 1):
+        toy.train(tmp_path / str(workers), Drawing, train__skip_steps=[3], train__iters=4, data__num_workers=workers)
+    files.assert_same_state(tmp_path / "0", tmp_path / "1")

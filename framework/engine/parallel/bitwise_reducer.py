@@ -15,6 +15,7 @@ from torch import nn
 from framework.data.batch_plan import StepLayout
 from framework.distributed.context import ProcessContext
 from framework.engine.parallel.reducer_protocol import Forward, backward
+from framework.engine.parallel.used_parameters import UsedParameters
 from framework.errors import UsageError
 
 
@@ -52,24 +53,33 @@ class TreeSum:
 
 
 class BitwiseReducer:
-    def __init__(self, model: nn.Module, context: ProcessContext) -> None:
-        self._context = context
+    def __init__(self, model: nn.Module, context: ProcessContext, used: UsedParameters) -> None:
+        self._context, self._used = context, used
         for name, module in model.named_modules():
             _refuse_if_inexact(name or "the model", module)
         self._parameters = list(model.parameters())
+        self._kinds: list[tuple[bool, torch.dtype, torch.Size]] = []
+        self._groups: list[_FlatGroup] = []
 
     def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
+        if (kinds := [(p.requires_grad, p.dtype, p.shape) for p in self._parameters]) != self._kinds:
+            self._kinds, self._groups = kinds, self._group_by_dtype()
+        for group in self._groups:
+            group.begin_step()
+        for number, forward in zip(layout.shares[self._context.dp_rank], forwards, strict=True):
+            backward(forward())
+            for group in self._groups:
+                group.take_gradients(number)
+        for group in self._groups:
+            total = group.tree.total() if self._context.dp_size == 1 else self._exchange(group, layout)
+            group.set_gradients(total, self._used.anywhere(group.used_here, group.marks_in(total), layout))
+
+    def _group_by_dtype(self) -> list["_FlatGroup"]:
         by_dtype = defaultdict(list)
         for parameter in self._parameters:
             if parameter.requires_grad:
                 by_dtype[parameter.dtype].append(parameter)
-        groups = [_FlatGroup(parameters, self._context.dp_size) for parameters in by_dtype.values()]
-        for number, forward in zip(layout.shares[self._context.dp_rank], forwards, strict=True):
-            backward(forward())
-            for group in groups:
-                group.take_gradients(number)
-        for group in groups:
-            group.set_gradients(group.tree.total() if self._context.dp_size == 1 else self._exchange(group, layout))
+        return [_FlatGroup(parameters, self._context.dp_size) for parameters in by_dtype.values()]
 
     def _exchange(self, group: "_FlatGroup", layout: StepLayout) -> torch.Tensor:
         """Each rank finishes the tree for one slice of the vector, and then the slices are put together."""
@@ -77,7 +87,11 @@ class BitwiseReducer:
         ranks, counts = self._context.dp_size, [len(held) for held in subtrees_by_rank]
         width = group.length // ranks
         mine = [value.view(ranks, width) for _, value in group.tree.pending]
-        outgoing = torch.stack(mine, dim=1).flatten(0, 1) if mine else group.empty(0, width)
+        group.tree.pending.clear()
+        if len(mine) == 1:  # the usual case, which needs no copy
+            outgoing = mine[0]
+        else:
+            outgoing = torch.stack(mine, dim=1).flatten(0, 1) if mine else group.empty(0, width)
         incoming = group.empty(sum(counts), width)
         dist.all_to_all_single(incoming, outgoing, counts, [len(mine)] * ranks)  # waits for every rank's subtrees
         tree = TreeSum()
@@ -92,11 +106,13 @@ class _FlatGroup:
     """Parameters of one dtype as one vector: their gradients, a mark for each that has one, and padding."""
 
     def __init__(self, parameters: list[nn.Parameter], ranks: int) -> None:
-        self._parameters, self.tree = parameters, TreeSum()
+        self._parameters = parameters
         used = sum(parameter.numel() for parameter in parameters) + len(parameters)
         self.length = used + -used % ranks
         self._sizes = [*(parameter.numel() for parameter in parameters), len(parameters), self.length - used]
-        self._all_used = False
+
+    def begin_step(self) -> None:
+        self.tree, self.used_here = TreeSum(), [False] * len(self._parameters)
 
     def empty(self, *shape: int) -> torch.Tensor:
         return self._parameters[0].new_empty(shape)
@@ -106,20 +122,21 @@ class _FlatGroup:
         *slots, marks, padding = flat.split(self._sizes)
         marks.fill_(1)
         padding.zero_()
-        self._all_used |= all(parameter.grad is not None for parameter in self._parameters)
         for index, (parameter, slot) in enumerate(zip(self._parameters, slots, strict=True)):
             if parameter.grad is None:
                 slot.zero_()
-                marks[index] = 0
+                marks[index].zero_()
             else:
                 slot.view(parameter.shape).copy_(parameter.grad)
-                parameter.grad = None
+                parameter.grad, self.used_here[index] = None, True
         self.tree.push(range(number, number + 1), flat)
 
-    def set_gradients(self, flat: torch.Tensor) -> None:
+    def marks_in(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat[: self.length - self._sizes[-1]][-len(self._parameters) :]
+
+    def set_gradients(self, flat: torch.Tensor, used: list[bool]) -> None:
         """A parameter that no rank used keeps None, so that the optimizer passes over it as in a plain loop."""
-        *slots, marks, _ = flat.split(self._sizes)
-        used = [True] * len(slots) if self._all_used else marks.bool().tolist()  # reading them waits for a GPU
+        *slots, _, _ = flat.split(self._sizes)
         for parameter, slot, is_used in zip(self._parameters, slots, used, strict=True):
             if is_used:
                 gradient = slot.view(parameter.shape)

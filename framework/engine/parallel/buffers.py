@@ -40,6 +40,9 @@ class Buffers:
             if name not in non_persistent_names(module)
         }
 
+    def has_any(self) -> bool:
+        return any(map(own_buffers, self.modules.values()))
+
     def layout(self) -> Layout:
         return {slot: _shape_and_dtype(buffer) for slot, buffer in self.current().items()}
 
@@ -147,7 +150,7 @@ class StepBuffers:
             self._compares and self._context.all_reduce_max(self._buffers.layout() != self._layout)[0]
         ):  # waits for every rank's forward
             self._take_layout_of_rank_zero()
-        current = self._buffers.current()
+        current = self._buffers.current() if self._buffers.has_any() else {}
         self._steps_with_unexpected = self._steps_with_unexpected + 1 if len(current) > len(self._layout) else 0
         # Waits for rank 0, which has micro-batch 0.
         self._context.broadcast(buffer for slot in self._layout if (buffer := current.get(slot)) is not None)

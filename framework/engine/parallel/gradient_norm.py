@@ -7,15 +7,29 @@ import torch
 import torch.distributed as dist
 
 from framework.shards import Sharding, is_sharded, local
-from framework.torch_compat import foreach_norm
+from framework.torch_compat import flatten, foreach_norm
 
 _BITS = 62  # of an int64, with one to spare
+_MOST_JOINED = 2**16  # elements
 _MOST_AT_ONCE = 2**22  # elements, which each take 12 bytes meanwhile
 
 
 def quick_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
     dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
     return torch.linalg.vector_norm(torch.stack(foreach_norm(dense)))  # type: ignore[no-any-return]
+
+
+def norm_to_report(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    """For a norm that steers nothing, and so need not round as torch's clipping does.
+
+    On the CPU a norm costs microseconds however small its tensor, so a small model's gradients are joined first.
+    """
+    first = gradients[0]
+    if not first.is_cpu or sum(map(torch.numel, gradients)) > _MOST_JOINED:
+        return quick_norm(gradients)
+    if any(gradient.is_sparse or gradient.dtype is not first.dtype for gradient in gradients):
+        return quick_norm(gradients)
+    return torch.linalg.vector_norm(flatten(gradients))  # type: ignore[no-any-return]
 
 
 def sharded_norm(gradients: Sequence[torch.Tensor], sharding: Sharding, device: torch.device) -> torch.Tensor:

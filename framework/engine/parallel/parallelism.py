@@ -19,8 +19,9 @@ from framework.engine.host_allocator import keep_freed_memory
 from framework.engine.parallel.bitwise_reducer import BitwiseReducer
 from framework.engine.parallel.buffers import StepBuffers
 from framework.engine.parallel.ddp_reducer import DDPReducer
-from framework.engine.parallel.gradient_norm import exact_norm, quick_norm
+from framework.engine.parallel.gradient_norm import exact_norm, norm_to_report, quick_norm
 from framework.engine.parallel.reducer_protocol import GradientReducer, LocalReducer
+from framework.engine.parallel.used_parameters import UsedParameters
 from framework.engine.state.arithmetic import Arithmetic
 from framework.errors import UsageError
 from framework.shards import Sharding, is_sharded, local
@@ -63,6 +64,7 @@ class Parallelism:
 
     def __init__(self, settings: Settings, context: ProcessContext, arithmetic: Arithmetic) -> None:
         self._settings, self._context, self._arithmetic = settings, context, arithmetic
+        self.used = UsedParameters(context)
 
     def building(self) -> AbstractContextManager[None]:
         """Around `build_model`."""
@@ -100,7 +102,7 @@ class Parallelism:
 
     def gradient_reducer(self, model: nn.Module, reports: LaggedAllReduce[Any]) -> GradientReducer:
         """For one optimizer's turns. It may send `reports` along with the gradients."""
-        return BitwiseReducer(model, self._context) if self._settings.train.bitwise else LocalReducer()
+        return BitwiseReducer(model, self._context, self.used) if self._settings.train.bitwise else LocalReducer()
 
     def call(self, compute: Callable[[], T]) -> T:
         """For a method of the trainer that calls the model, with no backward pass to follow. Within `uneven_calls`."""
@@ -121,7 +123,8 @@ class Parallelism:
     def clip_gradients(self, parameters: Sequence[nn.Parameter], settings: OptimSettings) -> torch.Tensor:
         """Returns the norm before clipping, which also tells whether the gradient is finite."""
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        norm = self.norm(gradients)
+        only_reported = not (settings.clip_grad_norm or self._settings.train.bitwise or self.sharding)
+        norm = norm_to_report(gradients) if only_reported else self.norm(gradients)
         if limit := settings.clip_grad_norm:
             factor = (limit / (norm + 1e-6)).clamp(max=1)
             for device, on_it in self._by_device(gradients).items():
@@ -151,5 +154,5 @@ class DataParallel(Parallelism):
 
     def gradient_reducer(self, model: nn.Module, reports: LaggedAllReduce[Any]) -> GradientReducer:
         if self._settings.train.bitwise:
-            return BitwiseReducer(model, self._context)
-        return DDPReducer(model, self._context, reports, self._settings.distributed.ddp)
+            return super().gradient_reducer(model, reports)
+        return DDPReducer(model, self._context, reports, self.used, self._settings.distributed.ddp)

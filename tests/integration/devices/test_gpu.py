@@ -12,6 +12,7 @@ from framework import device as devices
 from framework.distributed.group import join
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
 from framework.engine.parallel.ddp_reducer import DDPReducer
+from framework.engine.parallel.used_parameters import UsedParameters
 from framework.errors import RunFailure
 from framework.launching.project import load_project
 from framework.launching.request import LaunchRequest
@@ -126,6 +127,37 @@ def test_an_ordinary_step_never_waits_for_the_gpu(tmp_path, gpus, processes, cha
     gpus.call(processes, steps_without_waiting, tmp_path, **changes)
 
 
+class Branching(NeverWaiting):
+    """One layer is never used, and one by the first micro-batch alone."""
+
+    def build_model(self):
+        model = super().build_model()
+        model[2].never, model[2].rare = nn.Linear(2, 2), nn.Parameter(torch.ones(()))
+        return model
+
+    def compute_loss(self, batch):
+        return super().compute_loss(batch) * (self.model[2].rare if self._run.current.batch.number == 0 else 1)
+
+    def before_update(self):
+        assert self.model[2].never.weight.grad is None and self.model[2].rare.grad is not None
+
+    def after_step(self):
+        """The ranks need three steps to agree that their hosts must ask each other."""
+        device_module().set_sync_debug_mode("error" if 4 <= self.num_iterations < 15 else "default")
+
+
+@ON_GPUS
+@pytest.mark.parametrize("bitwise", [False, True])
+@pytest.mark.parametrize(
+    ("processes", "changes"),
+    [(1, {"trainer": Branching}), (2, {"trainer": Branching}), (2, {"batch_size": 8})],
+    ids=["unused", "unused on two", "idle rank"],
+)
+@pytest.mark.slow
+def test_nor_does_one_with_unused_parameters_or_an_idle_rank(tmp_path, gpus, processes, changes, bitwise):
+    gpus.call(processes, steps_without_waiting, tmp_path, bitwise=bitwise, **changes)
+
+
 def ddp_alone():
     """One rank never uses DDP by itself, so this hands it the parts."""
     device = (context := join()).device
@@ -134,7 +166,8 @@ def ddp_alone():
     batches = torch.randn(2, 5, 4, device=device)
     expected = torch.autograd.grad(model(batches).square().sum(), list(model.parameters()))
     reports.submit("tag", [torch.ones((), device=device), 2.0, 3.0])
-    DDPReducer(model, context, reports, {}).accumulate([lambda x=x: model(x).square().sum() for x in batches], None)
+    reducer = DDPReducer(model, context, reports, UsedParameters(context), {})
+    reducer.accumulate([lambda x=x: model(x).square().sum() for x in batches], None)
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
     assert list(reports.results(drain=True)) == [("tag", [1.0, 2.0, 3.0])]
 

@@ -13,6 +13,7 @@ from framework.data.batch_plan import StepLayout
 from framework.distributed.group import join
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
 from framework.engine.parallel.ddp_reducer import DDPReducer
+from framework.engine.parallel.used_parameters import UsedParameters
 from tests.support import files, toy
 from tests.support.groups import in_group
 
@@ -133,7 +134,7 @@ def test_buffers_follow_micro_batch_zero(tmp_path):
 def gradients_by_pattern():
     parameters, context = nn.ParameterList(torch.ones(()) for _ in range(2)), join()
     gradients, layout, results = (
-        DDPReducer(parameters, context, LaggedAllReduce(context, 1), {}),
+        DDPReducer(parameters, context, LaggedAllReduce(context, 1), UsedParameters(context), {}),
         StepLayout.cut(4, 1, 2),
         {},
     )

@@ -1,0 +1,89 @@
+"""The one all-reduce of a step on several processes."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from framework import Trainer
+from tests.support import files, toy
+from tests.support.groups import in_group
+
+pytestmark = pytest.mark.oldest
+
+
+def collectives_of_steps(folder):
+    class Profiled(toy.Toy):
+        def after_step(self):
+            {4: profile.start, 9: profile.stop}.get(self.num_iterations, lambda: None)()
+
+    profile = torch.profiler.profile()
+    toy.train(folder, Profiled, model__norm=False, train__log_every=100, eval=False, checkpoint=False)
+    return [event.name for event in profile.events() if event.name.startswith("c10d::")]
+
+
+def test_a_step_with_unused_parameters_sends_one_message(tmp_path):
+    assert in_group(2, collectives_of_steps, tmp_path) == [["c10d::allreduce_"] * 5] * 2
+
+
+class Shuffled(Trainer):
+    """The order in which the gradients arrive changes from step to step."""
+
+    def build_model(self):
+        return nn.ModuleList(nn.Linear(6, 6) for _ in range(8))
+
+    def compute_loss(self, batch):
+        x = batch["x"]
+        for number in torch.randperm(8, generator=torch.Generator().manual_seed(self.num_iterations))[:6]:
+            x = self.model[number](x).tanh()
+        return x.square().mean()
+
+
+def broken_and_unbroken(folder):
+    changes = {"distributed__ddp": {"bucket_cap_mb": 4e-4}, "eval": False}
+    toy.train(folder / "unbroken", Shuffled, **changes)
+    toy.train(folder / "broken", Shuffled, pause_at=5, **changes)
+    toy.resume(folder / "broken", Shuffled, **changes)
+
+
+def test_three_ranks_add_in_the_same_order_whichever_step_they_start_at(tmp_path):
+    in_group(3, broken_and_unbroken, tmp_path)
+    files.assert_same_bits(*(files.load(tmp_path / name)["model"] for name in ("broken", "unbroken")))
+
+
+class Rare(Trainer):
+    """Only some samples use the second table, whose gradient a hook doubles."""
+
+    def build_model(self):
+        tables = nn.ModuleList(nn.Embedding(60, 2, sparse=self.configs["sparse"]) for _ in range(2))
+        tables[1].weight.register_hook(lambda gradient: gradient * 2)
+        return tables
+
+    def compute_loss(self, batch):
+        rare = batch["index"][batch["index"] % 5 == 0]
+        loss = self.model[0](batch["index"]).square().sum()
+        return (loss + self.model[1](rare).square().sum() if len(rare) else loss) / len(batch["index"])
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_hooks_and_sparse_gradients_of_parameters_that_a_rank_leaves_out(tmp_path, sparse, batch_size):
+    """Adam would move a parameter that got zeros in place of no gradient."""
+    changes = {"sparse": sparse, "optim": {"name": "SparseAdam" if sparse else "Adam", "lr": 0.1}, "eval": False}
+    changes |= {"train__batch_size": batch_size, "train__micro_batch_size": 1}
+    toy.train(tmp_path / "one", Rare, **changes)
+    in_group(2, toy.train, tmp_path / "two", Rare, **changes)
+    one, two = (files.load(tmp_path / name) for name in ("one", "two"))
+    torch.testing.assert_close(two["model"], one["model"])
+    torch.testing.assert_close(two["optimizer"]["state"], one["optimizer"]["state"])
+    assert 0 < one["optimizer"]["state"][1]["step"] < 12
+
+
+class Reentrant(toy.Toy):
+    def compute_loss(self, batch):
+        return checkpoint(self.model.head, self.model.body(batch["x"]), use_reentrant=True).square().mean()
+
+
+def test_reentrant_checkpointing_is_never_silently_wrong(tmp_path):
+    with pytest.raises(AssertionError, match="use_reentrant=False"):
+        in_group(2, toy.train, tmp_path, Reentrant, eval=False)
