@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from framework.callbacks.callback import Callback
+from framework.checkpoint.mapped import release
 from framework.checkpoint.names import under_every_name
 from framework.config.settings import EmaSettings
 from framework.nested import plain_name
@@ -57,7 +58,10 @@ class MovingAverage(Callback):
         """With no average in the checkpoint, a new one starts."""
         state = saved.get("ema_state", {"names": [], "updates": 0})
         self._updates = state["updates"]
-        self._averages = {name: saved["ema"][name].to(self._parameters[name].device) for name in state["names"]}
+        self._averages = {}
+        for name in state["names"]:
+            self._averages[name] = saved["ema"][name].to(self._parameters[name].device, copy=True)
+            release(saved["ema"][name])
 
 
 def at_least_fp32(parameter: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from framework.checkpoint.frozen import recover_frozen
+from framework.checkpoint.mapped import ReleasingCopies
 from framework.checkpoint.names import named_like, with_plain_names
 from framework.checkpoint.reading import describe_mismatch, read_file
 from framework.checkpoint.structure import reshape_buffers
@@ -45,7 +46,8 @@ def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> str:
     if not fitting or (mismatch and settings.strict):
         fix = 'To load what fits, set "strict": False.' if fitting else 'To line the names up, set "take" or "into".'
         raise UsageError(f"The weights in {path} do not fit the model: {describe_mismatch(needed, weights, 8)}. {fix}")
-    target.load_state_dict(named_like(fitting, target.state_dict()), strict=False)
+    with ReleasingCopies():  # type: ignore[no-untyped-call]
+        target.load_state_dict(named_like(fitting, target.state_dict()), strict=False)
     return f"Starting from {len(fitting)} tensors of {path}." + (f" Not loaded: {mismatch}." if mismatch else "")
 
 

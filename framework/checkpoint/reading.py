@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from framework.checkpoint.mapped import ReleasingCopies, note_mapped
 from framework.checkpoint.names import named_like, with_plain_names
 from framework.checkpoint.seal import check_seal
 from framework.checkpoint.structure import reshape_buffers
@@ -28,9 +29,10 @@ FORMAT, SHARDED_FORMAT = 2, 3
 def read_file(path: Path, sharding: Sharding | None = None, with_optimizer: bool = True) -> Any:
     """Whatever `torch.save` wrote, on the CPU, and the shards that belong to it.
 
-    With `sharding`, those are read as this rank's rows, and the other tensors stay in the file until they are used.
+    With `sharding`, those are read as this rank's rows. Then, and without the optimizer, the other tensors stay in the
+    file until they are used.
     """
-    content = _unpickle(path, is_mapped=sharding is not None)
+    content = _unpickle(path, is_mapped=sharding is not None or not with_optimizer)
     if not isinstance(content, dict) or content.get("format") != SHARDED_FORMAT or "shards" not in content:
         return content
     if not CAN_SHARD:
@@ -48,10 +50,12 @@ def _unpickle(path: Path, is_mapped: bool) -> Any:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
     try:
+        is_mapped = is_mapped and _can_be_mapped(path)
         with _numpy_allowed():
-            return torch.load(
-                str(path), map_location="cpu", weights_only=True, mmap=is_mapped and zipfile.is_zipfile(path)
-            )
+            content = torch.load(str(path), map_location="cpu", weights_only=True, mmap=is_mapped)
+        if is_mapped:
+            note_mapped(content)
+        return content
     except MemoryError:
         raise
     except Exception as error:  # rubbish can make an unpickler raise anything
@@ -65,6 +69,14 @@ def _unpickle(path: Path, is_mapped: bool) -> Any:
         ) from None
 
 
+def _can_be_mapped(path: Path) -> bool:
+    """Not torch's older format, nor an archive that was packed again with compression, which would read as rubbish."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
+
+
 def read_checkpoint(path: Path, sharding: Sharding | None = None, with_optimizer: bool = True) -> dict[str, Any]:
     content = read_file(path, sharding, with_optimizer)
     if not isinstance(content, dict) or not isinstance(content.get("model"), Mapping):
@@ -73,6 +85,8 @@ def read_checkpoint(path: Path, sharding: Sharding | None = None, with_optimizer
         raise UsageError(
             f"{path} has format {content['format']!r}, and this Samerun reads up to {SHARDED_FORMAT}. Upgrade it."
         )
+    if not with_optimizer and sharding is None:  # the user's code keeps these for longer than the file may last
+        content |= {key: copy.deepcopy(content[key]) for key in ("extra", "callbacks") if key in content}
     return _with_plain_keys(content) if content.get("format") == 1 else content
 
 
@@ -122,7 +136,8 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], path: Path, chang
         weights = copy.copy(weights)
         weights.update({key: laid_out_like(expected.get(key), value) for key, value in weights.items()})  # type: ignore[attr-defined]
     try:
-        load_state_dict(model, weights)
+        with ReleasingCopies():  # type: ignore[no-untyped-call]
+            load_state_dict(model, weights)
     except RuntimeError as error:
         raise UsageError(
             f"{path} is a checkpoint of another model: {describe_mismatch(expected, weights) or error}. "

@@ -8,11 +8,14 @@ import os
 import struct
 import zlib
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+import torch
 
 from framework.errors import DamagedCheckpoint
 
 _MARK = b"samerun crc32 "
+_BLOCK = 2**22  # bytes, which stay in the processor's cache between the checksum and the write
 _LENGTH = len(_MARK) + 8
 _END_RECORD, _END_RECORD_LENGTH = b"PK\x05\x06", 22  # its last two bytes are the length of the comment
 
@@ -30,16 +33,43 @@ def _seal_for(file: BinaryIO, length: int) -> bytes:
 def _checksum(file: BinaryIO, length: int) -> int:
     file.seek(0)
     checksum = 0
-    while block := file.read(min(length, 2**22)):
+    while block := file.read(min(length, _BLOCK)):
         checksum, length = zlib.crc32(block, checksum), length - len(block)
     return checksum
 
 
-def seal(file: BinaryIO) -> None:
-    """Seal an archive that `torch.save` has just written to a file open for reading and writing."""
-    file.seek(-2, os.SEEK_END)
-    file.write(struct.pack("<H", _LENGTH))
-    file.write(_seal_for(file, file.tell()))
+def save_sealed(content: Any, file: BinaryIO) -> None:
+    """`torch.save`, with the checksum taken as the bytes go by."""
+    stream = _Sealing(file)
+    torch.save(content, stream)  # type: ignore[arg-type]
+    stream.seal()
+
+
+class _Sealing:
+    """Holds back the last two bytes, because at the end they are the length of the comment."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._checksum, self._held = file, 0, b""
+
+    def write(self, data: bytes | memoryview) -> int:
+        rest = memoryview(data) if len(data) >= 2 else self._held + data
+        if len(data) >= 2:
+            self._pass_on(self._held)
+        for start in range(0, len(rest) - 2, _BLOCK):
+            self._pass_on(rest[start : min(start + _BLOCK, len(rest) - 2)])
+        self._held = bytes(rest[-2:])
+        return len(data)
+
+    def _pass_on(self, block: bytes | memoryview) -> None:
+        self._checksum = zlib.crc32(block, self._checksum)
+        self._file.write(block)
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def seal(self) -> None:
+        self._pass_on(struct.pack("<H", _LENGTH))
+        self._file.write(_MARK + b"%08x" % self._checksum)
 
 
 def check_seal(path: Path) -> None:

@@ -8,10 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from framework.checkpoint.reading import read_checkpoint
-from framework.checkpoint.seal import seal
+from framework.checkpoint.seal import save_sealed
 from framework.run_folder.checkpoints import FILE_NAME, SHARDS, CheckpointRef, shard_files
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.journal import JOURNAL
@@ -127,9 +125,8 @@ class CheckpointStore:
         """Add the main file to the draft, and publish that."""
         if self._folder.metrics.exists():
             _sync(self._folder.metrics)  # a resume counts on the rows up to here
-        with (self.draft_path / FILE_NAME).open("w+b") as file:
-            torch.save(content, file)
-            seal(file)
+        with (self.draft_path / FILE_NAME).open("wb") as file:
+            save_sealed(content, file)
             file.flush()
             os.fsync(file.fileno())
         self._publish(name)

@@ -1,13 +1,22 @@
 """Saving in the background: copy the state, then write, sync, rename and prune while training goes on."""
 
+import logging
 import threading
-from collections.abc import Callable, Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
+
+import torch
 
 from framework.checkpoint.snapshot import Snapshot
 from framework.checkpoint.store import CheckpointStore
 from framework.errors import RunFailure
 from framework.run_folder.checkpoints import CheckpointRef
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE = 5  # seconds that saves may wait for each other, in all, before a warning
+_LEAST_STALLS = 3  # a best or a last checkpoint may follow a regular one closely
 
 
 class CheckpointWriter:
@@ -20,6 +29,28 @@ class CheckpointWriter:
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
         self.on_saved: Callable[[str, Collection[str]], None] = lambda name, protected: None
+        self._stalls: list[float] = []
+        self._has_warned = False
+
+    def prepare(self, tensors: Iterable[torch.Tensor]) -> None:
+        """So that the first save holds up training no longer than the others. It will have tensors like these."""
+        self._snapshot.prepare(tensors)
+
+    def wait_for_turn(self, warns: bool) -> None:
+        """Wait for the last save because the next is due, and say so once if that keeps happening."""
+        started, is_busy = time.monotonic(), self._thread is not None and self._thread.is_alive()
+        self.wait()
+        if not (is_busy and warns) or self._has_warned:
+            return
+        self._stalls.append(time.monotonic() - started)
+        if len(self._stalls) >= _LEAST_STALLS and sum(self._stalls) >= _PATIENCE:
+            self._has_warned = True
+            logger.warning(
+                "Checkpoints come faster than the disk takes them: training has waited %d times for the last one, "
+                "%.0f s in all. Raise checkpoint.every (and eval.every, because each new best is saved), or use a "
+                "faster disk.",
+                *(len(self._stalls), sum(self._stalls)),
+            )
 
     def start(self, state: Mapping[str, Any], name: str, protected: Collection[str]) -> None:
         """Returns as soon as `state` may change again. Pruning spares the folders named in `protected`."""

@@ -106,6 +106,8 @@ class Loop:
             check_stray_parameters(self.run)
             if result.updated:
                 warn_if_nothing_ran_compiled(self.run.trainer.model)
+            if self.run.settings.checkpoint.enabled and not self._is_sharded:
+                self.writer.prepare(self.run.saved_tensors())
         return result
 
     def do_what_is_due(self, result: StepResult) -> Due:
@@ -202,7 +204,7 @@ class Loop:
                 self._warnings.add(warning)
                 logger.warning("%s", warning)
         if run.context.is_main or self._is_sharded:
-            self.writer.wait()
+            self.writer.wait_for_turn(warns=run.context.is_main)
             self.journal.catch_up()  # now that the last checkpoint's folder is there, and before it is pruned
             self.writer.start(content, name, run.best.protected)
             self.journal.after_save()

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from framework.checkpoint.store import Checkpoint, CheckpointStore
 from framework.config.plain import for_the_record
 from framework.config.settings import Settings
@@ -122,6 +124,14 @@ class Run:
         """A checkpoint's content, sharing the live tensors. A collective."""
         self.seeder.seed_for("checkpoint", self.progress.iteration)  # so that `load_random` has a state to go back to
         return self.checkpointer.state_dict()
+
+    def saved_tensors(self) -> list[torch.Tensor]:
+        """The bulk of a checkpoint, found without calling the user's code."""
+        saved = [p for p in self.weights.trained.parameters() if p.requires_grad or self.settings.saves_frozen]
+        averaged = [p for p in saved if p.requires_grad and self.weights.average is not None]
+        states = (state for optimizer in self.optimizers.by_name.values() for state in optimizer.state.values())
+        moments = [v for state in states if isinstance(state, dict) for v in state.values() if torch.is_tensor(v)]
+        return saved + averaged + moments
 
     def load(self, ref: CheckpointRef, switches: LoadSwitches) -> None:
         checkpoint = self._read(ref, with_optimizer=switches.load_optimize)

@@ -163,6 +163,16 @@ def save_weights(weights: Weights, file: Path) -> None:
         safetensors = import_extra("safetensors.torch", "safetensors", "--format safetensors")
         if others := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:
             raise UsageError(f"safetensors holds tensors only, and {abridge(others, 4)} is none. Use --format pt.")
-        # Each gets memory of its own: the format knows neither tied weights nor strides.
-        safetensors.save_file({n: t.clone(memory_format=torch.contiguous_format) for n, t in weights.items()}, draft)
+        safetensors.save_file(_untied(weights), draft)
     draft.replace(file)
+
+
+def _untied(weights: Weights) -> Weights:
+    """safetensors knows neither tied weights nor strides. Only those get memory of their own."""
+    seen, untied = set(), {}
+    for name, tensor in weights.items():
+        storage = tensor.untyped_storage()
+        is_alone = storage.data_ptr() not in seen and storage.nbytes() == tensor.nbytes and tensor.is_contiguous()
+        untied[name] = tensor if is_alone else tensor.clone(memory_format=torch.contiguous_format)
+        seen.add(storage.data_ptr())
+    return untied

@@ -11,6 +11,8 @@ from torch import nn
 from framework import UsageError
 from framework.checkpoint.reading import read_checkpoint
 from framework.checkpoint.snapshot import Snapshot
+from framework.checkpoint.store import CheckpointStore
+from framework.checkpoint.writing import CheckpointWriter
 from framework.errors import DamagedCheckpoint, RunFailure
 from framework.run_folder.checkpoints import list_checkpoints
 from tests.support import files, toy
@@ -215,3 +217,32 @@ def test_wrappers_stay_out_of_the_keys(tmp_path):
     toy.train(tmp_path, **changes, events={1: "SIGTERM"})
     assert toy.resume(tmp_path, **changes) == 0
     assert files.load(tmp_path)["model"].keys() == toy.Net().state_dict().keys()
+
+
+def test_the_first_copy_goes_into_buffers_that_were_prepared(monkeypatch):
+    state = {"plain": torch.rand(256, 256), "turned": torch.rand(128, 256).T, "other": torch.rand(256, 128)}
+    snapshot = Snapshot()
+    snapshot.prepare(state.values())
+    monkeypatch.delattr(torch, "empty_like")
+    copied = snapshot.take(state)
+    monkeypatch.undo()
+    torch.testing.assert_close(copied, state, rtol=0, atol=0, check_stride=True)
+
+
+@pytest.mark.parametrize(("every", "warnings"), [(1, 1), (11, 0)])
+def test_saves_that_keep_waiting_for_the_disk_get_one_warning(tmp_path, monkeypatch, every, warnings):
+    """This disk finishes a save only once training waits for it."""
+    is_awaited, wait, save = threading.Event(), CheckpointWriter.wait, CheckpointStore.save
+
+    def waiting(writer, timeout=None):
+        if timeout is None:
+            is_awaited.set()
+        has_ended = wait(writer, timeout)
+        is_awaited.clear()
+        return has_ended
+
+    monkeypatch.setattr(CheckpointWriter, "wait", waiting)
+    monkeypatch.setattr(CheckpointStore, "save", lambda *arguments: is_awaited.wait() and save(*arguments))
+    monkeypatch.setattr("framework.checkpoint.writing._PATIENCE", 0)
+    toy.train(tmp_path, checkpoint__every=every, eval=False)
+    assert files.log(tmp_path).count("Checkpoints come faster than the disk takes them") == warnings

@@ -8,12 +8,14 @@ import torch
 
 from framework.launching.devices import available_cores
 from tools.benchmark import data, reading, resume_check, rounds, saving, searches, sharding, starts, steps, tensors
+from tools.benchmark.inference_memory import inference_memory
 
 _ON_THE_CPU = {
     "bitwise": steps.bitwise,
     "check": resume_check.overhead,
     "start": starts.start_up,
     "save": saving.saving,
+    "memory": inference_memory,
     "shard": sharding.memory_and_step,
     "resume": starts.resuming,
     "tensors": tensors.many_tensors,

@@ -12,7 +12,8 @@ from framework.torch_compat import foreach_norm
 
 
 class ModelSnapshot:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, trains: bool) -> None:
+        """A launch that does not train has little to lose, and should take little more memory than its model."""
         self._model, modules = model, list(model.modules())
         self._buffers = BufferSnapshot(Buffers(model, with_caches=True))
         self._extra_state = {
@@ -21,7 +22,7 @@ class ModelSnapshot:
             if type(module).set_extra_state is not nn.Module.set_extra_state
         }
         renormalised = (m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.max_norm)
-        self._parameters = TensorSnapshot(model.parameters(), whatever_their_size=renormalised)
+        self._parameters = TensorSnapshot(model.parameters(), renormalised, share=1 if trains else 1 / 8)
         self._watched = [p for p in self._parameters.left_out if p.is_floating_point() and p.element_size() > 1]
         self._norms = self._measure_watched()
 

@@ -27,7 +27,7 @@ def no_side_effects(run: Run) -> Iterator[None]:
 
 @contextmanager
 def model_kept(run: Run) -> Iterator[None]:
-    snapshot = ModelSnapshot(run.weights.trained)
+    snapshot = ModelSnapshot(run.weights.trained, run.settings.trains)
     try:
         yield
     finally:

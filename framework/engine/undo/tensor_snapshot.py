@@ -10,9 +10,11 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class TensorSnapshot:
-    def __init__(self, tensors: Iterable[torch.Tensor], whatever_their_size: Iterable[torch.Tensor] = ()) -> None:
-        """Copies the smallest `tensors` to the host, as many as fit."""
-        chosen, room = set(whatever_their_size), MOST_BYTES
+    def __init__(
+        self, tensors: Iterable[torch.Tensor], whatever_their_size: Iterable[torch.Tensor] = (), share: float = 1
+    ) -> None:
+        """Copies the smallest `tensors` to the host, as many as fit into this share of the room."""
+        chosen, room = set(whatever_their_size), MOST_BYTES * share
         self.left_out = []
         for tensor in sorted(filter(_is_plain, dict.fromkeys(tensors)), key=lambda tensor: tensor.nbytes):
             if (room := room - tensor.nbytes) >= 0:
