@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from framework.torch_compat import count_of_writes
 
 _LEAST_BYTES = 2**16
-_MAPPED = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_MAPPED = WeakIdKeyDictionary()
 
 
 def note_mapped(content: Any) -> None:

@@ -46,7 +46,7 @@ def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> str:
     if not fitting or (mismatch and settings.strict):
         fix = 'To load what fits, set "strict": False.' if fitting else 'To line the names up, set "take" or "into".'
         raise UsageError(f"The weights in {path} do not fit the model: {describe_mismatch(needed, weights, 8)}. {fix}")
-    with ReleasingCopies():  # type: ignore[no-untyped-call]
+    with ReleasingCopies():
         target.load_state_dict(named_like(fitting, target.state_dict()), strict=False)
     return f"Starting from {len(fitting)} tensors of {path}." + (f" Not loaded: {mismatch}." if mismatch else "")
 

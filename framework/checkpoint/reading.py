@@ -136,7 +136,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], path: Path, chang
         weights = copy.copy(weights)
         weights.update({key: laid_out_like(expected.get(key), value) for key, value in weights.items()})  # type: ignore[attr-defined]
     try:
-        with ReleasingCopies():  # type: ignore[no-untyped-call]
+        with ReleasingCopies():
             load_state_dict(model, weights)
     except RuntimeError as error:
         raise UsageError(
