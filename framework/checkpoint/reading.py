@@ -20,6 +20,7 @@ from framework.checkpoint.structure import reshape_buffers
 from framework.checkpoint.wide_models import load_state_dict
 from framework.errors import DamagedCheckpoint, UsageError, abridge
 from framework.nested import plain_name
+from framework.run_folder.checkpoints import iteration_in_name
 from framework.shards import Sharding, is_sharded, laid_out_like
 from framework.torch_compat import CAN_ALLOW_NUMPY, CAN_SHARD, TORCH_FOR_SHARDING, unwrapped
 
@@ -101,8 +102,8 @@ def peek_at_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def iteration_of(checkpoint: Path) -> int:
-    named = re.search(r"_iter\[(\d+)\]", checkpoint.parent.name)
-    return int(named[1]) if named else int(peek_at_checkpoint(checkpoint).get("num_iterations", 0))
+    named = iteration_in_name(checkpoint.parent)
+    return int(peek_at_checkpoint(checkpoint).get("num_iterations", 0)) if named is None else named
 
 
 def _with_plain_keys(content: dict[str, Any]) -> dict[str, Any]:

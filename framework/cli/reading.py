@@ -5,11 +5,17 @@ import json
 import logging
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from framework.cli.hardware import positive
 from framework.cli.parser import AddCommand
 from framework.errors import UsageError
+
+if TYPE_CHECKING:
+    from framework.report.runs import Run
+    from framework.report.verdicts import Contest
 
 
 def add_commands(command: AddCommand) -> None:
@@ -27,6 +33,8 @@ def add_commands(command: AddCommand) -> None:
     sub.add_argument("folders", nargs="*", metavar="FOLDER", help="runs, or folders with runs below them")
     sub.flag("output", default="report.html", metavar="FILE", help="default: report.html")
     sub.flag("filter", dest="conditions", action="append", default=[], metavar="CONDITION", help=example)
+    sub.flag("watch", action="store_true", help="keep the page fresh while runs train, until Ctrl-C")
+    sub.flag("interval", type=positive(float), default=10, metavar="SECONDS", help="for --watch (default: 10)")
 
     sub = command(export, "Write a run's weights as a bare state dict, or as a Hugging Face folder.")
     sub.add_argument("run", metavar="RUN", help="a run's folder or mirror, or one checkpoint")
@@ -53,14 +61,13 @@ def runs(
 ) -> int:
     from framework.report.formats import as_csv, as_text
     from framework.report.listing import list_groups, list_runs
-    from framework.report.runs import find_runs
-    from framework.report.tables import select
+    from framework.report.verdicts import as_lines, failures
     from framework.run_folder.json_files import strict
 
     _print_warnings()
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
-    found = find_runs(folders or ["."])
-    listing = (list_groups if group else list_runs)(select(found, conditions), sort, reverse)
+    found, chosen, contests = _read(folders, conditions, with_curves=False)
+    listing = (list_groups if group else list_runs)(chosen, sort, reverse)
     if json_file:
         _write(json_file, "--json", json.dumps(strict(listing.whole), indent=2) + "\n")
     if csv_file:
@@ -68,21 +75,59 @@ def runs(
     if "-" not in (json_file, csv_file):
         nothing = f"None of the {len(found)} runs passes the filter." if found else "No runs found."
         print(as_text(listing.brief) if listing.brief else nothing)
+        searches = [contest for contest in contests if contest.tally]  # of single runs, the table's first row says it
+        for line in as_lines(searches, failures(chosen, contests)):
+            print(line)
     return 0
 
 
-def report(folders: list[str], output: str, conditions: list[str]) -> int:
+def report(folders: list[str], output: str, conditions: list[str], watch: bool, interval: float) -> int:
     from framework.report.page import render
-    from framework.report.runs import find_runs
-    from framework.report.tables import select
-    from framework.search.report_sections import sections
 
     _print_warnings()
-    if not (found := select(find_runs(folders or ["."], with_curves=True), conditions)):
+    if watch:
+        return _watch(folders, output, conditions, interval)
+    _, chosen, contests = _read(folders, conditions, with_curves=True)
+    if not chosen:
         raise UsageError("There is no run to report. Name a folder with a summary.json in or below it, or filter less.")
-    _write(output, "--output", render(found, sections(found)))
-    print(f"Wrote {output}, with {len(found)} run(s).", file=sys.stderr if output == "-" else sys.stdout)
+    _write(output, "--output", render(chosen, contests))
+    print(f"Wrote {output}, with {len(chosen)} run(s).", file=sys.stderr if output == "-" else sys.stdout)
     return 0
+
+
+def _watch(folders: list[str], output: str, conditions: list[str], interval: float) -> int:
+    from framework.report.watching import watch
+
+    page = Path(output).expanduser().absolute()
+    if output == "-" or (page.exists() and not page.is_file()):
+        raise UsageError(f"--watch writes the page again and again, and {output} is no file. Choose another --output.")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    print(f"Open {page.as_uri()} in a browser. It follows the runs until you press Ctrl-C here.", flush=True)
+    watch(
+        lambda: _read(folders, conditions, with_curves=True, may_be_early=True)[1:],
+        lambda text: _write(output, "--output", text, at_once=True),
+        page,
+        interval,
+    )
+    return 0
+
+
+def _read(
+    folders: list[str], conditions: list[str], with_curves: bool, may_be_early: bool = False
+) -> "tuple[list[Run], list[Run], list[Contest]]":
+    """All runs, those that meet the conditions, and the contests that these are in."""
+    from framework.report.runs import find_runs
+    from framework.report.tables import select
+    from framework.report.verdicts import of_single_runs
+    from framework.search.report_sections import judge
+
+    found = find_runs(folders or ["."], with_curves)
+    if conditions:
+        judge(found)  # for the statuses and scores that a condition may ask about
+    chosen = select(found, conditions, may_be_early)
+    searches = [replace(search, failures=()) if conditions else search for search in judge(chosen)]
+    return found, chosen, [*searches, *of_single_runs(chosen)]
 
 
 def export(
@@ -105,14 +150,20 @@ def _print_warnings() -> None:
     logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
 
 
-def _write(file: str, flag: str, text: str) -> None:
+def _write(file: str, flag: str, text: str, at_once: bool = False) -> None:
+    """`at_once` is for a file that is being read meanwhile."""
+    from framework.run_folder.json_files import replace_text
+
     if file == "-":
         sys.stdout.write(text)
         return
     path = Path(file).expanduser()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        if at_once:
+            replace_text(path.resolve(), text, durable=False)
+        else:
+            path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
     except OSError as error:
         hint = f"Put the folders to read before {flag}." if path.is_dir() else "Choose another file."
         raise UsageError(f"{flag} cannot write to {file}: {error.strerror}. {hint}") from None

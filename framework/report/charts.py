@@ -1,36 +1,29 @@
-"""Runs' curves as Plotly figures."""
+"""Runs' curves as Plotly figures. A trace's `meta` is the name of its run."""
 
 import html
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from framework.report.columns import Curve, read_columns
+from framework.report.failures import failure_of
 from framework.report.runs import Run
+from framework.report.styles import Style
 from framework.run_folder.curves import BestSoFar
 
 Figure = dict[str, Any]
 
-_COLOURS = (
-    "#2563eb",
-    "#ea580c",
-    "#16a34a",
-    "#9333ea",
-    "#dc2626",
-    "#0891b2",
-    "#ca8a04",
-    "#db2777",
-    "#4b5563",
-    "#65a30d",
-)
-_DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _POINTS_A_CHART, _POINTS_A_CURVE = 20_000, 2_000
+_FEW_POINTS = 30  # which each get a marker
 
 
-def colour(number: int) -> str:
-    return _COLOURS[number % len(_COLOURS)]
+@dataclass(frozen=True)
+class Curves:
+    sections: dict[str, list[Figure]]
+    clocks: dict[str, dict[str, list[list[float]]]]  # for each run, its samples and its seconds at some iterations
 
 
 def text(value: object) -> str:
@@ -38,25 +31,39 @@ def text(value: object) -> str:
     return html.escape(str(value), quote=False).replace("%{", "%&#123;")
 
 
+def axes(across: str, **layout: Any) -> Figure:
+    return {"xaxis": {"title": {"text": text(across)}}, **layout}
+
+
+def whole_numbers(title: str, highest: int) -> Figure:
+    """An axis that counts from 0."""
+    step = next(n * 10**power for power in range(9) for n in (1, 2, 5) if highest <= 10 * n * 10**power)
+    return {"title": {"text": title}, "tick0": 0, "dtick": step, "tickformat": "d", "zeroline": False}
+
+
 def thin(curve: Curve, most: int) -> Curve:
-    """The lowest and the highest point of each stretch, so that no spike is lost, and both ends."""
+    """Both ends, and of each stretch the lowest point, the highest, and the first NaN: so no spike or gap is lost."""
     if len(curve) <= most:
         return curve
     kept, start = [0, len(curve) - 1], 0
     for stretch in np.array_split(curve[:, 1], most // 2 - 1):
-        kept += [start + int(stretch.argmin()), start + int(stretch.argmax())]
+        gaps = np.isnan(stretch)
+        places = [np.nanargmin(stretch), np.nanargmax(stretch)] if not gaps.all() else []
+        kept += [start + int(place) for place in places + ([gaps.argmax()] if gaps.any() else [])]
         start += len(stretch)
     return curve[np.unique(kept)]
 
 
-def read_thinned(run: Run, most: int) -> dict[str, Curve]:
-    curves = read_columns(run.folder.metrics, BestSoFar(run.monitor, run.summary.get("mode")))
-    return {name: thin(curve, most) for name, curve in curves.items()}
+def _means(curve: Curve, most: int) -> Curve:
+    """For smoothing, which would get from the extremes the middle of their range."""
+    finite = curve[np.isfinite(curve[:, 1])]
+    starts = np.unique(np.linspace(0, len(finite), most // 4, endpoint=False).astype(int))
+    return np.add.reduceat(finite, starts) / np.diff(starts, append=len(finite))[:, None] if len(finite) else finite
 
 
 def resumes(run: Run) -> list[tuple[int, str, bool]]:
     """Each later launch: where it began, what to call it, and whether the process count changed."""
-    launches, found = run.launches, []
+    launches, found = run.record.get("launches", []), []
     for before, launch in zip([None, *launches], launches, strict=False):
         changed = before is not None and before["processes"] != launch["processes"]
         if launch["iter"]:
@@ -67,40 +74,71 @@ def resumes(run: Run) -> list[tuple[int, str, bool]]:
     return found
 
 
-def curve_charts(runs: Sequence[Run], headline: Sequence[str]) -> dict[str, list[Figure]]:
-    """By section. A trace's `meta` is its run's number."""
-    most = min(_POINTS_A_CHART // len(runs), _POINTS_A_CURVE)
-    traces: dict[str, list[Figure]] = defaultdict(list)
-    for number, run in enumerate(runs):
-        marks = resumes(run)
-        for name, curve in read_thinned(run, most).items():
-            traces[name] += [_line(number, run, curve), *([_marks(number, run, curve, marks)] if marks else [])]
-    first = [*headline, *(f"best/{name}" for name in headline[1:]), "train/loss", "time/samples_per_second"]
-    sections: dict[str, list[Figure]] = {"Evaluation": [], "Training": [], "Throughput": []}
+def curve_charts(runs: Sequence[Run], styles: Mapping[str, Style], headline: Sequence[str]) -> Curves:
+    most = min(_POINTS_A_CHART // max(len(runs), 1), _POINTS_A_CURVE)
+    traces, clocks = defaultdict[str, list[Figure]](list), {}
+    for run in runs:
+        curves = read_columns(run.folder.metrics, BestSoFar(run.monitor, run.summary.get("mode")))
+        clocks[run.name] = _clocks(curves, most // 2)
+        marks, style = resumes(run), styles[run.name]
+        for name, curve in curves.items():
+            if name != "samples":
+                traces[name] += _traces(run.name, style, curve, most, marks)
+        if (failure := failure_of(run)) and failure.iteration:
+            traces["train/loss"].append(_crosses(run.name, style, [failure.iteration], "diverged"))
+    main, later = list(dict.fromkeys([*headline, "train/loss"])), [f"best/{name}" for name in headline[1:]]
+    first = [*main, *later, "time/samples_per_second"]
+    sections: dict[str, list[Figure]] = {"Main curves": [], "Evaluation": [], "Training": [], "Throughput": []}
     for name in sorted(traces, key=lambda name: first.index(name) if name in first else len(first)):
         if name in first or not name.startswith("best/"):
             section = {"train": "Training", "time": "Throughput"}.get(name.partition("/")[0], "Evaluation")
-            sections[section].append({"title": name, "data": traces[name], "layout": axes("iteration")})
-    return {section: figures for section, figures in sections.items() if figures}
+            is_noisy = not name.startswith(("best/", "train/lr"))
+            figure = {"title": name, "data": traces[name], "layout": {}, "curves": True, "smooths": is_noisy}
+            sections["Main curves" if name in main else section].append(figure)
+    return Curves({section: figures for section, figures in sections.items() if figures}, clocks)
 
 
-def axes(across: str, **layout: Any) -> Figure:
-    return {"xaxis": {"title": {"text": text(across)}}, **layout}
-
-
-def _line(number: int, run: Run, curve: Curve) -> Figure:
+def _clocks(curves: Mapping[str, Curve], most: int) -> dict[str, list[list[float]]]:
+    """The time is that of the steps alone, without evaluating, saving and waiting to be resumed."""
+    none = np.zeros((0, 2))
+    samples, steps = (np.concatenate([[[0, 0]], curves.get(name, none)]) for name in ("samples", "time/step"))
+    seconds = np.cumsum(np.diff(steps[:, 0], prepend=0) * np.nan_to_num(steps[:, 1]))
+    clocks = {"samples": samples, "time": np.column_stack([steps[:, 0], seconds.round(4)])}
     return {
-        "x": curve[:, 0].astype(int).tolist(),
-        "y": [float(f"{value:.6g}") for value in curve[:, 1]],
-        "mode": "lines+markers" if len(curve) < 30 else "lines",
-        "line": {"color": colour(number), "width": 1.5, "dash": _DASHES[number // len(_COLOURS) % len(_DASHES)]},
-        "marker": {"size": 4},
-        "hovertemplate": f"{text(run.name)}<br>%{{y:.5g}} at %{{x:,d}}<extra></extra>",
-        "meta": number,
+        name: clock[np.unique(np.linspace(0, len(clock) - 1, most).round().astype(int))].T.tolist()
+        for name, clock in clocks.items()
     }
 
 
-def _marks(number: int, run: Run, curve: Curve, marks: list[tuple[int, str, bool]]) -> Figure:
+def _points(curve: Curve) -> Figure:
+    values = [None if np.isnan(value) else float(f"{value:.6g}") for value in curve[:, 1]]
+    return {"x": curve[:, 0].astype(int).tolist(), "y": values}
+
+
+def _traces(run: str, style: Style, whole: Curve, most: int, marks: list[tuple[int, str, bool]]) -> list[Figure]:
+    curve = thin(whole, most)
+    gaps = np.isnan(curve[:, 1])
+    is_alone = ~gaps & np.r_[True, gaps[:-1]] & np.r_[gaps[1:], True]  # and so on no line
+    line = _points(curve) | {
+        "mode": "lines+markers" if len(curve) < _FEW_POINTS or is_alone.any() else "lines",
+        "line": style.line | {"width": 1.5},
+        "marker": {
+            "size": 5 if len(curve) < _FEW_POINTS or not gaps.any() else (5 * is_alone).tolist(),
+            "symbol": style.symbol,
+        },
+        "hovertemplate": f"{text(run)}<br>%{{y:.5g}} at %{{x}}<extra></extra>",
+        "name": text(run),
+        "meta": run,
+    }
+    traces = [line | ({"means": _points(_means(whole, most))} if len(curve) < len(whole) else {})]
+    if marks and not gaps.all():
+        traces.append(_marks(run, style, curve[~gaps], marks))
+    if gaps.any():
+        traces.append(_crosses(run, style, curve[gaps, 0].astype(int).tolist(), "not finite"))
+    return traces
+
+
+def _marks(run: str, style: Style, curve: Curve, marks: list[tuple[int, str, bool]]) -> Figure:
     iterations, labels, changed = map(list, zip(*marks, strict=True))
     symbols = ["diamond" if change else "circle-open" for change in changed]
     return {
@@ -108,7 +146,20 @@ def _marks(number: int, run: Run, curve: Curve, marks: list[tuple[int, str, bool
         "y": np.interp(iterations, curve[:, 0], curve[:, 1]).tolist(),
         "text": labels,
         "mode": "markers",
-        "marker": {"color": colour(number), "size": 11, "symbol": symbols, "line": {"width": 1.5}},
-        "hovertemplate": f"{text(run.name)}<br>%{{text}} at %{{x:,d}}<extra></extra>",
-        "meta": number,
+        "marker": {"color": style.colour, "size": 11, "symbol": symbols, "line": {"width": 1.5}},
+        "hovertemplate": f"{text(run)}<br>%{{text}} at %{{x}}<extra></extra>",
+        "meta": run,
+    }
+
+
+def _crosses(run: str, style: Style, iterations: list[int], label: str) -> Figure:
+    """Along the chart's top, on a second axis that runs from 0 to 1."""
+    return {
+        "x": iterations,
+        "y": [0.96] * len(iterations),
+        "yaxis": "y2",
+        "mode": "markers",
+        "marker": {"color": style.colour, "size": 10, "symbol": "x"},
+        "hovertemplate": f"{text(run)}<br>{label} at %{{x}}<extra></extra>",
+        "meta": run,
     }

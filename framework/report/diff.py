@@ -85,7 +85,7 @@ class Difference:
         return [since + change for change, since in changes.items()] if versions else _UNKNOWN
 
     def _hardware(self) -> list[str]:
-        one, other = (list(_stretches(run.launches)) for run in self._runs)
+        one, other = (list(_stretches(run.record.get("launches", []))) for run in self._runs)
         return [] if one == other else [*(f"A {line}" for line in one), *(f"B {line}" for line in other)]
 
     def _deviations(self) -> Iterator[str]:

@@ -26,12 +26,12 @@ def as_text(rows: Sequence[Row]) -> str:
     """Aligned columns. The first, which names the row, is never cut."""
     names = columns_of(rows)
     lines = [names, *([show(row.get(name)) for name in names] for row in rows)]
-    cells = [[_printable(cell, cut=line is not names and n > 0) for n, cell in enumerate(line)] for line in lines]
+    cells = [[printable(cell, cut=line is not names and n > 0) for n, cell in enumerate(line)] for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
-def _printable(text: str, cut: bool) -> str:
+def printable(text: str, cut: bool = False) -> str:
     text = text if text.isprintable() else repr(text)[1:-1]
     return text[: _WIDEST - 3] + "..." if cut and len(text) > _WIDEST else text
 

@@ -1,62 +1,67 @@
 """`samerun report`: one page that needs nothing else."""
 
-import base64
-import math
-import mimetypes
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from importlib import resources
-from typing import Any
 
 from framework.errors import import_extra
-from framework.report.charts import Figure, colour, curve_charts
+from framework.report import gallery
+from framework.report.charts import curve_charts
 from framework.report.formats import columns_of, show
 from framework.report.listing import list_groups, list_runs, ranked
 from framework.report.runs import Run, differing_keys
+from framework.report.styles import style
 from framework.report.tables import headline_metrics
-from framework.run_folder.curves import is_evaluation, pictures, read_rows, training_pictures
+from framework.report.verdicts import Contest, failures
+from framework.run_folder.json_files import Row
 
-_MOST_DRAWN, _MOST_WITH_PICTURES = 50, 8
-_LARGEST_PICTURE = 2**20  # bytes
+_MOST_DRAWN = 50
+_SCRIPTS = ("page.state.js", "page.charts.js", "page.pictures.js", "page.js")
 
 
-def render(runs: list[Run], sections: Mapping[str, Sequence[Figure]] | None = None) -> str:
-    """`sections` has further figures, which come first."""
+def render(runs: list[Run], contests: Sequence[Contest], watch: Row | None = None) -> str:
+    """`watch` tells the page where to ask whether it is out of date."""
     plotly = import_extra("plotly.offline", "plotly", "samerun report")
     jinja = import_extra("jinja2", "jinja2", "samerun report")
-    runs, differing, groups = ranked(runs), differing_keys(runs), list_groups(runs).brief
+    by_path, runs, differing = runs, ranked(runs), differing_keys(runs)
+    leading = _leaders_first(runs)
+    drawn = {run.name for run in leading[:_MOST_DRAWN]}
+    # By path, so that a run keeps its colour when the ranking changes.
+    styles = {name: style(number) for number, name in enumerate(run.name for run in by_path if run.name in drawn)}
+    curves = curve_charts([run for run in runs if run.name in drawn], styles, headline_metrics(runs))
+    single = [run for run in runs if run.entry is None]
+    groups, (galleries, with_pictures) = list_groups(single).brief, gallery.galleries(leading)
     template = jinja.Template(_asset("page.html"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page: str = template.render(
         runs=list_runs(runs).brief,
+        styles=styles,
+        contests=contests,
+        failures=failures(runs, contests),
         deviations={run.name: run.summary["deviations"] for run in runs if run.deviations},
-        groups=groups if len(groups) < len(runs) and "seed" in differing else [],
-        drawn=min(len(runs), _MOST_DRAWN),
-        sections={**(sections or {}), **curve_charts(runs[:_MOST_DRAWN], headline_metrics(runs))},
-        galleries=[gallery for run in runs[:_MOST_WITH_PICTURES] if (gallery := _gallery(run))],
-        shared={key: value for key, value in runs[0].config.items() if key not in differing},
+        groups=groups if len(groups) < len(single) and "seed" in differing else [],
+        searches=[(contest.title, figures) for contest in contests if (figures := contest.figures(styles))],
+        sections=curves.sections,
+        galleries=galleries,
+        more_with_pictures=with_pictures - gallery.MOST_RUNS,
+        shared={key: value for run in runs[:1] for key, value in run.config.items() if key not in differing},
+        facts={"clocks": curves.clocks, "watch": watch},
         show=show,
-        colour=colour,
         columns_of=columns_of,
         plotly=plotly.get_plotlyjs(),
-        script=_asset("page.js"),
+        script="\n".join(map(_asset, _SCRIPTS)),
         style=_asset("page.css"),
     )
     return page
 
 
+def _leaders_first(runs: list[Run]) -> list[Run]:
+    """The best of each contest, then the second of each, so that a large study does not crowd out the other runs."""
+    seen, places = Counter[object](), {}
+    for run in runs:
+        seen[contest := run.entry and run.entry.search] += 1
+        places[run.name] = seen[contest]
+    return sorted(runs, key=lambda run: places[run.name])
+
+
 def _asset(name: str) -> str:
     return (resources.files("framework.report") / name).read_text(encoding="utf-8")
-
-
-def _gallery(run: Run) -> dict[str, Any] | None:
-    """The pictures of its best evaluation, or else of its latest, and the latest that training has logged."""
-    if not run.folder.train_predictions.exists():
-        return None
-    rows = {row["iter"]: row for row in read_rows(run.folder.metrics) if is_evaluation(row)}
-    row = rows.get((run.summary.get("best") or {}).get("iter")) or rows.get(max(rows, default=0))
-    files = (pictures(run.folder, row) if row else {}) | training_pictures(run.folder, -1, math.inf)
-    images = {
-        name: f"data:{mimetypes.guess_type(file.name)[0]};base64,{base64.b64encode(file.read_bytes()).decode()}"
-        for name, file in files.items()
-        if file.stat().st_size <= _LARGEST_PICTURE
-    }
-    return {"run": run.name, "iter": row and row["iter"], "images": images} if images else None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -29,6 +29,23 @@ _PLACE = (*LAUNCH_KEYS, "group", "config")  # a run's path says that
 _NO_RUNS_INSIDE = {"attempts", "predict", "predictions", "eval_predictions", "tensorboard", "wandb", "profile", "code"}
 
 
+class Goal(NamedTuple):
+    metric: str
+    maximize: bool
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a study or a population says of one of its runs."""
+
+    search: Path
+    place: tuple[int, ...]  # in its ranking
+    goal: Goal | None
+    score: float | None
+    mean: float | None = None  # over the seeds of its settings
+    error: str | None = None
+
+
 @dataclass
 class Run:
     folder: RunFolder
@@ -36,6 +53,7 @@ class Run:
     config: Row  # by dotted key
     name: str = ""  # its path from the folder that it shares with the other runs
     url: str | None = None  # of the mirror that the folder is a copy of
+    entry: Entry | None = None
 
     @classmethod
     def read(cls, path: Path, is_alive: Callable[[], bool] | None = None) -> "Run":
@@ -59,7 +77,22 @@ class Run:
         path = Path(tempfile.mkdtemp(prefix="samerun-"))
         atexit.register(shutil.rmtree, path, ignore_errors=True)
         mirror.copy(path, [name for name in RECORDS if with_curves or name != "metrics.jsonl"])
-        return replace(cls.read(path, mirror.is_alive), url=mirror.url)
+        run = replace(cls.read(path, mirror.is_alive), url=mirror.url)
+        if run.status == "failed":
+            mirror.copy(path, [run.folder.train_log.name])
+        return run
+
+    def enter(self, entry: Entry) -> None:
+        self.entry = entry
+        if entry.goal is not None:
+            self.metrics[entry.goal.metric] = entry.score
+
+    @property
+    def goal(self) -> Goal | None:
+        """What it is ranked by."""
+        if self.entry and self.entry.goal:
+            return self.entry.goal
+        return Goal(self.monitor, self.summary.get("mode") == "max") if self.monitor else None
 
     @property
     def place(self) -> str:
@@ -85,13 +118,13 @@ class Run:
         values = best["metrics"] if best else self.summary.get("last") or {}
         return {name: None if value is None else float(value) for name, value in values.items()}
 
-    @property
-    def launches(self) -> list[Row]:
+    @cached_property
+    def record(self) -> Row:
         try:
-            return self.folder.read_record().get("launches", [])  # type: ignore[no-any-return]
+            return self.folder.read_record()
         except UsageError as error:
-            logger.warning("The resumes of %s are not shown: %s", self.name, error)
-            return []
+            logger.warning("The resumes and commands of %s are not shown: %s", self.name, error)
+            return {}
 
     @property
     def progress(self) -> str:

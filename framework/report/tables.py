@@ -11,10 +11,11 @@ from typing import Any
 
 from framework.config.overrides import parse_override
 from framework.errors import UsageError, suggest
-from framework.report.runs import Run, differing_keys
+from framework.report.runs import Goal, Run, differing_keys
 from framework.run_folder.json_files import Row
 
 _FACTS = ("path", "status", "iter", "total_iters", "samples", "params_hash", "best_iter")
+MEAN = "mean of seeds"
 _CONDITION = re.compile(r"(.+?)(==|!=|<=|>=|=|<|>)(.*)", re.DOTALL)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -29,23 +30,32 @@ def as_row(run: Run, keys: Iterable[str] | None = None) -> Row:
     best_iter = (run.summary.get("best") or {}).get("iter")
     known = run.summary | {"path": run.place, "best_iter": best_iter}
     config = {column(key): run.config.get(key) for key in (run.config if keys is None else keys)}
-    marks = {"deviations": run.deviations} if run.deviations else {}
+    marks: Row = {"deviations": run.deviations} if run.deviations else {}
+    marks |= {MEAN: run.entry.mean} if run.entry and run.entry.mean is not None else {}
     return {fact: known.get(fact) for fact in _FACTS} | run.metrics | config | marks
 
 
+def shared_goal(runs: Sequence[Run]) -> Goal | None:
+    goals = {run.goal for run in runs if run.goal}
+    return goals.pop() if len(goals) == 1 else None
+
+
 def headline_metrics(runs: Sequence[Run]) -> list[str]:
-    """What the runs monitor, and the same on their other splits."""
-    monitors = dict.fromkeys(run.monitor or "train/loss" for run in runs)
+    """What the runs are ranked by and monitor, and the same on their other splits."""
+    ranked_by = [run.goal.metric for run in runs if run.goal]
+    monitors = dict.fromkeys(
+        [*ranked_by, *(run.monitor or "train/loss" for run in runs if run.monitor or not run.goal)]
+    )
     kinds = {monitor.partition("/")[2] for monitor in monitors}
     present = dict.fromkeys(name for run in runs for name in run.metrics)
     others = [name for name in present if name.partition("/")[2] in kinds and not name.startswith("train/")]
     return [name for name in dict.fromkeys([*monitors, *others]) if name in present]
 
 
-def select(runs: list[Run], conditions: Iterable[str]) -> list[Run]:
-    """Those that meet every condition, such as "optim.lr<0.01" or "status=finished"."""
+def select(runs: list[Run], conditions: Iterable[str], may_be_early: bool = False) -> list[Run]:
+    """Those that meet every condition, such as "optim.lr<0.01". If it `may_be_early`, a metric may be yet to come."""
     rows = [as_row(run) | {"run": run.name} for run in runs]
-    tests = [_parse_condition(text, rows) for text in conditions] if runs else []
+    tests = [_parse_condition(text, [] if may_be_early else rows) for text in conditions]
     return [run for run, row in zip(runs, rows, strict=True) if all(test(row) for test in tests)]
 
 
@@ -77,14 +87,14 @@ def _is_number(value: Any) -> bool:
 
 def order(rows: list[Row], runs: Sequence[Run], key: str | None, reverse: bool) -> list[int]:
     """The places of the rows, rising by `key`, or best first by a monitored metric. Rows without it come last."""
-    modes = {run.monitor: run.summary.get("mode") for run in runs if run.monitor}
-    if key is None:
-        shared = len(modes) == 1 and any(row.get(next(iter(modes))) is not None for row in rows)
-        key = next(iter(modes)) if shared else None
+    goals, shared = {run.goal for run in runs if run.goal}, shared_goal(runs)
+    if key is None and shared and any(row.get(shared.metric) is not None for row in rows):
+        key = shared.metric
     if key is None:
         return list(range(len(rows)))[:: -1 if reverse else 1]
     _check_column(key, rows, "--sort")
-    rising = not any(key.partition("/")[2] == name.partition("/")[2] and modes[name] == "max" for name in modes)
+    kind = (shared.metric if shared and key == MEAN else key).partition("/")[2]
+    rising = not any(goal.maximize and kind == goal.metric.partition("/")[2] for goal in goals)
     values = [row.get(key) for row in rows]
     present = [place for place, value in enumerate(values) if value is not None]
     present.sort(

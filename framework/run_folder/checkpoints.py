@@ -38,6 +38,11 @@ def folder_name(epoch: int, iteration: int, samples: int) -> str:
     return f"epc[{epoch}]_iter[{iteration}]_sap[{samples}]"
 
 
+def iteration_in_name(folder: Path) -> int | None:
+    named = re.search(r"_iter\[(\d+)\]", folder.name)
+    return int(named[1]) if named else None
+
+
 def samples_in_name(folder: Path) -> int | None:
     """The `sap` of a checkpoint's folder, or None for any other name."""
     match = _FOLDER_NAME.fullmatch(folder.name)

@@ -13,6 +13,7 @@ from framework.run_folder.json_files import Row
 
 POSITION = ("iter", "samples", "epoch")
 PAUSED = "paused"  # true in the row of an evaluation that only a pause brought about
+PICTURE_LABELS = "samerun"  # the key of a PNG's text, which is JSON with its "panels" and "classes"
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 _MOST_PICTURES = 16  # for each split of an evaluation
 
@@ -87,7 +88,10 @@ class BestSoFar:
 
 def pictures(folder: RunFolder, row: Row) -> dict[str, Path]:
     """Those that the evaluation of this row wrote, by "<split>/<file's stem>"."""
-    root = folder.train_predictions / checkpoint_name(row)
+    return pictures_in(folder.train_predictions / checkpoint_name(row))
+
+
+def pictures_in(root: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for split in sorted(root.glob("*")):
         files = sorted(file for file in split.glob("*") if file.suffix.lower() in _PICTURE_SUFFIXES)

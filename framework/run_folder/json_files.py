@@ -26,7 +26,7 @@ def replace_text(path: Path, text: str, durable: bool = True) -> None:
     """Readers see the old file or the new one, never a part. If `durable`, so does a reader after a power cut."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with draft.open("w", encoding="utf-8") as file:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
             if durable:
                 file.flush()

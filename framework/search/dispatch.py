@@ -17,12 +17,12 @@ from framework.distributed.signals import StopRequest
 from framework.errors import Interrupted, RunFailure
 from framework.launching.launcher import launch
 from framework.launching.request import LaunchRequest
+from framework.report.failures import exception_in, read_end
 
 logger = logging.getLogger(__name__)
 
 MOST_RESTARTS = 2  # of a job that a signal from elsewhere has ended
 _TICK, _IDLE = 0.01, 0.2  # seconds between looks at the jobs, and between questions that were answered no
-_OUTPUT_READ = 20_000  # bytes
 
 
 class ClaimLost(Exception):
@@ -134,17 +134,9 @@ def last_words(folder: Path, status: int) -> str:
         return f"Its Slurm job ended before the run began. Slurm's own output is in {folder / LOGS}."
     if status > 128:
         return f"It was ended by signal {status - 128}."
-    try:
-        with (folder / OUTPUT).open("rb") as file:
-            file.seek(max(file.seek(0, 2) - _OUTPUT_READ, 0))
-            output = file.read().decode(errors="replace")
-    except FileNotFoundError:
-        output = ""
+    output = read_end(folder / OUTPUT)
     report = output.rpartition("error: ")[2].strip().splitlines() or [f"It ended with status {status}."]
-    if "Traceback (most recent call last):" not in report:
-        return report[0] if "error: " in output else report[-1]
-    frames_end = max((n for n, line in enumerate(report[:-1]) if line.startswith("  File ")), default=0)
-    return next((line for line in report[frames_end + 1 :] if line[:1].strip()), report[-1])
+    return exception_in(report) or (report[0] if "error: " in output else report[-1])
 
 
 class Pace:

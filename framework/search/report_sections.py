@@ -1,29 +1,32 @@
-"""The sections of a report for the studies and populations that its runs belong to."""
+"""What the tables and the report say of the studies and populations that their runs belong to."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 from framework.errors import UsageError
-from framework.report.charts import Figure
 from framework.report.runs import Run
-from framework.search.pbt.charts import population_figures
-from framework.search.pbt.folder import PopulationFolder
-from framework.search.results.charts import study_figures
-from framework.search.storage.folder import StudyFolder
+from framework.report.verdicts import Contest
 
 logger = logging.getLogger(__name__)
 
 
-def sections(runs: Sequence[Run]) -> dict[str, list[Figure]]:
-    found: dict[str, list[Figure]] = {}
-    for path in dict.fromkeys(run.folder.path.parent for run in runs):
-        name = "/".join(path.parts[-4:])
-        try:
-            if record := StudyFolder(path).read():
-                title = f"Study {name} ({record['group']})" if record.get("group") else f"Study {name}"
-                found[title] = study_figures(record)
-            elif history := PopulationFolder(path).read_history():
-                found[f"Population {name}"] = population_figures(history)
-        except (UsageError, KeyError, TypeError, ValueError) as error:
+def judge(runs: Sequence[Run]) -> list[Contest]:
+    """Also gives each run of a search its `entry`, and the status and the score that it has there."""
+    siblings, contests = defaultdict[Path, dict[str, Run]](dict), []
+    for run in runs:
+        siblings[run.folder.path.parent][run.folder.path.name] = run
+    for path, by_folder in siblings.items():
+        try:  # the imports are late, because they take longer than a table of runs does
+            if (path / "study.json").exists():
+                from framework.search.results.contest import study_contest
+
+                contests += study_contest(path, by_folder)
+            elif (path / "history.json").exists() and (path / "population.json").exists():
+                from framework.search.pbt.contest import population_contest
+
+                contests += population_contest(path, by_folder)
+        except (UsageError, LookupError, TypeError, ValueError) as error:
             logger.warning("Passing over the search in %s: %r", path, error)
-    return {title: figures for title, figures in found.items() if figures}
+    return contests

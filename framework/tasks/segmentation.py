@@ -130,4 +130,9 @@ class SegmentationTrainer(Trainer):
                 shown = (mask.long().where(self._counted(mask), -1), prediction)
                 coloured = [palette[classes.cpu().reshape(-1, *size)].movedim(-1, 1) for classes in shown]
                 rows = list(zip(frames, *coloured, strict=True))[:: math.ceil(len(frames) / 8)]
-                save_grid([tile for row in rows for tile in row], 3, self.eval_dir / f"{index}.png")
+                save_grid([tile for row in rows for tile in row], 3, self.eval_dir / f"{index}.png", self._labels())
+
+    def _labels(self) -> dict[str, Any]:
+        names = [*self.options.classes, *(["ignored"] if self.options.ignore_index is not None else [])]
+        colours = ("#" + bytes(colour).hex() for colour in self._palette().mul(255).round().byte().tolist())
+        return {"panels": ["image", "truth", "prediction"], "classes": dict(zip(names, colours, strict=False))}

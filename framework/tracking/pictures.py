@@ -1,10 +1,11 @@
 """Writing tensors and figures as pictures."""
 
 import io
+import json
 import math
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +15,7 @@ import torch
 from torch.nn import functional
 
 from framework.errors import UsageError, import_extra
+from framework.run_folder.curves import PICTURE_LABELS
 
 _SMALLEST_SIDE = 48
 _MARGIN = 4
@@ -21,14 +23,25 @@ _CHANNELS = (1, 3, 4)
 _LONGEST_NAME = 200
 
 
-def save_grid(images: Sequence[torch.Tensor] | torch.Tensor, columns: int, path: Path | BinaryIO) -> None:
-    """Equally sized images in [0, 1], channels first. Tiny ones are enlarged, and odd channel counts show the first."""
+def save_grid(
+    images: Sequence[torch.Tensor] | torch.Tensor,
+    columns: int,
+    path: Path | BinaryIO,
+    labels: Mapping[str, Any] | None = None,
+) -> None:
+    """Equally sized images in [0, 1], channels first. Tiny ones are enlarged, and odd channel counts show the first.
+
+    `labels` go into the file as text, for the report to show in a font that has every alphabet.
+    """
     tiles = torch.stack([image if len(image) == 3 else image[:1].expand(3, -1, -1) for image in images]).float().cpu()
     zoom = math.ceil(_SMALLEST_SIDE / min(tiles.shape[-2:]))
     tiles = functional.pad(functional.interpolate(tiles, scale_factor=zoom), [_MARGIN] * 4, value=0.25)
     tiles = torch.cat([tiles, tiles.new_zeros(-len(tiles) % columns, *tiles.shape[1:])])
     grid = torch.cat([torch.cat(list(row), dim=2) for row in tiles.split(columns)], dim=1)
-    as_picture(grid).save(path, "PNG")
+    texts = import_extra("PIL.PngImagePlugin", "pillow", "Saving pictures").PngInfo()
+    if labels:
+        texts.add_text(PICTURE_LABELS, json.dumps(labels))
+    as_picture(grid).save(path, "PNG", pnginfo=texts)
 
 
 def as_picture(image: torch.Tensor) -> Any:

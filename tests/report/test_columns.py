@@ -1,5 +1,7 @@
 import json
+import math
 
+import numpy as np
 import pytest
 
 from framework.report.columns import read_columns
@@ -13,4 +15,6 @@ def test_rows_of_any_shape_keep_their_order_and_damage_costs_no_other_row(tmp_pa
     (file := tmp_path / "metrics.jsonl").write_text("".join([*lines[:5], damage, *lines[5:], '{"iter": 9001, "a": 1']))
     curves = {name: curve.tolist() for name, curve in read_columns(file, lambda row: row | {"best": 2}).items()}
     expected = {"a": [[n, n / 7] for n in range(1, 9000)], "b": [[n, n] for n in range(6, 9000, 3)]}
-    assert curves == expected | {"time/eval": [[9000, 1]], "best": [[9000, 2]]}
+    expected["a"].append([9000, math.nan])
+    expected |= {"time/eval": [[9000, 1]], "best": [[9000, 2]], "never": [[9000, math.nan]]}
+    np.testing.assert_equal(curves, expected)

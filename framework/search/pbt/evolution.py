@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from framework.errors import RunFailure
+from framework.report.ranking import Standing, in_order, rank
 from framework.run_folder.json_files import Row
 from framework.search.pbt.file import PbtFile
 from framework.search.space.distributions import draw, generator_for
@@ -44,9 +45,19 @@ def first_round(file: PbtFile) -> list[Turn]:
     return turns
 
 
+def standings(turns: Sequence[Turn], metric: Metric, must_have_finished: bool = False) -> list[Standing[Turn]]:
+    """Of one round. A tie goes to the lower number."""
+    return rank(
+        sorted(turns, key=lambda turn: turn.member),
+        lambda turn: turn.score,
+        maximize=metric.goal == "maximize",
+        is_final=lambda turn: not must_have_finished or bool(turn.outcome and turn.outcome.finished),
+    )
+
+
 def ranking(turns: Sequence[Turn], metric: Metric) -> list[Turn]:
     """Best first. Refuses a round that has no survivor."""
-    ranked = sorted(turns, key=lambda turn: (metric.cost(turn.score), turn.member))
+    ranked = in_order(standings(turns, metric))
     if ranked[0].score is None:
         raise RunFailure(
             f"In round {ranked[0].round} no member had a finite loss and {metric.name}. Narrow the parameters' ranges, "
@@ -57,7 +68,8 @@ def ranking(turns: Sequence[Turn], metric: Metric) -> list[Turn]:
 
 def winner(turns: Sequence[Turn], metric: Metric) -> Turn | None:
     """Of a round that has ended, if it was the last."""
-    return next((t for t in ranking(turns, metric) if t.outcome and t.outcome.finished and t.score is not None), None)
+    first = standings(ranking(turns, metric), metric, must_have_finished=True)[0]
+    return first.members[0] if first.can_win else None
 
 
 def next_round(turns: Sequence[Turn], file: PbtFile) -> list[Turn]:

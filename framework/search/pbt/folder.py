@@ -102,7 +102,7 @@ class PopulationFolder:
             | (asdict(turn.outcome) if turn.outcome else {})
             for turn in history
         ]
-        content = {"metric": metric.name, "winner": last and last.member, "turns": rows}
+        content = {"metric": metric.name, "goal": metric.goal, "winner": last and last.member, "turns": rows}
         write_json(self.history, {"format": FORMAT, **content}, durable=False)
         needed = {self.of(turn).path.name for turn in latest}
         for path in self.path.glob(".round-*"):

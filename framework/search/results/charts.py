@@ -2,33 +2,144 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from framework.report.charts import Figure, axes, colour, text
+from framework.report.charts import Figure, axes, text, whole_numbers
 from framework.report.formats import columns_of, show
-from framework.run_folder.json_files import Row
+from framework.report.ranking import Standing
+from framework.report.styles import GREY, Style
 from framework.search.algorithms import bayes
+from framework.search.algorithms.planning import Trial
+from framework.search.results.table import Results
 from framework.search.space.distributions import Choice, Distribution, Number
-from framework.search.specs.study_file import Metric
 
-_FEWEST_FOR_IMPORTANCES = 4
+_FEWEST_FOR_IMPORTANCES, _FEW = 4, 20
 _MOST_LABELS = 8  # a parameter with more numbers than this gets a scale
-_STATES = {"finished": (colour(0), "circle"), "pruned": (colour(8), "circle-open")}
+_LINE = 28  # characters of a label
+_INK = "#111827"
 
 
-def study_figures(record: Row) -> list[Figure]:
-    trials = [trial for trial in record.get("trials", ()) if trial["state"] in _STATES and trial["score"] is not None]
-    if not trials:
+def study_figures(results: Results, names: Mapping[int, str], styles: Mapping[str, Style]) -> list[Figure]:
+    """`names` has the run of each trial that is shown."""
+    scored = [s for s in results.standings if s.score is not None and s.members[0].state in ("finished", "pruned")]
+    if not scored:
         return []
-    metric, points = Metric(**record["metric"]), [trial["values"] for trial in trials]
-    scales = {key: _scale([point.get(key) for point in points]) for key in columns_of(points)}
-    figures = [_history(trials, metric)]
-    evidence = [({key: t["values"].get(key) for key in scales}, metric.cost(t["score"])) for t in trials]
-    varying = {key: scale for key, scale in scales.items() if scale.size != 1}
-    if varying and len(trials) >= _FEWEST_FOR_IMPORTANCES:
-        figures.append(_importances(bayes.importances(varying, evidence)))
-    return [*figures, _parallel_coordinates(trials, scales, metric)] if scales else figures
+    charts = _Charts(results, scored, names, styles)
+    return [charts.history(), *charts.importances(), *([charts.parallel_coordinates()] if charts.scales else [])]
+
+
+class _Charts:
+    def __init__(
+        self, results: Results, scored: list[Standing[Trial]], names: Mapping[int, str], styles: Mapping[str, Style]
+    ) -> None:
+        assert results.metric is not None, "they have scores"
+        self._results, self._metric, self._scored = results, results.metric, scored
+        self._names, self._styles = names, styles
+        points = [standing.members[0].values for standing in scored]
+        keys = [key for key in columns_of(points) if not (results.repeats and key == "seed")]
+        self.scales = {key: _scale([point.get(key) for point in points]) for key in keys}
+
+    def _style(self, trial: Trial) -> Style:
+        return self._styles.get(self._names[trial.number], GREY)
+
+    def history(self) -> Figure:
+        """With repeats, a setting's mean stands at the last of its trials."""
+        best, repeats = self._results.best, self._results.repeats
+        full = [one for one in self._scored if best and one.can_win and len(one.members) == best.seeds]
+        ends = sorted((max(trial.number for trial in one.members), one.score) for one in full)
+        so_far = itertools.accumulate((score for _, score in ends), lambda *two: min(two, key=self._metric.cost))
+        line = {"x": [end for end, _ in ends], "y": list(so_far), "mode": "lines", "name": "the best so far"}
+        data: list[Figure] = [line | {"line": {"shape": "hv", "color": GREY.colour, "width": 1.5}, "hoverinfo": "skip"}]
+        for standing in self._scored:
+            shown = [trial for trial in standing.members if trial.number in self._names]
+            data += [self._dot(trial) for trial in shown]
+            if repeats and standing.can_win and shown:
+                numbers = [trial.number for trial in standing.members]
+                bar = {"x": [min(numbers), max(numbers)], "y": [standing.score] * 2, "mode": "lines"}
+                hover = f"%{{y:.5g}}, the mean of {len(numbers)} seeds<extra></extra>"
+                meta = self._names[shown[0].number]
+                data.append(bar | {"line": {"color": _INK, "width": 3}, "hovertemplate": hover, "meta": meta})
+        note = "The star is the winner, a hollow dot a pruned trial, and the grey line the best so far."
+        note += " A black bar is the mean of one setting's seeds, which is what the study ranks." * repeats
+        layout = {"xaxis": whole_numbers("trial", self._results.trials[-1].number)}
+        return {"title": f"{self._metric.name} by trial", "data": data, "layout": layout, "note": note}
+
+    def _dot(self, trial: Trial) -> Figure:
+        wins = self._results.best is not None and trial is self._results.best.trial
+        symbol = "star" if wins else "circle-open" if trial.state == "pruned" else "circle"
+        facts = "<br>".join([trial.state, *(text(f"{key}={show(value)}") for key, value in trial.values.items())])
+        return {
+            **{"x": [trial.number], "y": [trial.score], "mode": "markers", "meta": self._names[trial.number]},
+            "marker": {"color": self._style(trial).colour, "symbol": symbol, "size": 16 if wins else 8},
+            "hovertemplate": f"%{{y:.5g}} in trial %{{x}}, {facts}<extra></extra>",
+        } | ({"name": f"trial {trial.number}, the winner"} if wins else {})
+
+    def importances(self) -> list[Figure]:
+        """Only the order of the scores counts, so a pruned trial can stand behind all the finished ones."""
+        varying = {key: scale for key, scale in self.scales.items() if scale.size != 1}
+        if len(varying) < 2 or len(self._scored) < _FEWEST_FOR_IMPORTANCES:
+            return []
+        figure: Figure = {"title": "Parameter importances", "data": [], "layout": {}, "fixed": True}
+        levels = list(dict.fromkeys((one.can_win, one.score) for one in self._scored))
+        if len(levels) == 1:
+            return [figure | {"note": "All trials have the same score, so no parameter has mattered."}]
+        place = {level: number for number, level in enumerate(levels)}
+        evidence: list[bayes.Evidence] = [
+            ({key: one.members[0].values.get(key) for key in varying}, place[one.can_win, one.score])
+            for one in self._scored
+        ]
+        shares = bayes.importances(varying, evidence)
+        bars = {"type": "bar", "orientation": "h", "x": list(shares.values()), "y": list(map(_wrapped, shares))}
+        trials, pruned = sum(len(one.members) for one in self._scored), sum(not one.can_win for one in self._scored)
+        note = (
+            "How strongly each parameter sets the best quarter of the settings apart from all that were tried "
+            f"(PED-ANOVA). The shares add up to 1. They rest on {trials} trials"
+            + f", as {len(self._scored)} settings" * self._results.repeats
+            + f", of which {pruned} were pruned and count as worse than the others" * bool(pruned)
+            + (". With so few, take them as a hint." if len(self._scored) < _FEW else ".")
+        )
+        data = [bars | {"marker": {"color": "#6b7280"}, "hovertemplate": "%{x:.2f}<extra></extra>"}]
+        layout = axes("share", yaxis={"autorange": "reversed", "type": "category"})
+        return [figure | {"data": data, "layout": layout, "note": note}]
+
+    def parallel_coordinates(self) -> Figure:
+        """As plain lines. Plotly's own needs WebGL, which remote desktops often lack."""
+        scores = [standing.score or 0 for standing in self._scored]
+        columns: list[tuple[str, Distribution, list[Any]]] = [
+            (k, scale, [s.members[0].values.get(k) for s in self._scored]) for k, scale in self.scales.items()
+        ]
+        score_scale = Number(min(scores), max(scores)) if len(set(scores)) > 1 else Choice(scores[:1])
+        columns.append(
+            (f"mean {self._metric.name}" if self._results.repeats else self._metric.name, score_scale, scores)
+        )
+        labels, lines = [], []
+        for across, (_, scale, _) in enumerate(columns):
+            marks = scale.values if isinstance(scale, Choice) else [scale.at(n / 4) for n in range(5)]
+            place = {"x": across, "xanchor": "left", "align": "left", "showarrow": False, "bgcolor": "#fffc"}
+            labels += [place | {"y": _height(scale, mark), "text": _wrapped(show(mark) or "none")} for mark in marks]
+        for n, standing in reversed(list(enumerate(self._scored))):  # the best is drawn last, and so on top
+            trial, wins = standing.members[0], n == 0 and standing.can_win
+            if trial.number in self._names:
+                line = {
+                    "y": [_height(scale, values[n]) for _, scale, values in columns],
+                    "text": [text(f"trial {trial.number}: {key}={show(values[n])}") for key, _, values in columns],
+                    "line": self._style(trial).line | {"width": 5 if wins else 1.5},
+                    "opacity": 0.35 + 0.65 * (1 - n / len(scores)) ** 2,
+                    **{"mode": "lines", "hoverinfo": "text", "meta": self._names[trial.number]},
+                }
+                is_named = self._names[trial.number] in self._styles
+                lines.append(line | ({"name": f"trial {trial.number}{', the winner' * wins}"} if is_named else {}))
+        names = [_wrapped(key) for key, _, _ in columns]
+        across_axis = {"tickvals": list(range(len(names))), "ticktext": names, "range": [-0.2, len(names) - 0.7]}
+        layout = {"xaxis": across_axis | {"gridcolor": "#999"}, "yaxis": {"visible": False}, "annotations": labels}
+        note = "Each line is one setting. The thick one is the winner, and fainter ones did worse."
+        return {"title": "Parallel coordinates", "data": lines, "layout": layout, "wide": True, "note": note}
+
+
+def _wrapped(label: str) -> str:
+    return "<br>".join(map(text, textwrap.wrap(label, _LINE)))
 
 
 def _scale(values: Sequence[Any]) -> Distribution:
@@ -38,58 +149,6 @@ def _scale(values: Sequence[Any]) -> Distribution:
         return Choice(distinct)
     low, high = min(distinct), max(distinct)
     return Choice(sorted(distinct)) if len(distinct) <= _MOST_LABELS else Number(low, high, log=0 < 30 * low < high)
-
-
-def _history(trials: list[Row], metric: Metric) -> Figure:
-    finished = [trial for trial in trials if trial["state"] == "finished"]
-    best = itertools.accumulate((trial["score"] for trial in finished), lambda *two: min(two, key=metric.cost))
-    line = {"x": [trial["trial"] for trial in finished], "y": list(best), "mode": "lines", "hoverinfo": "skip"}
-    dots = {
-        "x": [trial["trial"] for trial in trials],
-        "y": [trial["score"] for trial in trials],
-        "text": ["<br>".join([t["state"], *(text(f"{k}={show(v)}") for k, v in t["values"].items())]) for t in trials],
-        "mode": "markers",
-        "marker": dict(zip(("color", "symbol"), zip(*(_STATES[t["state"]] for t in trials), strict=True), strict=True)),
-        "hovertemplate": "%{y:.5g} in trial %{x}, %{text}<extra></extra>",
-    }
-    data = [line | {"line": {"shape": "hv", "color": colour(1), "width": 1.5}}, dots]
-    return {"title": f"{metric.name} by trial (hollow if pruned)", "data": data, "layout": axes("trial")}
-
-
-def _importances(shares: dict[str, float]) -> Figure:
-    bars = {"type": "bar", "orientation": "h", "x": list(shares.values()), "y": list(map(text, shares))}
-    data = [bars | {"marker": {"color": colour(0)}, "hovertemplate": "%{x:.2f}<extra></extra>"}]
-    layout = axes("share", yaxis={"autorange": "reversed", "type": "category"})
-    return {"title": "Parameter importances", "data": data, "layout": layout, "fixed": True}
-
-
-def _parallel_coordinates(trials: list[Row], scales: dict[str, Distribution], metric: Metric) -> Figure:
-    """As plain lines. Plotly's own needs WebGL, which remote desktops often lack."""
-    scores = [trial["score"] for trial in trials]
-    columns = [(key, scale, [trial["values"].get(key) for trial in trials]) for key, scale in scales.items()]
-    columns.append((metric.name, Number(min(scores), max(scores)), scores))
-    labels, lines = [], []
-    for across, (_, scale, _) in enumerate(columns):
-        marks = scale.values if isinstance(scale, Choice) else [scale.at(n / 4) for n in range(5)]
-        place = {"x": across, "xanchor": "left", "showarrow": False, "bgcolor": "rgba(255,255,255,0.8)"}
-        labels += [place | {"y": _height(scale, mark), "text": text(show(mark)[:24] or "none")} for mark in marks]
-    ranked = sorted(range(len(trials)), key=lambda n: metric.cost(scores[n]), reverse=True)
-    for rank, n in enumerate(ranked, start=1):  # the best is drawn last, and darkest
-        strength, best = (rank / len(ranked)) ** 3, rank == len(ranked)
-        shade = colour(1) if best else f"rgba(37,99,235,{0.12 + 0.8 * strength:.2f})"
-        lines.append(
-            {
-                "y": [_height(scale, values[n]) for _, scale, values in columns],
-                "text": [text(f"trial {trials[n]['trial']}: {key}={show(values[n])}") for key, _, values in columns],
-                "mode": "lines",
-                "line": {"color": shade, "width": 3 if best else 1.5},
-                "hoverinfo": "text",
-            }
-        )
-    names = [text(key) for key, _, _ in columns]
-    across_axis = {"tickvals": list(range(len(names))), "ticktext": names, "range": [-0.2, len(names) - 0.7]}
-    layout = {"xaxis": across_axis | {"gridcolor": "#999"}, "yaxis": {"visible": False}, "annotations": labels}
-    return {"title": "Parallel coordinates, with the best in orange", "data": lines, "layout": layout, "wide": True}
 
 
 def _height(scale: Distribution, value: Any) -> float:

@@ -8,6 +8,8 @@ from typing import Any
 from framework.config.overrides import as_overrides, show_override
 from framework.errors import abridge, import_extra
 from framework.report.formats import as_text
+from framework.report.ranking import in_order
+from framework.report.tables import MEAN
 from framework.search.algorithms.planning import Trial
 from framework.search.results.table import Results
 
@@ -60,13 +62,13 @@ def table(results: Results) -> str:
     """The running trials, and the best of the others."""
     metric = results.metric
     running = [trial for trial in results.trials if trial.state == "running"]
-    ended = [trial for trial in results.trials if trial.state != "running"]
-    if metric:
-        ended.sort(key=lambda trial: (trial.state != "finished", metric.cost(trial.score)))
+    ended = [trial for trial in in_order(results.standings) if trial.state != "running"]
+    means = {trial.number: one.score for one in results.standings if one.can_win for trial in one.members}
     rows = [
         {"trial": trial.number, "state": trial.state}
         | ({"iter": trial.facts["iter"]} if "iter" in trial.facts else {})
         | ({metric.name: trial.score} if metric else dict(list(trial.facts.get("metrics", {}).items())[:4]))
+        | ({MEAN: means.get(trial.number)} if metric and results.repeats else {})
         | results.values(trial)
         | results.marks(trial)
         for trial in [*running[:_RUNNING_ROWS], *ended[:_ENDED_ROWS]]

@@ -1,14 +1,14 @@
 """A study's trials as a table, and the best of them."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
 
 from framework.config.secrets import masked
 from framework.errors import abridge
 from framework.report.formats import as_csv, columns_of, show
+from framework.report.ranking import Standing, rank
 from framework.run_folder.json_files import Row, replace_text
 from framework.search.algorithms.planning import Trial, identity, without_seed
 from framework.search.specs.study_file import Metric
@@ -16,6 +16,7 @@ from framework.search.storage.folder import StudyFolder
 from framework.source.imported import edited
 
 _FACTS = ("trial", "state", "params_hash", "parameter_count", "iter", "error")
+_RECORDED = ("error", "deviations")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,17 @@ class Results:
         self, trials: Sequence[Trial], metric: Metric | None, varied: Sequence[str] = (), repeats: bool = False
     ) -> None:
         """`varied` are keys to show even while all trials agree on them."""
-        self.trials, self.metric, self._varied, self._repeats = trials, metric, varied, repeats
+        self.trials, self.metric, self._varied, self.repeats = trials, metric, varied, repeats
+
+    @classmethod
+    def from_record(cls, record: Row) -> "Results":
+        """From what `write` left in study.json, which has only the values that vary."""
+        trials = [
+            Trial(row["trial"], row["values"], row["state"], row["score"], {k: row.get(k) for k in _RECORDED})
+            for row in record.get("trials", ())
+        ]
+        repeats = record.get("repeats", ", the mean of " in (record.get("best") or ""))  # older records do not say
+        return cls(trials, Metric(**record["metric"]) if record.get("metric") else None, repeats=repeats)
 
     @cached_property
     def keys(self) -> list[str]:
@@ -43,19 +54,22 @@ class Results:
         ]
 
     @cached_property
+    def standings(self) -> list[Standing[Trial]]:
+        """Only finished trials can win. With repeats, those that differ only in their seed stand together."""
+        return rank(
+            self.trials,
+            lambda trial: trial.score,
+            maximize=self.metric is not None and self.metric.goal == "maximize",
+            is_final=lambda trial: trial.state == "finished",
+            settings_of=(lambda trial: identity(without_seed(trial.values))) if self.repeats else None,
+        )
+
+    @cached_property
     def best(self) -> Best | None:
-        """Among finished trials. With repeats it is the best mean, of the points that have the most seeds."""
-        if (metric := self.metric) is None:
-            return None
-        points = defaultdict(list)
-        for trial in self.trials:
-            if trial.state == "finished" and trial.score is not None:
-                points[identity(without_seed(trial.values)) if self._repeats else trial.number].append(trial)
-        found = [
-            Best(min(same, key=lambda trial: metric.cost(trial.score)), fmean(t.score or 0 for t in same), len(same))
-            for same in points.values()
-        ]
-        return min(found, key=lambda best: (-best.seeds, metric.cost(best.score)), default=None)
+        for first in self.standings[:1] if self.metric else ():
+            if first.can_win and first.score is not None:
+                return Best(first.members[0], first.score, len(first.members))
+        return None
 
     @cached_property
     def _code_versions(self) -> tuple[dict[int, str], list[str]]:
@@ -112,13 +126,17 @@ class Results:
         counts = Counter(trial.state for trial in self.trials)
         return ", ".join(f"{count} {state}" for state, count in sorted(counts.items())) or "no trials"
 
+    def describe_score(self) -> str:
+        """The winner's."""
+        assert self.best is not None and self.metric is not None
+        return f"{self.metric.name} {self.best.score:.5g}" + f", the mean of {self.best.seeds} seeds" * self.repeats
+
     def describe_best(self) -> str | None:
-        if self.best is None or self.metric is None:
+        if self.best is None:
             return None
         values = self.values(self.best.trial)
-        seeds = f", the mean of {self.best.seeds} seeds" * self._repeats
         where = "".join(f", {key}={show(value)}" for key, value in (values | self.marks(self.best.trial)).items())
-        return f"{self.metric.name} {self.best.score:.5g}{seeds} (trial {self.best.trial.number}{where})"
+        return f"{self.describe_score()} (trial {self.best.trial.number}{where})"
 
     def write(self, folder: StudyFolder) -> None:
         """results.csv, and the same in study.json for a report."""
@@ -129,6 +147,8 @@ class Results:
         trials = [
             {"trial": trial.number, "state": trial.state, "values": self.values(trial), "score": trial.score}
             | self.marks(trial)
+            | ({"error": masked(error)} if (error := trial.facts.get("error")) else {})
             for trial in self.trials
         ]
-        folder.update(best=self.describe_best(), tally=self.tally(), edits=self.describe_edits(), trials=trials)
+        words = {"best": self.describe_best(), "tally": self.tally(), "edits": self.describe_edits()}
+        folder.update(**words, repeats=self.repeats, trials=trials)

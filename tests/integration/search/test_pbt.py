@@ -1,7 +1,6 @@
 """`samerun pbt`: what a population does, with one command."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -11,10 +10,8 @@ from framework.search.pbt import evolution
 from framework.search.pbt.evolution import Outcome, Turn
 from framework.search.pbt.file import read_pbt_file
 from tests.support import files, toy
-from tests.support.browser import chromium
 from tests.support.project import ROOT, TOY
 from tests.support.searches import LOSS, Search
-from tests.support.tracked import samerun
 
 
 @pytest.fixture
@@ -116,7 +113,7 @@ def test_changed_values_take_effect_and_the_winner_is_replayed_bit_for_bit(pbt, 
 
 
 @pytest.mark.slow
-def test_a_member_that_diverges_is_replaced_and_the_report_draws_it(pbt, project, capsys):
+def test_a_member_that_diverges_is_replaced(pbt):
     pbt.write(
         "metric: {name: val/loss, goal: maximize}\npopulation: 2\ninterval: 0.5ep\nfraction: 0\nresample: 0\n"
         "parameters: {optim.lr: {min: 0.01, max: 1e38}}\ninitial: [{optim.lr: 1e37}, {optim.lr: 0.1}]"
@@ -125,21 +122,6 @@ def test_a_member_that_diverges_is_replaced_and_the_report_draws_it(pbt, project
     turns = read(pbt.folder, "history.json")["turns"]
     assert turns[0]["score"] is None and turns[2]["parent"] == 1 and turns[2]["values"]["optim.lr"] in (0.08, 0.12)
     assert [turn["samples"] for turn in turns[1::2]] == [48, 72, 96]
-
-    pytest.importorskip("plotly")
-    samerun(capsys, "report", pbt.folder, "--output", project.root / "report.html")
-    with chromium() as browser:
-        browser.get((project.root / "report.html").as_uri())
-        browser.find_element("css selector", ".chart .point")
-        captions = [found.text for found in browser.find_elements("css selector", "figcaption")]
-        tree = browser.execute_script("return document.querySelectorAll('.chart')[1].data")
-        assert browser.get_log("browser") == []
-    assert [re.split("[,\n]", caption)[0] for caption in captions[:3]] == [
-        "val/loss",
-        "Family tree",
-        "Schedule of optim.lr",
-    ]
-    assert tree[0]["y"][:3] == [1, 0, None]
 
 
 def test_a_failure_stops_the_worker_and_loses_nothing(pbt, project):

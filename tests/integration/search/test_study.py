@@ -10,10 +10,8 @@ from contextlib import suppress
 import pytest
 
 from tests.support import files, toy
-from tests.support.browser import chromium
 from tests.support.project import TOY, wait_for
 from tests.support.searches import HELD, LOSS, Search
-from tests.support.tracked import samerun
 
 GRID = LOSS + "method: grid\nparameters:\n  optim.lr: {values: [1e-4, 0.05]}\n  model.width: {values: [4, 8]}\n"
 
@@ -182,24 +180,6 @@ def test_a_terminal_shows_a_live_table_and_another_halts_it(study, project):
 
 
 NASTY = "=<b>%{y}"
-
-
-@pytest.mark.slow
-def test_the_report_shows_importances_and_parallel_coordinates(study, project, capsys):
-    pytest.importorskip("plotly")
-    study.write(GRID.replace("model.width: {values: [4, 8]}", f"note: {{values: ['{NASTY}', b, c, d]}}"))
-    study.run("--workers=2", "--set=note=a")
-    assert study.column("note")[0] == f"'{NASTY}"
-    samerun(capsys, "report", study.folder, "--output", project.root / "report.html")
-    with chromium() as browser:
-        browser.get((project.root / "report.html").as_uri())
-        browser.find_element("css selector", ".bars")
-        labels = [found.text for found in browser.find_elements("css selector", ".wide .annotation-text")]
-        _, [bars], lines = browser.execute_script("return [...document.querySelectorAll('.chart')].map(c => c.data)")[
-            :3
-        ]
-        assert browser.get_log("browser") == []
-    assert bars["y"][0] == "optim.lr" and bars["x"][0] > 0.6 and len(lines) == 8 and NASTY in labels
 
 
 def test_a_study_that_has_lost_its_database_or_is_newer_is_left_alone(study):

@@ -1,0 +1,135 @@
+// The charts. One is drawn when it comes into view, so that a page with hundreds opens at once.
+
+const onScreen = new Set();
+const figures = new Map();
+let singledOut = null; // the run that the pointer is on in the legend
+
+const longest = Math.max(0, ...Object.values(facts.clocks).map((clock) => clock.time[1].at(-1)));
+const [timeUnit, unitSeconds] = longest > 7200 ? ["hours", 3600] : longest > 180 ? ["minutes", 60] : ["seconds", 1];
+const axisTitles = { iterations: "iteration", samples: "samples", time: `${timeUnit} of training` };
+
+function alongAxis(run, iterations) {
+  if (state.axis === "iterations") return iterations;
+  const [known, values] = facts.clocks[run][state.axis];
+  let next = 1;
+  return iterations.map((iteration) => {
+    while (next < known.length - 1 && known[next] < iteration) next += 1;
+    const share = (iteration - known[next - 1]) / (known[next] - known[next - 1] || 1);
+    const value = values[next - 1] + share * (values[next] - values[next - 1]);
+    return state.axis === "time" ? value / unitSeconds : Math.round(value);
+  });
+}
+
+// An exponential moving average that is not pulled towards zero at its start. A gap stays a gap.
+function smoothed(values) {
+  let [sum, weight] = [0, 0];
+  return values.map((value) => {
+    if (value === null) return null;
+    [sum, weight] = [sum * state.smoothing + value, weight * state.smoothing + 1];
+    return sum / weight;
+  });
+}
+
+function tracesOf(figure) {
+  const shown = structuredClone(figure.data.filter((trace) => !hiddenRuns.has(trace.meta)));
+  return shown.flatMap(({ means, ...trace }) => {
+    trace.showlegend = Boolean(trace.name);
+    if (singledOut !== null && trace.meta !== singledOut) trace.opacity = 0.12;
+    if (!figure.curves) return [trace];
+    const plain = { ...trace, x: alongAxis(trace.meta, trace.x) };
+    if (!(state.smoothing && figure.smooths && trace.line)) return [plain];
+    const { x, y } = means ?? trace;
+    const faint = { ...plain, opacity: 0.2 * (trace.opacity ?? 1), showlegend: false, hoverinfo: "skip", hovertemplate: "" };
+    return [faint, { ...trace, x: alongAxis(trace.meta, x), y: smoothed(y), ...(means && { mode: "lines" }) }];
+  });
+}
+
+const isLogarithmic = (id, figure) => state.log.includes(id) !== (figure.layout.yaxis?.type === "log");
+const across = (figure) => (figure.curves ? state.axis : "x");
+
+function layoutOf(id, figure, traces) {
+  const { xaxis = {}, yaxis = {}, ...rest } = structuredClone(figure.layout);
+  const zoom = state.zoom[id] ?? {};
+  if (figure.curves) Object.assign(xaxis, { title: { text: axisTitles[state.axis] }, hoverformat: ",.10~r" });
+  if (zoom[across(figure)]) xaxis.range = [...zoom[across(figure)]];
+  if (zoom.y) yaxis.range = [...zoom.y];
+  if (!(figure.fixed || figure.wide)) yaxis.type = isLogarithmic(id, figure) ? "log" : "linear";
+  if (zoom.y && yaxis.type === "log") {
+    const positive = traces.flatMap((trace) => (trace.yaxis ? [] : trace.y)).filter((value) => value > 0);
+    const least = positive.reduce((a, b) => Math.min(a, b), zoom.y[1] / 10);
+    yaxis.range = zoom.y[1] > 0 ? [zoom.y[0] > 0 ? zoom.y[0] : least, zoom.y[1]].map(Math.log10) : undefined;
+  }
+  return {
+    margin: { l: 52, r: 12, t: 16, b: 40 },
+    showlegend: false,
+    hovermode: "closest",
+    ...rest,
+    xaxis: { automargin: true, ...xaxis },
+    yaxis: { automargin: true, exponentformat: "e", ...yaxis },
+    yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
+  };
+}
+
+// The zoom is kept in the values' own units, and so outlasts the log switch.
+function noteZoom(element, event) {
+  const [id, figure, chart] = [element.dataset.id, figures.get(element), element.querySelector(".chart")];
+  const zoom = { ...state.zoom[id] };
+  for (const [axis, key] of [["xaxis", across(figure)], ["yaxis", "y"]]) {
+    const { range, type } = chart.layout[axis];
+    if (event[`${axis}.autorange`]) delete zoom[key];
+    else if (Object.keys(event).some((name) => name.startsWith(`${axis}.range`))) {
+      zoom[key] = range.map((end) => (type === "log" ? 10 ** end : end));
+    }
+  }
+  const { [id]: _, ...others } = state.zoom;
+  remember({ zoom: Object.keys(zoom).length ? { ...others, [id]: zoom } : others });
+}
+
+// A picture leaves the page's captions and legend behind, so it gets its own.
+function download(element, format) {
+  const [id, figure] = [element.dataset.id, figures.get(element)];
+  const data = tracesOf(figure);
+  const title = figure.title.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+  const note = figure.smooths && state.smoothing ? ` (smoothed by ${state.smoothing})` : "";
+  const layout = { ...layoutOf(id, figure, data), title: { text: title + note }, showlegend: true, margin: { t: 60 } };
+  const names = data.filter((trace) => trace.showlegend).map((trace) => trace.name.length);
+  const size = { width: 900 + 7 * Math.max(0, ...names), height: Math.max(560, 160 + 20 * names.length) };
+  const filename = figure.title.replace(/[^\p{L}\p{N}]+/gu, "-");
+  return Plotly.downloadImage({ data, layout }, { format, filename, ...size });
+}
+
+function draw(element) {
+  if (!figures.has(element)) figures.set(element, JSON.parse(element.querySelector("script").textContent));
+  const [id, figure, chart] = [element.dataset.id, figures.get(element), element.querySelector(".chart")];
+  const [traces, isNew, box] = [tracesOf(figure), !chart.layout, element.querySelector("figcaption input")];
+  const save = (format, icon) => ({ name: `Download as ${format.toUpperCase()}`, icon, click: () => download(element, format) });
+  const moves = figure.wide || figure.fixed ? [] : ["zoom2d", "pan2d", "autoScale2d"];
+  if (box) box.checked = isLogarithmic(id, figure);
+  Plotly.react(chart, traces, { ...layoutOf(id, figure, traces), dragmode: moves.length ? (chart.layout?.dragmode ?? "zoom") : false }, {
+    responsive: true,
+    displaylogo: false,
+    doubleClick: moves.length ? "autosize" : false,
+    modeBarButtons: [[...moves, save("png", Plotly.Icons.camera), save("svg", Plotly.Icons.disk)]],
+  });
+  if (isNew) chart.on("plotly_relayout", (event) => noteZoom(element, event));
+}
+
+let nextDrawing = 0;
+function drawSoon() {
+  cancelAnimationFrame(nextDrawing);
+  nextDrawing = requestAnimationFrame(() => onScreen.forEach(draw));
+}
+listeners.push(drawSoon);
+
+const watcher = new IntersectionObserver(
+  (changes) => {
+    for (const { target, isIntersecting } of changes) onScreen[isIntersecting ? "add" : "delete"](target);
+    for (const { target } of changes) if (onScreen.has(target)) draw(target);
+  },
+  { rootMargin: "300px" },
+);
+for (const element of all(".chart").map((chart) => chart.parentElement)) {
+  const id = element.dataset.id;
+  watcher.observe(element);
+  element.querySelector("figcaption input")?.addEventListener("change", () => change({ log: toggled(state.log, id, !state.log.includes(id)) }));
+}

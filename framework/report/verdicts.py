@@ -1,0 +1,96 @@
+"""What is said above a table of runs: who won each contest among them, and what failed."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from framework.config.overrides import show_override
+from framework.errors import abridge
+from framework.report.commands import command, near
+from framework.report.failures import Failure, failure_of
+from framework.report.formats import printable, show
+from framework.report.ranking import rank
+from framework.report.runs import Run, differing_keys
+from framework.report.styles import Style
+from framework.report.tables import shared_goal
+from framework.run_folder.json_files import Row
+
+_MOST_CAUSES = 10  # in a terminal
+
+
+@dataclass(frozen=True)
+class Winner:
+    name: str  # like "trial 3"
+    score: str  # in words
+    settings: Row
+    run: str | None  # the name of its run, if that is among those shown
+    command: str | None
+    notes: Sequence[str] = ()
+    is_final: bool = True
+
+
+@dataclass(frozen=True)
+class Contest:
+    """A study, a population, or the runs that belong to neither."""
+
+    title: str
+    winner: Winner | None
+    tally: str = ""
+    failures: Sequence[Failure] = ()  # those that left no run's folder
+    figures: Callable[[Mapping[str, Style]], list[dict[str, Any]]] = field(default=lambda styles: [])
+
+
+def ties(others: Sequence[object]) -> list[str]:
+    return [f"It ties with {abridge(others, 8)}, and the first of them counts."] if others else []
+
+
+def of_single_runs(runs: Sequence[Run]) -> list[Contest]:
+    """None unless there are several, and all are judged alike."""
+    runs = [run for run in runs if run.entry is None]
+    if len(runs) < 2 or (goal := shared_goal(runs)) is None:
+        return []
+    best, *others = rank(runs, lambda run: run.metrics.get(goal.metric), goal.maximize)
+    if not best.can_win:
+        return []
+    run = best.members[0]
+    notes = ties([other.members[0].name for other in others if other.score == best.score])
+    notes += [f"Its status is {run.status}."] * (run.status != "finished")
+    notes += [f"It has deviations: {run.deviations}."] * bool(run.deviations)
+    settings = {key: run.config[key] for key in differing_keys(runs) if key in run.config}
+    is_final = all(run.status != "running" for run in runs)
+    winner = Winner(run.name, f"{goal.metric} {best.score:.5g}", settings, run.name, _to_train(run), notes, is_final)
+    return [Contest(f"Of {len(runs)} single runs", winner)]
+
+
+def _to_train(run: Run) -> str | None:
+    """Into a folder of its own, so that the run itself stays where it is."""
+    if run.url or not (file := run.record.get("config_file")):
+        return None
+    values = [word for text in run.record.get("overrides", ()) for word in ("--set", show_override(text))]
+    again = f"{near(run.folder.path.parent) / run.folder.path.name}-again"
+    return command("run", "--config_file", near(run.folder.path / file), *values, "--out_dir", again)
+
+
+def failures(runs: Sequence[Run], contests: Sequence[Contest]) -> list[Failure]:
+    return [*filter(None, map(failure_of, runs)), *(failure for contest in contests for failure in contest.failures)]
+
+
+def as_lines(contests: Sequence[Contest], failed: Sequence[Failure]) -> list[str]:
+    """For a terminal."""
+    lines = []
+    for contest in contests:
+        if winner := contest.winner:
+            settings = "".join(f", {key}={show(value)}" for key, value in winner.settings.items())
+            verb = "wins" if winner.is_final else "leads"
+            lines += ["", f"{contest.title}: {winner.name} {verb} with {winner.score}{settings}"]
+            lines += [f"  {line}" for line in (*winner.notes, winner.command) if line]
+    by_cause = defaultdict[str, list[Failure]](list)
+    for failure in failed:
+        by_cause[failure.cause].append(failure)
+    for cause, (first, *others) in list(by_cause.items())[:_MOST_CAUSES]:
+        names = abridge((failure.name for failure in (first, *others)), 3)
+        lines += ["", f"{names}: {cause}", *([f"  {first.command}"] if first.command else [])]
+    if len(by_cause) > _MOST_CAUSES:
+        lines += ["", f"There are {len(by_cause) - _MOST_CAUSES} more causes. samerun report gives them all."]
+    return list(map(printable, lines))
