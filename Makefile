@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DIGITS := output/classification/digits/cnn
 
-.PHONY: demo test lint chaos benchmark gpu wheel
+.PHONY: demo test lint docs reference chaos benchmark gpu wheel
 
 demo: $(VENV)/.installed
 	$(BIN)/python tools/main.py --config_file $(DIGITS)/cnn.py --nproc 2 --device cpu
@@ -18,6 +18,12 @@ lint: $(VENV)/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed
+	$(BIN)/zensical build --clean --strict
+
+reference: $(VENV)/.installed
+	$(BIN)/python -m tools.reference
 
 chaos: $(VENV)/.installed
 	$(BIN)/python tools/chaos.py --kills 100
@@ -35,5 +41,5 @@ wheel: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[all,test,compatibility,lint,benchmark]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[all,test,compatibility,lint,benchmark,docs]'
 	touch $@

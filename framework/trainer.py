@@ -66,13 +66,21 @@ def _optional_to_predict(settings: Settings, name: str) -> Iterator[None]:
 
 
 class Trainer:
-    """Override `compute_loss`, and whatever else the config cannot say.
+    """Subclass this, and override `compute_loss` and whatever else the config cannot say.
 
     The constructor builds the training data, the evaluation data, the model and the optimizer, in that order. Each is
-    built under a seed of its own, the same on every rank.
+    built under a seed of its own, which is the same on every rank. After that you can read:
+
+    - `configs`: the config, as a dict.
+    - `model`: your own module, never a wrapper. You may call any part of it.
+    - `optimizer`: what `build_optimizer` returned.
+    - `eval_data`: the evaluation datasets, by split.
+    - `device` and `rank`: those of this process.
+
+    Set the class attribute `loss_spans_batch = True` if the loss of one sample depends on other samples, as with
+    contrastive negatives.
     """
 
-    # Set this if the loss of one sample depends on other ranks' samples, as with contrastive negatives.
     loss_spans_batch = False
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
@@ -113,6 +121,7 @@ class Trainer:
     # Building. Each defaults to the config.
 
     def build_model(self) -> nn.Module:
+        """Return the network. By default it is built from the config's `model`. Samerun moves it to the device."""
         spec = self._run.settings.model
         if spec is None:
             raise UsageError('There is no model. Add "model": {"name": ...} to the config, or override build_model.')
@@ -120,19 +129,19 @@ class Trainer:
         return spec if isinstance(spec, nn.Module) else build_entry(spec, "model", known=known)
 
     def build_train_data(self) -> Any:
-        """A dataset with `__getitem__` and `__len__`, or an `IterableDataset`."""
+        """Return a dataset with `__getitem__` and `__len__`, or an `IterableDataset`. The default is `data.train`."""
         data = self._run.settings.data
         if data.train is None:
             raise UsageError("There is no training set. Add data.train to the config, or override build_train_data.")
         return self._dataset_of_entry(data.train, "data.train")
 
     def build_eval_data(self) -> Mapping[str, Any]:
-        """A dataset for each named split."""
+        """Return a dataset for each split, like `{"val": dataset}`. The default is `data.evaluate`."""
         splits = self._run.settings.data.splits
         return {split: self._dataset_of_entry(spec, f"data.evaluate.{split}") for split, spec in splits.items()}
 
     def build_predict_data(self) -> Mapping[str, Any]:
-        """A dataset for each named split. Without `data.predict` in the config, the evaluation splits."""
+        """Return a dataset for each split to predict. The default is `data.predict`, or else the evaluation splits."""
         if not (entries := self._run.settings.data.predicted_splits):
             return self.eval_data or self.build_eval_data()  # which says why, if it could not be built
         return {split: self._dataset_of_entry(spec, f"data.predict.{split}") for split, spec in entries.items()}
@@ -144,11 +153,14 @@ class Trainer:
         return build_dataset(spec, where, settings.data.root, for_chat=for_chat)
 
     def build_optimizer(self) -> Optimizer | Mapping[str, Optimizer]:
-        """One optimizer, or several by name. Several take turns within each step: see `phases`."""
+        """Return an optimizer for `self.model`, or a dict of several by name. The default is the config's `optim`."""
         return build_optimizers(self._run.settings.optim, self.model)
 
     def build_scheduler(self, optimizer: Optimizer) -> Any:
-        """A scheduler, or None. It steps once an iteration, from the end of the warm-up."""
+        """Return a scheduler, or None. The default is `optim.scheduler`.
+
+        It steps once in every iteration, from the end of the warm-up. This method may be called more than once.
+        """
         run = self._run
         settings = run.settings.optim.part(name_of(optimizer, self.optimizer))
         warmup = run.plan.in_iterations(settings.warmup)
@@ -158,54 +170,71 @@ class Trainer:
         return build_scheduler(entry, optimizer, max(run.progress.total_iterations - warmup, 1), lambda: run.best.mode)
 
     def build_evaluators(self, split: str) -> Mapping[str, Any]:
-        """Metrics over a whole split, from torchmetrics or detectron2. `eval_step` feeds them in `self.evaluators`."""
+        """Return metrics over a whole split, by name: torchmetrics objects or detectron2 evaluators.
+
+        Feed them in `eval_step`, where they are `self.evaluators`.
+        """
         return {}
 
     # The data.
 
     @only_stacks
     def collate(self, samples: list[Any]) -> Any:
-        """Make a batch of samples. It may run in a loader worker."""
+        """Make a batch from a list of samples, by default with torch's `default_collate`. It may run in a worker."""
         return default_collate(samples)
 
     def epoch_indices(self, epoch: int, key: int) -> Any:
-        """An epoch's dataset indices, as a pure function of the 64-bit `key`. None shuffles the whole dataset."""
+        """Return the dataset indices of an epoch, in order, or None for a shuffle of the whole dataset.
+
+        The result must depend only on `epoch` and the 64-bit `key`, and all epochs must be equally long. By default the
+        dataset's own method of this name is used, if it has one.
+        """
         dataset = self.train_data
         return dataset.epoch_indices(epoch, key) if hasattr(type(dataset), "epoch_indices") else None
 
     # The maths. A batch arrives on the device.
 
     def phases(self) -> list[str]:
-        """With several optimizers: those to step in this iteration, in order. `self.phase` says whose turn it is."""
+        """With several optimizers: return the names of those to step in this iteration, in order."""
         return list(self.optimizer)
 
     def compute_loss(self, batch: Any) -> torch.Tensor | Mapping[str, torch.Tensor]:
-        """The batch's mean loss, or a dict of named terms to add up."""
+        """Return the mean loss of the batch, or a dict of named terms to add up.
+
+        The batch is on the device already, whatever its nesting of dicts, lists, tuples, dataclasses and objects with
+        `.to`.
+        """
         raise UsageError(f"{type(self).__name__} has no loss. Give it a compute_loss(self, batch) method.")
 
     @does_nothing
     def loss_count(self, batch: Any) -> Any:
-        """How many items (tokens, boxes) that mean is over: a number, or a dict by term. None counts samples."""
+        """Return how many items, such as tokens, the loss is a mean over: a number, or a dict with one for each term.
+
+        None means that the loss is a mean over the samples.
+        """
         return None
 
     def eval_step(self, batch: Any) -> Mapping[str, Any] | None:
-        """Metrics by name: each one value per sample, a `(sum, count)` pair, or the batch's mean."""
+        """Return metrics by name. Each is one value per sample, a `(sum, count)` pair, or the mean of the batch.
+
+        By default these are the loss and its terms.
+        """
         count = self.loss_count(batch)  # first, as in a step
         return loss_as_metrics(self.compute_loss(batch), count, self.device)
 
     def predict_step(self, batch: Any) -> Mapping[str, Any]:
-        """What to write for each sample, by name: a tensor, an array or a list with an entry for each."""
+        """Return what to write, by name. Each value is a tensor, an array or a list with an entry for each sample."""
         raise UsageError(
             f"{type(self).__name__} has no predict_step(self, batch). Add one that returns values by sample, like "
             '{"label": self.model(batch[0]).argmax(1)}.'
         )
 
     def derive_metrics(self, metrics: dict[str, float]) -> Mapping[str, float]:
-        """Further metrics that follow from a split's finished ones, as perplexity does from the loss."""
+        """Return more metrics that follow from the finished ones of a split, as perplexity follows from the loss."""
         return {}
 
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The rows of all ranks' tensors, with gradients. In an evaluation a batch stands alone, and is returned."""
+        """Join the rows of this tensor from all ranks, with gradients. In an evaluation, it returns its argument."""
         if not self.loss_spans_batch:
             raise UsageError(f"To use all_gather, declare loss_spans_batch = True on {type(self).__name__}.")
         return tensor if self._run.current.split else self._run.context.all_gather_with_grad(tensor)
@@ -231,14 +260,15 @@ class Trainer:
     # Requests. Any rank may make one, and all act on it at the same step, at most three steps later.
 
     def request_stop(self) -> None:
-        """Pause the run, as --pause_at does."""
+        """Pause the run, as `--pause_at` does: evaluate, save and exit. Any one rank may call this."""
         self._run.current.requests.stop = True
 
     def request_save(self) -> None:
+        """Save a checkpoint, at most three steps from now. Any one rank may call this."""
         self._run.current.requests.save = True
 
     def request_evaluation(self) -> None:
-        """It may become the best, but counts neither for patience nor for a plateau scheduler."""
+        """Evaluate two steps from now. The result may become the best, but does not count for patience or plateaus."""
         self._run.current.requests.evaluation = True
 
     # For callbacks.
@@ -253,11 +283,11 @@ class Trainer:
         return is_due
 
     def has_reached(self, point: int | str) -> bool:
-        """Whether the run has come this far, like 100 or "2ep"."""
+        """Whether the run has come this far. The point is an iteration, or like `"2ep"`."""
         return not point or self._run.progress.has_reached(parse_point(point))
 
     def measure_batch_norm(self, weights: Mapping[str, torch.Tensor], steps: int) -> dict[str, torch.Tensor]:
-        """BatchNorm's statistics for these weights, by name, on the batches of the run's first steps. On every rank."""
+        """Return BatchNorm's statistics for these weights, from the run's first steps. Call it on every rank."""
         return measure_batch_norm(self._run, weights, steps)
 
     def _train_criterion(self, criterion: nn.Module, parameters: list[nn.Parameter]) -> None:
@@ -268,7 +298,7 @@ class Trainer:
     # State of your own, to be checkpointed.
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors, numbers, strings, lists, tuples and dicts."""
+        """Return your own state, for the checkpoint. It may hold tensors, numbers, strings, lists, tuples and dicts."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -279,33 +309,35 @@ class Trainer:
 
     @does_nothing
     def before_training(self) -> None:
-        """At every launch, after a checkpoint has been loaded."""
+        """Called at every launch, after a checkpoint has been loaded."""
 
     @does_nothing
     def before_update(self) -> None:
-        """The gradients are summed over the ranks, unscaled and clipped."""
+        """Called before the optimizer steps. The gradients are summed over the ranks, unscaled and clipped."""
 
     @does_nothing
     def after_step(self) -> None:
-        """`num_iterations` counts the step already. Logging, evaluation and saving come next."""
+        """Called after the update, and before logging, evaluating and saving. `num_iterations` counts the step."""
 
     @does_nothing
     def after_evaluation(self, metrics: dict[str, float]) -> None:
-        """After each evaluation during training but that of a pause, and before the save that may follow."""
+        """Called after each evaluation during training, before the save. Not after the evaluation of a pause."""
 
     @does_nothing
     def after_training(self) -> None:
-        """The run has finished, and its last checkpoint is on disk."""
+        """Called when the run has finished, and its last checkpoint is on disk."""
 
     # To read.
 
     @cached_property
     def train_data(self) -> Any:
+        """The training set."""
         with self._run.seeder.aside("build", "train_data"):
             return self.build_train_data()
 
     @property
     def scheduler(self) -> Any:
+        """The scheduler, or with several optimizers a dict of them. To use your own, override `build_scheduler`."""
         schedules = self._run.optimizers.schedules
         return schedules.shaped({name: schedule.scheduler for name, schedule in schedules.items()})
 
@@ -340,20 +372,23 @@ class Trainer:
 
     @property
     def evaluators(self) -> Mapping[str, Any]:
+        """During an evaluation, what `build_evaluators` returned for its split."""
         split = self._run.current.split
         return split.evaluators if split else {}
 
     @property
     def num_iterations(self) -> int:
-        """Finished steps: 0 during the first."""
+        """The number of finished steps. It is 0 during the first."""
         return self._run.progress.iteration
 
     @property
     def num_samples(self) -> int:
+        """The number of samples in the finished steps, over all processes."""
         return self._run.progress.samples
 
     @property
     def total_iterations(self) -> int:
+        """The length of the run, in steps."""
         return self._run.progress.total_iterations
 
     @property
@@ -367,6 +402,7 @@ class Trainer:
     # To call. This is all that the launcher asks of a trainer.
 
     def train(self) -> None:
+        """Train to the end of the run. A stop signal raises `SystemExit` once the checkpoint is safe."""
         train(self._run)
 
     def evaluate(self) -> dict[str, float]:
@@ -385,12 +421,12 @@ class Trainer:
         load_random: bool = True,
         load_optimize: bool = True,
     ) -> None:
-        """Load parts of a checkpoint file.
+        """Load a checkpoint file, or only some parts of it.
 
-        load_model: the weights, the buffers and the trainer's own state.
-        load_schedule: the counters, the position in the data, the best evaluation and the patience used.
-        load_random: the global random generators.
-        load_optimize: the optimizer, the scheduler and the loss scale.
+        - `load_model`: the weights, the buffers and the trainer's own state.
+        - `load_schedule`: the counters, the position in the data, the best evaluation and the patience used.
+        - `load_random`: the global random generators. Training seeds them by position anyway.
+        - `load_optimize`: the optimizer, the scheduler and the loss scale.
         """
         switches = LoadSwitches(load_model, load_schedule, load_random, load_optimize)
         self._run.load(CheckpointRef(followed(Path(path).expanduser().absolute())), switches)

@@ -1,4 +1,4 @@
-"""Prints the figures of docs/studies.md and docs/pbt.md, from the shipped study files, in a scratch project."""
+"""Prints the figures of docs/guides/studies.md and pbt.md, from the shipped study files, in a scratch project."""
 
 import argparse
 import csv

@@ -25,32 +25,32 @@ class Callback:
     _state_follows_batches = True  # so that it may differ by rank, and any forward pass may change it
 
     def setup(self, trainer: "Trainer") -> None:
-        """Once the model and the optimizer are built, and before a checkpoint is loaded. In eval mode too."""
+        """Called once the model and the optimizer are built, before a checkpoint is loaded. Also for `eval`."""
 
     def before_training(self, trainer: "Trainer") -> None:
-        """At every launch, after a checkpoint has been loaded."""
+        """Called at every launch, after a checkpoint has been loaded."""
 
     def before_update(self, trainer: "Trainer") -> None:
-        """The gradients are summed over the ranks, unscaled and clipped."""
+        """Called before the optimizer steps. The gradients are summed over the ranks, unscaled and clipped."""
 
     def after_step(self, trainer: "Trainer") -> None:
-        """`trainer.num_iterations` counts the step already. Logging, evaluation and saving come next."""
+        """Called after the update, and before logging, evaluating and saving."""
 
     def before_evaluation(self, trainer: "Trainer") -> None:
-        """Before every evaluation. If no `after_evaluation` follows, the weights and `state_dict` are put back."""
+        """Called before every evaluation. If no `after_evaluation` follows, the weights and the state are put back."""
 
     def after_evaluation(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        """After each evaluation during training but that of a pause, and before the save that may follow."""
+        """Called after each evaluation during training, before the save. Not after the evaluation of a pause."""
 
     def after_training(self, trainer: "Trainer") -> None:
-        """The run has finished, and its last checkpoint is on disk."""
+        """Called when the run has finished, and its last checkpoint is on disk."""
 
     def evaluation_weights(self) -> Mapping[str, torch.Tensor]:
-        """Parameters and buffers, by name, to evaluate and export in place of the model's own."""
+        """Return parameters and buffers, by name, to evaluate and export in place of the model's own."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors, numbers, strings, lists, tuples and dicts."""
+        """Return the state for the checkpoint. It may hold tensors, numbers, strings, lists, tuples and dicts."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -40,7 +40,7 @@ class GradualUnfreezing(Callback):
             if not parts:
                 raise UsageError(
                     f"optim.freeze keeps all of {' and '.join(patterns)} frozen for the whole run, so "
-                    "gradual_unfreezing cannot thaw it. Take it out of optim.freeze: a stage freezes its own parts."
+                    "gradual_unfreezing cannot train it. Take it out of optim.freeze: a stage freezes its own parts."
                 )
             _set_training(parts, False)
             self._waiting.append((at, parts))

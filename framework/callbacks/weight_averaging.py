@@ -66,7 +66,7 @@ class StochasticWeightAveraging(Callback):
 
     def after_training(self, trainer: "Trainer") -> None:
         if not self._averages and trainer.rank == 0:
-            logger.warning("swa has averaged nothing: the run ended before its first mark from swa.start on.")
+            logger.warning("swa has averaged nothing: the run ended too early. Lower swa.start or swa.every.")
 
     def evaluation_weights(self) -> Mapping[str, torch.Tensor]:
         return {**self._averages, **self._statistics}

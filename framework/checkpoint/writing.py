@@ -80,7 +80,7 @@ class CheckpointWriter:
         except Exception as error:
             cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch.save wraps it
             self._failure = RunFailure(
-                f"Could not save {checkpoint}: {cause}. Earlier checkpoints are whole. Make room or mend the disk "
+                f"Could not save {checkpoint}: {cause}. Earlier checkpoints are whole. Make room or repair the disk "
                 "(checkpoint.keep limits how many stay), then go on with --trainer_mode train_resume."
             )
 

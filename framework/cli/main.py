@@ -43,7 +43,9 @@ def build_parser() -> Parser:
 
     for group in (reading, debugging, searching, hardware):
         group.add_commands(command)
-    command(new, "Write a small project that trains at once.").add_argument("folder", metavar="DIR", type=Path)
+    command(new, "Write a small project that trains at once.").add_argument(
+        "folder", metavar="DIR", type=Path, help="a new or empty folder"
+    )
     sub = command(
         doctor, "Report on this machine, and try its all-reduce and locks. Under torchrun or srun, every rank's."
     )

@@ -20,30 +20,39 @@ if TYPE_CHECKING:
 
 def add_commands(command: AddCommand) -> None:
     sub = command(runs, "List the runs below a folder, best first, with the config keys that differ.")
-    sub.add_argument("folders", nargs="*", metavar="FOLDER", help="or a mirror's URL. Default: the working directory")
-    example = "like 'optim.lr<0.01', status=finished or 'run=*cnn*'. May be repeated"
+    sub.add_argument("folders", nargs="*", metavar="FOLDER", help="where to look, or a mirror's URL (default: here)")
+    example = "keep only the runs that meet this, like 'optim.lr<0.01', status=finished or 'run=*cnn*'. May be repeated"
     sub.flag("filter", dest="conditions", action="append", default=[], metavar="CONDITION", help=example)
     sub.flag("sort", metavar="KEY", help="a column, a metric or a config key. Monitored metrics sort best first")
     sub.flag("reverse", action="store_true", help="the other way round")
     sub.flag("group", action="store_true", help="a row for each params_hash: mean, deviation and count over seeds")
     for form in ("json", "csv"):
-        sub.flag(form, dest=f"{form}_file", nargs="?", const="-", metavar="FILE", help="default: standard output")
+        sub.flag(
+            form,
+            dest=f"{form}_file",
+            nargs="?",
+            const="-",
+            metavar="FILE",
+            help=f"write {form.upper()}, to FILE or to standard output",
+        )
 
     sub = command(report, "Write one page with the curves, results, configs and pictures of runs.")
     sub.add_argument("folders", nargs="*", metavar="FOLDER", help="runs, or folders with runs below them")
-    sub.flag("output", default="report.html", metavar="FILE", help="default: report.html")
+    sub.flag("output", default="report.html", metavar="FILE", help="the page to write (default: report.html)")
     sub.flag("filter", dest="conditions", action="append", default=[], metavar="CONDITION", help=example)
     sub.flag("watch", action="store_true", help="keep the page fresh while runs train, until Ctrl-C")
-    sub.flag("interval", type=positive(float), default=10, metavar="SECONDS", help="for --watch (default: 10)")
+    sub.flag(
+        "interval", type=positive(float), default=10, metavar="SECONDS", help="how often --watch looks (default: 10)"
+    )
 
     sub = command(export, "Write a run's weights as a bare state dict, or as a Hugging Face folder.")
     sub.add_argument("run", metavar="RUN", help="a run's folder or mirror, or one checkpoint")
-    sub.flag("output", required=True, type=Path, metavar="FOLDER")
+    sub.flag("output", required=True, type=Path, metavar="FOLDER", help="where to write the files")
     which = "best (the default), last, an iteration or a checkpoint's folder name. Several are averaged"
     sub.flag("checkpoint", dest="names", action="append", default=[], metavar="WHICH", help=which)
     sub.flag("average", type=int, metavar="N", help="the mean of the last N checkpoints")
     sub.flag("ema", action=argparse.BooleanOptionalAction, help="the moving average (default: if the run evaluated it)")
-    sub.flag("format", dest="form", choices=("pt", "safetensors", "huggingface"), default="pt")
+    sub.flag("format", dest="form", choices=("pt", "safetensors", "huggingface"), default="pt", help="default: pt")
     sub.flag("merge", action="store_true", help="for huggingface: add the adapter into the model's own weights")
     sub.flag("module", metavar="PATH", help="for huggingface: the part of the model to write, like encoder")
     sub.flag("config_file", metavar="FILE", help="the run's config, if it is needed and has moved")
@@ -100,7 +109,7 @@ def _watch(folders: list[str], output: str, conditions: list[str], interval: flo
 
     page = Path(output).expanduser().absolute()
     if output == "-" or (page.exists() and not page.is_file()):
-        raise UsageError(f"--watch writes the page again and again, and {output} is no file. Choose another --output.")
+        raise UsageError(f"--watch needs a file to write again and again, not {output}. Choose another --output.")
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     print(f"Open {page.as_uri()} in a browser. It follows the runs until you press Ctrl-C here.", flush=True)

@@ -65,7 +65,7 @@ class SlurmSettings:
             if name in others and name in _OURS:
                 raise UsageError(f"--sbatch cannot set {name}. Samerun does, or has a flag for it: see --help.")
             if not re.fullmatch(r"[a-z][a-z-]+", name) or not str(value).isprintable():
-                raise UsageError(f"{name}={value!r} is no option of sbatch. Give its long name, like account=lab.")
+                raise UsageError(f"{name}={value!r} is not an option of sbatch. Give its long name, like account=lab.")
         if device != "cpu" and 0 < (gpus := _gpus_per_node(options)) < (tasks := self.tasks_per_node(nproc)):
             raise UsageError(
                 f"The job would have {tasks} processes and {gpus} GPU(s) on each node, and NCCL "

@@ -80,7 +80,9 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Mapping[str, Any]:
         return configs
     base = Path(os.path.normpath(path.parent / Path(str(configs.pop("extends"))).expanduser()))
     if not source_exists(base):
-        raise UsageError(f'{path} extends {base}, which is no file. Give "extends" a path from this config\'s folder.')
+        raise UsageError(
+            f'{path} extends {base}, which is not a file. Give "extends" a path from this config\'s folder.'
+        )
     if base in (path, *extended_by):
         raise UsageError(f'{path} extends {base}, which leads back to it. Take "extends" out of one of them.')
     own_tasks = dict(task_to_trainer.items() - tasks_before.items())

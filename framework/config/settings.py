@@ -1,12 +1,15 @@
-"""The config dict as frozen, typed settings, so that nothing deeper digs in dicts."""
+"""The config dict as frozen, typed settings, so that nothing deeper digs in dicts.
+
+The fields' docstrings become docs/reference/config-keys.md. Run `make reference` after changing one.
+"""
 
 import math
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator, model_validator
 
+from framework.config import readers
 from framework.config.batch_sizes import BatchSizes
 from framework.config.inheritance import DEFAULT_OPTIMIZER
 from framework.config.intervals import Interval, as_whole_number
@@ -24,10 +27,8 @@ Patterns = Annotated[
 
 _MOST_MICRO_BATCHES = 10**6
 LATEST_ARITHMETIC = 2
-EACH_EPOCH = Interval.parse("1ep")
-_COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _DDP_ARGUMENTS_TAKEN = {
-    **dict.fromkeys(("find_unused_parameters", "static_graph"), "a resumed run would add gradients in another order"),
+    **dict.fromkeys(("find_unused_parameters", "static_graph"), "Samerun finds unused parameters itself"),
     **dict.fromkeys(("broadcast_buffers", "forward_sync_buffers"), "Samerun moves the buffers itself, once a step"),
     **dict.fromkeys(("module", "device_ids", "output_device", "process_group"), "the launch decides that"),
 }
@@ -43,113 +44,72 @@ class OpenSection(Section):
     model_config = ConfigDict(extra="allow")
 
 
-def _micro_batch_size(value: Any) -> Any:
-    value = as_whole_number(value)
-    if value in (None, "auto") or (type(value) is int and value > 0):
-        return value
-    raise ValueError('should be a positive integer or "auto"')
-
-
-def _compile_arguments(value: Any) -> dict[str, Any] | None:
-    if isinstance(value, dict) and "modules" in value:
-        patterns = [value["modules"]] if isinstance(value["modules"], str) else value["modules"]
-        if not (isinstance(patterns, list | tuple) and all(isinstance(pattern, str) for pattern in patterns)):
-            raise ValueError('should have paths or class names as its "modules", like ["generator", "Block"]')
-        return value | {"modules": list(patterns)}
-    if isinstance(value, dict) or value is None:
-        return value
-    if isinstance(value, bool):
-        return {} if value else None
-    if value in _COMPILE_MODES:
-        return {"mode": value}
-    raise ValueError(
-        f"should be true, false, a dict of torch.compile's arguments or one of {', '.join(_COMPILE_MODES)}"
-    )
-
-
-def _deterministic(value: Any) -> Any:
-    if isinstance(value, bool) or value == "warn":
-        return value
-    raise ValueError('should be true, false or "warn"')
-
-
-def _iteration_range(value: Any) -> range | None:
-    if value is None:
-        return None
-    edges = [as_whole_number(edge) for edge in value] if isinstance(value, list | tuple) else []
-    if [type(edge) for edge in edges] != [int, int] or not 1 <= edges[0] <= edges[1]:
-        raise ValueError("should be the first and the last iteration to trace, like [10, 14]")
-    return range(edges[0], edges[1] + 1)
-
-
-def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value] if value else []
-
-
-def _blocks(value: Any) -> list[str] | None:
-    """No patterns stand for the model's repeated blocks."""
-    if isinstance(value, bool) or value in (None, [], ()):
-        return [] if value is True else None
-    if all(isinstance(pattern, str) for pattern in _as_list(value)):
-        return _as_list(value)
-    raise ValueError('should be true, false or patterns of modules, like ["blocks.*"]')
-
-
-def _shard_group(value: Any) -> Any:
-    value = as_whole_number(value)
-    if value in ("job", "node") or (type(value) is int and value > 0):
-        return value
-    raise ValueError('should be "job", "node" or a number of processes')
-
-
-def _skipped_samples(value: Any) -> dict[int, int]:
-    """From each dataset index to the first iteration that goes without it."""
-    pairs = value.items() if isinstance(value, dict) else ((index, 1) for index in _numbers(value))
-    found = {int(index) if str(index).isdecimal() else -1: as_whole_number(first) for index, first in pairs}
-    if -1 in found or not all(type(first) is int and first > 0 for first in found.values()):
-        raise ValueError("should be dataset indices, like [17, 40], or each with its first iteration, like {17: 500}")
-    return found
-
-
-def _skipped_steps(value: Any) -> list[range]:
-    items = map(as_whole_number, _numbers(value))
-    try:
-        return [
-            _iteration_range(item if isinstance(item, list | tuple) else [item, item]) or range(0) for item in items
-        ]
-    except ValueError:
-        raise ValueError("should be iterations, or pairs of a first and a last one, like [312, [500, 520]]") from None
-
-
-def _numbers(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple | set) else [] if value is None else [value]
-
-
 class TrainSettings(Section):
     batch_size: Annotated[BatchSizes | None, PlainValidator(BatchSizes.parse)] = None
-    micro_batch_size: Annotated[int | Literal["auto"] | None, PlainValidator(_micro_batch_size)] = None
+    """The number of samples in one step, over all processes together. Required, unless you give `batch_tokens`. It can
+    be a schedule: with `{0: 32, 50_000: 64}`, steps that start at or after sample 50,000 have 64. The limit is 100
+    million samples, in at most a million micro-batches."""
+    micro_batch_size: Annotated[int | Literal["auto"] | None, PlainValidator(readers.micro_batch_size)] = None
+    """The number of samples in one forward pass. A process that gets several micro-batches accumulates their gradients.
+    By default each process gets one. `"auto"` finds the largest size that fits in memory. See
+    docs/promise.md#how-a-batch-is-cut."""
     batch_tokens: Count | None = None
+    """A budget of tokens for one step, in place of `batch_size`. See docs/guides/batching.md."""
     micro_batch_tokens: Count | None = None
+    """A budget of tokens for one forward pass, in place of `micro_batch_size`."""
     max_unreadable: Natural = 0
-    skip_samples: Annotated[dict[int, int], PlainValidator(_skipped_samples)] = {}
-    skip_steps: Annotated[list[range], PlainValidator(_skipped_steps)] = []
+    """How many different training samples may fail to load. Each is replaced by another sample. See
+    docs/guides/large-data.md#samples-that-cannot-be-read."""
+    skip_samples: Annotated[dict[int, int], PlainValidator(readers.skipped_samples)] = {}
+    """Dataset indices to leave out, like `[17, 40]`. `{17: 500}` leaves sample 17 out from iteration 500 on. See
+    docs/guides/debugging.md#continue-without-a-sample-or-a-step."""
+    skip_steps: Annotated[list[range], PlainValidator(readers.skipped_steps)] = []
+    """Iterations that make no update, like `[312, [500, 520]]`. A pair is a first and a last iteration."""
     overfit_batch: bool = False
+    """Give every step the batch of the first step, to see whether the model can learn at all."""
     epochs: Positive | None = None
+    """The length of the run in epochs. Give either this or `iters`. Every batch is full, so the last one may reach into
+    the next epoch."""
     iters: Count | None = None
+    """The length of the run in iterations. One iteration is one optimizer step."""
     log_every: Every = Interval.parse(50)
+    """How often to write the training loss. See docs/reference/configs.md#intervals."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
-    compile: Annotated[dict[str, Any] | None, PlainValidator(_compile_arguments)] = None
-    activation_checkpointing: Annotated[list[str] | None, PlainValidator(_blocks)] = None
+    """`"fp32"`, `"bf16"` or `"fp16"`. fp16 uses a loss scaler, which makes every step wait for the GPU unless the
+    optimizer is fused."""
+    compile: Annotated[dict[str, Any] | None, PlainValidator(readers.compile_arguments)] = None
+    """Use `torch.compile`. Give `True`, one of its modes, or a dict of its arguments. See
+    docs/guides/faster.md#compile-the-model."""
+    activation_checkpointing: Annotated[list[str] | None, PlainValidator(readers.blocks)] = None
+    """Save memory by computing blocks again in the backward pass. Give `True`, or patterns of modules. See
+    docs/guides/large-models.md#activation-checkpointing."""
     channels_last: bool = False
+    """Keep the weights of convolutions in the channels-last layout. This is usually faster. But it breaks code that
+    calls `.view` on their outputs, and it changes the dropout masks."""
     tf32: bool = True
+    """Let a GPU use TF32 for float32 matrix products and convolutions. If the config does not set this, and your code
+    has made its own choice (as with `set_float32_matmul_precision`), your choice stays."""
     cudnn_benchmark: bool = True
-    profile: Annotated[range | None, PlainValidator(_iteration_range)] = None
-    deterministic: Annotated[bool | Literal["warn"], PlainValidator(_deterministic)] = False
+    """Let cuDNN try out its algorithms and take the fastest. It is off under `deterministic` and `bitwise`."""
+    profile: Annotated[range | None, PlainValidator(readers.iteration_range)] = None
+    """The first and the last iteration to trace with `torch.profiler`, like `[10, 14]`."""
+    deterministic: Annotated[bool | Literal["warn"], PlainValidator(readers.deterministic)] = False
+    """Use only torch's deterministic algorithms. Some GPU operations have none, such as the backward pass of CTC or
+    `grid_sample`, and the run then stops and names the operation. With `"warn"` it continues, and is repeatable only up
+    to rounding."""
     bitwise: bool = False
+    """Get the same bits on any number of processes. It needs `micro_batch_size`. See docs/promise.md#the-guarantees."""
     bitwise_arithmetic: Annotated[Count, Field(le=LATEST_ARITHMETIC)] | None = None
+    """The version of the arithmetic that `bitwise` uses. A new run takes 2, and a resumed run that of its checkpoint.
+    See docs/guides/large-models.md#what-stays-the-same."""
     on_nonfinite: Literal["stop", "skip"] = "stop"
+    """What to do when the loss or the gradient is NaN or infinite: `"stop"` the run, or `"skip"` the step. See
+    docs/guides/debugging.md#skip-bad-steps-automatically."""
     on_deviation: Literal["warn", "stop"] = "warn"
-    callbacks: Annotated[list[Any], BeforeValidator(_as_list)] = []
+    """What to do when the run turns out to differ from the one that its config describes: `"warn"` or `"stop"`. See
+    docs/resume-check.md#deviations."""
+    callbacks: Annotated[list[Any], BeforeValidator(readers.as_list)] = []
+    """A list of entries for callbacks. See docs/guides/callbacks.md."""
 
     @model_validator(mode="after")
     def _check_together(self) -> "TrainSettings":
@@ -225,11 +185,21 @@ class TrainSettings(Section):
 
 class DataSettings(OpenSection):
     train: Any = None
+    """An entry for the training set. See docs/reference/datasets.md."""
     evaluate: dict[str, Any] | None = None
-    predict: Any = None  # unchecked until a prediction reads it, because the key may be the user's own
+    """An entry for each evaluation split, like `{"val": ...}`. `None` in place of an entry drops that split. A split
+    cannot be called `train`, `time` or `best`."""
+    # Unchecked until a prediction reads it, because the key may be the user's own.
+    predict: Any = None
+    """The data to predict: one entry, or an entry for each split. The default is the evaluation splits. See
+    docs/guides/predicting.md."""
     root: Folder | None = None
+    """A folder that is passed to every dataset that has a `root` argument. A relative path starts from the working
+    directory."""
     num_workers: Natural = 0
+    """The number of loader workers for each process. It does not change the result."""
     allow_length_change: bool = False
+    """Resume even though the training set now has another length."""
 
     @property
     def splits(self) -> dict[str, Any]:
@@ -246,18 +216,32 @@ class DataSettings(OpenSection):
 
 class GroupSettings(OpenSection):
     match: Patterns
+    """Patterns for the parameters that this rule applies to. The other keys of the rule are options of the optimizer,
+    like `weight_decay`."""
     lr_scale: Positive = 1.0
+    """Multiply the learning rate of those parameters by this."""
 
 
 class OptimSettings(OpenSection):
     name: Any = DEFAULT_OPTIMIZER
+    """The optimizer: a class of `torch.optim` by name, or any other by its dotted path. Every key of `optim` that is
+    not in this table is passed to it, like `lr` or `weight_decay`."""
     scheduler: Any = None
+    """An entry for the learning-rate scheduler. It steps once in every iteration. See
+    docs/reference/configs.md#schedules."""
     warmup: Length = None
+    """How long the learning rate takes to rise to its full value: iterations, or like `"0.5ep"` or `"50000sap"`."""
     clip_grad_norm: Positive | None = None
+    """Clip the gradient of the whole step to this norm."""
     clip_grad_value: Positive | None = None
+    """Clip each element of the whole step's gradient to this size."""
     groups: list[GroupSettings] = []
+    """Rules that give some parameters other options. See docs/guides/fine-tuning.md#parameter-groups."""
     freeze: Patterns = []
+    """Patterns for the parameters that must not train."""
     parts: dict[str, "OptimSettings"] = {}
+    """An optimizer for each of several submodules, by their names. See
+    docs/guides/special-losses.md#several-optimizers."""
 
     @model_validator(mode="after")
     def _check_parts(self) -> "OptimSettings":
@@ -285,7 +269,10 @@ class PeriodicSection(Section):
     """Something that recurs during training, unless the whole section is `False`."""
 
     enabled: bool = True
-    every: Every = EACH_EPOCH
+    """Whether to do this during training. Setting the whole section to `False` turns it off too."""
+    every: Every = Interval.parse("1ep")
+    """How often to do it. It is also done at the end of the run. For training data with no length, the default is 1,000
+    iterations. See docs/reference/configs.md#intervals."""
 
     @model_validator(mode="before")
     @classmethod
@@ -298,37 +285,48 @@ class PeriodicSection(Section):
         return Interval.parse(1000) if epoch_length is None and "every" not in self.model_fields_set else self.every
 
 
-def _url(value: Any) -> str | None:
-    if value is None or value is False:
-        return None
-    if re.search(r"/attempts/\d+/*$|/epc\[[^/]*/*$", str(value)):
-        raise ValueError("should be a whole mirror. To go on from an attempt or a checkpoint, use --resume_from")
-    if isinstance(value, str) and re.fullmatch(r"[a-z][a-z0-9+]*://.*[^/\s].*", value.strip()):
-        return value.strip().rstrip("/")
-    raise ValueError("should be a URL, such as s3://bucket/runs/name or file:///mnt/runs/name")
-
-
 class CheckpointSettings(PeriodicSection):
     keep: Count | None = None
+    """Keep only this many of the newest checkpoints, and the best one. By default all are kept."""
     save_frozen: bool = True
-    mirror: Annotated[str | None, PlainValidator(_url)] = None
+    """`False` leaves frozen weights out of the checkpoints. That is the default with `model.lora`. See
+    docs/guides/fine-tuning.md#small-checkpoints."""
+    mirror: Annotated[str | None, PlainValidator(readers.url)] = None
+    """A URL to copy the run to while it trains, like `s3://bucket/runs/name`. See docs/guides/spot-instances.md."""
 
 
 class EvalSettings(PeriodicSection):
     batch_size: Count | None = None
+    """The number of samples in one forward pass. The default is `train.micro_batch_size`, or else the first
+    `train.batch_size`."""
     monitor: str | None = None
+    """The metric that picks the best checkpoint. The default is `"val/loss"`, if the run reports that. Each new best is
+    saved."""
     mode: Literal["min", "max"] | None = None
+    """`"max"` or `"min"`: whether a higher or a lower value is better. It is needed only if the name of the metric does
+    not make that clear."""
     patience: Count | None = None
+    """Finish early after this many scheduled evaluations in a row without a new best."""
     max_batches: Count | None = None
+    """Evaluate only this many batches from the start of each split."""
     generate: dict[str, Any] = {}
+    """Arguments for generating text. See docs/guides/language-models.md#generating-text."""
 
 
 class PretrainedSettings(Section):
     path: Folder
+    """A checkpoint, its folder, a run's folder (for its newest checkpoint), a plain state dict, or a `.safetensors`
+    file."""
     key: str | None = None
+    """Where in the file the state dict is. The default is `"model"` or `"state_dict"`, if the file has one of them.
+    `"ema"` takes the moving average from a checkpoint."""
     take: str = ""
+    """Use only the weights under this module path in the file. By default all are used."""
     into: str = ""
+    """Load into this submodule. By default the weights go into the whole model."""
     strict: bool = True
+    """`False` loads what fits, and logs the keys that are missing, unexpected or of another shape. If nothing fits,
+    that is still an error."""
 
     @model_validator(mode="before")
     @classmethod
@@ -338,24 +336,45 @@ class PretrainedSettings(Section):
 
 class EmaSettings(Section):
     decay: Annotated[float, Field(gt=0, lt=1)] = 0.999
+    """The share of the average that is kept at each step."""
     warmup: bool = True
+    """Use a decay of at most `(1 + n) / (10 + n)` at step `n`, so that the first steps are forgotten quickly."""
     evaluate: bool = True
+    """Evaluate the average, and so choose the best checkpoint by it. `False` evaluates the trained weights."""
 
 
 class ShardSettings(Section):
     modules: Patterns = []
-    within: Annotated[Literal["job", "node"] | int, PlainValidator(_shard_group)] = "job"
+    """The modules to shard as units, by class name or by a pattern for their paths, like `["Block",
+    "decoder.layers.*"]`. The default is the model's repeated blocks."""
+    within: Annotated[Literal["job", "node"] | int, PlainValidator(readers.shard_group)] = "job"
+    """`"job"` shards over all processes. `"node"` shards over the processes of each machine, so that every machine has
+    a whole copy and no weights cross the network. A number makes groups of that size. If the processes cannot be
+    divided into equal groups, they all form one group."""
     reshard_after_forward: bool = True
+    """`False` keeps each unit's weights gathered until its backward pass. That takes more memory, and half as many
+    gathers."""
     cpu_offload: bool = False
+    """Keep the shards in the memory of the host, and run the optimizer there. This also works on one GPU, but not with
+    fp16."""
     param_dtype: Literal["bf16", "fp16"] | None = None
+    """`"bf16"` or `"fp16"`, the same as `train.precision`. The weights are gathered in that type, and units get their
+    inputs in it. The shards stay in full precision. It cannot be combined with `train.bitwise`."""
     meta_init: bool = True
+    """Only rank 0 builds the real weights. See docs/guides/large-models.md#how-the-model-is-built."""
 
 
 class DistributedSettings(Section):
-    timeout: Annotated[Positive, Field(le=10**9)] = 600  # beyond that, the back ends' clocks overflow
+    timeout: Annotated[Positive, Field(le=10**9)] = 600
+    """End the job after this many seconds without progress. The limit is a billion, because beyond it the clocks of the
+    back ends overflow."""
     backend: Literal["nccl", "gloo"] | None = None
+    """`"nccl"` or `"gloo"`. The default is NCCL on GPUs, and gloo on the CPU."""
     ddp: dict[str, Any] = {}
+    """Arguments for torch's DDP, like `{"bucket_cap_mb": 100}`. Those that would break the promise are refused."""
     shard: ShardSettings | None = None
+    """Split the model over the processes with FSDP2. Give `True`, or a dict of the keys below. See
+    docs/guides/large-models.md."""
 
     @field_validator("shard", mode="before")
     @classmethod
@@ -371,25 +390,43 @@ class DistributedSettings(Section):
 
 class HashSettings(Section):
     include: Patterns = []
+    """Dotted keys or patterns that count for the hash, although they are left out by default."""
     ignore: Patterns = []
+    """Dotted keys or patterns that change no result, and so should not count."""
 
 
 class Settings(OpenSection):
     train: TrainSettings
+    """The size of a step, the length of the run, and how steps are computed."""
     seed: Natural = 0
+    """Decides all the randomness of the run."""
     model: Any = None
+    """An entry for the network, like `{"name": MyNet, "width": 64}`. See docs/reference/configs.md#entries."""
     pretrained: PretrainedSettings | None = None
+    """Weights to start from: a path, or a dict of the keys below. See docs/guides/fine-tuning.md."""
     ema: EmaSettings | None = None
+    """Keep an exponential moving average of the weights. `{}` takes the defaults. See
+    docs/guides/fine-tuning.md#a-moving-average."""
     data: DataSettings = DataSettings()
+    """The datasets. Any other key in this section is yours to use."""
     optim: OptimSettings = OptimSettings()
+    """The optimizer and its schedule."""
     checkpoint: CheckpointSettings = CheckpointSettings()
+    """When to save. A stop signal and a new best evaluation save too."""
     eval: EvalSettings = EvalSettings()
+    """When and how to evaluate."""
     distributed: DistributedSettings = DistributedSettings()
-    track: Annotated[list[Any], BeforeValidator(_as_list)] = []
+    """How the processes work together."""
+    track: Annotated[list[Any], BeforeValidator(readers.as_list)] = []
+    """A list of trackers, such as TensorBoard or W&B. See docs/guides/trackers.md."""
     params_hash: HashSettings = HashSettings()
+    """Which keys identify a config. See docs/reference/configs.md#params_hash."""
     out_dir: Folder | None = None
+    """The folder for the run's files. The launcher sets it from `--out_dir`. In a script, you set it."""
     trainer_mode: Literal["train_attmpt", "train", "train_resume", "eval", "predict"] = "train_attmpt"
+    """What to do. The launcher sets it from `--trainer_mode`. See docs/reference/launching.md#modes."""
     pause_at: Length = None
+    """Where to pause. The launcher sets it from `--pause_at`."""
 
     @model_validator(mode="after")
     def _check_sharding(self) -> "Settings":

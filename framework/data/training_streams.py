@@ -27,8 +27,8 @@ class IterableLoader(TrainLoader):
         super().__init__(dataset, settings, plan, context, collate)
         if settings.train.bitwise:
             raise UsageError(
-                "train.bitwise needs a dataset with random access: an IterableDataset is dealt out by the number of "
-                "processes. Give the dataset __getitem__ and __len__ instead, or turn train.bitwise off."
+                "train.bitwise needs a dataset with random access: the order of an IterableDataset depends on the "
+                "number of processes. Give the dataset __getitem__ and __len__ instead, or turn train.bitwise off."
             )
         if settings.train.batch_tokens:
             raise UsageError(

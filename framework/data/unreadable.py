@@ -23,7 +23,7 @@ class Unreadable:
         if len(self._indices) > self._limit:
             raise RunFailure(
                 f"{len(self._indices)} training samples cannot be read, and train.max_unreadable is {self._limit}: "
-                f"{abridge(sorted(self._indices), 12)}. `samerun check` lists them all. Mend them, or raise the limit."
+                f"{abridge(sorted(self._indices), 12)}. `samerun check` lists them all. Fix them, or raise the limit."
             )
 
     def of_all_ranks(self) -> list[int]:

@@ -44,7 +44,7 @@ class NonFiniteGuard:
         account = self._explain(result)
         if not result.skipped:
             raise Diverged(
-                f"{account} No checkpoint holds this step. Look at those samples and the learning rate, or pass over "
+                f"{account} No checkpoint holds this step. Look at those samples and the learning rate, or skip "
                 f"such steps with --set train.on_nonfinite=skip.{self._how_to_replay(result.iteration)}"
             )
         if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:

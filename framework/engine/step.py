@@ -69,7 +69,7 @@ class Step:
         names = list(self._run.trainer.phases())
         for name in names:
             if name not in self._phases:
-                raise UsageError(f"phases() gave {name!r}, which is no optimizer. {suggest(name, self._phases)}")
+                raise UsageError(f"phases() gave {name!r}, which is not an optimizer. {suggest(name, self._phases)}")
         return [self._phases[name] for name in names]
 
     def _on_device(self, batches: Sequence[Batch]) -> Sequence[Batch]:
@@ -101,7 +101,7 @@ class Phase:
         if len(self._optimizer.param_groups) != self._group_count:
             raise UsageError(
                 "The optimizer has gained a parameter group during training, which a resume could not rebuild. Give "
-                "it every group from the start, and thaw parameters with requires_grad_(True)."
+                "it every group from the start, and unfreeze parameters with requires_grad_(True)."
             )
         self._place = (run.progress.iteration, f"turn {turn}") if turn else (run.progress.iteration,)
         with self._alone():

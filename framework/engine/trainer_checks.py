@@ -117,7 +117,10 @@ def check_ranks_agree(run: Run) -> None:
 def check_loss_separates(run: Run) -> None:
     if reason := why_loss_spans_batch(run):
         if run.settings.train.bitwise:
-            raise UsageError(f"train.bitwise needs a loss that separates by micro-batch, but {reason}. Turn it off.")
+            raise UsageError(
+                f"train.bitwise needs a loss that each micro-batch can compute alone, but {reason}. "
+                "Turn train.bitwise off."
+            )
         if run.plan.is_auto:
             raise UsageError(f'train.micro_batch_size cannot be "auto", because {reason}. Leave it unset.')
 

@@ -77,8 +77,8 @@ class Triggers:
         if due.new_buffers and (names := self._step.buffers.take_in_unexpected()):
             run.deviate(
                 "buffers",
-                f"The model has made {abridge(names, 4)} during training, and the ranks had their own for a few "
-                "steps. Register such a buffer in __init__, as None, and they agree on it at once.",
+                f"The model created the buffer {abridge(names, 4)} during training, so the ranks had different "
+                "values of it for a few steps. To avoid that, register it in __init__ with the value None.",
             )
         return due
 

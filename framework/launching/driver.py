@@ -34,7 +34,7 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
     ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
     if (request.smoke or request.trainer_mode == "predict") and not ours:
         asked = "--smoke" if request.smoke else "--trainer_mode predict"
-        raise UsageError(f"{asked} cannot drive a trainer with its own loop. Inherit from Trainer.")
+        raise UsageError(f"{asked} does not work for a trainer with its own loop. Inherit from Trainer.")
     if request.pause_at is not None and not ours:
         raise UsageError("A trainer with its own loop cannot be paused. Leave out --pause_at, or inherit from Trainer.")
     if not ours:  # such a trainer often has no other way to show its progress

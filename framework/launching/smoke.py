@@ -35,7 +35,7 @@ def smoke_test(request: LaunchRequest, launch: Callable[[LaunchRequest], int]) -
                 return status
         summary = read_json(RunFolder(Path(scratch)).summary)
     if summary["deviations"]:
-        raise RunFailure(f"The smoke test ran, but deviated. {summary['deviations'][0]['message']}")
+        raise RunFailure(f"The smoke test ran, but found a problem. {summary['deviations'][0]['message']}")
     evaluated = any(not name.startswith("train/") for name in summary["last"])
     done = f"{summary['iter']} steps, {'evaluations, ' * evaluated}a save and a resume"
     print(f"The smoke test passed: {done}. Its files have been deleted.")

@@ -108,5 +108,7 @@ def read_latest(bucket: Bucket, attempt: int | None = None) -> Manifest | None:
         try:
             return Manifest.model_validate(content)
         except ValidationError:
-            raise UsageError(f"{where} is no manifest that Samerun wrote. Restore it, or use another mirror.") from None
+            raise UsageError(
+                f"{where} is not a manifest that Samerun wrote. Restore it, or use another mirror."
+            ) from None
     return None

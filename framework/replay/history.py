@@ -33,7 +33,7 @@ class History:
     def __init__(self, run: str, iteration: int, config_file: str | None) -> None:
         self.folder, self.iteration = RunFolder(Path(run)), iteration
         if is_url(run) or not (record := self.folder.read_record()):
-            raise UsageError(f"{run} is no run's folder on this machine: it has no run.json. Name the folder.")
+            raise UsageError(f"{run} is not a run's folder on this machine: it has no run.json. Name the folder.")
         self._record, summary = record, read_json(self.folder.summary)
         if "total_iters" not in summary:
             raise UsageError(f"{run} has taken no step in Samerun's own loop, so there is none to replay.")

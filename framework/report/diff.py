@@ -141,7 +141,7 @@ def _read(given: str) -> Run:
     if is_url(given):
         return Run.fetch(MirroredRun(given), with_curves=True)
     if not (Path(given).expanduser() / "summary.json").is_file():
-        raise UsageError(f"{given} is no run's folder: it has no summary.json. `samerun runs` lists the runs.")
+        raise UsageError(f"{given} is not a run's folder: it has no summary.json. `samerun runs` lists the runs.")
     return Run.read(Path(given))
 
 

@@ -65,7 +65,7 @@ function layoutOf(id, figure, traces) {
     hovermode: "closest",
     ...rest,
     xaxis: { automargin: true, ...xaxis },
-    yaxis: { automargin: true, exponentformat: "e", ...yaxis },
+    yaxis: { automargin: true, exponentformat: "e", minorloglabels: "complete", ...yaxis },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
   };
 }

@@ -69,7 +69,7 @@ class Run:
             _ = run.metrics, run.progress, run.deviations, str.lower(run.status)
         except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError) as error:
             cause = " ".join(f"{type(error).__name__}: {error}".split())
-            raise UsageError(f"{path} has no whole summary.json and config_train.yaml ({cause}).") from None
+            raise UsageError(f"{path} has a missing or damaged summary.json or config_train.yaml ({cause}).") from None
         return run
 
     @classmethod
@@ -146,7 +146,7 @@ def find_runs(folders: Iterable[str | Path], with_curves: bool = False) -> list[
             try:
                 runs.append(read())
             except (UsageError, OSError) as error:
-                logger.warning("Passing over a run: %s", error)
+                logger.warning("Skipping a run: %s", error)
     _name([run for run in runs if run.url is None])
     _name(mirrored := [run for run in runs if run.url is not None])
     for run in mirrored if len(mirrored) < len(runs) else ():

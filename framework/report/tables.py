@@ -61,7 +61,7 @@ def select(runs: list[Run], conditions: Iterable[str], may_be_early: bool = Fals
 
 def _parse_condition(text: str, rows: list[Row]) -> Callable[[Row], bool]:
     if not (match := _CONDITION.fullmatch(text)):
-        raise UsageError(f"--filter {text!r} is no comparison. Write it like 'optim.lr<0.01' or status=finished.")
+        raise UsageError(f"--filter {text!r} is not a comparison. Write it like 'optim.lr<0.01' or status=finished.")
     key, sign, typed = (part.strip() for part in match.groups())
     _, wanted = parse_override(f"value={typed}")
     _check_column(key, rows, "--filter")

@@ -41,6 +41,6 @@ class Deviations:
         if self.has_new:
             raise RunFailure(
                 f'The run has a deviation ({self.found[self._inherited]["kind"]}), and train.on_deviation is "stop". '
-                "No checkpoint has been saved since. Mend the cause that the warning above names and resume, or accept "
+                "No checkpoint has been saved since. Fix the cause that the warning above names and resume, or accept "
                 "it with --set train.on_deviation=warn."
             )

@@ -28,5 +28,5 @@ def judge(runs: Sequence[Run]) -> list[Contest]:
 
                 contests += population_contest(path, by_folder)
         except (UsageError, LookupError, TypeError, ValueError) as error:
-            logger.warning("Passing over the search in %s: %r", path, error)
+            logger.warning("Skipping the search in %s: %r", path, error)
     return contests

@@ -56,7 +56,9 @@ def take_snapshot(project: Path, config: Path, into: Path) -> Path:
         folder = into / digest.hexdigest()[:12]
         return folder if folder.exists() else draft.rename(folder)
     except OSError as error:
-        raise UsageError(f"--snapshot cannot copy the code to {into}: {error}. Mend that, or leave it out.") from None
+        raise UsageError(
+            f"--snapshot cannot copy the code to {into}: {error}. Fix that, or leave out --snapshot."
+        ) from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

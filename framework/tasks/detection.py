@@ -123,7 +123,7 @@ class DetectionTrainer(Trainer):
                 DetectionCheckpointer(model).load(weights)
             except (AssertionError, OSError) as error:
                 raise UsageError(
-                    f'model.MODEL.WEIGHTS {weights} cannot be had ({error}). Correct it, or set "".'
+                    f'model.MODEL.WEIGHTS {weights} cannot be loaded ({error}). Correct it, or set "".'
                 ) from None
         if self.cfg.MODEL.META_ARCHITECTURE == "RetinaNet":
             # It divides by a running count of positive anchors, kept in a Python float that no checkpoint would

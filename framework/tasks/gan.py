@@ -19,8 +19,11 @@ _PARTS = ("discriminator", "generator")
 
 class GANSettings(Section):
     latent_size: Count
+    """The length of the noise vector."""
     discriminator_steps: Count = 1
+    """The generator is updated once in this many iterations."""
     value_range: Annotated[tuple[float, float], Field(strict=False)] = (0.0, 1.0)
+    """The values that are drawn as black and as white."""
 
 
 class GANTrainer(Trainer):

@@ -25,14 +25,29 @@ NOT_FOR_MODEL = (REFERENCES, WORD_STARTS)
 
 class HuggingFaceSettings(Section):
     inputs: Annotated[Patterns, Field(max_length=2)] = Field(default=[])
+    """The column with the text, or with a list of words. For pairs of texts, give two columns. Without this key, the
+    model gets those fields of a sample that it accepts, such as `input_ids` or `pixel_values`."""
     targets: str | None = None
+    """The column with the class, the number or the text to learn. The default is `labels` or `label`. A token
+    classifier takes a list with a class for each word, and learns it at the first token of the word. If a sample has
+    several classes or numbers, set `model.problem_type` to `"multi_label_classification"` or `"regression"`."""
     classes: Annotated[list[str | int], Field(min_length=2, strict=False)] | None = None
+    """The names of the classes. The model then gets a head that classifies a whole text, image or sound, unless it is a
+    token classifier already or you give `model.auto_class`."""
     prefix: str = ""
+    """Text to put before each input, like `"summarize: "`."""
     max_length: Count | None = None
+    """Inputs with more tokens are cut. The default is the limit of the tokenizer."""
     max_target_length: Count | None = None
+    """The same for the texts to learn."""
     tokenizer: str | None = None
+    """A name or a folder, if the tokenizer is not the model's own."""
     collator: Any = None
+    """An entry for your own collator, like `{"name": "transformers.DataCollatorForLanguageModeling"}`. It is given the
+    tokenizer."""
     metrics: Any = None
+    """How to score generated text: `exact_match` (the default), `bleu`, `chrf`, `rouge`, `wer`, a torchmetrics class,
+    or a function that takes all the texts and all their references."""
 
 
 @dataclass(frozen=True)
@@ -152,7 +167,7 @@ class Collator:
             words = sample[options.inputs[0]] if WORD_STARTS in row else target
             if len(words) != len(target):
                 raise UsageError(
-                    f"A sample has {len(target)} targets for its {len(words)} words: {words[:8]}. Mend it."
+                    f"A sample has {len(target)} targets for its {len(words)} words: {words[:8]}. Correct that sample."
                 )
             return {"labels": self._several_labels(target, row) if self._kind.classifies else target}
         if self._kind.generates:

@@ -30,7 +30,10 @@ def _check_dgl_supports(device: torch.device) -> None:
 
 class GraphSettings(Section):
     source: Any
+    """An entry for a `DGLGraph` with the node data `feat`, `label` and `train_mask`. Every other `<split>_mask` is
+    evaluated."""
     fanouts: list[Count] | None = None
+    """How many neighbours to sample for each layer. Without it, every micro-batch runs on the whole graph."""
 
 
 class Nodes:

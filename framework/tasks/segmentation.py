@@ -22,11 +22,16 @@ from framework.trainer import Trainer
 
 class SegmentationSettings(Section):
     classes: Annotated[list[str], Field(min_length=2, strict=False)]
+    """The names of the classes. The first is the background."""
     losses: dict[Literal["cross_entropy", "dice_loss"], Annotated[float, Field(ge=0)]] = Field(
         default={"cross_entropy": 1.0, "dice_loss": 1.0}, min_length=1
     )
+    """The terms of the loss and their weights. For other terms, override `losses(scores, masks)`."""
     ignore_index: int | None = None
+    """A mask value whose pixels count for no loss and no score."""
     pictures: Natural = 4
+    """For this many samples of each split, a picture of the image, the truth and the prediction is written to
+    `predictions/<checkpoint>/<split>/`."""
 
 
 class SegmentationTrainer(Trainer):

@@ -21,11 +21,15 @@ class Tracker:
     """Override what you need. All calls come in order, on a thread of this tracker's own, on rank 0."""
 
     def start(self, run: TrackedRun) -> int | None:
-        """Returns the last iteration that needs no sending. None stands for `run.delivered`."""
+        """Called at each launch. Return the last iteration that needs no sending, or None for `run.delivered`.
+
+        `run` has `id` (the same after a resume), `name`, `folder`, `config`, `params_hash`, `iteration` (where this
+        launch begins) and `delivered` (the last iteration that an earlier launch gave to this tracker).
+        """
         return None
 
     def log(self, iteration: int, values: Mapping[str, float], images: Mapping[str, Path]) -> None:
-        """Once for each iteration that has a row in metrics.jsonl."""
+        """Called once for each iteration that has a row in metrics.jsonl, with its numbers and its pictures' paths."""
 
     def finish(self, summary: Mapping[str, Any]) -> None:
-        """However the launch ends, short of being killed."""
+        """Called with the content of summary.json when the launch ends, unless it is killed."""

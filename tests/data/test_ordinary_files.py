@@ -260,7 +260,7 @@ def test_float_rows_stay_probabilities(tmp_path, targets):
 @pytest.mark.parametrize(
     ("targets", "weight", "message"),
     [
-        (CLASSES + 0.5, None, r"\.5 is no class number"),
+        (CLASSES + 0.5, None, r"\.5 is not a class number"),
         (np.ones((4, 3), int), None, "not one-hot.*BCEWithLogitsLoss"),
         (np.eye(3, dtype=int)[CLASSES], [1.0, 5.0, 2.0], 'are one-hot. Add "classes"'),
     ],

@@ -76,7 +76,7 @@ def test_the_index_is_made_once_and_again_when_it_or_its_shard_is_not_as_it_was(
     ("spoil", "options", "words"),
     [
         (lambda data: data[:1024], {}, "breaks off before its end"),
-        (lambda data: data[:600], {}, "no whole, plain tar file"),
+        (lambda data: data[:600], {}, "damaged, or not a plain tar file"),
         (lambda data: data[:1024] + data, {}, "has 0.cls twice"),
         (gzip.compress, {}, "unpack it if it is compressed"),
         (bytes, {"path": "{0..4}.tar"}, "4.tar does not exist"),

@@ -93,7 +93,7 @@ def test_a_mistake_in_the_flags_or_the_config(refuses, mistake):
         ("trainer_config = {}", "defines no trainer_configs. Rename 'trainer_config'"),
         ("trainer_configs = {},", "is a tuple"),
         ("trainer_configs = {}", "Unknown task 'toy'"),
-        ("trainer_configs = {'extends': '../gone/gone.py'}", "gone.py, which is no file"),
+        ("trainer_configs = {'extends': '../gone/gone.py'}", "gone.py, which is not a file"),
         ("trainer_configs = {'extends': 'run.py'}", "leads back to it"),
         (TOY + "del trainer_configs['train']", "train is missing"),
     ],

@@ -67,7 +67,11 @@ def test_filtering_and_sorting(lab, capsys, flags, names):
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--sort=optim.lt", "Did you mean 'optim.lr'"), ("--filter=seed", "no comparison"), ("--filter=seed<x", "number")],
+    [
+        ("--sort=optim.lt", "Did you mean 'optim.lr'"),
+        ("--filter=seed", "not a comparison"),
+        ("--filter=seed<x", "number"),
+    ],
 )
 def test_a_mistake_in_a_filter(lab, capsys, flag, message):
     assert message in samerun(capsys, "runs", lab, flag, status=2)

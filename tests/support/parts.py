@@ -28,7 +28,7 @@ def oldest_python():
 
 
 def data_set(name):
-    """docs/tasks.md says where each comes from."""
+    """docs/reference/examples.md says where each comes from."""
     folder = Path(os.environ.get("SAMERUN_DATA", ROOT / "data"), name).absolute()
     return str(folder) if folder.is_dir() else pytest.skip(f"{folder} is not there; SAMERUN_DATA names its parent")
 

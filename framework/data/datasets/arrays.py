@@ -77,5 +77,7 @@ def _map(file: Path, kinds: str = "biuf") -> Any:
         if array.dtype.kind not in kinds or not array.shape:
             raise ValueError(f"it holds {array.dtype} in shape {array.shape}")
     except (OSError, ValueError, EOFError) as error:
-        raise UsageError(f"{file} is no array of numbers ({error}). Write it with np.save, a sample a row.") from None
+        raise UsageError(
+            f"{file} is not an array of numbers ({error}). Write it with np.save, a sample a row."
+        ) from None
     return np.asarray(array)

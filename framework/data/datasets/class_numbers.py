@@ -42,7 +42,7 @@ def from_column(targets: Tensor) -> Tensor:
         return targets
     if targets.is_floating_point() and (odd := targets.frac() != 0).any():
         raise UsageError(
-            f"The target {targets[odd][0].item():g} is no class number. For a regression, set criterion to a loss "
+            f"The target {targets[odd][0].item():g} is not a class number. For a regression, set criterion to a loss "
             'such as "MSELoss".'
         )
     return targets.flatten().to(torch.int64)

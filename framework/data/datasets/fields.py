@@ -23,7 +23,9 @@ def expand(paths: Paths, root: str | Path | None) -> list[Path]:
     files: list[Path] = []
     for given in map(str, [paths] if isinstance(paths, str | Path) else paths):
         if "://" in given or given.startswith("pipe:"):
-            raise UsageError(f"{given} is no file here, and random access needs one. Download it, or mount its bucket.")
+            raise UsageError(
+                f"{given} is not a local file, and random access needs one. Download it, or mount its bucket."
+            )
         base = Path(root or "").expanduser()
         for pattern in [given] if (base / Path(given).expanduser()).exists() else _without_braces(given):
             full = Path(glob.escape(str(base))) / Path(pattern).expanduser()

@@ -48,7 +48,7 @@ def list_images(folder: Path) -> tuple[list[str], list[str]]:
 def warn_passed_over(folder: Path, names: Sequence[str]) -> None:
     if names:
         logger.warning(
-            "Passed over in %s: %s. Only images that Pillow can read count, and no links to folders are followed.",
+            "Skipped in %s: %s. Only images that Pillow can read count, and no links to folders are followed.",
             folder,
             abridge(names, 5),
         )
@@ -60,7 +60,7 @@ def _walk(folder: Path, prefix: str = "") -> Iterator[str]:
     try:
         entries = [entry for entry in os.scandir(folder) if not is_hidden(entry.name)]
     except PermissionError:
-        logger.warning("Passed over %s, for lack of permission to list it.", folder)
+        logger.warning("Skipped %s, because you have no permission to list it.", folder)
         return
     for entry in entries:
         if entry.is_dir(follow_symlinks=False):

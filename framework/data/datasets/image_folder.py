@@ -60,7 +60,7 @@ def _list_classes(folder: Path, classes: Sequence[str]) -> list[list[str]]:
         logger.warning("In %s, these classes have a number and a folder but no images: %s", folder, abridge(empty, 8))
     loose = [entry.name for entry in folder.glob("*") if suffix_of(entry.name) in suffixes and entry.is_file()]
     if loose := sorted(name for name in loose if not is_hidden(name)):
-        logger.warning("Passed over in %s: %s. Move each into the folder of its class.", folder, abridge(loose, 5))
+        logger.warning("Skipped in %s: %s. Move each into the folder of its class.", folder, abridge(loose, 5))
     return files
 
 
@@ -128,5 +128,5 @@ def unlabelled_images(folder: Path) -> list[str]:
     images, others = list_images(folder)
     warn_passed_over(folder, others)
     if not images:
-        raise UsageError(f"{folder} is no folder with images in it. Correct the path.")
+        raise UsageError(f"{folder} is not a folder with images in it. Correct the path.")
     return images

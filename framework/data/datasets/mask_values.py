@@ -132,5 +132,5 @@ def _listing(pixels: Array) -> str:
 
 def _unlisted(pixels: Array, where: str) -> UsageError:
     return UsageError(
-        f'{where} has mask values that "values" does not list: {_listing(pixels)}. Add them, or mend the mask.'
+        f'{where} has mask values that "values" does not list: {_listing(pixels)}. Add them, or fix the mask.'
     )

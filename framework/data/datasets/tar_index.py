@@ -107,6 +107,6 @@ def _files_in(shard: str) -> Iterator[tarfile.TarInfo]:
                 raise tarfile.ReadError("it breaks off before its end")
     except (tarfile.TarError, OSError, KeyError) as error:
         raise UsageError(
-            f"{shard} is no whole, plain tar file ({error}). Fetch it again, or unpack it if it is compressed: random "
-            "access needs that."
+            f"{shard} is damaged, or not a plain tar file ({error}). Fetch it again, or unpack it if it is compressed: "
+            "random access needs that."
         ) from None

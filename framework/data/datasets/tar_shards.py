@@ -105,7 +105,7 @@ class TarShards(FieldDataset):
                 return data.decode("utf-8-sig")
             return json.loads(data) if kind == "json" else data
         except (ValueError, TypeError, EOFError) as error:
-            raise UsageError(f'{what} is not a readable {kind} ({error}). Mend it, or set "decode" to False.') from None
+            raise UsageError(f'{what} is not a readable {kind} ({error}). Fix it, or set "decode" to False.') from None
 
     def _lengths_of(self, field: str) -> Any:
         """Measuring reads every sample, so the result is kept beside each shard's index."""

@@ -60,8 +60,8 @@ class BestMetric:
                 raise UsageError(f"{follower} needs a metric to follow. Set eval.monitor, and data.evaluate for it.")
             if self._settings.every is None or self._settings.every.timed:
                 raise UsageError(
-                    f"With {follower}, the evaluations steer the run, so eval.every cannot be a time or None. "
-                    "Give it in iterations, epochs or samples."
+                    f"With {follower}, the result depends on when the run evaluates, so eval.every cannot be a time "
+                    "or None. Give it in iterations, epochs or samples."
                 )
         if self.monitor is not None and self._criterion != (criterion := [self.monitor, self.mode]):
             if self.evaluation is not None:

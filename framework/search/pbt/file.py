@@ -69,7 +69,7 @@ def read_pbt_file(path: Path) -> PbtFile:
 
 def _within(parameters: dict[str, Distribution], key: str, value: Any) -> Any:
     if key not in parameters:
-        raise UsageError(f"initial has {key}, which is no parameter. {suggest(key, parameters)}")
+        raise UsageError(f"initial has {key}, which is not a parameter. {suggest(key, parameters)}")
     if parameters[key].place(value) is None:
         raise UsageError(f"initial gives {key} the value {value!r}, which that parameter cannot take. Change either.")
     return parameters[key].nudge(value, 1)

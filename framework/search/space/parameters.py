@@ -65,7 +65,7 @@ def check_keys(keys: Iterable[str]) -> None:
     earlier: set[str] = set()
     for key in keys:
         if "=" in key or key != key.strip() or not all(key.split(".")):
-            raise UsageError(f"{key!r} is no config key. Write it like optim.lr.")
+            raise UsageError(f"{key!r} is not a config key. Write it like optim.lr.")
         if key in (*LAUNCH_KEYS, "task", "group", "config"):
             raise UsageError(f"{key} cannot be a parameter, because the launcher gives it. Take it out.")
         if key in earlier:

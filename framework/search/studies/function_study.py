@@ -63,12 +63,17 @@ class Study:
 
     @property
     def path(self) -> Path:
+        """The study's folder."""
         return self._folder.path
 
     def run(
         self, num_trials: int = -1, max_workers: int | None = None, *, strict: bool = False, retry_failed: bool = False
     ) -> None:
-        """Run this many more trials, or for -k go on until the grid has had k passes. Interrupted ones come first."""
+        """Run this many more trials. With `-k`, continue until the grid has had `k` passes in all.
+
+        Trials that were interrupted are run first. `strict` stops at the first failure, and `retry_failed` runs the
+        failed trials once more.
+        """
         if not callable(self.perform_trial) or self.config_spec is None:
             raise UsageError("To run trials, give the study its perform_trial function and its config_spec.")
         if type(num_trials) is not int:

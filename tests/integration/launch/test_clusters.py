@@ -110,7 +110,9 @@ def test_srun_tasks_form_a_group_and_a_requeued_job_resumes(project):
     project.write_config(TOY + HELD)
     hold = project.write("hold 2", "")
     command = shlex.join(["srun", *MAIN, "--config_file", str(project.config), *sets(**changes)])
-    requeue = next(line for line in (ROOT / "docs/hardware.md").read_text().splitlines() if "scontrol requeue" in line)
+    requeue = next(
+        line for line in (ROOT / "docs/guides/slurm.md").read_text().splitlines() if "scontrol requeue" in line
+    )
     loopback = "export MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo"
     script = project.write("job.sh", f"#!/bin/sh\n{loopback}\n{command}\n{requeue}\n")
     with slurm() as (env, ask):

@@ -133,7 +133,7 @@ def test_time_limits(limit, minutes):
         ({"time": "2", "grace": 120}, "leaves none"),
         ({"gpu_type": "a100"}, "needs a number of GPUs"),
         ({"sbatch": {"signal": "TERM"}}, "cannot set signal"),
-        ({"sbatch": {"comment": "a\nreboot"}}, "no option of sbatch"),
+        ({"sbatch": {"comment": "a\nreboot"}}, "not an option of sbatch"),
     ],
 )
 def test_mistakes(settings, words):

@@ -99,7 +99,7 @@ def test_debris_is_cleared_and_what_is_not_ours_stays(tmp_path, url, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("change", "words"), [({"format": 2}, "from a newer Samerun"), ({"files": {"../x": []}}, "is no manifest")]
+    ("change", "words"), [({"format": 2}, "from a newer Samerun"), ({"files": {"../x": []}}, "is not a manifest")]
 )
 def test_a_manifest_that_we_cannot_follow_is_refused(tmp_path, url, change, words):
     toy.train(tmp_path / "a", checkpoint__mirror=url, pause_at=1)

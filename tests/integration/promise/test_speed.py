@@ -57,7 +57,7 @@ def test_a_whole_batch_equals_its_samples(tmp_path, monkeypatch, kind, shape):
 
 def test_a_file_that_is_no_array_is_named(tmp_path):
     np.savez(tmp_path / "x.npz", x=np.zeros(3))
-    with pytest.raises(UsageError, match=r"x.npz is no array of numbers .* np.save"):
+    with pytest.raises(UsageError, match=r"x.npz is not an array of numbers .* np.save"):
         build_dataset({"name": "npy", "inputs": "x.npz", "targets": "x.npz"}, "data", tmp_path)
 
 

@@ -1,0 +1,40 @@
+"""The commands and their flags, from the parser."""
+
+import argparse
+from collections.abc import Iterator
+
+from framework.cli.main import build_parser
+
+
+def blocks() -> Iterator[str | list[list[str]]]:
+    yield "# Command line"
+    yield (
+        "`samerun COMMAND --help` prints the same. A flag may be written with `_` or with `-`. "
+        "docs/reference/launching.md explains the modes, the devices and the exit statuses."
+    )
+    [commands] = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
+    for name, parser in commands.choices.items():
+        yield from (f"## samerun {name}", parser.description)
+        actions = [action for action in parser._actions if not isinstance(action, argparse._HelpAction)]
+        yield [["Argument", "Meaning"], *([_usage(action), _meaning(action)] for action in actions)]
+
+
+def _usage(action: argparse.Action) -> str:
+    value = " or ".join(action.choices) if action.choices else action.metavar or action.dest.upper()
+    value = (
+        "" if action.nargs == 0 else f"[{value}]" if action.nargs == "?" else f"{value}{'...' * (action.nargs == '*')}"
+    )
+    flags = [flag for flag in action.option_strings if "_" in flag or flag.replace("-", "_")[2:] not in _spelt(action)]
+    return f"`{' '.join(filter(None, [', '.join(flags), value]))}`"
+
+
+def _spelt(action: argparse.Action) -> set[str]:
+    """Its names that have an underscore, and so a twin with a hyphen."""
+    return {flag[2:] for flag in action.option_strings if "_" in flag}
+
+
+def _meaning(action: argparse.Action) -> str:
+    if not action.help:
+        raise ValueError(f"{action.dest} needs a help text.")
+    text = action.help.replace("%%", "%").replace("<", "&lt;").replace("*", r"\*")
+    return text + ". Required" * (action.required and bool(action.option_strings))
