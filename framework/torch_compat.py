@@ -59,9 +59,11 @@ def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
 
 
-def count_of_writes(tensor: torch.Tensor) -> int:
-    """Grows with every change in place."""
-    return 0 if tensor.is_inference() else tensor._version
+def has_own_loading(module: nn.Module) -> bool:
+    """Whether loading a state dict into it runs any code but torch's, which only copies."""
+    methods = (module.load_state_dict, module._load_from_state_dict, module.set_extra_state)
+    is_torchs = all(getattr(method, "__module__", "").startswith("torch.nn.") for method in methods)
+    return bool(module._load_state_dict_pre_hooks) or not is_torchs
 
 
 def foreach_mul_(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
@@ -219,15 +221,33 @@ def spare_hooks_absent_gradients(tensors: Sequence[torch.Tensor]) -> None:
     """For a tensor that is in the graph and gets no gradient, torch calls its hooks with None, which few expect."""
     for hooks in filter(None, map(operator.attrgetter("_backward_hooks"), tensors)):
         hooks.update({key: _UnlessAbsent(hook) for key, hook in hooks.items() if not isinstance(hook, _UnlessAbsent)})
+    for tensor in filter(operator.attrgetter("_post_accumulate_grad_hooks"), tensors):
+        later: Any = tensor._post_accumulate_grad_hooks
+        if new := {key: hook for key, hook in later.items() if not isinstance(hook, _AfterArrival)}:
+            tensor.register_hook(witness := _UnlessAbsent(lambda gradient: None))
+            later.update({key: _AfterArrival(hook, witness) for key, hook in new.items()})
 
 
 class _UnlessAbsent:
     def __init__(self, hook: Callable[[torch.Tensor], Any]) -> None:
-        self._hook = hook
         functools.update_wrapper(self, hook)
+        self._hook, self.has_arrived = hook, True
 
     def __call__(self, gradient: torch.Tensor | None) -> Any:
+        self.has_arrived = gradient is not None
         return None if gradient is None else self._hook(gradient)
+
+
+class _AfterArrival:
+    """A hook that runs after accumulation cannot see whether anything was added, so it asks one that runs before."""
+
+    def __init__(self, hook: Callable[[torch.Tensor], None], witness: _UnlessAbsent) -> None:
+        functools.update_wrapper(self, hook)
+        self._hook, self._witness = hook, witness
+
+    def __call__(self, tensor: torch.Tensor) -> None:
+        if self._witness.has_arrived:
+            self._hook(tensor)
 
 
 def forget_fused(optimizer: torch.optim.Optimizer) -> None:

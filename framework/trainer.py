@@ -337,7 +337,7 @@ class Trainer:
 
     @property
     def scheduler(self) -> Any:
-        """The scheduler, or with several optimizers a dict of them. To use your own, override `build_scheduler`."""
+        """The scheduler, or with several optimizers a dict of them. You cannot assign it: see `build_scheduler`."""
         schedules = self._run.optimizers.schedules
         return schedules.shaped({name: schedule.scheduler for name, schedule in schedules.items()})
 
@@ -355,7 +355,7 @@ class Trainer:
 
     @_assignable_property
     def split(self) -> str | None:
-        """The name of the split that is being evaluated or predicted."""
+        """The name of the split that is being evaluated or predicted. At other times it is None."""
         split = self._run.current.split
         return split.name if split else None
 

@@ -110,15 +110,24 @@ def test_flatten():
 
 
 def test_a_hook_is_spared_the_gradient_that_never_came_and_can_still_be_removed():
-    weight, seen = torch.ones(1, requires_grad=True), []
+    weight, seen, sums = torch.ones(1, requires_grad=True), [], []
     handle = weight.register_hook(lambda gradient: seen.append(gradient.item()))
+    weight.register_post_accumulate_grad_hook(lambda tensor: sums.append(tensor.grad.item()))
     for _ in range(2):
         compat.spare_hooks_absent_gradients([weight])
     with_inputs(torch.zeros(()), [weight]).backward()
     (3 * weight).sum().backward()
+    with_inputs(torch.zeros(()), [weight]).backward()
     handle.remove()
     weight.sum().backward()
-    assert seen == [3]
+    assert (seen, sums) == ([3], [3, 4])
+
+
+def test_has_own_loading():
+    hooked = nn.Linear(1, 1)
+    hooked._register_load_state_dict_pre_hook(print)
+    own = type("Own", (nn.Module,), {"_load_from_state_dict": lambda *_: None})()
+    assert list(map(compat.has_own_loading, (nn.BatchNorm1d(1), hooked, own))) == [False, True, True]
 
 
 def test_is_view():

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from framework.checkpoint.frozen import recover_frozen
-from framework.checkpoint.mapped import ReleasingCopies
+from framework.checkpoint.mapped import loading_into
 from framework.checkpoint.names import named_like, with_plain_names
 from framework.checkpoint.reading import describe_mismatch, read_file
 from framework.checkpoint.structure import reshape_buffers
 from framework.config.settings import PretrainedSettings
-from framework.errors import UsageError, import_extra, suggest
+from framework.errors import UsageError, abridge, import_extra, suggest
 from framework.nested import plain_name
 from framework.run_folder.checkpoints import find_checkpoints
 from framework.shards import memory_of
@@ -29,6 +29,12 @@ def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> str:
     target, prefix = modules[plain_name(settings.into)], f"{plain_name(settings.take)}." if settings.take else ""
     weights, ours = _read_weights(path, settings.key)
     weights, left_out = named_like(weights, with_plain_names(target.state_dict())), ours.get("frozen", {})
+    if not any(key.startswith(prefix) for key in (*weights, *left_out)):
+        there = abridge(dict.fromkeys(key.partition(".")[0] for key in weights), 8)
+        raise UsageError(
+            f"pretrained.take: {path} has no weights under {settings.take!r}. Its names start with: {there}. "
+            'Choose one of those, or leave "take" out to use them all.'
+        )
     weights = {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
     changed = [key.removeprefix(prefix) for key in ours.get("changed_buffers", ()) if key.startswith(prefix)]
     reshape_buffers(target, weights, changed)
@@ -46,8 +52,8 @@ def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> str:
     if not fitting or (mismatch and settings.strict):
         fix = 'To load what fits, set "strict": False.' if fitting else 'To line the names up, set "take" or "into".'
         raise UsageError(f"The weights in {path} do not fit the model: {describe_mismatch(needed, weights, 8)}. {fix}")
-    with ReleasingCopies():
-        target.load_state_dict(named_like(fitting, target.state_dict()), strict=False)
+    with loading_into(target, named_like(fitting, target.state_dict())) as safe:
+        target.load_state_dict(safe, strict=False)
     return f"Starting from {len(fitting)} tensors of {path}." + (f" Not loaded: {mismatch}." if mismatch else "")
 
 

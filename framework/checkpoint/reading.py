@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from framework.checkpoint.mapped import ReleasingCopies, note_mapped
+from framework.checkpoint.mapped import loading_into, note_mapped
 from framework.checkpoint.names import named_like, with_plain_names
 from framework.checkpoint.seal import check_seal
 from framework.checkpoint.structure import reshape_buffers
@@ -137,8 +137,8 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], path: Path, chang
         weights = copy.copy(weights)
         weights.update({key: laid_out_like(expected.get(key), value) for key, value in weights.items()})  # type: ignore[attr-defined]
     try:
-        with ReleasingCopies():
-            load_state_dict(model, weights)
+        with loading_into(model, weights) as safe:
+            load_state_dict(model, safe)
     except RuntimeError as error:
         raise UsageError(
             f"{path} is a checkpoint of another model: {describe_mismatch(expected, weights) or error}. "

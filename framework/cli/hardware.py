@@ -53,7 +53,12 @@ def add_executor_flags(sub: Parser, *aliases_for_gpus: str) -> None:
     sub.flag("workers", type=int, metavar="N", help="runs at once (default: what the GPUs hold, 1 without, 8 on Slurm)")
     add_gpu_flags(sub, *aliases_for_gpus)
     sub.flag("trials_per_gpu", type=positive(int), default=1, metavar="N", help="let small runs share a GPU")
-    sub.flag("executor", choices=("local", "slurm", "auto"), default="local", help="auto: Slurm, if there is sbatch")
+    sub.flag(
+        "executor",
+        choices=("local", "slurm", "auto"),
+        default="local",
+        help="default: local. auto uses Slurm if there is sbatch",
+    )
     add_slurm_flags(sub)
 
 

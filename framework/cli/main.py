@@ -43,7 +43,7 @@ def build_parser() -> Parser:
 
     for group in (reading, debugging, searching, hardware):
         group.add_commands(command)
-    command(new, "Write a small project that trains at once.").add_argument(
+    command(new, "Write a small project that trains at once. It overwrites nothing.").add_argument(
         "folder", metavar="DIR", type=Path, help="a new or empty folder"
     )
     sub = command(

@@ -33,10 +33,11 @@ class Parser(argparse.ArgumentParser):
         return super().parse_known_args(args, namespace)
 
 
-def add_config_flags(sub: Parser, with_devices: bool = True) -> None:
+def add_config_flags(sub: Parser, with_devices: bool = True, for_search: bool = False) -> None:
     sub.flag("config_file", required=True, metavar="FILE", help="output/<task>/<group>/<name>/<name>.py")
     if with_devices:
-        sub.flag("nproc", type=int, metavar="N", help="processes to start (default: one for each visible GPU, or 1)")
+        count = "for each run (default: 1)" if for_search else "to start (default: one for each visible GPU, or 1)"
+        sub.flag("nproc", type=int, metavar="N", help=f"processes {count}")
         sub.flag("device", choices=("cpu", "cuda"), help="default: cuda, if there is a GPU")
     add_set_flag(sub, "change a config key, as in optim.lr=3e-4. May be repeated, and is remembered on resume")
 

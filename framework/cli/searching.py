@@ -27,7 +27,7 @@ def _name(text: str) -> str:
 
 def add_commands(command: AddCommand) -> None:
     sub = command(study, "Run trials of a config. The same command goes on after any stop, or adds workers.")
-    add_config_flags(sub)
+    add_config_flags(sub, for_search=True)
     sub.flag("study_file", type=_path, metavar="FILE", help="in W&B's sweep format, or a list of experiments")
     sub.flag("wandb_sweep", metavar="ENTITY/PROJECT/ID", help="run agents for a sweep that W&B hosts instead")
     sub.flag("metric", type=_name, metavar="NAME", help=_METRIC)
@@ -43,7 +43,7 @@ def add_commands(command: AddCommand) -> None:
     add_executor_flags(sub)
 
     sub = command(pbt, "Tune hyperparameters while training, with a population whose winner can be replayed.")
-    add_config_flags(sub)
+    add_config_flags(sub, for_search=True)
     sub.flag("study_file", type=_path, metavar="FILE", help="metric, parameters, population and interval")
     sub.flag("metric", type=_name, metavar="NAME", help=_METRIC)
     sub.flag(

@@ -28,7 +28,8 @@ Patterns = Annotated[
 _MOST_MICRO_BATCHES = 10**6
 LATEST_ARITHMETIC = 2
 _DDP_ARGUMENTS_TAKEN = {
-    **dict.fromkeys(("find_unused_parameters", "static_graph"), "Samerun finds unused parameters itself"),
+    "find_unused_parameters": "Samerun finds unused parameters itself",
+    "static_graph": "a resumed run would add gradients in another order",
     **dict.fromkeys(("broadcast_buffers", "forward_sync_buffers"), "Samerun moves the buffers itself, once a step"),
     **dict.fromkeys(("module", "device_ids", "output_device", "process_group"), "the launch decides that"),
 }
@@ -197,7 +198,7 @@ class DataSettings(OpenSection):
     """A folder that is passed to every dataset that has a `root` argument. A relative path starts from the working
     directory."""
     num_workers: Natural = 0
-    """The number of loader workers for each process. It does not change the result."""
+    """The number of loader workers for each process. It does not change the result, except for a stream."""
     allow_length_change: bool = False
     """Resume even though the training set now has another length."""
 
@@ -225,7 +226,7 @@ class GroupSettings(OpenSection):
 class OptimSettings(OpenSection):
     name: Any = DEFAULT_OPTIMIZER
     """The optimizer: a class of `torch.optim` by name, or any other by its dotted path. Every key of `optim` that is
-    not in this table is passed to it, like `lr` or `weight_decay`."""
+    not in this table is passed to it, like `lr`, `weight_decay` or `fused`."""
     scheduler: Any = None
     """An entry for the learning-rate scheduler. It steps once in every iteration. See
     docs/reference/configs.md#schedules."""
@@ -269,10 +270,11 @@ class PeriodicSection(Section):
     """Something that recurs during training, unless the whole section is `False`."""
 
     enabled: bool = True
-    """Whether to do this during training. Setting the whole section to `False` turns it off too."""
+    """`False` turns this off for all of training, also at its end and on a stop signal. So does giving `False` for the
+    whole section."""
     every: Every = Interval.parse("1ep")
-    """How often to do it. It is also done at the end of the run. For training data with no length, the default is 1,000
-    iterations. See docs/reference/configs.md#intervals."""
+    """How often to save or evaluate. The end of the run does both too. For training data with no length, the default
+    is 1,000 iterations. See docs/reference/configs.md#intervals."""
 
     @model_validator(mode="before")
     @classmethod

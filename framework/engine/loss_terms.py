@@ -10,7 +10,7 @@ from framework.data.batch_plan import StepLayout
 from framework.data.loading import Batch
 from framework.distributed.context import ProcessContext
 from framework.engine.trainer_protocol import TrainerProtocol, is_overridden
-from framework.errors import UsageError, suggest
+from framework.errors import UsageError, abridge, suggest
 from framework.shards import is_sharded
 from framework.torch_compat import is_view
 
@@ -108,6 +108,12 @@ class LossWeights:
             self._checked_names = True
             for name in shares.keys() - terms.keys() - {_EVERY_TERM}:
                 logger.warning("loss_count counts %r, which compute_loss did not give. %s", name, suggest(name, terms))
+            if "loss" in terms and len(terms) > 1 and self._context.is_main:
+                logger.warning(
+                    'compute_loss gave "loss" and also %s, and Samerun optimises the sum of them all. If those are '
+                    "only for the log, record them with self.log. Otherwise give the first term another name.",
+                    abridge(sorted(terms.keys() - {"loss"}), 4),
+                )
         weighted = {}
         for name, term in terms.items():
             share = shares.get(name, shares[_EVERY_TERM])

@@ -99,6 +99,7 @@ def _prepare(run: Run, session: FolderSession) -> Step:
     if run.parallelism.sharding is None:
         refuse_if_sharded_by_hand(run.trainer.model)  # since it was built
     trainer_checks.check_modes(run.trainer.model, run.context)
+    trainer_checks.warn_of_lightning_hooks(run)
     trainer_checks.check_optimizers(run)
     trainer_checks.check_ddp_arguments(run.settings.distributed)
     trainer_checks.check_loss_separates(run)

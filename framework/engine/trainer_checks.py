@@ -18,6 +18,27 @@ from framework.torch_compat import foreach_norm
 
 logger = logging.getLogger(__name__)
 
+_OF_LIGHTNING = {  # and ours
+    "training_step": "compute_loss",
+    **dict.fromkeys(("validation_step", "test_step"), "eval_step"),
+    "configure_optimizers": "build_optimizer",
+    **dict.fromkeys(("on_fit_start", "on_train_start"), "before_training"),
+    "on_before_optimizer_step": "before_update",
+    **dict.fromkeys(("on_train_batch_end", "on_train_epoch_end"), "after_step"),
+    "on_validation_epoch_end": "after_evaluation",
+    **dict.fromkeys(("on_fit_end", "on_train_end"), "after_training"),
+    "on_save_checkpoint": "state_dict",
+    "on_load_checkpoint": "load_state_dict",
+}
+
+
+def warn_of_lightning_hooks(run: Run) -> None:
+    """Unless our method of that kind is overridden too, and so may call it."""
+    for theirs, ours in _OF_LIGHTNING.items() if run.context.is_main else ():
+        classes = type(run.trainer).__mro__
+        if hasattr(type(run.trainer), theirs) and sum(ours in vars(kind) for kind in classes) < 2:
+            logger.warning("Samerun never calls %s, which is Lightning's name. Move its code into %s.", theirs, ours)
+
 
 def check_optimizers(run: Run) -> None:
     unclaimed = set(run.weights.trained.parameters())

@@ -13,7 +13,7 @@ _READ = 2**18  # bytes, from the log's end
 _LONGEST = 300  # characters of a cause
 _RECORD = re.compile(r"^(?:[\d-]{10} [\d:]{8} (?=[A-Z]+ )|(?=ERROR ))", re.MULTILINE)  # the launcher's has no time
 _ITERATION = re.compile(r" --iter (\d+)|(?:not finite at|After) iteration (\d+)")
-_KILLED = "It was killed with no time to save: by kill -9, for lack of memory, or with its machine."
+_KILLED = "It was killed with no time to save. Possible causes: kill -9, too little memory, or a machine failure."
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class Entry:
 
     search: Path
     place: tuple[int, ...]  # in its ranking
-    goal: Goal | None
+    goal: Goal
     score: float | None
     mean: float | None = None  # over the seeds of its settings
     error: str | None = None
@@ -83,14 +83,12 @@ class Run:
         return run
 
     def enter(self, entry: Entry) -> None:
-        self.entry = entry
-        if entry.goal is not None:
-            self.metrics[entry.goal.metric] = entry.score
+        self.entry, self.metrics[entry.goal.metric] = entry, entry.score
 
     @property
     def goal(self) -> Goal | None:
         """What it is ranked by."""
-        if self.entry and self.entry.goal:
+        if self.entry:
             return self.entry.goal
         return Goal(self.monitor, self.summary.get("mode") == "max") if self.monitor else None
 

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from framework.checkpoint.mapped import release
+from framework.checkpoint.pretrained import load_pretrained
 from framework.checkpoint.reading import load_weights, read_checkpoint
+from framework.config.settings import PretrainedSettings
 from tests.support import files
 
 pytestmark = pytest.mark.oldest
@@ -42,12 +44,33 @@ def test_loaded_weights_leave_little_of_the_file_in_memory_and_can_be_read_again
     assert resident(file) >= 7 * 2**20 > 2 * after_loading
 
 
-def test_what_a_hook_wrote_and_what_is_not_from_a_file_are_never_released(saved):
-    _, file = saved
-    written, own = read_checkpoint(file, with_optimizer=False)["model"]["1.weight"].fill_(1), torch.ones(2**20)
-    for tensor in (written, own):
-        release(tensor)
-        assert tensor.min() == 1
+def test_what_is_not_from_a_file_is_never_released():
+    release(own := torch.ones(2**20))
+    assert own.min() == 1
+
+
+def test_a_hook_may_write_to_a_tied_weight(saved):
+    model, file = saved
+    other = layers()
+    other[7]._register_load_state_dict_pre_hook(lambda state, *_: state["7.weight"].data.mul_(2))
+    load_weights(other, read_checkpoint(file, with_optimizer=False)["model"], file)
+    assert torch.equal(other[0].weight, 2 * model[0].weight)
+
+
+def test_extra_state_that_a_model_keeps_outlives_the_pretrained_file(tmp_path):
+    class Keeping(nn.Linear):
+        kept = torch.ones(3)
+
+        def get_extra_state(self):
+            return self.kept
+
+        def set_extra_state(self, state):
+            self.kept = state
+
+    torch.save(Keeping(2, 2).state_dict(), file := tmp_path / "weights.pt")
+    load_pretrained(model := Keeping(2, 2), PretrainedSettings(path=file))
+    file.write_bytes(bytes(file.stat().st_size))
+    assert model.kept.tolist() == [1, 1, 1]
 
 
 def test_a_trainers_own_state_outlives_the_file(saved):

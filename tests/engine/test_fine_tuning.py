@@ -116,6 +116,8 @@ def test_a_part_of_the_file_goes_into_a_part_of_the_model(tmp_path):
     )
     with pytest.raises(UsageError, match='set "take" or "into"'):  # even when not strict, nothing at all must not pass
         toy.Toy(toy.config(pretrained={"path": tmp_path / "w", "strict": False}))
+    with pytest.raises(UsageError, match=r"no weights under 'net'\. Its names start with: encoder, x"):
+        toy.Toy(toy.config(pretrained={"path": tmp_path / "w", "take": "net"}))
 
 
 def tied():

@@ -26,7 +26,10 @@ def blocks(root: Path) -> Iterator[str | list[list[str]]]:
     classes = {node.name: node for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)}
     yield from ("# Config keys", _INTRODUCTION)
     yield from _section("", "Settings", classes)
-    yield "The sections that follow belong to the built-in tasks. See docs/reference/tasks.md."
+    yield (
+        "The sections that follow belong to the built-in tasks. The task docs/reference/tasks.md#classification also "
+        "reads the keys `criterion` and `metrics`."
+    )
     for key, name in _TASKS.items():
         yield from _section(key, name, classes)
 

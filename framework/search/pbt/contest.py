@@ -32,7 +32,8 @@ def population_contest(path: Path, runs: Mapping[str, Run]) -> list[Contest]:
     notes.append("These are its settings in the last round.")
     if kinds := best.member in members and members[best.member].deviations:
         notes.append(f"It has deviations: {kinds}.")
-    replay = _to_replay(folder, best) if folder.schedule.exists() else None
+    is_numbered = path.name.removeprefix("pop-").isdecimal()  # a copy under another name cannot be replayed
+    replay = _to_replay(folder, best) if is_numbered and folder.schedule.exists() else None
     score, line = f"{metric.name} {best.score:.5g}", ancestry(best, turns)
     winner = Winner(f"member {best.member}", score, best.values, names.get(best.member), replay, notes, has_ended)
     title, tally = f"Population {'/'.join(path.parts[-3:][::2])}", f"{len(latest)} members, {best.round + 1} rounds"

@@ -94,7 +94,7 @@ class _Charts:
         bars = {"type": "bar", "orientation": "h", "x": list(shares.values()), "y": list(map(_wrapped, shares))}
         trials, pruned = sum(len(one.members) for one in self._scored), sum(not one.can_win for one in self._scored)
         note = (
-            "How strongly each parameter sets the best quarter of the settings apart from all that were tried "
+            "How much each parameter's values in the best quarter of the trials differ from its values in all trials "
             f"(PED-ANOVA). The shares add up to 1. They rest on {trials} trials"
             + f", as {len(self._scored)} settings" * self._results.repeats
             + f", of which {pruned} were pruned and count as worse than the others" * bool(pruned)

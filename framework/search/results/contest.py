@@ -23,7 +23,8 @@ def study_contest(path: Path, runs: Mapping[str, Run]) -> list[Contest]:
             home, error = folder.trial(trial.number), trial.facts.get("error")
             if run := runs.get(home.name):
                 mean = standing.score if results.repeats and standing.can_win else None
-                run.enter(Entry(path, (place, standing.members.index(trial)), goal, trial.score, mean, error))
+                if goal is not None:  # or else they are ranked like any other runs
+                    run.enter(Entry(path, (place, standing.members.index(trial)), goal, trial.score, mean, error))
                 if trial.state in ("pruned", "failed") and run.status != "running":
                     run.summary["status"] = trial.state
                 names[trial.number] = run.name

@@ -1,7 +1,7 @@
 """A study's trials as a table, and the best of them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from framework.search.storage.folder import StudyFolder
 from framework.source.imported import edited
 
 _FACTS = ("trial", "state", "params_hash", "parameter_count", "iter", "error")
-_RECORDED = ("error", "deviations")
+_RECORDED = ("error", "deviations", "setting")
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,12 @@ class Best:
     trial: Trial
     score: float  # the mean of its point's seeds
     seeds: int
+
+
+def _setting_of(trial: Trial) -> Hashable:
+    """A record numbers its settings, because two that differ in a secret look alike there."""
+    number = trial.facts.get("setting")
+    return identity(without_seed(trial.values)) if number is None else number
 
 
 class Results:
@@ -61,7 +67,7 @@ class Results:
             lambda trial: trial.score,
             maximize=self.metric is not None and self.metric.goal == "maximize",
             is_final=lambda trial: trial.state == "finished",
-            settings_of=(lambda trial: identity(without_seed(trial.values))) if self.repeats else None,
+            settings_of=_setting_of if self.repeats else None,
         )
 
     @cached_property
@@ -144,9 +150,11 @@ class Results:
         first = [*_FACTS[:3], *columns_of(list(map(self.values, self.trials)))]
         names = [*dict.fromkeys([*first, *(name for name in columns_of(rows) if name not in _FACTS)]), *_FACTS[3:]]
         replace_text(folder.results, as_csv(rows, names), durable=False)
+        numbers = {setting: n for n, setting in enumerate(dict.fromkeys(map(_setting_of, self.trials)))}
         trials = [
             {"trial": trial.number, "state": trial.state, "values": self.values(trial), "score": trial.score}
             | self.marks(trial)
+            | ({"setting": numbers[_setting_of(trial)]} if self.repeats else {})
             | ({"error": masked(error)} if (error := trial.facts.get("error")) else {})
             for trial in self.trials
         ]

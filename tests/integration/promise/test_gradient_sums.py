@@ -51,12 +51,17 @@ def test_three_ranks_add_in_the_same_order_whichever_step_they_start_at(tmp_path
     files.assert_same_bits(*(files.load(tmp_path / name)["model"] for name in ("broken", "unbroken")))
 
 
+def has_gradient(weight):
+    assert weight.grad is not None
+
+
 class Rare(Trainer):
     """Only some samples use the second table, whose gradient a hook doubles."""
 
     def build_model(self):
         tables = nn.ModuleList(nn.Embedding(60, 2, sparse=self.configs["sparse"]) for _ in range(2))
         tables[1].weight.register_hook(lambda gradient: gradient * 2)
+        tables[1].weight.register_post_accumulate_grad_hook(has_gradient)
         return tables
 
     def compute_loss(self, batch):

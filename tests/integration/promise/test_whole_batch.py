@@ -60,7 +60,10 @@ def refusal(folder, **train):
     [
         ({"micro_batch_size": 3}, "no accumulation"),
         ({"batch_size": 11}, "a multiple of 2"),
-        ({"micro_batch_size": 6, "bitwise": True}, "train.bitwise needs a loss that separates"),
+        (
+            {"micro_batch_size": 6, "bitwise": True},
+            "train.bitwise needs a loss that each micro-batch can compute alone",
+        ),
     ],
 )
 def test_it_gets_one_equal_micro_batch_a_rank(tmp_path, train, message):

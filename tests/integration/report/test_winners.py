@@ -1,12 +1,15 @@
 """The terminal, a search's files and the page name the same winner."""
 
 import json
+import os
 import re
 import runpy
 import shlex
+import shutil
 
 import pytest
 
+from framework import Study
 from tests.support import files, toy
 from tests.support.project import TOY
 from tests.support.searches import LOSS, Search
@@ -76,8 +79,22 @@ def test_with_repeats_the_best_mean_wins_and_not_the_best_single_score(study, re
         assert page.column("mean of seeds") == ["0.6"] * 4 + ["0.5"] * 2
         assert page.chart("val/score by trial")[0]["y"] == [0.5, 0.6, 0.6]
         record = json.loads((study.folder / "study.json").read_text())
-        record.pop("repeats", None)  # as the first release wrote it
+        for part in (record, *record["trials"]):  # as the first release wrote it
+            part.pop("repeats", None), part.pop("setting", None)
         (study.folder / "study.json").write_text(json.dumps(record))
+
+
+def test_settings_that_differ_in_a_secret_are_not_taken_for_seeds_of_one(study, capsys):
+    study.write(f"{SCORE}repeats: 2\nmethod: grid\nparameters: {{api_key: {{values: [a, b]}}}}").run("--set=api_key=c")
+    assert "the mean of 2 seeds" in samerun(capsys, "runs", study.folder)
+
+
+def test_the_runs_of_a_study_with_no_metric_are_ranked_like_any_others(tmp_path, capsys):
+    def train(config):
+        return toy.train(os.environ["SAMERUN_TRIAL_DIR"], optim__lr=config["lr"])
+
+    Study(train, {"lr": [1e-5, 0.05]}, folder=tmp_path).run()
+    assert samerun(capsys, "runs", tmp_path).splitlines()[1].startswith("trial-1")
 
 
 def test_a_search_on_the_training_loss_is_ranked_by_it(study, report):
@@ -140,6 +157,8 @@ def test_a_populations_winner_is_the_one_in_its_schedule(study, report, project,
     assert (line["line"]["shape"], line["line"]["color"]) == ("hvh", page.colour(run))
     assert page.chart("Family tree")[-1]["y"] == [turn["member"] for turn in best["schedule"]]
     assert [tick.text for tick in page.figure("Family tree").find_elements("css selector", ".ytick")] == ["0", "1", "2"]
+    shutil.copytree(population.folder, copy := project.root / "a copy", symlinks=True)
+    assert f"member {best['member']} wins" in samerun(capsys, "runs", copy)
     assert "bit for bit" in samerun(capsys, *shlex.split(page.find(".winner code").text)[1:])
 
 
