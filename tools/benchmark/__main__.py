@@ -9,8 +9,10 @@ import torch
 from framework.launching.devices import available_cores
 from tools.benchmark import data, reading, resume_check, rounds, saving, searches, sharding, starts, steps, tensors
 from tools.benchmark.inference_memory import inference_memory
+from tools.benchmark.overhead import overhead
 
 _ON_THE_CPU = {
+    "parts": overhead,
     "bitwise": steps.bitwise,
     "check": resume_check.overhead,
     "start": starts.start_up,
