@@ -22,6 +22,12 @@ def plain_name(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in WRAPPER_NAMES)
 
 
+def is_plain_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is simply numbers in memory."""
+    is_special = tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and not is_special
+
+
 def map_tensors(value: Any, convert: Callable[[torch.Tensor, str], Any], path: str = "") -> Any:
     """Copy `value` into types that `torch.load(weights_only=True)` opens, with `convert(tensor, path)` for tensors."""
     if isinstance(value, torch.Tensor):

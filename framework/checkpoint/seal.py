@@ -26,8 +26,8 @@ def checksum_of(path: Path) -> str:
         return f"{_checksum(file, path.stat().st_size):08x}"
 
 
-def _seal_for(file: BinaryIO, length: int) -> bytes:
-    return _MARK + b"%08x" % _checksum(file, length)
+def _seal_of(checksum: int) -> bytes:
+    return _MARK + b"%08x" % checksum
 
 
 def _checksum(file: BinaryIO, length: int) -> int:
@@ -69,7 +69,7 @@ class _Sealing:
 
     def seal(self) -> None:
         self._pass_on(struct.pack("<H", _LENGTH))
-        self._file.write(_MARK + b"%08x" % self._checksum)
+        self._file.write(_seal_of(self._checksum))
 
 
 def check_seal(path: Path) -> None:
@@ -79,6 +79,6 @@ def check_seal(path: Path) -> None:
         file.seek(max(size - _END_RECORD_LENGTH, 0))
         tail = file.read()
         unsealed = (tail[:4], tail[-2:]) == (_END_RECORD, b"\0\0") if is_archive else _MARK not in tail
-        if not unsealed and tail[-_LENGTH:] != _seal_for(file, max(size - _LENGTH, 0)):
+        if not unsealed and tail[-_LENGTH:] != _seal_of(_checksum(file, max(size - _LENGTH, 0))):
             cause = "its checksum does not match" if _MARK in tail else "its end is missing or altered"
             raise DamagedCheckpoint(f"{path} is damaged: {cause}")

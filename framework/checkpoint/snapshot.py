@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from framework.device import synchronize
-from framework.nested import map_tensors
+from framework.nested import is_plain_tensor, map_tensors
 from framework.shards import Rows, Sharding, is_sharded, local, memory_of, whole
 
 _WORTH_PREPARING = 2**16  # bytes
@@ -30,8 +30,7 @@ class Snapshot:
         """Get buffers for tensors like these ahead of the first copy. A thread has the system hand their pages over."""
         buffers = []
         for tensor in tensors:
-            is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-            if is_plain and not tensor.is_quantized and tensor.nbytes >= _WORTH_PREPARING:
+            if is_plain_tensor(tensor) and tensor.nbytes >= _WORTH_PREPARING:
                 buffers.append(_buffer_for(tensor))
                 self._spare[_form_of(tensor)].append(buffers[-1])
         self._preparing = threading.Thread(target=_touch, args=(buffers,), name="buffers", daemon=True)

@@ -84,8 +84,7 @@ def runs(
     if "-" not in (json_file, csv_file):
         nothing = f"None of the {len(found)} runs passes the filter." if found else "No runs found."
         print(as_text(listing.brief) if listing.brief else nothing)
-        searches = [contest for contest in contests if contest.tally]  # of single runs, the table's first row says it
-        for line in as_lines(searches, failures(chosen, contests)):
+        for line in as_lines(contests, failures(chosen, contests)):
             print(line)
     return 0
 
@@ -125,10 +124,9 @@ def _watch(folders: list[str], output: str, conditions: list[str], interval: flo
 def _read(
     folders: list[str], conditions: list[str], with_curves: bool, may_be_early: bool = False
 ) -> "tuple[list[Run], list[Run], list[Contest]]":
-    """All runs, those that meet the conditions, and the contests that these are in."""
+    """All runs, those that meet the conditions, and the searches that these are in."""
     from framework.report.runs import find_runs
     from framework.report.tables import select
-    from framework.report.verdicts import of_single_runs
     from framework.search.report_sections import judge
 
     found = find_runs(folders or ["."], with_curves)
@@ -136,7 +134,7 @@ def _read(
         judge(found)  # for the statuses and scores that a condition may ask about
     chosen = select(found, conditions, may_be_early)
     searches = [replace(search, failures=()) if conditions else search for search in judge(chosen)]
-    return found, chosen, [*searches, *of_single_runs(chosen)]
+    return found, chosen, searches
 
 
 def export(

@@ -44,18 +44,14 @@ def galleries(runs: Sequence[Run]) -> tuple[list[Gallery], int]:
     series = [(run, kind, frames) for run, kinds in found[:MOST_RUNS] for kind, frames in kinds.items()]
     widths = sum(max(map(len, frames.values())) for _, _, frames in series)
     most = min(max(_MOST_PICTURES // max(widths, 1), 2), _MOST_FRAMES)
-    chosen = [_spread(frames, most, _best_iteration(run)) for run, _, frames in series]
+    chosen = [_spread(frames, most, run.best_iteration) for run, _, frames in series]
     room = min(_ALL // max(sum(len(files) for frames in chosen for files in frames.values()), 1), _LARGEST)
     made = []
     for (run, kind, on_disk), frames in zip(series, chosen, strict=True):
-        best = _best_iteration(run) if kind == "evaluation" and _best_iteration(run) in frames else None
+        best = run.best_iteration if kind == "evaluation" and run.best_iteration in frames else None
         shown = {n: [_picture(name, file, room) for name, file in files.items()] for n, files in frames.items()}
         made.append(Gallery(run.name, kind, shown, max(frames) if best is None else best, best, len(on_disk)))
     return made, len(found)
-
-
-def _best_iteration(run: Run) -> int | None:
-    return (run.summary.get("best") or {}).get("iter")
 
 
 def _frames_by_kind(run: Run) -> dict[str, dict[int, dict[str, Path]]]:

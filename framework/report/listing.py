@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from framework.report.failures import failure_of
+from framework.report.failures import Failure, failure_of
 from framework.report.formats import show
 from framework.report.ranking import in_order, rank
 from framework.report.runs import Run, differing_keys
@@ -25,15 +25,16 @@ def list_runs(runs: list[Run], sort: str | None = None, reverse: bool = False) -
         metrics.append(sort)
     any_deviates = any(run.deviations for run in runs)
     any_mean = any(run.entry and run.entry.mean is not None for run in runs)
+    failures = list(map(failure_of, runs))
     brief = [
-        {"run": run.name, "status": run.status, "progress": _progress(run)}
+        {"run": run.name, "status": run.status, "progress": _progress(run, failure)}
         | ({"deviations": run.deviations} if any_deviates else {})
         | ({MEAN: run.entry and run.entry.mean} if any_mean else {})
         | {name: run.metrics.get(name) for name in metrics}
         | {column(key): run.config.get(key) for key in keys}
-        for run in runs
+        for run, failure in zip(runs, failures, strict=True)
     ]
-    causes = [{"cause": failure.cause} if (failure := failure_of(run)) else {} for run in runs]
+    causes = [{"cause": failure.cause} if failure else {} for failure in failures]
     flat = [as_row(run, keys) | cause for run, cause in zip(runs, causes, strict=True)]
     whole = [
         run.summary | {"path": run.place, "config": run.config} | cause for run, cause in zip(runs, causes, strict=True)
@@ -41,9 +42,8 @@ def list_runs(runs: list[Run], sort: str | None = None, reverse: bool = False) -
     return Listing(brief, flat, whole)
 
 
-def _progress(run: Run) -> str:
+def _progress(run: Run, failure: Failure | None) -> str:
     """A run that diverged before it logged anything has got further than its summary says."""
-    failure = failure_of(run)
     done = max(failure.iteration - 1, run.summary.get("iter", 0)) if failure and failure.iteration else None
     return run.progress if done is None else replace(run, summary=run.summary | {"iter": done}).progress
 

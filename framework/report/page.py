@@ -12,17 +12,18 @@ from framework.report.listing import list_groups, list_runs, ranked
 from framework.report.runs import Run, differing_keys
 from framework.report.styles import style
 from framework.report.tables import headline_metrics
-from framework.report.verdicts import Contest, failures
+from framework.report.verdicts import Contest, failures, of_single_runs
 from framework.run_folder.json_files import Row
 
 _MOST_DRAWN = 50
 _SCRIPTS = ("page.state.js", "page.charts.js", "page.pictures.js", "page.js")
 
 
-def render(runs: list[Run], contests: Sequence[Contest], watch: Row | None = None) -> str:
+def render(runs: list[Run], searches: Sequence[Contest], watch: Row | None = None) -> str:
     """`watch` tells the page where to ask whether it is out of date."""
     plotly = import_extra("plotly.offline", "plotly", "samerun report")
     jinja = import_extra("jinja2", "jinja2", "samerun report")
+    contests = [*searches, *of_single_runs(runs)]
     by_path, runs, differing = runs, ranked(runs), differing_keys(runs)
     leading = _leaders_first(runs)
     drawn = {run.name for run in leading[:_MOST_DRAWN]}

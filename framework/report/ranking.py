@@ -19,6 +19,13 @@ class Standing(Generic[T]):
     can_win: bool
 
 
+def cost(score: float | None, maximize: bool) -> float:
+    """Lower is better, and a score that is missing or not finite is the worst."""
+    if score is None or not math.isfinite(score):
+        return math.inf
+    return -score if maximize else score
+
+
 def rank(
     items: Iterable[T],
     score_of: Callable[[T], float | None],
@@ -31,20 +38,20 @@ def rank(
     Final scores with equal settings are averaged, and a mean of fewer seeds never beats one of more.
     """
 
-    def cost(score: float | None) -> float:
-        return math.inf if score is None or not math.isfinite(score) else -score if maximize else score
+    def cost_of(item: T) -> float:
+        return cost(score_of(item), maximize)
 
     groups, others = defaultdict[Hashable, list[T]](list), list[Standing[T]]()
     for number, item in enumerate(items):
-        if is_final(item) and cost(score_of(item)) < math.inf:
+        if is_final(item) and cost_of(item) < math.inf:
             groups[settings_of(item) if settings_of else number].append(item)
         else:
             others.append(Standing([item], score_of(item), can_win=False))
     final = [
-        Standing(sorted(same, key=lambda item: cost(score_of(item))), fmean(score_of(item) or 0 for item in same), True)
+        Standing(sorted(same, key=cost_of), fmean(score_of(item) or 0 for item in same), True)
         for same in groups.values()
     ]
-    return sorted(final + others, key=lambda one: (not one.can_win, -len(one.members), cost(one.score)))
+    return sorted(final + others, key=lambda one: (not one.can_win, -len(one.members), cost(one.score, maximize)))
 
 
 def in_order(standings: Iterable[Standing[T]]) -> list[T]:

@@ -105,6 +105,10 @@ class Run:
         return self.summary.get("monitor")
 
     @property
+    def best_iteration(self) -> int | None:
+        return (self.summary.get("best") or {}).get("iter")
+
+    @property
     def deviations(self) -> str | None:
         """Their kinds."""
         return " ".join(deviation_kinds(self.summary)) or None

@@ -27,8 +27,7 @@ def column(key: str) -> str:
 
 def as_row(run: Run, keys: Iterable[str] | None = None) -> Row:
     """Its facts, its metrics at the best point, and these config keys, or all."""
-    best_iter = (run.summary.get("best") or {}).get("iter")
-    known = run.summary | {"path": run.place, "best_iter": best_iter}
+    known = run.summary | {"path": run.place, "best_iter": run.best_iteration}
     config = {column(key): run.config.get(key) for key in (run.config if keys is None else keys)}
     marks: Row = {"deviations": run.deviations} if run.deviations else {}
     marks |= {MEAN: run.entry.mean} if run.entry and run.entry.mean is not None else {}

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 import torch
-from torch import nn
+
+from framework.nested import is_plain_tensor
 
 MOST_BYTES = 2**28  # of one snapshot. A large model or dataset cannot be copied for every evaluation.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -16,7 +17,7 @@ class TensorSnapshot:
         """Copies the smallest `tensors` to the host, as many as fit into this share of the room."""
         chosen, room = set(whatever_their_size), MOST_BYTES * share
         self.left_out = []
-        for tensor in sorted(filter(_is_plain, dict.fromkeys(tensors)), key=lambda tensor: tensor.nbytes):
+        for tensor in sorted(filter(is_plain_tensor, dict.fromkeys(tensors)), key=lambda tensor: tensor.nbytes):
             if (room := room - tensor.nbytes) >= 0:
                 chosen.add(tensor)
             elif tensor not in chosen:
@@ -30,11 +31,6 @@ class TensorSnapshot:
                 tensor.data = memory
             if not torch.equal(_bits(memory.cpu()), _bits(value)):
                 memory.copy_(value)
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    is_special = tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided
-    return type(tensor) in (torch.Tensor, nn.Parameter) and not is_special
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from framework.report.commands import command, near
 from framework.report.ranking import in_order
 from framework.report.runs import Entry, Goal, Run
 from framework.report.verdicts import Contest, Winner, ties
+from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json
 from framework.search.pbt.charts import population_figures
 from framework.search.pbt.evolution import Outcome, Turn, ancestry, standings
@@ -26,7 +27,7 @@ def population_contest(path: Path, runs: Mapping[str, Run]) -> list[Contest]:
     for place, turn in enumerate(in_order(ranked)):
         if run := members.get(turn.member):
             run.metrics = dict(run.summary.get("last") or {})  # its best evaluation may be an ancestor's
-            run.enter(Entry(path, (place,), Goal(metric.name, metric.goal == "maximize"), turn.score))
+            run.enter(Entry(path, (place,), Goal(metric.name, metric.maximize), turn.score))
     names, best = {number: run.name for number, run in members.items()}, first.members[0]
     notes = ties([f"member {one.members[0].member}" for one in others if one.can_win and one.score == first.score])
     notes.append("These are its settings in the last round.")
@@ -54,5 +55,5 @@ def _goal_in(record: Row) -> Literal["minimize", "maximize"]:
 
 def _to_replay(folder: PopulationFolder, winner: Turn) -> str | None:
     member = folder.path / f"member-{winner.member}"
-    file = read_json(member / "run.json").get("config_file")
+    file = read_json(RunFolder(member).record).get("config_file")
     return file and command("pbt", "--config_file", near(member / file), "--replay", folder.number)

@@ -50,7 +50,7 @@ def standings(turns: Sequence[Turn], metric: Metric, must_have_finished: bool = 
     return rank(
         sorted(turns, key=lambda turn: turn.member),
         lambda turn: turn.score,
-        maximize=metric.goal == "maximize",
+        maximize=metric.maximize,
         is_final=lambda turn: not must_have_finished or bool(turn.outcome and turn.outcome.finished),
     )
 

@@ -7,6 +7,7 @@ from framework.report.commands import command, near
 from framework.report.failures import Failure, gist
 from framework.report.runs import Entry, Goal, Run
 from framework.report.verdicts import Contest, Winner, ties
+from framework.run_folder.folder import RunFolder
 from framework.search.results.charts import study_figures
 from framework.search.results.table import Results
 from framework.search.storage.folder import StudyFolder
@@ -16,7 +17,7 @@ def study_contest(path: Path, runs: Mapping[str, Run]) -> list[Contest]:
     """`runs` are by their folders' names."""
     record = (folder := StudyFolder(path)).read()
     results, failures, names = Results.from_record(record), [], dict[int, str]()
-    goal = Goal(results.metric.name, results.metric.goal == "maximize") if results.metric else None
+    goal = Goal(results.metric.name, results.metric.maximize) if results.metric else None
     sibling = next(iter(runs.values())).name
     for place, standing in enumerate(results.standings):
         for trial in standing.members:
@@ -28,7 +29,7 @@ def study_contest(path: Path, runs: Mapping[str, Run]) -> list[Contest]:
                 if trial.state in ("pruned", "failed") and run.status != "running":
                     run.summary["status"] = trial.state
                 names[trial.number] = run.name
-            elif trial.state == "failed" and not (home / "summary.json").exists():
+            elif trial.state == "failed" and not RunFolder(home).summary.exists():
                 error = error or f"It failed before it began to train. {near(home)} has its output."
                 name = str(Path(sibling).with_name(home.name))
                 failures.append(Failure(name, gist(error), error))

@@ -65,7 +65,7 @@ class Results:
         return rank(
             self.trials,
             lambda trial: trial.score,
-            maximize=self.metric is not None and self.metric.goal == "maximize",
+            maximize=self.metric is not None and self.metric.maximize,
             is_final=lambda trial: trial.state == "finished",
             settings_of=_setting_of if self.repeats else None,
         )

@@ -1,7 +1,6 @@
 """A study file: Weights & Biases' sweep format, or a list of experiments."""
 
 import logging
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from pydantic import Field
 from framework.config.settings import Count, Natural, Section
 from framework.config.validation import validate
 from framework.errors import UsageError
+from framework.report import ranking
 from framework.run_folder.json_files import Row
 from framework.search.algorithms.planning import Grid, Method, identity
 from framework.search.algorithms.pruning import Pruner
@@ -37,11 +37,12 @@ class Metric(Section):
     impute: Any = None  # W&B's, and without effect here
     impute_while_running: Any = None
 
+    @property
+    def maximize(self) -> bool:
+        return self.goal == "maximize"
+
     def cost(self, score: float | None) -> float:
-        """Lower is better, and a score that is missing or not finite is the worst."""
-        if score is None or not math.isfinite(score):
-            return math.inf
-        return -score if self.goal == "maximize" else score
+        return ranking.cost(score, self.maximize)
 
     def renamed(self, name: str) -> "Metric":
         return self.model_copy(update={"name": name})

@@ -3,7 +3,6 @@
 import itertools
 import logging
 import math
-import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,6 +13,7 @@ from framework.cluster.executors import Hardware
 from framework.config.overrides import show_override
 from framework.errors import UsageError, abridge
 from framework.launching.request import LaunchRequest
+from framework.report.commands import command
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row
 from framework.search.algorithms.bayes import RANDOM_AT_FIRST
@@ -80,7 +80,7 @@ class ConfigStudy:
             best = search.results(store.trials()).best
         print(f"Results: {self.folder.results}")
         if self.folder.best.exists():
-            print(f"To train the best: samerun run --config_file {shlex.quote(str(self.folder.best))}")
+            print("To train the best:", command("run", "--config_file", self.folder.best))
         if best and (files := edited_since(RunFolder(self.folder.trial(best.trial.number)), base.config.project)):
             logger.warning(
                 "best.py uses the project as it is now, and these have changed since trial %d ran: %s. That trial's "
@@ -112,7 +112,7 @@ class ConfigStudy:
             flags = ("config_file", "trainer_mode", "out_dir", "nproc", "device")
             words = [word for f in flags if (value := getattr(request, f)) for word in (f"--{f}", str(value))]
             words += [word for text in request.overrides for word in ("--set", show_override(text))]
-            yield shlex.join(["samerun", "run", *words])
+            yield command("run", *words)
 
     def _upcoming(self, trials: list[Trial]) -> Iterator[Trial]:
         yield from [trial for trial in trials if trial.state == "running"]
