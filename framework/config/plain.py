@@ -15,7 +15,7 @@ import yaml
 from framework.config.secrets import masked
 from framework.errors import UsageError
 
-LAUNCH_KEYS = ("out_dir", "trainer_mode", "eval_ckpts", "pause_at")
+LAUNCH_KEYS = ("out_dir", "trainer_mode", "eval_ckpts", "pause_at", "accept_deviation")
 MOST_LEVELS = 100
 
 

@@ -429,6 +429,8 @@ class Settings(OpenSection):
     """What to do. The launcher sets it from `--trainer_mode`. See docs/reference/launching.md#modes."""
     pause_at: Length = None
     """Where to pause. The launcher sets it from `--pause_at`."""
+    accept_deviation: bool = False
+    """Let this one launch go on past a deviation. The launcher sets it from `--accept_deviation`."""
 
     @model_validator(mode="after")
     def _check_sharding(self) -> "Settings":
