@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from framework.tracking.tracker import Tracker
     from framework.trainer import Trainer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Callback",
     "Study",

@@ -8,7 +8,7 @@ import hashlib
 import random
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +21,65 @@ from framework import device as devices
 
 _latest_key = 0
 _BLOCK = 32  # steps
+
+
+class OwnGenerators:
+    """The generators that the user's objects hold. While they are `seeded`, so they are with the global ones."""
+
+    def __init__(self) -> None:
+        self.named: dict[int, tuple[str, Any]] = {}  # by identity. Two of one name draw alike.
+        # Set for a dataset that makes its generator when it is first read. Returns whether it has found a new one.
+        self.look_again: Callable[[], bool] | None = None
+
+    def add(self, name: str, generator: Any) -> None:
+        self.named.setdefault(id(generator), (name, generator))
+
+    @contextmanager
+    def seeded(self) -> Iterator[None]:
+        global _own
+        outer, _own = _own, self
+        try:
+            yield
+        finally:
+            _own = outer
+
+
+_own = OwnGenerators()
+
+
+def has_new_generators() -> bool:
+    """After a dataset has been read. If so, they have drawn unseeded, and the reading must be done again."""
+    return _own.look_again is not None and _own.look_again()
+
+
+def _seed_own(generator: Any, key: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(key)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(key).state
+    else:
+        generator.seed(key if isinstance(generator, random.Random) else key >> 32)
+
+
+def get_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def own_generator_states() -> list[tuple[Any, Any]]:
+    return [(generator, get_state(generator)) for _, generator in _own.named.values()]
 
 
 def derive_key(seed: int, *place: int | str) -> int:
@@ -43,7 +102,7 @@ def _mix(numbers: npt.NDArray[np.uint64], key: int) -> npt.NDArray[np.uint64]:
 
 
 def seed_generators(key: int, device: torch.device | None = None) -> None:
-    """Seed the global generators of Python, NumPy and torch, that of a GPU if one is given, and DGL's if in use."""
+    """Seed the global generators of Python, NumPy and torch, that of a GPU if one is given, DGL's, and the user's."""
     _set_seeds(_seeds_of(key), device)
 
 
@@ -67,6 +126,8 @@ def _set_seeds(seeds: tuple[int, ...], device: torch.device | None) -> None:
     torch.default_generator.manual_seed(for_torch)  # torch.manual_seed visits every back end, at 100 times the cost
     if device is not None and device != devices.CPU:
         devices.generator(device).manual_seed(for_device)
+    for name, generator in _own.named.values():
+        _seed_own(generator, derive_key(_latest_key, name))
     if dgl := sys.modules.get("dgl"):  # its samplers have a generator of their own
         _make_first_for_dgl()
         dgl.seed(for_device >> 33)
@@ -83,16 +144,17 @@ def generators_kept(device: torch.device) -> Iterator[None]:
 
 
 def generator_states(device: torch.device) -> tuple[Any, ...]:
-    return _latest_key, random.getstate(), np.random.get_state(), [g.get_state() for g in _of_torch(device)]
+    of_torch = [(generator, generator.get_state()) for generator in _of_torch(device)]
+    return _latest_key, random.getstate(), np.random.get_state(), of_torch + own_generator_states()
 
 
 def set_generator_states(states: tuple[Any, ...], device: torch.device) -> None:
-    key, python, numpy, of_torch = states
+    key, python, numpy, others = states
     seed_generators(key)  # for DGL's, whose state cannot be read
     random.setstate(python)
     np.random.set_state(numpy)
-    for generator, state in zip(_of_torch(device), of_torch, strict=True):
-        generator.set_state(state)
+    for generator, state in others:
+        set_state(generator, state)
 
 
 def _of_torch(device: torch.device) -> list[torch.Generator]:

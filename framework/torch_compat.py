@@ -40,6 +40,11 @@ own_parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = operator
 non_persistent_names: Callable[[nn.Module], set[str]] = operator.attrgetter("_non_persistent_buffers_set")
 local_tensor: Callable[[torch.Tensor], torch.Tensor] = operator.attrgetter("_local_tensor")  # of a DTensor
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # counts the writes to a tensor
+# Where a module keeps what is not in its plain attributes, and the rest that every module has.
+PARAMETERS, BUFFERS, CHILDREN, CACHE_NAMES = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+MODULE_WIRING = frozenset({*vars(nn.Module()), "_compiled_call_impl"}) - {"training"}
+MODULE_WIRING -= {PARAMETERS, BUFFERS, CHILDREN, CACHE_NAMES}
 
 # What torch.compile's wrapper and that of activation checkpointing add to the paths of their modules.
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")

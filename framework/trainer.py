@@ -1,7 +1,7 @@
 """What a researcher subclasses."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -79,9 +79,13 @@ class Trainer:
 
     Set the class attribute `loss_spans_batch = True` if the loss of one sample depends on other samples, as with
     contrastive negatives.
+
+    Every attribute that changes during training is saved and restored. Name those that should not be in the class
+    attribute `transient`.
     """
 
     loss_spans_batch = False
+    transient: Collection[str] = ()
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self.configs = configs
@@ -295,10 +299,10 @@ class Trainer:
         self.optimizer.add_param_group({"params": parameters})
         self._run.weights.set_criterion(criterion)
 
-    # State of your own, to be checkpointed.
+    # State of your own that is more than attributes.
 
     def state_dict(self) -> dict[str, Any]:
-        """Return your own state, for the checkpoint. It may hold tensors, numbers, strings, lists, tuples and dicts."""
+        """Return state that Samerun cannot save by itself, as tensors, numbers, strings, lists, tuples and dicts."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,19 +1,16 @@
 """From the entries of `train.callbacks` to callbacks."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
-from framework.callbacks.callback import Callback, MicroBatchObserver
+from framework.callbacks.callback import Callback
 from framework.callbacks.gradient_norms import GradientNorms
 from framework.callbacks.gradual_unfreezing import GradualUnfreezing
 from framework.callbacks.time_limit import TimeLimit
 from framework.callbacks.weight_averaging import StochasticWeightAveraging
-from framework.errors import UsageError, suggest
+from framework.errors import UsageError
 from framework.registry import build_entry, parse_entry
 from framework.seeding import Seeder
-
-logger = logging.getLogger(__name__)
 
 BUILT_IN = {
     "gradient_norms": GradientNorms,
@@ -74,12 +71,3 @@ def _check_methods(callback: Callback, where: str) -> None:
     name = type(callback).__name__
     if overrides(callback, "state_dict") and not overrides(callback, "load_state_dict"):
         raise UsageError(f"{where}: {name} has a state_dict, but no load_state_dict. Add one.")
-
-
-def warn_of_uncalled_methods(callback: Callback) -> None:
-    """Such as those of a callback that was written for another framework."""
-    name = type(callback).__name__
-    for method in dir(type(callback)):
-        looks_like_one = method.startswith(("on_", "before_", "after_")) and callable(getattr(type(callback), method))
-        if looks_like_one and method not in POINTS and not isinstance(callback, MicroBatchObserver):
-            logger.warning("Samerun never calls %s.%s. %s", name, method, suggest(method, POINTS))

@@ -1,7 +1,7 @@
 """What a callback is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,6 +19,7 @@ class Callback:
     """
 
     state_key: str | None = None  # names its state in a checkpoint, and its seed. None stands for the class's name.
+    transient: Collection[str] = ()  # the attributes that are neither saved nor watched
 
     # What our own callbacks can promise, to save time.
     _draws_random_numbers = True
@@ -50,7 +51,7 @@ class Callback:
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state for the checkpoint. It may hold tensors, numbers, strings, lists, tuples and dicts."""
+        """Return state that Samerun cannot save by itself, as tensors, numbers, strings, lists, tuples and dicts."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -24,7 +24,8 @@ from framework.run_folder.checkpoints import iteration_in_name
 from framework.shards import Sharding, is_sharded, laid_out_like
 from framework.torch_compat import CAN_ALLOW_NUMPY, CAN_SHARD, TORCH_FOR_SHARDING, unwrapped
 
-FORMAT, SHARDED_FORMAT = 2, 3
+FORMAT = 4
+_MAY_BE_SHARDED = (3, 4)
 
 
 def read_file(path: Path, sharding: Sharding | None = None, with_optimizer: bool = True) -> Any:
@@ -34,7 +35,7 @@ def read_file(path: Path, sharding: Sharding | None = None, with_optimizer: bool
     file until they are used.
     """
     content = _unpickle(path, is_mapped=sharding is not None or not with_optimizer)
-    if not isinstance(content, dict) or content.get("format") != SHARDED_FORMAT or "shards" not in content:
+    if not isinstance(content, dict) or content.get("format") not in _MAY_BE_SHARDED or "shards" not in content:
         return content
     if not CAN_SHARD:
         raise UsageError(f"{path} is sharded, and opening it needs torch {TORCH_FOR_SHARDING} or newer. Upgrade torch.")
@@ -82,10 +83,8 @@ def read_checkpoint(path: Path, sharding: Sharding | None = None, with_optimizer
     content = read_file(path, sharding, with_optimizer)
     if not isinstance(content, dict) or not isinstance(content.get("model"), Mapping):
         raise UsageError(f'{path} is not a checkpoint: it should be a dict with the weights under "model".')
-    if content.get("format", 0) not in range(SHARDED_FORMAT + 1):
-        raise UsageError(
-            f"{path} has format {content['format']!r}, and this Samerun reads up to {SHARDED_FORMAT}. Upgrade it."
-        )
+    if content.get("format", 0) not in range(FORMAT + 1):
+        raise UsageError(f"{path} has format {content['format']!r}, and this Samerun reads up to {FORMAT}. Upgrade it.")
     if not with_optimizer and sharding is None:  # the user's code keeps these for longer than the file may last
         content |= {key: copy.deepcopy(content[key]) for key in ("extra", "callbacks") if key in content}
     return _with_plain_keys(content) if content.get("format") == 1 else content

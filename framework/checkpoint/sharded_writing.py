@@ -1,14 +1,13 @@
 """Saving a sharded state in the background: every rank writes its own rows, and the main file comes last."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 
-from framework.checkpoint.reading import SHARDED_FORMAT
 from framework.checkpoint.snapshot import Snapshot
 from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.writing import CheckpointWriter
@@ -16,6 +15,7 @@ from framework.distributed.context import ProcessContext
 from framework.errors import RunFailure
 from framework.nested import map_tensors
 from framework.run_folder.checkpoints import CheckpointRef
+from framework.run_folder.retention import Saved
 
 T = TypeVar("T")
 
@@ -35,21 +35,21 @@ class ShardedWriter(CheckpointWriter):
         super().__init__(store, keep, check)
         self._ranks, self._is_keeper = _for_saving(context), is_keeper
 
-    def _write(self, state: Any, checkpoint: CheckpointRef, protected: Collection[str]) -> None:
-        super()._write(state, checkpoint, protected)
+    def _write(self, state: Any, checkpoint: CheckpointRef, saved: Saved) -> None:
+        super()._write(state, checkpoint, saved)
         self._snapshot = Snapshot()  # where a model needs sharding, its buffers' memory is worth more than their reuse
 
-    def _save(self, state: Any, name: str, protected: Collection[str]) -> None:
+    def _save(self, state: Any, saved: Saved) -> None:
         self._on_all(lambda: self._check(state))
         while True:
-            file = self._store.ref(name).file
+            file = self._store.ref(saved.name).file
             try:
-                return self._save_shards(state, name, protected)
+                return self._save_shards(state, saved)
             except OSError:
-                if not any(self._on_all(lambda file=file: self._store.ref(name).file != file)):  # type: ignore[misc]
+                if not any(self._on_all(lambda file=file: self._store.ref(saved.name).file != file)):  # type: ignore[misc]
                     raise  # or else the run's folder was renamed meanwhile
 
-    def _save_shards(self, state: Any, name: str, protected: Collection[str]) -> None:
+    def _save_shards(self, state: Any, saved: Saved) -> None:
         from framework.checkpoint.shard_files import write_shards
 
         store, shards, keys = self._store, self._snapshot.shards, self._snapshot.keys
@@ -59,17 +59,17 @@ class ShardedWriter(CheckpointWriter):
 
         with ExitStack() as stack:
             self._on_keepers(lambda: stack.enter_context(store.draft()))
-            folder = self._on_all(lambda: store.free_shard_folder(name))[0]
+            folder = self._on_all(lambda: store.free_shard_folder(saved.name))[0]
             by_rank = self._on_all(lambda: write_shards(shards, store.draft_path / folder, self._ranks))
             record = {
                 "folder": folder,
                 "files": dict(pair for files in by_rank for pair in files.items()),
                 "keys": keys,
             }
-            content = map_tensors(state, without_values) | {"format": SHARDED_FORMAT, "shards": record}
-            self._on_keepers(lambda: store.complete(name, content))
-        if keep := self._keep:
-            self._on_keepers(lambda: store.prune(keep, protected))
+            content = map_tensors(state, without_values) | {"shards": record}
+            self._on_keepers(lambda: store.complete(saved.name, content))
+        if self._keep or saved.backups:
+            self._on_keepers(lambda: store.prune(self._keep, saved))
 
     def _on_keepers(self, action: Callable[[], object]) -> None:
         self._on_all(lambda: self._is_keeper and bool(action()))

@@ -13,6 +13,7 @@ from framework.checkpoint.seal import save_sealed
 from framework.run_folder.checkpoints import FILE_NAME, SHARDS, CheckpointRef, shard_files
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.journal import JOURNAL
+from framework.run_folder.retention import Saved
 from framework.shards import Sharding
 
 _DRAFT = ".saving"  # always the same name, so that kills leave one draft at most
@@ -64,9 +65,11 @@ class CheckpointStore:
         with self.draft():
             self.complete(name, content)
 
-    def prune(self, keep: int, protected: Collection[str]) -> None:
-        for checkpoint in self.list()[:-keep]:
-            if checkpoint.name not in protected:
+    def prune(self, keep: int | None, saved: Saved) -> None:
+        checkpoints = self.list() if keep or saved.backups else []
+        kept = saved.kept([checkpoint.name for checkpoint in checkpoints], keep)
+        for checkpoint in checkpoints:
+            if checkpoint.name not in kept:
                 checkpoint.file.unlink()
                 checkpoint.file.with_name(JOURNAL).unlink(missing_ok=True)
                 _remove(shard_files(checkpoint.file))

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from framework.checkpoint.snapshot import Snapshot
 from framework.checkpoint.store import CheckpointStore
 from framework.errors import RunFailure
 from framework.run_folder.checkpoints import CheckpointRef
+from framework.run_folder.retention import Saved
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class CheckpointWriter:
         self._snapshot = Snapshot()
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
-        self.on_saved: Callable[[str, Collection[str]], None] = lambda name, protected: None
+        self.on_saved: Callable[[Saved], None] = lambda saved: None
         self._stalls: list[float] = []
         self._has_warned = False
 
@@ -52,10 +53,10 @@ class CheckpointWriter:
                 *(len(self._stalls), sum(self._stalls)),
             )
 
-    def start(self, state: Mapping[str, Any], name: str, protected: Collection[str]) -> None:
-        """Returns as soon as `state` may change again. Pruning spares the folders named in `protected`."""
+    def start(self, state: Mapping[str, Any], saved: Saved) -> None:
+        """Returns as soon as `state` may change again."""
         self.wait()
-        arguments = (self._snapshot.take(state), self._store.ref(name), protected)
+        arguments = (self._snapshot.take(state), self._store.ref(saved.name), saved)
         self._thread = threading.Thread(target=self._write, args=arguments, name="checkpoint", daemon=True)
         self._thread.start()
 
@@ -71,10 +72,10 @@ class CheckpointWriter:
             raise self._failure
         return True
 
-    def _write(self, state: Any, checkpoint: CheckpointRef, protected: Collection[str]) -> None:
+    def _write(self, state: Any, checkpoint: CheckpointRef, saved: Saved) -> None:
         try:
-            self._save(state, checkpoint.name, protected)
-            self.on_saved(checkpoint.name, protected)
+            self._save(state, saved)
+            self.on_saved(saved)
         except RunFailure as failure:
             self._failure = failure
         except Exception as error:
@@ -84,17 +85,16 @@ class CheckpointWriter:
                 "(checkpoint.keep limits how many stay), then go on with --trainer_mode train_resume."
             )
 
-    def _save(self, state: Any, name: str, protected: Collection[str]) -> None:
+    def _save(self, state: Any, saved: Saved) -> None:
         self._check(state)
-        self._save_and_prune(state, name, protected)
+        self._save_and_prune(state, saved)
 
-    def _save_and_prune(self, state: Any, name: str, protected: Collection[str]) -> None:
-        file = self._store.ref(name).file
+    def _save_and_prune(self, state: Any, saved: Saved) -> None:
+        file = self._store.ref(saved.name).file
         try:
-            self._store.save(name, state)
-            if self._keep:
-                self._store.prune(self._keep, protected)
+            self._store.save(saved.name, state)
+            self._store.prune(self._keep, saved)
         except FileNotFoundError:
-            if self._store.ref(name).file == file:
+            if self._store.ref(saved.name).file == file:
                 raise
-            self._save_and_prune(state, name, protected)  # the run's folder was renamed between two calls
+            self._save_and_prune(state, saved)  # the run's folder was renamed between two calls

@@ -32,6 +32,12 @@ def deciding_keys(plain: Mapping[str, Any], settings: HashSettings | None = None
     return {key: flat[key] for key in flat if _under(key, include) or not _under(key, (*_IGNORED, *ignore))}
 
 
+def changed_deciding_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    settings = parse_section(HashSettings, after, "params_hash")
+    old, new = (canonical(deciding_keys(plain, settings)) for plain in (before, after))
+    return [key for key in old | new if repr(old.get(key)) != repr(new.get(key))]
+
+
 def _name_of(entry: Any) -> Any:
     return entry.get("name") if isinstance(entry, Mapping) else entry
 

@@ -106,8 +106,8 @@ class TrainSettings(Section):
     on_nonfinite: Literal["stop", "skip"] = "stop"
     """What to do when the loss or the gradient is NaN or infinite: `"stop"` the run, or `"skip"` the step. See
     docs/guides/debugging.md#skip-bad-steps-automatically."""
-    on_deviation: Literal["warn", "stop"] = "warn"
-    """What to do when the run turns out to differ from the one that its config describes: `"warn"` or `"stop"`. See
+    on_deviation: Literal["warn", "stop"] = "stop"
+    """What to do when the run turns out to differ from the one that its config describes: `"stop"` or `"warn"`. See
     docs/resume-check.md#deviations."""
     callbacks: Annotated[list[Any], BeforeValidator(readers.as_list)] = []
     """A list of entries for callbacks. See docs/guides/callbacks.md."""
@@ -290,11 +290,20 @@ class PeriodicSection(Section):
 class CheckpointSettings(PeriodicSection):
     keep: Count | None = None
     """Keep only this many of the newest checkpoints, and the best one. By default all are kept."""
+    backup_every: Every = Interval.parse("15min")
+    """Also save when this much time has passed since the last save. Such a backup is deleted once there is a later
+    checkpoint, and does not count for `keep`. `None` turns it off."""
     save_frozen: bool = True
     """`False` leaves frozen weights out of the checkpoints. That is the default with `model.lora`. See
     docs/guides/fine-tuning.md#small-checkpoints."""
     mirror: Annotated[str | None, PlainValidator(readers.url)] = None
     """A URL to copy the run to while it trains, like `s3://bucket/runs/name`. See docs/guides/spot-instances.md."""
+
+    @model_validator(mode="after")
+    def _check_backups(self) -> "CheckpointSettings":
+        if self.backup_every is not None and not self.backup_every.timed:
+            raise UsageError('checkpoint.backup_every should be a time, like "15min". For steps, use checkpoint.every.')
+        return self
 
 
 class EvalSettings(PeriodicSection):
@@ -302,8 +311,8 @@ class EvalSettings(PeriodicSection):
     """The number of samples in one forward pass. The default is `train.micro_batch_size`, or else the first
     `train.batch_size`."""
     monitor: str | None = None
-    """The metric that picks the best checkpoint. The default is `"val/loss"`, if the run reports that. Each new best is
-    saved."""
+    """The metric that picks the best checkpoint. The default is the loss of the split that is called `val`, `valid`,
+    `validation` or `dev`, or else of the only split, unless that is a test set. Each new best is saved."""
     mode: Literal["min", "max"] | None = None
     """`"max"` or `"min"`: whether a higher or a lower value is better. It is needed only if the name of the metric does
     not make that clear."""

@@ -59,7 +59,8 @@ class BatchPlan:
         """What follows from the training data is asked for on first use, so that evaluating needs none."""
         self._settings, self._dp_size, self._in_waves = settings, dp_size, in_waves
         self._find_epoch_length, self._find_grouped = find_epoch_length, find_grouped
-        self._cut_for = dp_size
+        self.cut_for = dp_size  # the number of micro-batches, where the config gives them no size
+        self._cut_before: int | None = None
         self.is_auto = settings.micro_batch_size == "auto"
         self.set_micro_batch_size(settings.known_micro_batch_size)
 
@@ -70,8 +71,29 @@ class BatchPlan:
 
     def cut_as_on(self, processes: int) -> None:
         """Have the micro-batches, and so the random draws, that a job of so many processes would."""
-        self._cut_for = processes
+        self.cut_for, self._cut_before = processes, None
         self.set_micro_batch_size(self.micro_batch_size)
+
+    def keep_cuts(self, why_not: str | None) -> str | None:
+        """On a resume, cut as the launch before did: dropout masks, BatchNorm's batches and memory follow the cuts.
+
+        `why_not` says why a process cannot take several micro-batches. Returns what the user should be told.
+        """
+        before, now = self._cut_before, self.cut_for
+        if before is None or before == now or not self._cuts_by_processes:
+            return None
+        if before < now or why_not:
+            reason = why_not if before > now else f"{now - before} process(es) would stand idle"
+            change = "Dropout masks and BatchNorm's batches change with that"
+            return (
+                f"Each step is cut anew, into {now} micro-batch(es) in place of {before}, because {reason}. {change}."
+            )
+        self.cut_as_on(before)
+        return f"Each step keeps its {before} micro-batches, so a process now takes several."
+
+    @property
+    def _cuts_by_processes(self) -> bool:
+        return not (self.micro_batch_size or self.is_auto or self._settings.micro_batch_tokens)
 
     def dealt_to(self, processes: int) -> "BatchPlan":
         """The plan that a job of so many processes has."""
@@ -85,7 +107,7 @@ class BatchPlan:
         size = self.micro_batch_size
         if tokens := self._settings.micro_batch_tokens:
             size = math.ceil(batch_size / math.ceil(batch_size / (tokens // width)))  # no more of them, but more even
-        return StepLayout.cut(batch_size, size, self._dp_size, self._in_waves, self._cut_for)
+        return StepLayout.cut(batch_size, size, self._dp_size, self._in_waves, self.cut_for)
 
     @cached_property
     def grouped(self) -> GroupedSteps | None:
@@ -184,8 +206,10 @@ class BatchPlan:
         return position + steps * self.batch_size_at(position)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"micro_batch_size": self.micro_batch_size}
+        return {"micro_batch_size": self.micro_batch_size, "cut_for": self.cut_for if self._cuts_by_processes else None}
 
     def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        had_size = checkpoint.get("micro_batch_size") or "format" not in checkpoint
+        self._cut_before = checkpoint.get("cut_for", None if had_size else checkpoint.get("world_size"))
         if self.is_auto and checkpoint.get("micro_batch_size"):
             self.set_micro_batch_size(checkpoint["micro_batch_size"])

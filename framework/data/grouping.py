@@ -140,6 +140,12 @@ class GroupedSteps:
         self.steps_before = functools.lru_cache(maxsize=8)(self._steps_before)  # each step asks for the run's end
         self._counts: dict[int, int] = {}
 
+    def forget(self) -> None:
+        """The orders have changed."""
+        self._epoch.cache_clear()
+        self.steps_before.cache_clear()
+        self._counts.clear()
+
     def _cut(self, epoch: int) -> _Epoch:
         order, sizes, widths = self.bins.cut(self._stream.whole_epoch(epoch), self.budget)
         return _Epoch(order, np.concatenate([[0], sizes.cumsum()]), widths)

@@ -16,7 +16,7 @@ from framework.data.stacking import stacker
 from framework.data.stream import Indices
 from framework.distributed.signals import obey_only, stop_signals_blocked
 from framework.errors import UsageError
-from framework.seeding import one_thread, position_keys, seed_generators
+from framework.seeding import has_new_generators, one_thread, position_keys, seed_generators
 
 Collate = Callable[[list[Any]], Any]
 StandIns = Callable[[int, int], Iterable[int]]  # from a position and its key, the indices that could take its place
@@ -63,11 +63,12 @@ class IndexedSource:
             first = [[column[row] for column in columns] for row in range(min(request.fingerprinted, size))]
             return Batch(request.number, size, columns, request.indices, None, fingerprints_of(first, request))
         # On the class: a wrapper that passes unknown attributes on to its inner dataset has not opted in.
-        if hasattr(type(self._dataset), "fetch_batch"):
-            return self._fetch_whole(request)
-        if self._stand_ins is None and only_looks_up(self._dataset):
+        is_whole = hasattr(type(self._dataset), "fetch_batch")
+        if not is_whole and self._stand_ins is None and only_looks_up(self._dataset):
             return self._look_up(request)
-        return self._fetch_seeded(request)
+        fetch = self._fetch_whole if is_whole else self._fetch_seeded
+        batch = fetch(request)
+        return fetch(request) if has_new_generators() else batch
 
     @one_thread()
     def _fetch_whole(self, request: BatchRequest) -> Batch:

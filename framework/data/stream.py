@@ -36,6 +36,11 @@ class IndexStream:
             start += len(pieces[-1])
         return pieces[0].copy() if len(pieces) == 1 else np.concatenate(pieces)
 
+    def forget_from(self, position: int) -> None:
+        """Ask again for any epoch that begins there or later. Its order was worked out ahead, from older data."""
+        if self._latest is not None and self._latest[0] * self.epoch_length >= position:
+            self._latest = self._block = None
+
     def whole_epoch(self, epoch: int) -> Indices:
         order = self._epoch(epoch)
         return order.at(np.arange(len(order))) if isinstance(order, Order) else order

@@ -43,6 +43,9 @@ class TrainLoader:
         """Have the first samples of this iteration, counted from 0, come with fingerprints."""
         self._fingerprinted = iteration
 
+    def forget_orders(self, position: int) -> None:
+        """Of the epochs from there on, because the dataset has changed."""
+
     def trial_batch(self, size: int) -> Batch:
         """The run's first samples, read without moving on."""
         return self._source().fetch(BatchRequest(0, 0, size, self._key, self.indices(0, size)))
@@ -119,8 +122,8 @@ class TrainLoader:
                     f"{what} had {before} samples when the checkpoint was saved, and has {now} now, so from here on "
                     "the run would see other samples than it would have."
                 )
-                if not self._settings.data.allow_length_change:
-                    raise UsageError(f"{change} Restore the data, or accept it: --set data.allow_length_change=true")
+                if not (self._settings.data.allow_length_change or self._settings.accept_deviation):
+                    raise UsageError(f"{change} Restore the data, or accept it with --accept_deviation.")
                 deviate("data_length", change)
                 return
 
@@ -148,6 +151,11 @@ class IndexedLoader(TrainLoader):
                 f"train.skip_samples has {self._skipped[-1]}, and the training set's indices end at {len(dataset) - 1}."
                 " Give dataset indices, as `samerun replay` lists them."
             )
+
+    def forget_orders(self, position: int) -> None:
+        self._stream.forget_from(position)
+        if self.grouped is not None:
+            self.grouped.forget()
 
     def indices(self, start: int, stop: int) -> Indices:
         return (self.grouped or self._stream).indices(start, stop)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from framework.engine.blocks import choose_blocks
 from framework.errors import UsageError
+from framework.seeding import own_generator_states, set_state
 from framework.torch_compat import non_persistent_names, own_buffers
 
 _KEY = "train.activation_checkpointing"
@@ -52,7 +53,7 @@ class _AsBefore:
     """
 
     def __init__(self, block: nn.Module) -> None:
-        self._generators = random.getstate(), np.random.get_state()
+        self._generators = random.getstate(), np.random.get_state(), own_generator_states()
         self._buffers = [
             (own_buffers(module), name, buffer.clone())
             for module in block.modules()
@@ -69,7 +70,7 @@ class _AsBefore:
 
     @contextmanager
     def _rewound(self) -> Iterator[None]:
-        generators = random.getstate(), np.random.get_state()
+        generators = random.getstate(), np.random.get_state(), own_generator_states()
         buffers = [(table, name, table[name]) for table, name, _ in self._buffers]
         _set(self._generators, [(table, name, value.clone()) for table, name, value in self._buffers])
         try:
@@ -78,8 +79,10 @@ class _AsBefore:
             _set(generators, buffers)
 
 
-def _set(generators: tuple[Any, Any], buffers: Sequence[tuple[dict[str, Any], str, Any]]) -> None:
+def _set(generators: tuple[Any, Any, Any], buffers: Sequence[tuple[dict[str, Any], str, Any]]) -> None:
     random.setstate(generators[0])
     np.random.set_state(generators[1])
+    for generator, state in generators[2]:
+        set_state(generator, state)
     for table, name, value in buffers:
         table[name] = value

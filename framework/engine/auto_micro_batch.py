@@ -41,7 +41,9 @@ def fit_micro_batch(run: Run) -> None:
         change = f"The run's micro-batch size of {recorded} does not fit in this device's memory"
         if train.bitwise:
             raise RunFailure(f"{change}, and train.bitwise needs it. Move the run, or set train.micro_batch_size.")
-        run.deviate("micro_batch_size", f"{change}. With {sizes[place]}, dropout masks and BatchNorm's batches change.")
+        run.note_unavoidable(
+            "micro_batch_size", f"{change}. With {sizes[place]}, dropout masks and BatchNorm's batches change."
+        )
     logger.info("Micro-batch size: %d, %s.", sizes[place], "as before" if recorded and not place else "found by trial")
     run.plan.set_micro_batch_size(sizes[place])
 

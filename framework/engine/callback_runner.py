@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from framework.callbacks.building import POINTS, build_callbacks, overrides, warn_of_uncalled_methods
+from framework.callbacks.building import POINTS, build_callbacks, overrides
 from framework.callbacks.callback import Callback, MicroBatchObserver
 from framework.checkpoint.names import under_every_name
 from framework.checkpoint.store import Checkpoint
@@ -59,11 +59,6 @@ class CallbackRunner:
         self._call_listeners("setup")
 
     def before_training(self) -> None:
-        if self._context.is_main:
-            for callback in self.by_key.values():
-                warn_of_uncalled_methods(callback)
-            if hasattr(self._trainer, "before_evaluation"):
-                logger.warning("Samerun calls before_evaluation only on callbacks. Move the trainer's into one.")
         self._call_all("before_training")
 
     def before_update(self, turn: int) -> None:

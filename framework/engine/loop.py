@@ -13,19 +13,22 @@ from framework.checkpoint.writing import CheckpointWriter
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
 from framework.engine.compiling import warn_if_nothing_ran_compiled
+from framework.engine.deviation_stop import stop_if_deviated
 from framework.engine.evaluation.inference_batches import EvaluationInterrupted
 from framework.engine.evaluation.split_metrics import evaluate_splits
 from framework.engine.folder_session import FolderSession
 from framework.engine.metrics_writer import MetricsWriter
 from framework.engine.nonfinite import NonFiniteGuard
 from framework.engine.resume_check.journaling import Journaling
+from framework.engine.resume_check.rank_state import check_rank_state
 from framework.engine.run_parts import Run
 from framework.engine.step import Step
 from framework.engine.step_result import StepResult
-from framework.engine.trainer_checks import check_ranks_agree, check_resumable, check_stray_parameters
+from framework.engine.trainer_checks import NoUpdateCheck, check_first_step, check_ranks_agree, check_resumable
 from framework.engine.triggers import Due, Triggers
 from framework.engine.undo.side_effects import UserStateSnapshot, user_state_kept
 from framework.errors import FolderLost, Interrupted, RunFailure
+from framework.state.dataset_watch import DatasetWatch
 from framework.tracking.profiling import Profiler
 
 logger = logging.getLogger(__name__)
@@ -58,9 +61,11 @@ class Loop:
         self.profiler = Profiler(run.settings.train.profile, self.folder, run.context.rank)
         self.journal = Journaling(run, self.folder)
         iterations = range(self.progress.iteration, self.progress.total_iterations)
-        self.batches = run.data.loader.steps(iterations, self.progress.samples)
+        holders, dataset = run.attributes.holders, run.trainer.train_data
+        watch = (lambda: DatasetWatch(holders, dataset)) if run.settings.data.num_workers else None
+        self.batches = run.data.steps(iterations, self.progress.samples, watch)
         self._first_iteration = self.progress.iteration + 1
-        self._has_saved, self._warnings = False, set[str]()
+        self._session, self._updates, self._has_saved = session, NoUpdateCheck(run), False
 
     def train(self) -> None:
         due = self.make_pending_evaluation()
@@ -95,6 +100,8 @@ class Loop:
         with self.metrics.data_wait:
             micro_batches = next(self.batches)
         self.beat("in forward, backward or the update")
+        if self.progress.iteration + 1 == self._first_iteration:
+            check_rank_state(self.run, self.step, micro_batches)
         self.journal.before_step(micro_batches)
         result = self.step(micro_batches)
         self.journal.after_step(result)
@@ -102,8 +109,10 @@ class Loop:
         self.run.finish_step()
         self.run.callbacks.after_step()
         self.metrics.write_images()
+        self.step.check_nothing_is_replaced()
+        self._updates.after(result)
         if result.iteration == self._first_iteration and self.run.context.is_main:
-            check_stray_parameters(self.run)
+            check_first_step(self.run)
             if result.updated:
                 warn_if_nothing_ran_compiled(self.run.trainer.model)
             if self.run.settings.checkpoint.enabled and not self._is_sharded:
@@ -131,7 +140,7 @@ class Loop:
         run, improved = self.run, False
         wants_evaluation = due.evaluate or due.requested_evaluation or due.last_step
         must_move = due.folder_moved and not due.last_step
-        if not (wants_evaluation or due.save or due.signal or must_move):
+        if not (wants_evaluation or due.save or due.backup or due.signal or must_move):
             return
         with self.metrics.display.paused():
             self.journal.catch_up()
@@ -142,8 +151,9 @@ class Loop:
                     improved = self.evaluate(due)
                 except EvaluationInterrupted as interruption:
                     due.signal = interruption.signal
-            if due.save or due.last_step or due.signal or must_move or improved or run.best.out_of_patience:
-                self.save()
+            is_kept = bool(due.save or due.last_step or due.signal or must_move or improved or run.best.out_of_patience)
+            if is_kept or due.backup:
+                self.save(is_backup=not is_kept)
             if due.signal or must_move:
                 self.leave(due.signal)
 
@@ -186,30 +196,33 @@ class Loop:
             before.restore()
             raise
 
-    def save(self) -> None:
+    def save(self, is_backup: bool = False) -> None:
         run, name = self.run, self.progress.checkpoint_name
         if not self._has_saved:
             self._has_saved = True
             check_ranks_agree(run)
-            self.stop_if_deviated()
+        self.stop_if_deviated()
         if not run.settings.checkpoint.enabled:
             self.guard.check_state()
             return
         self.beat("saving")
         if self._is_sharded:
             run.trainer.model.zero_grad()  # to make room for the copy. The next step would drop them anyway.
+        run.backups.note_save(name, is_backup)
         content = run.state_dict()
-        if run.context.is_main:
-            for warning in set(check_resumable(run)) - self._warnings:
-                self._warnings.add(warning)
-                logger.warning("%s", warning)
         if run.context.is_main or self._is_sharded:
             self.writer.wait_for_turn(warns=run.context.is_main)
             self.journal.catch_up()  # now that the last checkpoint's folder is there, and before it is pruned
-            self.writer.start(content, name, run.best.protected)
+            self.writer.start(content, run.saved)
             self.journal.after_save()
         run.checkpointer.note_saved(self.store.ref(name))
+        self.triggers.note_saved()
         logger.debug("Saving %s", run.checkpointer.origin)
+        # Only now, so that the steps up to here are not lost. A finished run has no resume to fear.
+        for problem in [] if run.is_finished else list(check_resumable(run, run.attributes.unsaved)):
+            self.writer.wait()
+            run.context.barrier()  # waits until the checkpoint is safe: once one rank exits, the rest are killed
+            run.refuse(problem)
 
     def finish_saving(self) -> None:
         self.beat("finishing the last save")
@@ -252,10 +265,9 @@ class Loop:
             self.journal.look_ahead(self.step, self.batches)
 
     def stop_if_deviated(self) -> None:
-        run = self.run
-        if run.deviations.has_new and run.settings.train.on_deviation == "stop" and run.context.is_main:
+        if self.run.deviations.unaccepted:
             self.metrics.summarize("running")
-            run.deviations.raise_if_new()
+            stop_if_deviated(self.run, self._session)
 
     def beat(self, activity: str) -> None:
         self.watchdog.beat(activity, self.progress.iteration)

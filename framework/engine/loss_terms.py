@@ -1,6 +1,5 @@
 """From the mean losses of micro-batches to the mean over the global batch."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +9,9 @@ from framework.data.batch_plan import StepLayout
 from framework.data.loading import Batch
 from framework.distributed.context import ProcessContext
 from framework.engine.trainer_protocol import TrainerProtocol, is_overridden
-from framework.errors import UsageError, abridge, suggest
+from framework.errors import UsageError
 from framework.shards import is_sharded
 from framework.torch_compat import is_view
-
-logger = logging.getLogger(__name__)
 
 _EVERY_TERM = "*"
 # By term: a micro-batch's part of the step's items. A float where the host knows it without waiting for a GPU.
@@ -68,7 +65,11 @@ class LossWeights:
     def __init__(self, trainer: TrainerProtocol, context: ProcessContext) -> None:
         self._trainer, self._context = trainer, context
         self._names: list[str] | None = None
-        self._checked_names = False
+
+    @property
+    def counted(self) -> list[str]:
+        """The terms that `loss_count` names, with "*" for a count of all."""
+        return self._names or []
 
     def counts(self, batches: Sequence[Batch], seed_for: Callable[[Batch], None]) -> list[dict[str, Any]]:
         counts = []
@@ -104,16 +105,6 @@ class LossWeights:
 
     def apply(self, terms: Mapping[str, torch.Tensor], shares: Shares) -> dict[str, torch.Tensor]:
         """The terms, weighted so that their sum over all micro-batches is the global mean."""
-        if not self._checked_names:
-            self._checked_names = True
-            for name in shares.keys() - terms.keys() - {_EVERY_TERM}:
-                logger.warning("loss_count counts %r, which compute_loss did not give. %s", name, suggest(name, terms))
-            if "loss" in terms and len(terms) > 1 and self._context.is_main:
-                logger.warning(
-                    'compute_loss gave "loss" and also %s, and Samerun optimises the sum of them all. If those are '
-                    "only for the log, record them with self.log. Otherwise give the first term another name.",
-                    abridge(sorted(terms.keys() - {"loss"}), 4),
-                )
         weighted = {}
         for name, term in terms.items():
             share = shares.get(name, shares[_EVERY_TERM])

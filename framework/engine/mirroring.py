@@ -15,11 +15,11 @@ from framework.errors import RunFailure
 from framework.mirror import claim as claims
 from framework.mirror.bucket import Bucket
 from framework.mirror.mirror import Mirror, MirrorTarget, set_aside
-from framework.mirror.publishing import Saved
 from framework.mirror.uploading import Follower, Leader
 from framework.mirror.wish import Wish
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row
+from framework.run_folder.retention import Saved
 
 logger = logging.getLogger(__name__)
 
@@ -100,10 +100,10 @@ class Mirroring:
         rank = ranks.index(context.rank) if context.rank in ranks else 0
         return replace(context, rank=rank, world_size=len(ranks), host_group=group)
 
-    def note_saved(self, name: str, protected: Collection[str]) -> None:
+    def note_saved(self, saved: Saved) -> None:
         """No collective."""
         if isinstance(self._thread, Leader):
-            self._thread.note_saved(name, protected)
+            self._thread.note_saved(saved)
 
     def check(self) -> None:
         """No collective."""

@@ -1,6 +1,7 @@
 """The parts of one trainer's run, wired together. Each part keeps its own state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,8 +15,11 @@ from framework.engine.callback_runner import CallbackRunner
 from framework.engine.numerics import Numerics
 from framework.engine.parallel.parallelism import choose_parallelism, refuse_if_sharded_by_hand
 from framework.engine.state.arithmetic import Arithmetic
+from framework.engine.state.attributes import Attributes
+from framework.engine.state.backups import Backups
 from framework.engine.state.best_metric import BestMetric
 from framework.engine.state.checkpointer import Checkpointer, LoadSwitches
+from framework.engine.state.data_check import DataCheck
 from framework.engine.state.evaluation_status import EvaluationStatus
 from framework.engine.state.optimizers import Optimizers
 from framework.engine.state.progress import Progress
@@ -29,7 +33,9 @@ from framework.engine.trainer_protocol import TrainerProtocol
 from framework.errors import DamagedCheckpoint
 from framework.run_folder.checkpoints import CheckpointRef
 from framework.run_folder.deviations import Deviations
+from framework.run_folder.retention import Saved
 from framework.seeding import Seeder
+from framework.state.holders import Holders
 from framework.torch_compat import unwrapped
 
 
@@ -53,11 +59,14 @@ class Run:
             in_waves=sharding is not None,
         )
         self.progress = Progress(self.plan, settings.train)
-        self.deviations = Deviations(warns=context.is_main)
+        self.deviations = Deviations(warns=context.is_main, are_accepted=settings.accept_deviation)
         self.provenance = Provenance(for_the_record(configs), settings.seed, context)
         self.data: TrainData = TrainData(trainer, settings, self.plan, context)
         self.evaluations = EvaluationStatus()
         self.best = BestMetric(settings.eval)
+        self.backups = Backups()
+        self.attributes = Attributes(self._find_holders, settings.trains, self.deviations, context)
+        self.data_check = DataCheck(trainer, settings, self.attributes, self.deviations, context)
         self.trainer_state = TrainerState(trainer, self.seeder, self.deviations, context)
         self.callbacks = CallbackRunner(
             trainer, settings.train.callbacks, self.seeder, self.progress, self.deviations, context, self.parallelism
@@ -72,7 +81,9 @@ class Run:
         if self.weights.average is not None:
             self.callbacks.add_built_in(self.weights.average)
         self.parallelism.prepare(model)
-        self.flags = TrainFlags(lambda: unwrapped(self.trainer.model), settings.optim.freeze)
+        self.flags = TrainFlags(
+            lambda: unwrapped(self.trainer.model), settings.optim.freeze, lambda: self.attributes.holders.all_own_code
+        )
         self.optimizers = Optimizers(
             self.trainer, settings, self.weights, self.plan, self.progress, self.seeder, self.deviations
         )
@@ -80,19 +91,38 @@ class Run:
             {
                 "deviations": self.deviations,
                 "arithmetic": self.arithmetic,
+                "data_check": self.data_check,
                 "weights": self.weights,
+                "attributes": self.attributes,
                 "trainer": self.trainer_state,
                 "callbacks": self.callbacks,
                 "progress": self.progress,
                 "batch_plan": self.plan,
                 "evaluations": self.evaluations,
                 "best": self.best,
+                "backups": self.backups,
                 "data": self.data,
                 "flags": self.flags,
                 "provenance": self.provenance,
                 "optimizers": self.optimizers,
             }
         )
+
+    def _find_holders(self) -> Holders:
+        trainer, models = self.trainer, {"self.model": unwrapped(self.trainer.model)}
+        if self.weights.criterion is not None:
+            models["self.criterion"] = self.weights.criterion
+        datasets = {f"self.eval_data[{split!r}]": dataset for split, dataset in trainer.eval_data.items()}
+        if "train_data" in vars(trainer):
+            datasets["self.train_data"] = trainer.train_data
+        return Holders(trainer, models, self.callbacks.of_user, datasets, self.optimizers.is_ours)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Around training, an evaluation or a prediction."""
+        self.numerics.apply_for_work()
+        with self.attributes.generators.seeded():
+            yield
 
     @property
     def eval_batch_size(self) -> int | None:
@@ -114,6 +144,25 @@ class Run:
 
     def deviate(self, kind: str, message: str) -> None:
         self.deviations.add(self.progress.iteration, kind, message)
+
+    def note_unavoidable(self, kind: str, message: str) -> None:
+        """A deviation that comes with other hardware, an upgrade or a setting which asks for it. It stops nothing."""
+        self.deviations.add(self.progress.iteration, kind, message, stops=False)
+
+    def refuse(self, message: str) -> None:
+        """Stop for code that would give a wrong result."""
+        self.deviations.refuse(self.progress.iteration, "code", message)
+
+    @property
+    def saved(self) -> Saved:
+        """For the checkpoint of the present position."""
+        return Saved(self.progress.checkpoint_name, self.best.protected, self.backups.names)
+
+    @property
+    def evaluation_may_steer(self) -> bool:
+        """Whether later steps could depend on an evaluation, as far as that shows without a `state_dict`."""
+        follows = self.callbacks.follow_evaluations or self.optimizers.schedules.follow_metric
+        return follows or self.attributes.may_change
 
     def finish_step(self) -> None:
         self.progress.advance()
@@ -138,6 +187,9 @@ class Run:
         if not self.settings.trains:  # weights are enough for that
             checkpoint.setdefault("num_iterations", 0)
             checkpoint.setdefault("num_samples", 0)
+        _ = self.attributes.generators  # the record of what was built comes before anything is restored
+        if switches.load_schedule:
+            self.data_check.probe()
         if switches.load_schedule and switches.load_random:
             self.provenance.check_seed(checkpoint)
         self.checkpointer.load(checkpoint, switches)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -14,16 +13,16 @@ from framework.data.loading import Batch
 from framework.data.transfer import to_device
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
 from framework.engine.compiling import check_accumulation
+from framework.engine.loss_checks import LossChecks
 from framework.engine.loss_terms import LossWeights, Shares, named_terms
 from framework.engine.parallel.buffers import StepBuffers
 from framework.engine.run_parts import Run
 from framework.engine.step_all_reduce_slots import StepReport
 from framework.engine.step_result import MicroBatchResult, StepResult, total
-from framework.errors import UsageError, suggest
+from framework.errors import UsageError, abridge, suggest
 from framework.optim.fusing import prepare_fused
 from framework.optim.schedules import ONLY
-
-logger = logging.getLogger(__name__)
+from framework.torch_compat import unwrapped
 
 
 class Step:
@@ -39,6 +38,23 @@ class Step:
             name: Phase(run, name, optimizer, self.buffers, self.reports)
             for name, optimizer in run.optimizers.by_name.items()
         }
+        self.check_nothing_is_replaced()
+
+    def check_nothing_is_replaced(self) -> None:
+        """The schedules, the reducers and the checkpoints hold on to the optimizers and the model of the start."""
+        run = self._run
+        if run.optimizers.by_name != {name: schedule.optimizer for name, schedule in run.optimizers.schedules.items()}:
+            raise UsageError(
+                "self.optimizer was assigned during training, which a resume could not do again. Return all the "
+                "optimizers from build_optimizer. To thaw a part later, give the optimizer its parameters from the "
+                "start, and call their requires_grad_(True). To change to another kind of optimizer, start a new run "
+                "with this one as `pretrained`."
+            )
+        if unwrapped(run.trainer.model) is not run.weights.model:
+            raise UsageError(
+                "self.model was assigned after the optimizer was built, so the new model would never train. Return it "
+                "from build_model, or copy its weights with self.model.load_state_dict."
+            )
 
     def __call__(self, batches: Sequence[Batch]) -> StepResult:
         run, position = self._run, self._run.progress.samples
@@ -49,8 +65,9 @@ class Step:
             run.current.skip_step()
             run.seeder.seed_for_step("update", run.progress.iteration)  # for after_step
         batches = self._on_device(batches)
-        for turn, phase in enumerate(self._phases_of_this_step()):
-            phase.take_turn(batches, result, turn)
+        phases = self._phases_of_this_step()
+        for turn, phase in enumerate(phases):
+            phase.take_turn(batches, result, turn, phases.count(phase))
         return result
 
     def first_loss(self, batches: Sequence[Batch]) -> float | None:
@@ -94,10 +111,11 @@ class Phase:
         self._needs_closure = needs_closure(optimizer)
         self._loss_weights = LossWeights(run.trainer, run.context)
         self._reducer = run.parallelism.gradient_reducer(model, reports)
-        self._warned_of_no_gradient = False
+        self._checks = LossChecks(run.trainer, len(run.optimizers.by_name) > 1, run.refuse)
 
-    def take_turn(self, batches: Sequence[Batch], result: StepResult, turn: int) -> None:
-        run = self._run
+    def take_turn(self, batches: Sequence[Batch], result: StepResult, turn: int, turns: int) -> None:
+        """`turn` counts among all of the step, of which this optimizer has `turns`."""
+        run, self._turns = self._run, turns
         if len(self._optimizer.param_groups) != self._group_count:
             raise UsageError(
                 "The optimizer has gained a parameter group during training, which a resume could not rebuild. Give "
@@ -114,6 +132,7 @@ class Phase:
                 run.current.skip_step()
                 result.skipped = True
             else:
+                self._check_buffers()
                 self._buffers.end_step()
                 if has_gradient:
                     run.callbacks.before_update(turn)
@@ -128,6 +147,15 @@ class Phase:
             self._loss_weights.counts(batches, self._seed_for)  # a step calls it first, and it may prepare the batch
             terms, _ = self._compute_loss(batches[0])
             return total(list(terms.values()), self._run.context.device).item()
+
+    def _check_buffers(self) -> None:
+        if names := self._buffers.lost_writes():
+            self._run.refuse(
+                f"Each micro-batch writes its own values to the buffer {abridge(names, 4)}, and a step keeps only "
+                "those of the first. For a queue or a centre, let compute_loss see the whole batch: declare "
+                "loss_spans_batch = True, and write what self.all_gather gives. If the first micro-batch is enough, as "
+                'for running statistics, name the buffer in its module\'s class: transient = ("name",).'
+            )
 
     def _alone(self) -> AbstractContextManager[None]:
         return nullcontext() if self._name == ONLY else self._others_frozen()
@@ -148,6 +176,7 @@ class Phase:
         for parameter in self._all_parameters:  # as zero_grad does, without walking the modules each time
             parameter.grad = None
         self._reducer.accumulate([functools.partial(self._forward, *pair, result) for pair in work], result.layout)
+        self._checks.after_backward()
         self._run.seeder.seed_for_step("update", *self._place)  # from here on, every rank draws alike
         has_gradient = any(parameter.grad is not None for parameter in self._parameters)
         if has_gradient:
@@ -157,11 +186,6 @@ class Phase:
             for observer in self._run.callbacks.observers:
                 observer.before_clipping(self._parameters)
             result.grad_norms[self._name] = self._run.parallelism.clip_gradients(self._parameters, self._optim)
-        elif not self._warned_of_no_gradient and self._run.context.is_main:
-            self._warned_of_no_gradient = True
-            all_frozen = not any(parameter.requires_grad for parameter in self._parameters)
-            cause = f"All of {self._name or 'the model'} is frozen." if all_frozen else "Is the loss detached?"
-            logger.warning("No parameter got a gradient at iteration %d. %s", result.iteration, cause)
         return has_gradient
 
     def _forward(self, batch: Batch, shares: Shares, result: StepResult) -> torch.Tensor:
@@ -172,10 +196,13 @@ class Phase:
         terms, logged = self._compute_loss(batch)
         for observer in observers:
             observer.after_forward(batch, terms)
+        self._checks.after_forward(terms, self._loss_weights.counted, batch)
         plain, terms = terms, self._loss_weights.apply(terms, shares)
         detached = {name: term.detach() for name, term in terms.items()}
         if not result.micro_batches:
             result.first_terms = [detached[name] if t is terms[name] else t.detach() for name, t in plain.items()]
+        if self._turns > 1:  # the log has their mean
+            detached = {name: term / self._turns for name, term in detached.items()}
         result.micro_batches.append(MicroBatchResult(batch.number, batch.size, detached, logged))
         return self._scaler.scale(functools.reduce(torch.add, terms.values()))
 
@@ -208,7 +235,7 @@ class Phase:
         again = StepResult(first.iteration, first.position, first.layout, first.rates, first.device)
         self._compute_gradients(work, again)
         # Waits for every rank's part, so that all search alike.
-        return self._run.context.all_reduce_sum(again.loss().clone())
+        return self._run.context.all_reduce_sum(again.exact_loss())
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

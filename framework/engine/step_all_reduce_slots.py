@@ -13,6 +13,7 @@ class StepReport(NamedTuple):
     time_to_log: float
     time_to_evaluate: float
     time_to_save: float
+    time_to_back_up: float
     folder_moved: float
     new_buffers: float
     waited_for_marks: float

@@ -35,6 +35,11 @@ class StepResult:
         """This rank's part."""
         return total([term for micro in self.micro_batches for term in micro.terms.values()], self.device)
 
+    def exact_loss(self) -> torch.Tensor:
+        """The same in float64, for a line search."""
+        terms = (term.double() for micro in self.micro_batches for term in micro.terms.values())
+        return sum(terms, torch.zeros((), dtype=torch.float64, device=self.device))
+
     def first_loss(self) -> torch.Tensor:
         return total(self.first_terms, self.device)
 

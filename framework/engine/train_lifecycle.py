@@ -6,11 +6,14 @@ import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from pathlib import Path
+from typing import Any
 
+from framework.config.identity import changed_deciding_keys
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
 from framework.engine import trainer_checks
 from framework.engine.auto_micro_batch import fit_micro_batch, memory_advice
+from framework.engine.deviation_stop import stop_if_deviated
 from framework.engine.evaluation.split_metrics import evaluate_splits
 from framework.engine.folder_session import FolderSession
 from framework.engine.loop import Loop
@@ -24,7 +27,6 @@ from framework.engine.step import Step
 from framework.engine.undo.side_effects import user_state_kept
 from framework.errors import DamagedCheckpoint, UsageError, out_of_memory_advice
 from framework.mirror.mirror import MirrorTarget
-from framework.mirror.publishing import Saved
 from framework.nested import map_tensors
 from framework.optim.fusing import unfuse
 from framework.run_folder.curves import PAUSED, checkpoint_name, evaluated, is_evaluation, read_rows
@@ -37,7 +39,11 @@ logger = logging.getLogger(__name__)
 
 def train(run: Run, drive: Callable[[Loop], None] = Loop.train) -> None:
     """`drive` is for a replay, which takes the steps its own way."""
-    run.numerics.apply_for_work()
+    with run.working():
+        _train(run, drive)
+
+
+def _train(run: Run, drive: Callable[[Loop], None]) -> None:
     mirror = MirrorTarget(url) if (url := run.settings.checkpoint.mirror) else None
     with FolderSession.hold(run.settings.out_dir, run.context, mirror=mirror) as session, ExitStack() as uploads:
         if not session.launched:  # the launcher does this before it calls `train`
@@ -56,6 +62,7 @@ def train(run: Run, drive: Callable[[Loop], None] = Loop.train) -> None:
         watchdog, stop = Watchdog(run.settings.distributed.timeout), StopRequest()
         with session.watched_by(watchdog, stop):
             _sanity_check(run, watchdog)
+            stop_if_deviated(run, session)
             with stop:
                 _open_folder(run, session)
                 metrics = MetricsWriter(run, session.folder, trackers)
@@ -74,7 +81,7 @@ def train(run: Run, drive: Callable[[Loop], None] = Loop.train) -> None:
 
 
 def _uploading(run: Run, mirroring: Mirroring) -> AbstractContextManager[None]:
-    start = Saved(run.progress.checkpoint_name, run.best.protected) if run.checkpointer.origin else None
+    start = run.saved if run.checkpointer.origin else None
     return mirroring.uploading(start, run.progress.samples, run.settings.checkpoint.keep)
 
 
@@ -85,37 +92,56 @@ def _prepare(run: Run, session: FolderSession) -> Step:
     if run.checkpointer.origin is not None:
         logger.info("Resuming from %s, at iteration %d.", session.as_given(run.checkpointer.origin), progress.iteration)
     saved_config = run.provenance.saved_config
-    run.provenance.announce_changes(run.is_finished)
+    is_edited = _compare_with_checkpoint(run, saved_config)
     _ = run.weights.built, run.optimizers.schedules  # both are made on first use, which must come before user code
     run.weights.schedule_free.train(run.optimizers.by_name.values())
     if progress.iteration == progress.total_iterations:
         run.evaluations.forget_pause_at(progress.iteration)
-    run.arithmetic.settle(run.parallelism.sharding is not None, run.deviate)
+    run.arithmetic.settle(run.parallelism.sharding is not None, run.note_unavoidable)
     for optimizer in run.optimizers.by_name.values() if run.arithmetic.is_shard_invariant else ():
         unfuse(optimizer)
-    with run.flags.restored():
+    with run.flags.restored(), run.attributes.restored(is_edited):
         run.seeder.seed_for("before_training", 0)  # as at the first launch, so that a fixed mask stays fixed
         run.callbacks.before_training()
     if run.parallelism.sharding is None:
         refuse_if_sharded_by_hand(run.trainer.model)  # since it was built
-    trainer_checks.check_modes(run.trainer.model, run.context)
-    trainer_checks.warn_of_lightning_hooks(run)
+    trainer_checks.check_methods(run)
     trainer_checks.check_optimizers(run)
     trainer_checks.check_ddp_arguments(run.settings.distributed)
     trainer_checks.check_loss_separates(run)
     if run.plan.is_auto:
         fit_micro_batch(run)
-    run.data.seek(run.deviate)
+    if news := run.plan.keep_cuts(trainer_checks.why_one_micro_batch_each(run)):
+        logger.info("%s", news)
+    run.data.seek(run.note_unavoidable)
     if saved_config:
         check_past_is_unchanged(run, saved_config)
     trainer_checks.check_micro_batches(run)
     return Step(run)
 
 
+def _compare_with_checkpoint(run: Run, saved_config: dict[str, Any]) -> bool:
+    """Says what has changed since. Returns whether the config or the code has."""
+    provenance, config = run.provenance, run.provenance.config
+    is_elsewhere, files = run.context.on_main(lambda: (provenance.is_elsewhere, provenance.edited_files()))
+    provenance.announce_changes(run.is_finished)
+    if saved_config or run.settings.checkpoint.enabled:
+        run.data_check.compare((saved_config, config), is_elsewhere, run.progress.iteration)
+    keys = changed_deciding_keys(saved_config, config) if saved_config else []
+    cut_short = (
+        {"eval.batch_size", "train.batch_size", "train.micro_batch_size"} if run.settings.eval.max_batches else set()
+    )
+    if run.settings.eval.batch_size:
+        cut_short &= {"eval.batch_size"}
+    if {"eval.max_batches", *cut_short}.intersection(keys):
+        run.data_check.changed_splits = set(run.trainer.eval_data)
+    return bool(keys or files)
+
+
 def _sanity_check(run: Run, watchdog: Watchdog) -> None:
     """Try what would otherwise first happen far into the run: evaluating, and saving."""
     schedules, produced = run.optimizers.schedules, dict[str, float]()
-    run.data.loader.check_readable(run.deviate)
+    run.data.loader.check_readable(run.note_unavoidable)
     if run.settings.checkpoint.enabled:
         map_tensors({"model": run.trainer.model.state_dict(), **schedules.state_dict()}, lambda t, _: t, "checkpoint")
         run.callbacks.check_states()
@@ -127,7 +153,11 @@ def _sanity_check(run: Run, watchdog: Watchdog) -> None:
                 lambda split: watchdog.beat(f"evaluating {split}", run.progress.iteration),
                 first_only=True,
             )
-    run.best.settle(produced, schedules.follow_metric)
+    starts_again = run.best.settle(
+        produced, schedules.follow_metric, run.data_check.changed_splits, run.progress.iteration
+    )
+    if starts_again and run.is_finished:  # no later evaluation will come
+        run.evaluations.evaluated_at = 0
 
 
 def _open_folder(run: Run, session: FolderSession) -> None:
@@ -170,9 +200,8 @@ def _replace_pruned_best(run: Run, session: FolderSession) -> None:
         if best is None or store.exists(best["checkpoint"]):
             return None
         rows = (row for row in read_rows(session.folder.metrics) if is_evaluation(row) and not row.get(PAUSED))
-        return [
-            row for row in rows if store.exists(checkpoint_name(row)) and row["iter"] <= run.evaluations.evaluated_at
-        ]
+        rows = (row for row in rows if run.best.since < row["iter"] <= run.evaluations.evaluated_at)
+        return [row for row in rows if store.exists(checkpoint_name(row))]
 
     if (rows := run.context.on_main(kept_evaluations)) is None or best is None:
         return

@@ -1,4 +1,4 @@
-"""Combinations of trainer and config that cannot work, refused or warned of as early as they can be seen."""
+"""Combinations of trainer and config that cannot work, refused as early as they can be seen."""
 
 import inspect
 import logging
@@ -9,35 +9,33 @@ from torch import nn
 from torch.optim import Optimizer
 
 from framework.config.settings import DistributedSettings
-from framework.distributed.context import ProcessContext
+from framework.engine.compiling import cuda_graphs_asked_by
 from framework.engine.run_parts import Run
+from framework.engine.state.train_flags import arrived_in_eval_mode
 from framework.engine.step import needs_closure
+from framework.engine.step_result import StepResult
+from framework.engine.uncalled_hooks import uncalled_hooks
 from framework.errors import UsageError, abridge, suggest
-from framework.shards import is_sharded
-from framework.torch_compat import foreach_norm
+from framework.optim.schedules import ONLY
+from framework.shards import is_sharded, local
+from framework.source.imported import is_users
+from framework.torch_compat import foreach_norm, is_normalisation
 
 logger = logging.getLogger(__name__)
 
-_OF_LIGHTNING = {  # and ours
-    "training_step": "compute_loss",
-    **dict.fromkeys(("validation_step", "test_step"), "eval_step"),
-    "configure_optimizers": "build_optimizer",
-    **dict.fromkeys(("on_fit_start", "on_train_start"), "before_training"),
-    "on_before_optimizer_step": "before_update",
-    **dict.fromkeys(("on_train_batch_end", "on_train_epoch_end"), "after_step"),
-    "on_validation_epoch_end": "after_evaluation",
-    **dict.fromkeys(("on_fit_end", "on_train_end"), "after_training"),
-    "on_save_checkpoint": "state_dict",
-    "on_load_checkpoint": "load_state_dict",
-}
+_WITHOUT_UPDATE = 100  # steps
 
 
-def warn_of_lightning_hooks(run: Run) -> None:
-    """Unless our method of that kind is overridden too, and so may call it."""
-    for theirs, ours in _OF_LIGHTNING.items() if run.context.is_main else ():
-        classes = type(run.trainer).__mro__
-        if hasattr(type(run.trainer), theirs) and sum(ours in vars(kind) for kind in classes) < 2:
-            logger.warning("Samerun never calls %s, which is Lightning's name. Move its code into %s.", theirs, ours)
+def check_methods(run: Run) -> None:
+    own_code = run.attributes.holders.all_own_code
+    if uncalled := list(uncalled_hooks(run.trainer, run.callbacks.of_user.values(), own_code)):
+        run.refuse("\n".join(uncalled))
+    has_phases = any(is_users(base) and "phases" in vars(base) for base in type(run.trainer).__mro__)
+    if has_phases and ONLY in run.optimizers.by_name and not own_code.names("phases"):
+        run.refuse(
+            f"{type(run.trainer).__name__} has phases(), which names the optimizers to step, and its one optimizer has "
+            'no name. Return a dict from build_optimizer, like {"policy": optimizer}, or take phases() out.'
+        )
 
 
 def check_optimizers(run: Run) -> None:
@@ -70,50 +68,101 @@ def check_ddp_arguments(settings: DistributedSettings) -> None:
         raise UsageError(f"distributed.ddp.{name}: torch's DDP takes no such argument. {suggest(name, known)}")
 
 
-def check_modes(model: nn.Module, context: ProcessContext) -> None:
-    """A pretrained backbone arrives in eval mode, and inside the user's module it would train with no dropout."""
-    dropouts = {
-        f"{name}."
-        for name, module in model.named_modules()
-        if (isinstance(module, nn.Dropout) and module.p) or vars(module).get("gradient_checkpointing") is True
-    }
-    for name, module in model.named_modules():
-        trains = not module.training and any(parameter.requires_grad for parameter in module.parameters())
-        if trains and any(dropout.startswith(f"{name}.") for dropout in dropouts) and context.is_main:
-            logger.warning(
-                "%s trains in eval mode, with no dropout and no gradient checkpointing. If that is not meant, call "
-                "its .train().",
-                name,
+def check_first_step(run: Run) -> None:
+    """On rank 0, once a launch has taken its first step. So what a save would refuse shows at once, if it can."""
+    unsaved = run.attributes.unsaved_here() if run.settings.checkpoint.enabled else []
+    for problem in (*_parts_in_eval_mode(run), *_stray_parameters(run), *_unsaved(unsaved)):
+        run.refuse(problem)
+
+
+def _parts_in_eval_mode(run: Run) -> Iterator[str]:
+    """Those that `TrainFlags` has left as they arrived, in case one is a teacher. A gradient shows that it is not."""
+    for name, part in arrived_in_eval_mode(run.trainer.model):
+        layers = list(part.modules())
+        drops = any(isinstance(m, nn.Dropout) and m.p for m in layers) or any(_has_dropout_rate(m) for m in layers)
+        differs = drops or any(is_normalisation(m) or vars(m).get("gradient_checkpointing") is True for m in layers)
+        trained = {
+            p for optimizer in run.optimizers.by_name.values() for g in optimizer.param_groups for p in g["params"]
+        }
+        if differs and any(p.grad is not None and p in trained for p in part.parameters()):
+            yield (
+                f"self.model.{name} is a pretrained model that trains in eval mode, as it was loaded: with no dropout, "
+                "and no new statistics. Call its .train(). If some of its layers are meant to stay in eval mode, call "
+                "their .eval() after that. If it is not meant to train, call its .requires_grad_(False)."
+            )
+
+
+def _has_dropout_rate(module: nn.Module) -> bool:
+    return any("drop" in name and isinstance(value, float) and value > 0 for name, value in vars(module).items())
+
+
+def _stray_parameters(run: Run) -> Iterator[str]:
+    """A loss or a head that is kept beside the model would never train. A module in eval mode is not meant to."""
+    nodes, known = list(run.attributes.holders.to_seed()), set(run.weights.trained.parameters())
+    for optimizer in (node.value for node in nodes if isinstance(node.value, Optimizer)):  # one that the user steps
+        known.update(parameter for group in optimizer.param_groups for parameter in group["params"])
+    changed, of_model = run.attributes.changed_arrays(), set(run.weights.trained.modules())
+    for node in nodes:
+        if isinstance(node.value, nn.Module) and node.value.training and node.value not in of_model:
+            held = list(node.value.parameters())
+        else:
+            held = [node.value] if isinstance(node.value, torch.Tensor) and node.value.is_leaf else []
+            held = held if isinstance(node.value, nn.Parameter) or node.owner is run.trainer else []
+        stray = [p for p in held if p.grad is not None and p not in known]
+        if stray and changed.isdisjoint(map(id, stray)) and not run.attributes.holders.steering.names("grad"):
+            yield (
+                f"{node.path} gets gradients, but is no part of the model, so it would never train. Make it a part of "
+                "what build_model returns. If it is not meant to train, call its .requires_grad_(False)."
             )
             return
+        known.update(held)
+        if isinstance(node.value, nn.Module) and not node.value.training:
+            known.update(node.value.parameters())
 
 
-def check_stray_parameters(run: Run) -> None:
-    """After a launch's first step: a loss or a head that the trainer keeps beside its model would never train."""
-    held = vars(run.trainer)
-    known = set(run.weights.trained.parameters())
-    for optimizer in (value for value in held.values() if isinstance(value, Optimizer)):  # one that it steps itself
-        known.update(parameter for group in optimizer.param_groups for parameter in group["params"])
-    for name, value in held.items():
-        parameters = value.parameters() if isinstance(value, nn.Module) else [value]
-        if any(isinstance(p, nn.Parameter) and p.grad is not None and p not in known for p in parameters):
-            logger.warning(
-                "self.%s gets gradients, but is no part of the model, so it is neither trained nor saved. Make it a "
-                "part of what build_model returns, or freeze it with requires_grad_(False).",
-                name,
-            )
+def _unsaved(names: list[str]) -> Iterator[str]:
+    if names:
+        yield (
+            f"A checkpoint cannot hold {abridge(names, 4)}, which has changed during training, so a resume would be "
+            "another run. Save what is needed to make it again in state_dict, and make it in load_state_dict. If it "
+            'affects no result, name it in the class that has it: transient = ("name",).'
+        )
 
 
-def check_resumable(run: Run) -> Iterator[str]:
-    """At a save: what a resume from it could not bring back."""
+def check_resumable(run: Run, unsaved: list[str]) -> Iterator[str]:
+    """At a save: what a resume from it could not bring back. Every rank finds the same."""
     if names := run.weights.built.changed_parameters():
         yield (
             f"The model's parameters have changed since it was built ({abridge(names, 4)}), as they do when it is "
-            "pruned or grown. A resume builds it anew, and will refuse this checkpoint. Give the model its final "
+            "pruned or grown. A resume builds it anew, and could not load them. Give the model its final "
             "parameters in build_model (torch.nn.utils.prune.identity does that), and change only their values later."
         )
-    for account in run.optimizers.unsaved():
-        yield f"{account}, so a resume would be another run. Add that to its state_dict and load_state_dict."
+    yield from _unsaved(unsaved)
+
+
+class NoUpdateCheck:
+    """A single step may have nothing to learn from. A run whose weights never move has a loss that is cut off."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._is_open = run, run.progress.iteration == 0 and run.context.is_main
+        self._norms: list[float] | None = None
+
+    def after(self, result: StepResult) -> None:
+        run = self._run
+        if not self._is_open or run.settings.train.skips_step(result.iteration):
+            return
+        trainable = [local(p.detach()) for p in run.weights.trained.parameters() if p.requires_grad]
+        if result.updated or result.skipped or not trainable:
+            self._is_open = False
+        elif self._norms is None:
+            self._norms = list(map(float, foreach_norm(trainable)))
+        elif result.iteration >= min(_WITHOUT_UPDATE, run.progress.total_iterations):
+            self._is_open = False
+            if self._norms == list(map(float, foreach_norm(trainable))):
+                run.refuse(
+                    "No parameter has got a gradient since the run began, so nothing is learnt. Is the loss detached, "
+                    "as it is by .item(), .detach() or torch.no_grad()?"
+                )
 
 
 @torch.no_grad()
@@ -168,6 +217,13 @@ def check_micro_batches(run: Run) -> None:
             "raise train.batch_%s to use them all.",
             *(fewest, ranks, ranks - fewest, *["tokens" if run.settings.train.batch_tokens else "size"] * 2),
         )
+
+
+def why_one_micro_batch_each(run: Run) -> str | None:
+    """Why a process cannot accumulate gradients."""
+    if run.context.device.type == "cuda" and (cause := cuda_graphs_asked_by(run.settings.train)):
+        return f"{cause} uses CUDA graphs"
+    return why_loss_spans_batch(run)
 
 
 def why_loss_spans_batch(run: Run) -> str | None:

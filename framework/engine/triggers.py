@@ -23,6 +23,7 @@ class Due:
     evaluate: bool = False  # by eval.every
     requested_evaluation: bool = False
     save: bool = False
+    backup: bool = False  # by checkpoint.backup_every
     last_step: bool = False  # of the run, or before a pause
     signal: Signals | None = None
     folder_moved: bool = False
@@ -57,6 +58,7 @@ class Triggers:
         self._log = _Trigger(settings.train.log_every)
         self._evaluate = _Trigger(settings.eval.interval(epoch_length) if run.trainer.eval_data else None)
         self._save = _Trigger(settings.checkpoint.interval(epoch_length))
+        self._backup = _Trigger(settings.checkpoint.backup_every if settings.checkpoint.enabled else None)
         self._total = run.progress.total_iterations
         self.recent_loss: float | None = None
 
@@ -94,6 +96,10 @@ class Triggers:
             if is_done:
                 trigger.restart_clock()
 
+    def note_saved(self) -> None:
+        """For whatever reason."""
+        self._backup.restart_clock()
+
     def _report(self, result: StepResult) -> StepReport:
         now, signal, requests = time.monotonic(), self._stop.signal, self._run.current.take_requests()
         return StepReport(
@@ -102,6 +108,7 @@ class Triggers:
             time_to_log=self._log.time_is_up(now),
             time_to_evaluate=self._evaluate.time_is_up(now),
             time_to_save=self._save.time_is_up(now),
+            time_to_back_up=self._backup.time_is_up(now),
             folder_moved=self._folder.has_moved,
             new_buffers=self._step.buffers.has_unexpected,
             waited_for_marks=self._run.parallelism.used.has_waited,
@@ -125,6 +132,7 @@ class Triggers:
         due.log |= report.time_to_log > 0
         due.evaluate |= report.time_to_evaluate > 0
         due.save |= report.time_to_save > 0
+        due.backup |= report.time_to_back_up > 0
         due.folder_moved |= report.folder_moved > 0
         due.new_buffers |= report.new_buffers > 0
         due.signal = due.signal or _signal_in(report)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
 from framework.mirror.blocks import BlockWriter
 from framework.mirror.bucket import Bucket
@@ -12,15 +11,9 @@ from framework.mirror.manifest import Manifest, StoredCheckpoint, versions
 from framework.run_folder.checkpoints import samples_in
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.journal import JOURNAL
+from framework.run_folder.retention import Saved
 
 _OURS = re.compile(r"\d+/(blocks/|epc\[)")
-
-
-class Saved(NamedTuple):
-    """The run's newest checkpoint, and those that pruning must spare while it is."""
-
-    name: str
-    protected: Collection[str]
 
 
 class Publisher:
@@ -48,7 +41,7 @@ class Publisher:
         new = here - stored.keys()
         if saved.name in here and not is_stored(self._folder, saved.name, self._manifest):  # it may be saved again
             new.add(saved.name)
-        wanted = [name for name in self._kept({*here, *stored}, saved.protected) if name in new - self._incomplete]
+        wanted = [name for name in saved.kept({*here, *stored}, self._keep) if name in new - self._incomplete]
         needed = [name for name in wanted if name == saved.name or name in saved.protected]
         return needed, [name for name in wanted if name not in needed]
 
@@ -69,7 +62,8 @@ class Publisher:
         before, checkpoints = self._manifest, self._manifest.checkpoints | dict(uploaded)
         self._incomplete |= set(tried) - uploaded.keys() - {saved.name if saved else ""}
         protected = list(saved.protected) if saved and saved.name in checkpoints else before.protected
-        checkpoints = {name: checkpoints[name] for name in self._kept(checkpoints, protected)}
+        kept = (saved or Saved("", ()))._replace(protected=protected).kept(checkpoints, self._keep)
+        checkpoints = {name: checkpoints[name] for name in kept}
         journals = {f"{name}/{JOURNAL}" for name in checkpoints} & before.files.keys()  # some are in the mirror alone
         files = {name: before.files[name] for name in journals}
         files |= self._blocks.store_run(self._folder, summary, checkpoints)
@@ -81,10 +75,6 @@ class Publisher:
             self._manifest = manifest
             self._blocks.forget_all_but(manifest)
             self._delete_unlisted(before)
-
-    def _kept(self, names: Collection[str], protected: Collection[str]) -> list[str]:
-        by_age = sorted(names, key=samples_in, reverse=True)
-        return [name for age, name in enumerate(by_age) if age < (self._keep or len(names)) or name in protected]
 
     def _delete_unlisted(self, before: Manifest) -> None:
         """A newcomer claims first and reads then. So if there is none yet, it will read the manifest just written."""

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -12,8 +12,9 @@ from framework.errors import RunFailure, UsageError
 from framework.mirror.bucket import Bucket, Unreachable
 from framework.mirror.checkpoints import upload_checkpoints
 from framework.mirror.manifest import Version
-from framework.mirror.publishing import Publisher, Saved
+from framework.mirror.publishing import Publisher
 from framework.run_folder.folder import RunFolder
+from framework.run_folder.retention import Saved
 
 logger = logging.getLogger(__name__)
 
@@ -48,8 +49,8 @@ class Leader(threading.Thread):
         self.failed_at = 0.0
         self.failure: Exception | None = None  # that no retry can mend
 
-    def note_saved(self, name: str, protected: Collection[str]) -> None:
-        self._saved = Saved(name, protected)
+    def note_saved(self, saved: Saved) -> None:
+        self._saved = saved
         self._wake.set()
 
     def ask(self) -> None:

@@ -116,6 +116,14 @@ def unsaved_inner_optimizers(optimizer: Optimizer) -> list[str]:
     return [name for name, each in inner.items() if not _tensor_kinds(each.state_dict()["state"]) <= saved]
 
 
+def load_inner_optimizer(inner: Optimizer, saved: dict[str, Any]) -> None:
+    """Its state alone. It keeps its very groups, which it often shares with the wrapper."""
+    groups = inner.param_groups
+    inner.load_state_dict(saved)
+    _undo_casts(inner, saved, ())
+    inner.param_groups = groups
+
+
 def _tensor_kinds(state: Any) -> set[tuple[str, torch.Size]]:
     """By key and shape, and not by identity, because a `state_dict` may copy."""
     found = set()

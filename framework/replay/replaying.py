@@ -43,7 +43,7 @@ _OF_REPLAY = {
     "distributed.shard": False,
     "train.log_every": 1,
     "train.profile": None,
-    "train.on_deviation": "warn",
+    "accept_deviation": True,
 }
 
 
@@ -109,9 +109,7 @@ class _Replay:
             run.plan.cut_as_on(self._leg.processes)
         read_stream_as_on(run, self._leg.processes)
         self._findings.note_trainer(self._leg, run)
-        if not (
-            run.callbacks.follow_evaluations or run.optimizers.schedules.follow_metric or self._trainer.state_dict()
-        ):
+        if not (run.evaluation_may_steer or self._trainer.state_dict()):
             self._trainer.eval_data = {}  # no evaluation can have steered the run
         train(run, self._drive)
         return self._handed_on

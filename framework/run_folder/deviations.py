@@ -2,10 +2,12 @@
 
 import logging
 
-from framework.errors import RunFailure
+from framework.errors import UsageError
 from framework.run_folder.json_files import Row
 
 logger = logging.getLogger(__name__)
+
+_FIRST_STRICT_FORMAT = 4  # of a checkpoint
 
 
 def deviation_kinds(summary: Row) -> list[str]:
@@ -15,32 +17,42 @@ def deviation_kinds(summary: Row) -> list[str]:
 class Deviations:
     """Rank 0's list is the run's. Checkpoints carry it, so going back to before a deviation leaves that behind."""
 
-    def __init__(self, warns: bool = True) -> None:
+    def __init__(self, warns: bool = True, are_accepted: bool = False) -> None:
         self.found: list[Row] = []
-        self._inherited, self._warns = 0, warns
+        self.unaccepted: list[Row] = []  # those of this launch that stop it, unless the config says to go on
+        self.began_before_checks = False  # with a release that let more pass
+        self._inherited, self._warns, self._are_accepted = 0, warns, are_accepted
 
     def state_dict(self) -> Row:
-        return {"deviations": self.found}
+        return {"deviations": self.found, "began_before_checks": self.began_before_checks}
 
     def load_state_dict(self, checkpoint: Row) -> None:
-        self.found = list(checkpoint.get("deviations", ()))
+        self.found, self.unaccepted = list(checkpoint.get("deviations", ())), []
         self._inherited = len(self.found)
+        is_old = checkpoint.get("format", _FIRST_STRICT_FORMAT) < _FIRST_STRICT_FORMAT
+        self.began_before_checks = checkpoint.get("began_before_checks", is_old)
 
-    def add(self, iteration: int, kind: str, message: str) -> None:
-        """One that lasts, and so is found by every launch, is recorded once."""
+    def add(self, iteration: int, kind: str, message: str, stops: bool = True) -> None:
+        """One that lasts, and so is found by every launch, is recorded once.
+
+        What a move to other hardware or an upgrade brings has no fix, and so never `stops` the run.
+        """
         if self._warns:
             logger.warning("%s", message)
-        if not any((known["kind"], known["message"]) == (kind, message) for known in self.found):
+        if not self._is_known(kind, message):
             self.found.append({"iter": iteration, "kind": kind, "message": message})
+            if stops and not self._are_accepted:
+                self.unaccepted.append(self.found[-1])
+
+    def refuse(self, iteration: int, kind: str, message: str) -> None:
+        """For code that would give a wrong result. A run that is under way with it already goes on, and is marked."""
+        if not (self.began_before_checks or self._are_accepted or self._is_known(kind, message)):
+            raise UsageError(message)
+        self.add(iteration, kind, message, stops=False)
+
+    def _is_known(self, kind: str, message: str) -> bool:
+        return any((known["kind"], known["message"]) == (kind, message) for known in self.found)
 
     @property
     def has_new(self) -> bool:
         return len(self.found) > self._inherited
-
-    def raise_if_new(self) -> None:
-        if self.has_new:
-            raise RunFailure(
-                f'The run has a deviation ({self.found[self._inherited]["kind"]}), and train.on_deviation is "stop". '
-                "No checkpoint has been saved since. Fix the cause that the warning above names and resume, or accept "
-                "it with --set train.on_deviation=warn."
-            )

@@ -10,7 +10,7 @@ import sysconfig
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -43,6 +43,21 @@ def imported_sources(project: Path | None) -> dict[str, bytes]:
                 _first_seen[module] = spec, read_source(path)
             sources[_name_for(path, name, root)] = _first_seen[module][1]
     return dict(sorted(sources.items()))
+
+
+def is_users(definition: Any) -> bool:
+    """Whether a module, a class or a function is the user's own, and not a library's or Samerun's."""
+    if isinstance(definition, FunctionType):
+        file = definition.__code__.co_filename
+        return not (_is_installed(file) or file.startswith("<frozen"))
+    name = definition.__name__ if isinstance(definition, ModuleType) else str(definition.__module__)
+    top = name.partition(".")[0]
+    if top in sys.builtin_module_names:
+        return False
+    for module in (sys.modules.get(name), sys.modules.get(top)):  # an extension's inner modules have no file
+        if file := getattr(module, "__file__", None):
+            return not _is_installed(file)
+    return top not in sys.stdlib_module_names and not top.startswith("pybind11")
 
 
 def _is_installed(file: str) -> bool:

@@ -9,6 +9,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from framework.data import orders
 from framework.data.grouping import per_sample
+from framework.data.mixing import InTurns, Stretch
 from framework.data.orders import Indices, Order, Shuffle
 from framework.data.stacking import Stack, stacker
 from framework.errors import UsageError
@@ -16,7 +17,9 @@ from framework.seeding import derive_key, random_state
 
 
 class Mixture(ConcatDataset[Any]):
-    """With `weights`, each set has that share of every epoch, and no sample comes twice before all of its set have."""
+    """With `weights`, each set has that share of the run, and no sample comes twice before all of its set have."""
+
+    transient = ("_stretches", "_key")  # the checkpoint's position in the data has them
 
     def __init__(self, datasets: Sequence[Any], weights: Any, epoch_length: int | None, where: str) -> None:
         super().__init__(datasets)
@@ -26,13 +29,37 @@ class Mixture(ConcatDataset[Any]):
         self._counts = np.diff(edges, prepend=0)
         if ((self._counts == 0) & (shares > 0)).any():
             raise UsageError(f"{where}.weights leave a set with no sample in an epoch. Raise {where}.epoch_length.")
+        takes_turns = weights is not None or epoch_length is not None
+        self._stretches = [Stretch(0, self._counts.tolist(), [0] * len(sizes))] if takes_turns else None
+        self._key = 0
 
     def epoch_indices(self, epoch: int, key: int) -> Indices | Order:
-        order = _Mixed(self.cumulative_sizes, self._counts, key)
+        length = int(self._counts.sum())
+        self._key = self._key if epoch else key  # a pass outlasts an epoch, so all take the key of the first
+        order: Order = _Shuffled(self.cumulative_sizes, self._counts, key)
+        if self._stretches is not None:
+            span = range(epoch * length, (epoch + 1) * length)
+            order = InTurns(self.cumulative_sizes, self._stretches, span, self._key)
         return order.as_held() if max(len(order), len(self)) <= orders.LONGEST_HELD else order
 
+    @property
+    def stretches(self) -> list[list[Any]] | None:
+        return self._stretches and list(map(list, self._stretches))
 
-class _Mixed(Order):
+    def go_on(self, saved: list[list[Any]] | None, position: int) -> None:
+        """From a checkpoint's `stretches`, with this mixture's weights from `position` on.
+
+        A run that has shuffled each epoch on its own goes on like that, because nothing says what each set has given.
+        """
+        counts = self._counts.tolist()
+        self._stretches = saved and [stretch for stretch in map(Stretch._make, saved) if stretch.start <= position]
+        if self._stretches and self._stretches[-1].counts != counts:
+            self._stretches.append(self._stretches[-1].followed_by(position, counts))
+
+
+class _Shuffled(Order):
+    """An epoch that has so many samples of each set."""
+
     def __init__(self, ends: Sequence[int], counts: Indices, key: int) -> None:
         self._counts, self._firsts, self._key = counts, [0, *ends[:-1]], key
         self._sets = [

@@ -1,7 +1,7 @@
 """The metrics of the present weights on every split."""
 
 import functools
-import logging
+import re
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -17,8 +17,7 @@ from framework.engine.trainer_call_context import Split
 from framework.engine.undo.side_effects import model_kept
 from framework.errors import UsageError
 
-logger = logging.getLogger(__name__)
-
+_OF_THE_MACHINE = re.compile(r"time|sec|_ms\b|duration|elapsed|latency|speed|throughput|fps|mem|rank", re.IGNORECASE)
 _DIFFERS_BY_RANK = (
     "The ranks have different values of {}, and rank 0's counts, so it depends on the process count. A rank sees only "
     "its own batches: for a metric over the whole split, use build_evaluators."
@@ -60,17 +59,10 @@ def _of_rank_zero(run: Run, metrics: dict[str, float], is_checked: bool) -> dict
     """`derive_metrics` may give each rank its own, and the ranks would then disagree on whether to save or stop."""
     first, *others = run.context.all_gather_object(metrics)  # waits for every rank's results
     for name, value in first.items() if is_checked and run.context.is_main else ():
-        if not all(np.isclose(value, theirs.get(name, value), equal_nan=True) for theirs in others):
-            if name == run.best.monitor:
-                run.deviate("metrics", _DIFFERS_BY_RANK.format(name))
-            else:
-                _warn_once(name)
+        differs = not all(np.isclose(value, theirs.get(name, value), equal_nan=True) for theirs in others)
+        if differs and (name == run.best.monitor or not _OF_THE_MACHINE.search(name)):
+            run.deviate("metrics", _DIFFERS_BY_RANK.format(name))
     return first
-
-
-@functools.cache
-def _warn_once(name: str) -> None:
-    logger.warning("%s", _DIFFERS_BY_RANK.format(name))
 
 
 def _evaluate_split(run: Run, name: str, folder: Callable[[], Path], poll: Poll, first_only: bool) -> dict[str, float]:

@@ -7,7 +7,7 @@ from framework.distributed.watchdog import Watchdog
 from framework.engine.evaluation.split_metrics import evaluate_splits
 from framework.engine.folder_session import FolderSession
 from framework.engine.run_parts import Run
-from framework.errors import UsageError
+from framework.errors import UsageError, abridge
 from framework.run_folder.json_files import append_row
 from framework.tracking.progress import format_metrics
 
@@ -17,10 +17,14 @@ logger = logging.getLogger(__name__)
 def evaluate(run: Run) -> dict[str, float]:
     if not run.trainer.eval_data:
         raise UsageError("There is nothing to evaluate. Add a split to data.evaluate, or override build_eval_data.")
-    run.numerics.apply_for_work()
-    with FolderSession.hold(run.settings.out_dir, run.context) as session:
+    with run.working(), FolderSession.hold(run.settings.out_dir, run.context) as session:
         run.weights.announce()
         session.begin_evaluation(run.provenance.config)
+        edited = run.provenance.edited_files() if run.context.is_main else []
+        if edited:
+            logger.warning(
+                "Code that has changed since the checkpoint, and may change its scores: %s", abridge(edited, 20)
+            )
         folder, name, progress = session.folder, name_of_weights(run, session), run.progress
         run.context.on_main(lambda: folder.set_predictions_aside(folder.eval_predictions, name))
         watchdog = Watchdog(run.settings.distributed.timeout)
@@ -38,7 +42,7 @@ def evaluate(run: Run) -> dict[str, float]:
                 "iter": progress.iteration,
                 "samples": progress.samples,
             }
-            append_row(folder.eval_rows, row | metrics)
+            append_row(folder.eval_rows, row | ({"changed_code": edited} if edited else {}) | metrics)
         return metrics
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from framework.distributed.context import ProcessContext
+from framework.engine.parallel.buffer_writes import BufferWrites, Values
 from framework.nested import fingerprint
 from framework.torch_compat import NormModule, non_persistent_names, own_buffers
 
@@ -60,7 +61,7 @@ class BufferSnapshot:
 
     def __init__(self, buffers: Buffers) -> None:
         self._buffers, self._tensors, self._caches = buffers, buffers.current(), buffers.caches()
-        self._values = {slot: tensor.detach().clone() for slot, tensor in self._tensors.items() if tensor is not None}
+        self.values = {slot: tensor.detach().clone() for slot, tensor in self._tensors.items() if tensor is not None}
         self._attributes = {path: vars(module).copy() for path, module in buffers.modules.items()}
 
     @torch.no_grad()
@@ -76,7 +77,7 @@ class BufferSnapshot:
                 own_buffers(modules[path])[name] = cache
                 reshaped.add(path)
         for slot, tensor in self._tensors.items():
-            (path, name), value = slot, self._values.get(slot)
+            (path, name), value = slot, self.values.get(slot)
             if _shape_and_dtype(now.get(slot)) != _shape_and_dtype(value):
                 reshaped.add(path)
             own_buffers(modules[path])[name] = tensor
@@ -103,12 +104,25 @@ class StepBuffers:
         # normalisation layers is spared it, until `has_unexpected` says otherwise.
         self._compares = True
         self._steps_with_unexpected = 0
+        self._writes = BufferWrites(self._buffers.modules, context)
         self._copy_from_rank_zero()
 
     def begin_step(self, will_rewind: bool) -> None:
         self._at_start = BufferSnapshot(self._buffers) if will_rewind else None
         self._first_result: BufferSnapshot | None = None
         self._passes = 0
+        self._is_checked = self._writes.is_due() and self._writes.has_candidates(
+            self._layout if self._context.world_size > 1 else self._buffers.current()
+        )
+        if self._is_checked:
+            self._writes.note_start(self._buffers.current())
+
+    def lost_writes(self) -> list[str]:
+        """The buffers that collect data, as far as that shows in this step. A collective, before `end_step`."""
+        if not self._is_checked:
+            return []
+        first: list[Values] = [] if self._first_result is None else [self._first_result.values]
+        return self._writes.lost([*first, self._buffers.current()] if self._passes else [])
 
     def before_forward(self) -> None:
         if self._passes == 1:

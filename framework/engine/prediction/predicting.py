@@ -44,9 +44,9 @@ def predict(run: Run) -> dict[str, Path]:
     check_splits(datasets := run.trainer.build_predict_data(), "build_predict_data")
     if not datasets:
         raise UsageError("There is nothing to predict. Add data.predict to the config, or a split to data.evaluate.")
-    run.numerics.apply_for_work()
-    with FolderSession.hold(run.settings.out_dir, run.context) as session:
+    with run.working(), FolderSession.hold(run.settings.out_dir, run.context) as session:
         run.weights.announce()
+        run.attributes.seed_generators_of(datasets)
         watchdog = Watchdog(run.settings.distributed.timeout)
         with run.callbacks.evaluating(run.weights.trained, False), model_kept(run), model_for_inference(run):
             prediction = _Prediction(run, session, datasets, watchdog)

@@ -10,6 +10,7 @@ import re
 from collections.abc import Sequence
 
 from framework.data.fingerprints import are_alike
+from framework.engine.state.attributes import Attributes
 from framework.errors import abridge
 from framework.run_folder.deviations import Deviations
 from framework.run_folder.journal import Journal
@@ -23,9 +24,9 @@ _CANNOT_CHANGE = {
     "loss": re.compile(r"(optim(?!\.freeze)|eval|ema|pretrained|data\.evaluate|train\.on_nonfinite)\b"),
     "rates": re.compile(r"(ema|pretrained|data\.evaluate)\b"),
 }
-_UNSAVED = "state that no checkpoint holds. Make it a buffer of the model, or return it from the trainer's state_dict"
+_UNSAVED = "state that no checkpoint holds, such as a global or a file. Keep it in an attribute of the trainer"
 _CAUSES = {
-    "samples": "the data has changed, or the dataset has a generator or other state of its own",
+    "samples": "the data has changed, or reading it changes the dataset or makes a generator with no seed",
     "rates": "the scheduler has state that its state_dict leaves out, or the trainer sets the rate from such state",
     "loss": _UNSAVED,
     "gradient": f"changed data, an operation that is not repeatable, or {_UNSAVED}",
@@ -33,7 +34,10 @@ _CAUSES = {
 
 
 class ResumeCheck:
-    def __init__(self, journal: Journal, deviations: Deviations, code_changes: Sequence[str]) -> None:
+    def __init__(
+        self, journal: Journal, deviations: Deviations, code_changes: Sequence[str], attributes: Attributes
+    ) -> None:
+        self._has_own_generators = bool(attributes.generators.named) or attributes.generators.look_again is not None
         self._journal, self._deviations, self._code_changes = journal, deviations, code_changes
         self._first = journal.header["iter"]
         self._passed: int | None = None  # the last iteration that has
@@ -46,7 +50,6 @@ class ResumeCheck:
         self._changed_keys = _differing(then["config"], now["config"])
         self._changed_conditions = _differing(then["conditions"], now["conditions"])
         self._is_exact = then["repeatable"] and now["repeatable"] and not self._changed_conditions
-        self._unsaved = [name for name, value in then["attributes"].items() if now["attributes"].get(name) != value]
 
     def compare(self, step: Row) -> None:
         iteration, then = step["iter"], self._journal.steps.get(step["iter"])
@@ -133,14 +136,19 @@ class ResumeCheck:
             self._end_with(f"left open: at iteration {iteration}, {what}. That is to be expected {reason}.")
             return
         cause = f"Likely cause: {_CAUSES[kind]}."
-        if kind != "samples" and self._unsaved:
-            cause += f" Look at: {abridge(self._unsaved, 8)}."
+        if kind != "samples" and (left_out := self._journal.header.get("left_out")):
+            cause += f" These had changed, and were not saved: {abridge(left_out, 8)}."
+        # An upgrade may correct a result, or seed a dataset's generator. It never changes the data.
+        is_upgrade = "Samerun" in self._changed_conditions and (kind != "samples" or self._has_own_generators)
+        if is_upgrade:
+            cause = (
+                f"The checkpoint is from Samerun {self._journal.header['conditions']['Samerun']}: see the changelog."
+            )
         if self._code_changes:
             cause += f" These have changed too: {abridge(self._code_changes, 8)}."
         self.has_ended = True
-        self._deviations.add(
-            iteration, kind, f"This is not the run that was stopped: at iteration {iteration}, {what}. {cause}"
-        )
+        message = f"This is not the run that was stopped: at iteration {iteration}, {what}. {cause}"
+        self._deviations.add(iteration, kind, message, stops=not is_upgrade)
 
     def _explanation(self, kind: str) -> str | None:
         harmless = _CANNOT_CHANGE.get(kind)
@@ -153,15 +161,6 @@ class ResumeCheck:
     def _end_with(self, verdict: str) -> None:
         self.has_ended = True
         logger.info("Resume check %s", verdict)
-        if self._unsaved:
-            # One that has no value yet is mostly scratch space, and other conditions may rightly give another value.
-            has_value = any(self._now["attributes"].get(name, "None") != "None" for name in self._unsaved)
-            logger.log(
-                logging.WARNING if has_value and self._is_exact and not self._changed_keys else logging.INFO,
-                "No checkpoint holds these, which have started anew: %s. If they affect a later step or an evaluation, "
-                "this is not the same run: return them from state_dict.",
-                abridge(self._unsaved, 8),
-            )
 
 
 def _differing(one: Row, other: Row) -> list[str]:

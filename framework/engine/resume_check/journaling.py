@@ -14,7 +14,6 @@ from framework.config.settings import HashSettings
 from framework.config.validation import parse_section
 from framework.data.loading import Batch
 from framework.device import HostCopy
-from framework.engine.resume_check.attributes import describe_attributes, has_iterators, may_be_state
 from framework.engine.resume_check.comparison import ResumeCheck
 from framework.engine.run_parts import Run
 from framework.engine.step import Step
@@ -43,7 +42,6 @@ class Journaling:
         self._has_own_state = bool(run.trainer.state_dict())  # on every rank, because it may be a collective
         if not run.context.is_main or not (run.settings.checkpoint.enabled or run.checkpointer.origin):
             return
-        self._attributes_at_launch = describe_attributes(run.trainer, run.callbacks.of_user)
         if run.checkpointer.origin is None or run.progress.iteration >= run.progress.total_iterations:
             return
         self._expect_header()
@@ -52,7 +50,7 @@ class Journaling:
             logger.info("Resume check not made: no step after this checkpoint is on record.")
             self._writer = JournalWriter(folder, run.progress.checkpoint_name)
         elif not run.deviations.has_new:  # which would be the cause of any difference
-            self._check = ResumeCheck(journal, run.deviations, run.provenance.code_changes)
+            self._check = ResumeCheck(journal, run.deviations, run.provenance.code_changes, run.attributes)
 
     def _fits(self, journal: Journal) -> bool:
         """A kill can come between saving a checkpoint again, after an evaluation that was put off, and its journal."""
@@ -67,11 +65,7 @@ class Journaling:
         )
 
     def _evaluation_may_steer(self) -> bool:
-        return (
-            self._run.callbacks.follow_evaluations
-            or self._run.optimizers.schedules.follow_metric
-            or self._has_own_state
-        )
+        return self._run.evaluation_may_steer or self._has_own_state
 
     def before_put_off_evaluation(self, step: Step) -> None:
         """A collective. The journal's step was computed without this evaluation, which may now steer the run.
@@ -81,7 +75,7 @@ class Journaling:
         run, check = self._run, self._check
         if not run.context.on_main(lambda: check is not None and self._evaluation_may_steer()):
             return
-        if run.context.on_main(lambda: has_iterators(run.trainer)):  # which an extra call could advance for good
+        if run.context.on_main(lambda: run.attributes.has_iterators):  # which an extra call could advance for good
             self._check = None
             logger.info("Resume check not made: an evaluation that the stop had put off comes first.")
             return
@@ -163,7 +157,7 @@ class Journaling:
         if self._check is not None and not self._check.has_begun and self._has_stepped:
             self._check.begin(strict(header))
         if self._writer is not None:
-            self._writer.begin(header | {"attributes": may_be_state(header["attributes"], self._attributes_at_launch)})
+            self._writer.begin(header)
 
     def _header(self, batch: Batch) -> Row:
         run = self._run
@@ -179,7 +173,7 @@ class Journaling:
             "indices": [] if batch.indices is None else batch.indices[:64].tolist(),
             "samples": batch.fingerprints or {},
             "rates": run.optimizers.schedules.rates(),
-            "attributes": describe_attributes(run.trainer, run.callbacks.of_user),
+            "left_out": run.attributes.left_out,
         }
 
     def _read_oldest(self) -> None:

@@ -13,6 +13,7 @@ from framework.errors import UsageError, suggest
 logger = logging.getLogger(__name__)
 
 DEFAULT_MONITOR = "val/loss"
+_FOR_VALIDATION = ("val", "valid", "validation", "dev", "development")
 _LOWER = {"loss", "error", "err", "mse", "rmse", "mae", "mape", "nll", "perplexity", "ppl", "wer", "cer", "fid", "bpc"}
 _HIGHER = {
     *("accuracy", "acc", "top", "precision", "recall", "f", "auc", "auroc", "ap", "map", "iou", "miou", "dice"),
@@ -29,12 +30,22 @@ def infer_mode(metric: str) -> str:
     raise UsageError(f'Is a higher or a lower {metric} better? Its name does not say. Set eval.mode to "max" or "min".')
 
 
+def default_monitor(produced: Collection[str]) -> str | None:
+    """A test set picks no checkpoint unasked, and nor does a look at the training set."""
+    splits = {name.partition("/")[0] for name in produced}
+    candidates = [split for name in _FOR_VALIDATION for split in sorted(splits) if split.lower() == name]
+    if len(splits) == 1:
+        candidates += [split for split in splits if not re.search("test|train", split, re.IGNORECASE)]
+    return next((f"{split}/loss" for split in candidates if f"{split}/loss" in produced), None)
+
+
 class BestMetric:
     def __init__(self, settings: EvalSettings) -> None:
         self._settings = settings
         self.monitor = settings.monitor
         self.evaluation: dict[str, Any] | None = None
         self._former: list[str] = []  # checkpoints that were best by a metric that is monitored no more
+        self.since = 0  # the iteration at which the search last began
         # Patience follows the scheduled evaluations alone, so that a run that is made longer goes on as if it had been.
         self._to_beat: float | None = None
         self._without_gain = 0  # evaluations in a row
@@ -48,10 +59,12 @@ class BestMetric:
     def out_of_patience(self) -> bool:
         return self._settings.patience is not None and self._without_gain >= self._settings.patience
 
-    def settle(self, produced: Collection[str], plateau: bool) -> None:
-        """Choose or check the monitored metric, given the names that an evaluation produces."""
-        if self.monitor is None and DEFAULT_MONITOR in produced:
-            self.monitor = DEFAULT_MONITOR
+    def settle(self, produced: Collection[str], plateau: bool, changed_splits: Collection[str], iteration: int) -> bool:
+        """Choose or check the monitored metric, given the names that an evaluation produces.
+
+        Returns whether the search for the best starts again, because earlier scores cannot be compared with later ones.
+        """
+        self.monitor = self.monitor or default_monitor(produced)
         if self.monitor is not None and self.monitor not in produced:
             hint = suggest(self.monitor, produced) if produced else "No split is evaluated: see data.evaluate."
             raise UsageError(f"eval.monitor is {self.monitor!r}, which nothing produces. {hint}")
@@ -63,11 +76,17 @@ class BestMetric:
                     f"With {follower}, the result depends on when the run evaluates, so eval.every cannot be a time "
                     "or None. Give it in iterations, epochs or samples."
                 )
-        if self.monitor is not None and self._criterion != (criterion := [self.monitor, self.mode]):
-            if self.evaluation is not None:
-                logger.info("The monitored metric has changed, so the search for the best evaluation starts again.")
-                self._former = self.protected
-            self.evaluation, self._to_beat, self._without_gain, self._criterion = None, None, 0, criterion
+        if self.monitor is None:
+            return False
+        criterion, split = [self.monitor, self.mode], self.monitor.partition("/")[0]
+        if self._criterion == criterion and split not in changed_splits:
+            return False
+        if had_best := self.evaluation is not None:
+            what = f"What is evaluated of {split!r}" if self._criterion == criterion else "The monitored metric"
+            logger.info("%s has changed, so the search for the best evaluation starts again.", what)
+            self._former, self.since = self.protected, iteration
+        self.evaluation, self._to_beat, self._without_gain, self._criterion = None, None, 0, criterion
+        return had_best
 
     @property
     def protected(self) -> list[str]:
@@ -103,6 +122,7 @@ class BestMetric:
             "without_gain": self._without_gain,
             "criterion": self._criterion,
             "former": self._former,
+            "since": self.since,
         }
         return {"selection": saved}
 
@@ -110,5 +130,6 @@ class BestMetric:
         saved = checkpoint["selection"] if checkpoint.is_ours else {}
         self.evaluation, self._criterion = saved.get("best"), saved.get("criterion")
         self._without_gain, self._former = saved.get("without_gain", 0), saved.get("former", [])
+        self.since = saved.get("since", 0)
         of_format_1 = self.evaluation["metrics"][saved["criterion"][0]] if self.evaluation else None
         self._to_beat = saved.get("to_beat", of_format_1)

@@ -28,6 +28,7 @@ class LoadSwitches(NamedTuple):
 # Every other part belongs to the run's position, and is loaded by `load_schedule`.
 _SWITCH_OF = {
     "weights": "load_model",
+    "attributes": "load_model",
     "trainer": "load_model",
     "callbacks": "load_model",
     "optimizers": "load_optimize",

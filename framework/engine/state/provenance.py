@@ -8,8 +8,10 @@ from typing import Any
 from framework.checkpoint.store import Checkpoint
 from framework.config.identity import deciding_keys
 from framework.config.plain import describe_changes
+from framework.device import processor
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError, abridge
+from framework.source.imported import edited
 from framework.source.record import Code
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,17 @@ class Provenance:
     def is_from_config_file(self) -> bool:
         return self._overrides is not None
 
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether that checkpoint is from another processor, or from other versions of any library."""
+        then = self._loaded.get("code") or {"packages": {}}
+        return self._loaded.get("processor") != processor() or bool(edited(then["packages"], self.code.packages))
+
+    def edited_files(self) -> list[str]:
+        """The source files that are no longer as they were for that checkpoint. On rank 0."""
+        then = self._loaded.get("code")
+        return edited(then["files"], self.code.identity()["files"]) if then else []
+
     def announce_changes(self, is_finished: bool) -> None:
         """Before training goes on from a checkpoint."""
         then, world_size = self._loaded, self._context.world_size
@@ -81,10 +94,11 @@ class Provenance:
             "seed": self._seed,
             "config": self.config,
             "world_size": self._context.world_size,
+            "processor": processor(),
             "overrides": self._overrides,
             "code": self.code.identity() if self._context.is_main else None,
         }
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
-        keys = ("config", "world_size", "code") if checkpoint.is_ours else ()
+        keys = ("config", "world_size", "code", "processor") if checkpoint.is_ours else ()
         self._loaded = {key: checkpoint.get(key) for key in keys}

@@ -1,5 +1,7 @@
 """The training set's loader, and its position in a checkpoint."""
 
+from collections.abc import Callable, Generator
+from contextlib import closing
 from functools import cached_property
 from typing import Any
 
@@ -9,11 +11,16 @@ from framework.checkpoint.store import Checkpoint
 from framework.config.settings import Settings
 from framework.data.batch_plan import BatchPlan
 from framework.data.datasets.classes import class_names
+from framework.data.datasets.sampling import Mixture
+from framework.data.grouping import per_sample
+from framework.data.loading import Batch
 from framework.data.training import Deviate, IndexedLoader, TrainLoader
 from framework.data.training_streams import IterableLoader
 from framework.distributed.context import ProcessContext
 from framework.engine.trainer_protocol import TrainerProtocol
+from framework.errors import UsageError
 from framework.seeding import generators_kept
+from framework.state.dataset_watch import DatasetWatch
 
 
 class TrainData:
@@ -39,11 +46,50 @@ class TrainData:
             self.loader.load_state_dict(self._loaded, deviate, self._position)
         self._loaded = None
 
+    def steps(
+        self, iterations: range, position: int, watch: Callable[[], DatasetWatch] | None
+    ) -> Generator[list[Batch], None, None]:
+        """This rank's micro-batches for each iteration, from the dataset as it is when they are asked for.
+
+        Loader workers have a copy of it and read ahead. So with a `watch`, they start again whenever it has changed.
+        """
+        while iterations:
+            watching = watch() if watch else None
+            with closing(self.loader.steps(iterations, position)) as steps:
+                for batches in steps:
+                    yield batches
+                    iterations, position = iterations[1:], position + self._plan.batch_size_at(position)
+                    self._check_is_the_same_set()
+                    if watching is not None and watching.has_changed():
+                        self.loader.forget_orders(position)
+                        break
+
+    def _check_is_the_same_set(self) -> None:
+        dataset, length = self._trainer.train_data, self.loader.length
+        if dataset is not self.loader.dataset:
+            raise UsageError(
+                "self.train_data was assigned during training, and Samerun would go on with the former dataset. "
+                "Change the attributes of that one instead."
+            )
+        if isinstance(self.loader, IndexedLoader) and len(dataset) != length:
+            raise UsageError(
+                f"The training set had {length} samples, and has {len(dataset)} now. A position in the run can only be "
+                "found if the length stays. To train on a part of the samples, choose them in epoch_indices."
+            )
+
     def state_dict(self) -> dict[str, Any]:
-        classes = class_names(self.loader.dataset)
-        return {"data": self.loader.state_dict()} | ({"classes": classes} if classes else {})
+        dataset = self.loader.dataset
+        mixture = {"mixture": dataset.stretches} if isinstance(dataset, Mixture) else {}
+        classes = class_names(dataset)
+        return {"data": self.loader.state_dict() | mixture} | ({"classes": classes} if classes else {})
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         self._loaded = checkpoint["data"] if checkpoint.is_ours else None
         self.saved_classes = checkpoint.get("classes") if checkpoint.is_ours else None
         self._position = int(checkpoint["num_samples"])
+        if self._loaded and self._settings.trains and isinstance(mixture := self._trainer.train_data, Mixture):
+            position, length = self._position, self.loader.epoch_length or 1
+            if self._settings.train.batch_tokens or per_sample(mixture, "batch_groups") is not None:
+                position += -position % length  # the steps of this epoch were cut from all of it
+            mixture.go_on(self._loaded.get("mixture"), position)
+            self.loader.forget_orders(0)

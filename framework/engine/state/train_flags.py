@@ -10,20 +10,25 @@ from torch import nn
 from framework.checkpoint.store import Checkpoint
 from framework.nested import plain_name
 from framework.optim.groups import freeze, frozen_by
+from framework.source.usage import Usage
 
 Flags = dict[str, bool]  # a parameter's requires_grad and a module's training, by their paths
+# Code that has none of these names has no teacher, and has put nothing into eval mode on purpose.
+_SETS_PARTS_APART = ("eval", "no_grad", "inference_mode", "set_grad_enabled", "detach")
 
 
 class TrainFlags:
     """The flags are first read when training begins, because a trainer's constructor may still change them."""
 
-    def __init__(self, model: Callable[[], nn.Module], freeze_patterns: Sequence[str]) -> None:
-        self._model, self._patterns = model, freeze_patterns
+    def __init__(
+        self, model: Callable[[], nn.Module], freeze_patterns: Sequence[str], own_code: Callable[[], Usage]
+    ) -> None:
+        self._model, self._patterns, self._own_code = model, freeze_patterns, own_code
         self._loaded: dict[str, Any] = {}
 
     @cached_property
     def _changes(self) -> "_FlagChanges":
-        return _FlagChanges(self._model(), self._patterns)
+        return _FlagChanges(self._model(), self._patterns, self._own_code().global_names.isdisjoint(_SETS_PARTS_APART))
 
     def restored(self) -> AbstractContextManager[None]:
         """Around `before_training`."""
@@ -40,8 +45,8 @@ class TrainFlags:
 class _FlagChanges:
     """A checkpoint holds only the flags that have changed, so that a resume may build the model with others."""
 
-    def __init__(self, model: nn.Module, freeze_patterns: Sequence[str]) -> None:
-        """Puts the model into train mode."""
+    def __init__(self, model: nn.Module, freeze_patterns: Sequence[str], all_parts_train: bool) -> None:
+        """Puts the model into train mode. With `all_parts_train`, also the pretrained models within it."""
         self._model, self._patterns = model, freeze_patterns
         if not model.training:  # as pretrained models arrive. Parts that the user set apart stay as they are.
             self._to_train_mode(model)
@@ -50,6 +55,8 @@ class _FlagChanges:
         for module in model.modules():
             if _is_peft_wrapper(module) and module.training and not module.get_base_model().training:  # type: ignore[operator]
                 self._to_train_mode(module)
+        for _, part in list(arrived_in_eval_mode(model)) if all_parts_train else []:
+            self._to_train_mode(part)
         self._built = self._at_launch = self._read()
         self._by_steps: set[str] = set()  # flags that changed during the steps of earlier launches
         frozen = frozen_by(model, freeze_patterns)
@@ -101,6 +108,15 @@ class _FlagChanges:
         for owner, flag in owners:
             if not isinstance(owner, nn.Module):
                 owner.requires_grad_(flag)
+
+
+def arrived_in_eval_mode(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The outermost parts with parameters that train, which are still in eval mode as `from_pretrained` leaves them."""
+    for name, part in model.named_children():
+        if not hasattr(type(part), "from_pretrained") or isinstance(part, nn.Embedding | nn.EmbeddingBag):
+            yield from arrived_in_eval_mode(part, f"{path}{name}.")
+        elif not any(layer.training for layer in part.modules()) and any(p.requires_grad for p in part.parameters()):
+            yield plain_name(path + name), part
 
 
 def _is_peft_wrapper(module: nn.Module) -> bool:

@@ -39,7 +39,7 @@ def own_state(
         return by_rank[context.rank]
     if len(by_rank) > 1:
         message = f"{owner} differed between the {len(by_rank)} ranks that saved it. All now take rank 0's."
-        deviations.add(iteration, "rank_state", message)
+        deviations.add(iteration, "rank_state", message, stops=False)
     return by_rank[0] if by_rank else {}
 
 

@@ -57,10 +57,10 @@ class FirstWeights:
 class Weights:
     def __init__(self, model: nn.Module, settings: Settings, first: FirstWeights, current: TrainerCallContext) -> None:
         """Freezes what the config says."""
-        self._model, self._first = unwrapped(model), first
-        freeze(self._model, settings.optim.freeze)
-        self._frozen = None if settings.saves_frozen else FrozenWeights(self._model)
-        self.average = MovingAverage(self._model, settings.ema, lambda: current.step_skipped) if settings.ema else None
+        self.model, self._first = unwrapped(model), first
+        freeze(self.model, settings.optim.freeze)
+        self._frozen = None if settings.saves_frozen else FrozenWeights(self.model)
+        self.average = MovingAverage(self.model, settings.ema, lambda: current.step_skipped) if settings.ema else None
         self._built: BuiltStructure | None = None
         self.criterion: nn.Module | None = None  # a task's, if it has parameters. They train beside the model's.
         self.schedule_free = ScheduleFree()
@@ -72,19 +72,17 @@ class Weights:
     def trained(self) -> nn.Module:
         """All that training changes."""
         return (
-            self._model
-            if self.criterion is None
-            else nn.ModuleDict({"model": self._model, "criterion": self.criterion})
+            self.model if self.criterion is None else nn.ModuleDict({"model": self.model, "criterion": self.criterion})
         )
 
     def parameter_names(self) -> dict[torch.Tensor, str]:
         beside = self.criterion.named_parameters("(criterion)") if self.criterion is not None else ()
-        return {parameter: name for name, parameter in (*beside, *self._model.named_parameters())}
+        return {parameter: name for name, parameter in (*beside, *self.model.named_parameters())}
 
     @property
     def built(self) -> BuiltStructure:
         """As of the first load or the start of training, because a subclass's constructor may still change it."""
-        self._built = self._built or BuiltStructure(self._model)
+        self._built = self._built or BuiltStructure(self.model)
         return self._built
 
     def announce(self) -> None:
@@ -94,7 +92,7 @@ class Weights:
     @contextmanager
     def replaced(self, values: Mapping[str, torch.Tensor]) -> Iterator[None]:
         """For a while, the model has these parameters and buffers, by name, in place of its own."""
-        named = (*self._model.named_parameters(remove_duplicate=False), *self._model.named_buffers()) if values else ()
+        named = (*self.model.named_parameters(remove_duplicate=False), *self.model.named_buffers()) if values else ()
         tensors = {plain_name(name): tensor for name, tensor in named}
         for name in values:
             if plain_name(name) not in tensors:
@@ -114,7 +112,7 @@ class Weights:
         """For a schedule-free optimizer, "model" has the weights to use, and "training_weights" those to train."""
         with self.schedule_free.evaluated() as moved:
             evaluated = {parameter: parameter.detach().clone() for parameter in moved}
-        weights, names = self._state_of(self._model, evaluated), self.parameter_names()
+        weights, names = self._state_of(self.model, evaluated), self.parameter_names()
         content = {"model": weights, "changed_buffers": self.built.changed_buffers()}
         if self._frozen:
             content["frozen"] = self._frozen.split(weights)
@@ -133,7 +131,7 @@ class Weights:
 
     def shard_by_name(self, checkpoint: Checkpoint) -> None:
         """What an unsharded run saved under a parameter's name, such as its average, is sharded like it."""
-        named = self._model.named_parameters(remove_duplicate=False)
+        named = self.model.named_parameters(remove_duplicate=False)
         parameters = {f"{plain_name(name)!r}]": parameter for name, parameter in named}
 
         def convert(tensor: torch.Tensor, path: str) -> Any:
@@ -148,8 +146,8 @@ class Weights:
         self.schedule_free.eval()
         if checkpoint.get("frozen"):
             self._first.check_exist()
-            checkpoint["model"].update(recover_frozen(self._model, checkpoint["frozen"], path))
-        load_weights(self._model, checkpoint["model"], path, checkpoint.get("changed_buffers", ()))
+            checkpoint["model"].update(recover_frozen(self.model, checkpoint["frozen"], path))
+        load_weights(self.model, checkpoint["model"], path, checkpoint.get("changed_buffers", ()))
         if self.criterion is not None and "criterion" in checkpoint:
             load_weights(self.criterion, checkpoint["criterion"], path)
         self._first.note_replaced()
@@ -163,6 +161,6 @@ class Weights:
 
     def retyped_since(self, saved: Mapping[str, Any]) -> set[nn.Parameter]:
         """The parameters that have another dtype in the checkpoint."""
-        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
         weights = named_like(saved["model"], parameters)
         return {p for name, p in parameters.items() if name in weights and weights[name].dtype != p.dtype}

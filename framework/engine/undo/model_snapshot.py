@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from framework.engine.parallel.buffers import Buffers, BufferSnapshot
-from framework.engine.undo.tensor_snapshot import TensorSnapshot
 from framework.nested import plain_name
+from framework.state.tensor_snapshot import TensorSnapshot
 from framework.torch_compat import foreach_norm
 
 

@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-
-from torch import nn
 
 from framework.engine.run_parts import Run
-from framework.engine.undo.attribute_snapshot import AttributeSnapshot
 from framework.engine.undo.model_snapshot import ModelSnapshot
 from framework.errors import abridge
 from framework.seeding import generators_kept
+from framework.state.snapshot import Undo
 
 
 @contextmanager
@@ -52,18 +49,13 @@ def user_state_kept(run: Run) -> Iterator[None]:
 
 
 class UserStateSnapshot:
-    """The `state_dict` of the trainer and of each callback, their attributes, and those of their modules."""
+    """The `state_dict` of the trainer and of each callback, and all that their attributes and the model's hold."""
 
     def __init__(self, run: Run) -> None:
-        self._attributes = AttributeSnapshot(_with_their_modules([run.trainer, *run.callbacks.of_user.values()]))
+        self._attributes = Undo(run.attributes.holders.to_undo())
         self._restore_states = run.trainer_state.snapshot(), run.callbacks.snapshot_states()
 
     def restore(self) -> None:
         self._attributes.restore()
         for restore in self._restore_states:
             restore()
-
-
-def _with_their_modules(owners: list[Any]) -> list[Any]:
-    roots = [value for owner in owners for value in vars(owner).values() if isinstance(value, nn.Module)]
-    return [*owners, *nn.ModuleList(roots).modules()]

@@ -1,0 +1,119 @@
+"""What one function does to attributes, read from its bytecode, which is there even where the source is not."""
+
+import dis
+import functools
+from collections.abc import Iterator, Sequence
+from types import CodeType
+from typing import Literal, NamedTuple
+
+_MUTATORS = {
+    *("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "__setitem__"),
+    *("pop", "popleft", "popitem", "remove", "discard", "sort", "reverse", "fill"),
+}
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_INDEX_DEPTHS = {"STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "DUP_TOP_TWO": 1, "STORE_SLICE": 2}
+_ENDS = ("RETURN_VALUE", "RETURN_CONST")
+_CLOCK_MODULES = ("time", "datetime", "timeit")
+_CLOCK_FUNCTIONS = ("perf_counter", "monotonic", "process_time", "default_timer")
+
+
+class Access(NamedTuple):
+    """One use of an attribute. "assign_item" is `x.name[key] = value`, and "mutate" is like `x.name.append(value)`."""
+
+    name: str
+    action: Literal["read", "assign", "assign_item", "mutate"]
+    through: tuple[str, ...] | None  # the attributes that lead from `self` to its owner. None if it is not from self.
+
+
+class Operation(NamedTuple):
+    """One instruction, as far as attributes and the flow of control go."""
+
+    access: Access | None
+    successors: tuple[int, ...]  # by their places in the function
+    returns: bool
+
+
+def accesses(code: CodeType) -> Iterator[Access]:
+    """Those of its inner functions and comprehensions too."""
+    for part in with_inner(code):
+        yield from (operation.access for operation in operations(part) if operation.access)
+
+
+def with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_inner(constant)
+
+
+@functools.cache
+def operations(code: CodeType) -> list[Operation]:
+    instructions = list(dis.get_instructions(code))
+    places = {instruction.offset: place for place, instruction in enumerate(instructions)}
+    found = []
+    for place, (instruction, access) in enumerate(zip(instructions, _accesses_in_order(instructions), strict=True)):
+        name = instruction.opname
+        goes_on = name not in (*_ENDS, "RAISE_VARARGS", "RERAISE") and (not name.startswith("JUMP") or "IF" in name)
+        successors = [place + 1] if goes_on and place + 1 < len(instructions) else []
+        if instruction.opcode in (*dis.hasjrel, *dis.hasjabs):
+            successors.append(places[instruction.argval])
+        found.append(Operation(access, tuple(successors), name in _ENDS))
+    return found
+
+
+def _accesses_in_order(instructions: Sequence[dis.Instruction]) -> Iterator[Access | None]:
+    chain: tuple[str, ...] | None = None  # what is on top of the stack, as a path from self
+    latest: dict[str, tuple[str, ...] | None] = {}  # for `self.count += 1`, which loads its owner only once
+    for place, instruction in enumerate(instructions):
+        operation, argument = instruction.opname, instruction.argval
+        if operation in _ATTRIBUTE_LOADS:
+            yield Access(argument, _use_of_loaded(instructions[place + 1 : place + 40]), chain)
+            latest[argument], chain = chain, None if chain is None else (*chain, argument)
+        elif operation in ("STORE_ATTR", "DELETE_ATTR"):
+            is_augmented = instructions[place - 1].opname in ("SWAP", "ROT_TWO")
+            yield Access(argument, "assign", latest.get(argument) if is_augmented else chain)
+            chain = None
+        else:
+            yield None
+            if "LOAD_FAST" in operation or operation == "LOAD_DEREF":  # newer Pythons load two variables at once
+                chain = () if (argument[-1] if isinstance(argument, tuple) else argument) == "self" else None
+            elif operation not in ("COPY", "DUP_TOP", "EXTENDED_ARG"):
+                chain = None
+
+
+def _use_of_loaded(following: Sequence[dis.Instruction]) -> Literal["read", "assign", "assign_item", "mutate"]:
+    """Follows the stack until the value that has just been loaded is used up."""
+    depth = 0  # values on top of it
+    for instruction in following:
+        operation, argument = instruction.opname, instruction.argval
+        if depth == 0 and operation in _ATTRIBUTE_LOADS:
+            if argument == "clear":
+                return "assign"
+            return "mutate" if argument in _MUTATORS or argument.endswith("_") else "read"
+        if depth == _INDEX_DEPTHS.get(operation):
+            return "mutate" if operation == "DUP_TOP_TWO" else "assign_item"
+        if depth == 1 and operation == "COPY" and argument == 2:  # x.name[key] += value
+            return "mutate"
+        depth += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        takes_item = operation == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+        if depth < 0 or (depth == 0 and not takes_item and operation != "EXTENDED_ARG"):
+            break
+    return "read"
+
+
+@functools.cache
+def assigned_from_clock(code: CodeType) -> frozenset[str]:
+    """The attributes that get a time or a duration, as in `self.start = time.time()`, also by way of variables."""
+    attributes, variables, has_clock = set[str](), set[str](), False
+    for instruction in dis.get_instructions(code):
+        operation, argument = instruction.opname, instruction.argval
+        names = argument if isinstance(argument, tuple) and "FAST" in operation else [argument]
+        if operation in ("LOAD_GLOBAL", "IMPORT_NAME"):
+            has_clock |= argument in _CLOCK_MODULES or argument.startswith(_CLOCK_FUNCTIONS)
+        elif operation.startswith("LOAD_FAST"):
+            has_clock |= not variables.isdisjoint(names)
+        elif operation.startswith(("STORE", "POP")):
+            if has_clock and operation.startswith(("STORE_ATTR", "STORE_FAST")):
+                (attributes if operation == "STORE_ATTR" else variables).add(names[0])
+            has_clock = False
+    return frozenset(attributes)

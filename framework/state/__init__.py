@@ -1,0 +1,1 @@
+"""The state of users' own objects: finding it, saving it, restoring it and undoing changes to it."""

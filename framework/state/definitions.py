@@ -1,0 +1,56 @@
+"""Classes and functions by their names in a checkpoint.
+
+A checkpoint must not be able to run code. So it imports nothing, and can name only the user's own definitions and a few
+harmless kinds from libraries.
+"""
+
+import collections
+import enum
+import sys
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from framework.source.imported import is_users
+from framework.state.kinds import CONTAINERS, Kind, kind_of_class
+
+_HARMLESS = (int, float, bool, str, *CONTAINERS, collections.Counter, collections.OrderedDict, collections.defaultdict)
+_OF_TORCH = ("relu", "tanh", "sigmoid", "softmax", "abs", "square", "exp", "log", "mean", "sum")
+
+
+def name_of(definition: Any) -> str:
+    return f"{getattr(definition, '__module__', None)}:{getattr(definition, '__qualname__', type(definition).__name__)}"
+
+
+def find_definition(name: str, like: Any = None) -> Any:
+    """None if there is none that is allowed. A class inside a function may exist several times, so `like` wins."""
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if found is None and "<locals>" in path:
+        same = [kind for kind in _subclasses(object, set()) if name_of(kind) == name]
+        found = like if like in same else next(reversed(same), None)
+    if isinstance(found, type):
+        return found if _may_be_built(found) else None
+    if isinstance(found, FunctionType) and is_users(found):
+        return found
+    of_torch = [*vars(torch.nn.functional).values(), *(getattr(torch, name) for name in _OF_TORCH)]
+    return next((function for function in of_torch if callable(function) and name_of(function) == name), None)
+
+
+def _may_be_built(kind: type) -> bool:
+    if kind in _HARMLESS or issubclass(kind, enum.Enum):
+        return True
+    is_plain = kind_of_class(kind) is Kind.OBJECT or (is_users(kind) and kind_of_class(kind) is not Kind.TOOL)
+    return is_plain and not hasattr(kind, "__del__") and not issubclass(kind, torch.optim.Optimizer)
+
+
+def _subclasses(kind: type, seen: set[int]) -> Iterator[type]:
+    for subclass in type.__subclasses__(kind):
+        if id(subclass) not in seen:
+            seen.add(id(subclass))
+            yield subclass
+            yield from _subclasses(subclass, seen)

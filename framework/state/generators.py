@@ -1,0 +1,71 @@
+"""Finding the random generators that the user's objects and modules hold, to seed them by position."""
+
+from collections.abc import Container, Iterable
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset
+
+from framework.nested import leaves
+from framework.seeding import OwnGenerators
+from framework.source.imported import is_users
+from framework.state.holders import Holders, is_restored_by_hand
+from framework.state.kinds import Kind, kind_of
+from framework.state.walker import Node, is_transient
+
+_MAKERS = {"default_rng", "RandomState", "Random", "Generator"}
+
+
+def find_generators(holders: Holders, found: OwnGenerators, ignored: Container[int] = ()) -> None:
+    """Adds those that are new. A generator's name decides its draws, so it must be the same in every launch."""
+    nodes = list(holders.to_seed())
+    _add(holders.within(_globals(holders, nodes)), found, ignored)
+    _add(nodes, found, ignored)
+    add_of_datasets(holders, [dataset.value for dataset in holders.datasets], found)
+    if any(usage.written and usage.global_names & _MAKERS for usage in (holders.reading, holders.steering)):
+        found.look_again = lambda: _has_new_in_datasets(holders, found)
+
+
+def _has_new_in_datasets(holders: Holders, found: OwnGenerators) -> bool:
+    """Those that the new ones have replaced are forgotten."""
+    if not add_of_datasets(holders, [dataset.value for dataset in holders.datasets], found):
+        return False
+    held = {id(node.value) for node in holders.within(holders.datasets)}
+    found.named = {key: pair for key, pair in found.named.items() if key in held or not pair[0].startswith("dataset.")}
+    return True
+
+
+def add_of_datasets(holders: Holders, datasets: Iterable[Any], found: OwnGenerators) -> bool:
+    """By their paths within the dataset. Two splits may share one, and a launch may have only one of them."""
+    count = len(found.named)
+    for dataset in datasets:
+        _add(holders.within([Node("dataset", dataset)]), found, ())
+    return len(found.named) > count
+
+
+def _globals(holders: Holders, nodes: list[Node]) -> list[Node]:
+    """Those that the run's code names, and the attributes of the user's classes."""
+    values = dict(holders.all_own_code.globals)
+    kinds = {type(node.value) for node in (*nodes, *holders.within(holders.datasets))}
+    kinds |= {value for value in values.values() if isinstance(value, type)}
+    for base in filter(is_users, {base for kind in kinds for base in kind.__mro__}):
+        shared = {
+            name: value for name, value in vars(base).items() if not (name[:2] == "__" or is_transient(base, name))
+        }
+        values |= {f"{base.__qualname__}.{name}": value for name, value in shared.items()}
+    holding = (Kind.GENERATOR, Kind.CONTAINER, Kind.OBJECT, Kind.STATEFUL, Kind.FOREIGN, Kind.FUNCTION)
+    return [Node(name, values[name]) for name in sorted(values) if kind_of(values[name]) in holding]
+
+
+def _add(nodes: Iterable[Node], found: OwnGenerators, ignored: Container[int]) -> None:
+    """Those that begin in the same state were meant to draw alike, as for an image and its mask. They share a name."""
+    names: dict[str, str] = {}
+    for node in nodes:
+        is_new = id(node.value) not in found.named and id(node.value) not in ignored
+        if kind_of(node.value) is Kind.GENERATOR and is_new and not _is_saved_by_hand(node):
+            found.add(names.setdefault(next(leaves(node.value)), node.path), node.value)
+
+
+def _is_saved_by_hand(node: Node) -> bool:
+    """That is no help to a dataset with random access, of which each loader worker has a copy."""
+    is_indexed = isinstance(node.owner, Dataset) and not isinstance(node.owner, IterableDataset)
+    return node.owner is not None and not is_indexed and is_restored_by_hand(node.owner, node.name, node.value)
