@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import weakref
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -133,7 +134,9 @@ class DetectionTrainer(Trainer):
 
     def build_evaluators(self, split: str) -> dict[str, Any]:
         ensure_coco_file(name := self.eval_data[split].name)
-        return {"": QuietCOCOEvaluator(name, output_dir=str(self.eval_dir), use_fast_impl=False)}
+        evaluator = QuietCOCOEvaluator(name, output_dir=str(self.eval_dir), use_fast_impl=False)
+        _score_seen_images_only(evaluator)
+        return {"": evaluator}
 
     def collate(self, samples: Images) -> Images:
         return samples
@@ -145,6 +148,7 @@ class DetectionTrainer(Trainer):
     def eval_step(self, batch: Images) -> None:
         outputs = self.model(batch)
         for evaluator in self.evaluators.values():
+            _score_seen_images_only(evaluator)  # which may be a subclass's own
             evaluator.process(batch, outputs)
 
     def predict_step(self, batch: Images) -> dict[str, Any]:
@@ -159,6 +163,22 @@ class DetectionTrainer(Trainer):
                 fields["keypoints"] = found.pred_keypoints
             objects.append([{name: values[n] for name, values in fields.items()} for n in range(len(found))])
         return files_of_batch(self) | {"objects": objects}
+
+
+def _score_seen_images_only(evaluator: Any) -> None:
+    """COCO's evaluator counts the boxes of every image of the split as missed, even of those it was not shown.
+
+    Its `evaluate` takes the images to score, but only this method of it has the predictions of all ranks.
+    """
+    if getattr(type(evaluator), "_eval_predictions", None) is not COCOEvaluator._eval_predictions:
+        return
+    instance = weakref.proxy(evaluator)  # a cycle would keep the predictions of every evaluation in memory
+
+    def score_seen(predictions: Images, img_ids: Any = None) -> None:
+        seen = [prediction["image_id"] for prediction in predictions]
+        COCOEvaluator._eval_predictions(instance, predictions, img_ids or seen)
+
+    evaluator._eval_predictions = score_seen
 
 
 class QuietCOCOEvaluator(COCOEvaluator):  # type: ignore[misc]

@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 
 import numpy as np
 import pytest
@@ -107,3 +108,10 @@ def test_packs_hold_each_conversation_once_and_no_two_are_half_empty(lengths):
 
 def test_stored_runs_keep_their_packs():
     assert _best_fit(np.array([3, 9, 5, 5, 2, 7, 1, 4]), 10) == [[1, 6], [5, 0], [2, 3], [7, 4]]
+
+
+def test_a_file_that_is_edited_and_keeps_its_size_and_time_is_tokenized_anew(tmp_path):
+    for answer in ("Four", "Five"):
+        write_rows(file := tmp_path / "talks.jsonl", [{"prompt": "Well?", "completion": answer}])
+        os.utime(file, (1, 1))
+        assert answers(Chat(file, huggingface.tokenizer())) == [f"{answer}<|im_end|>\n"]

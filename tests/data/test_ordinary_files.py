@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import subprocess
 from pathlib import Path
 
@@ -63,19 +64,74 @@ def test_a_jpeg_without_part_of_its_picture_is_refused(options):
 
 
 def test_an_image_folder_reads_what_pillow_can_and_names_the_rest(tmp_path, caplog):
+    caplog.set_level("INFO", "framework")
     names = ["1.png", "2.jpe", "3.avif" if ".avif" in readable_suffixes() else "3.pcx", "4.tga", "10.jpg"]
     for number, name in enumerate(names):
         save(tmp_path / "cat" / name, Image.new("RGB", (8, 8), (50 * number,) * 3))
     save(tmp_path / "loose.png", SHAPE)
     (tmp_path / "dog").mkdir()
-    for name in ("dog/1.heic", "cat/Thumbs.db", "cat/.DS_Store", "labels.csv"):
+    for name in ("dog/README", "cat/1.heic", "cat/Thumbs.db", "cat/.DS_Store", "labels.csv"):
         (tmp_path / name).write_text("other")
-    (tmp_path / "dog/more").symlink_to(tmp_path / "cat")
+    save(tmp_path / "cat/5.png.bak", SHAPE, format="png")
     assert [round(image.mean().item() * 255 / 50) for image, _ in dataset(tmp_path, "image_folder")] == [0, 1, 2, 3, 4]
     passed_over, empty, loose = caplog.messages
-    assert ": dog/1.heic, dog/more. " in passed_over
+    assert passed_over.endswith(": cat/1.heic, cat/5.png.bak, dog/README")
     assert empty.endswith("no images: dog")
     assert ": loose.png. " in loose
+
+
+def greys(folder, **options):
+    return [(round(x.mean().item() * 255), int(y)) for x, y in dataset(folder, "image_folder", **options)]
+
+
+def test_images_behind_links_and_without_a_suffix_are_samples_once(tmp_path):
+    for grey, name in enumerate(["pets/cat/1.png", "pets/cat/download", "pets/cat/v2/3.png", "elsewhere/4.png"]):
+        save(tmp_path / name, Image.new("L", (2, 2), grey), format="png")
+    (tmp_path / "pets/dog").mkdir()
+    links = {"pets/dog/more": "elsewhere", "elsewhere/again": "elsewhere", "pets/cat/latest": "pets/cat/v2"}
+    for link, target in (links | {"pets/cat/up": "pets"}).items():
+        (tmp_path / link).symlink_to(tmp_path / target)
+    assert greys(tmp_path / "pets") == [(0, 0), (1, 0), (2, 0), (3, 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("cat/2.HEIC", r"cannot read: cat/2\.HEIC\. Convert"),
+        ("dog/all.zip", r"a class has no images, but has dog/all\.zip"),
+        ("cat/more", "more is a link to .*unmounted, which does not exist"),
+        ("owl", "owl is a link to .*unmounted, which does not exist"),
+    ],
+)
+def test_samples_that_would_be_lost_from_an_image_folder_are_refused(tmp_path, name, words):
+    save(tmp_path / "cat/1.png", SHAPE)
+    (file := tmp_path / name).parent.mkdir(exist_ok=True)
+    file.write_bytes(b"data") if file.suffix else file.symlink_to(tmp_path / "unmounted")
+    with pytest.raises(UsageError, match=words):
+        greys(tmp_path)
+
+
+def test_a_folder_that_may_not_be_listed_is_refused(tmp_path, monkeypatch):
+    save(tmp_path / "cat/1.png", SHAPE)
+    save(tmp_path / "cat/private/2.png", SHAPE)
+    scandir = os.scandir
+
+    def guarded(folder):  # root, as in CI, may list anything
+        if str(folder).endswith("private"):
+            raise PermissionError
+        return scandir(folder)
+
+    monkeypatch.setattr(os, "scandir", guarded)
+    with pytest.raises(UsageError, match=r"no permission to list .*private"):
+        greys(tmp_path)
+
+
+def test_many_images_beside_the_class_folders_are_refused_until_the_classes_are_listed(tmp_path):
+    for name in ["cat/1.png", *(f"{number}.png" for number in range(10))]:
+        save(tmp_path / name, Image.new("L", (2, 2), 7))
+    with pytest.raises(UsageError, match="has 10 images that are in no class's folder"):
+        greys(tmp_path)
+    assert greys(tmp_path, classes=["cat"]) == [(7, 0)]
 
 
 def test_avif_with_a_pillow_that_lacks_it(tmp_path, monkeypatch):

@@ -72,6 +72,18 @@ def test_the_index_is_made_once_and_again_when_it_or_its_shard_is_not_as_it_was(
     assert shards(tmp_path, lengths="npy").lengths.tolist() == [5]
 
 
+def test_the_index_follows_a_shards_content_and_not_its_time(tmp_path):
+    shard = tmp_path / "0.tar"
+    write_tar(shard, {"a.cls": b"1"}), os.utime(shard, (1, 1))
+    dataset = shards(tmp_path)
+    shard.touch()
+    assert dataset[0] == {"__key__": "a", "cls": 1}
+    write_tar(shard, {"b.cls": b"23"}), os.utime(shard, (1, 1))
+    assert shards(tmp_path)[0] == {"__key__": "b", "cls": 23}
+    with pytest.raises(UsageError, match="has changed while the run reads it"):
+        dataset[0]
+
+
 @pytest.mark.parametrize(
     ("spoil", "options", "words"),
     [
@@ -178,6 +190,15 @@ def test_lists_of_ids_are_tensors_with_lengths_and_an_edited_file_is_read_anew(t
 def test_a_table_that_is_unclear_is_refused(table, name, content, words):
     with pytest.raises(UsageError, match=words):
         table(name, content, inputs=["x", "y"])
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz", "a.jsonl"])
+def test_a_table_that_is_edited_and_keeps_its_size_and_time_is_read_anew(table, tmp_path, name):
+    for value in (1, 7):
+        text = f'{{"x": {value}, "y": 0}}' if name == "a.jsonl" else f"x,y\n{value},0\n,\n"
+        (tmp_path / name).write_bytes(gzip.compress(text.encode()) if name.endswith("gz") else text.encode())
+        os.utime(tmp_path / name, (1, 1))
+        assert list(table(name, inputs="x")) == [value]
 
 
 def test_a_stray_word_does_not_turn_numbers_into_classes(table):

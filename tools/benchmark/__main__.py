@@ -7,7 +7,19 @@ from importlib.metadata import version
 import torch
 
 from framework.launching.devices import available_cores
-from tools.benchmark import data, reading, resume_check, rounds, saving, searches, sharding, starts, steps, tensors
+from tools.benchmark import (
+    data,
+    fingerprints,
+    reading,
+    resume_check,
+    rounds,
+    saving,
+    searches,
+    sharding,
+    starts,
+    steps,
+    tensors,
+)
 from tools.benchmark.inference_memory import inference_memory
 from tools.benchmark.overhead import overhead
 
@@ -23,6 +35,7 @@ _ON_THE_CPU = {
     "tensors": tensors.many_tensors,
     "large": starts.large_datasets,
     "tar": data.tar_shards,
+    "fingerprints": fingerprints.of_files,
     "tokens": data.token_budgets,
     "search": searches.overheads,
     "reading": reading.tables_and_reports,

@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 
 from framework.data.datasets.labels import Labels, read_labels
 from framework.data.datasets.samples import as_inputs, as_targets, build_transform, check_same_length, locate
+from framework.data.datasets.source_files import Chosen, SourceFiles, large_files
 from framework.data.stacking import Stack
 from framework.data.stream import Indices
 from framework.errors import UsageError
@@ -18,7 +19,8 @@ from framework.errors import UsageError
 class ArrayPairs(Dataset[tuple[Any, torch.Tensor]]):
     """An array is anything with a `shape` that an array of indices picks rows from."""
 
-    def __init__(self, inputs: Any, labels: Labels, channels_last: bool, transform: Any) -> None:
+    def __init__(self, inputs: Any, labels: Labels, channels_last: bool, transform: Any, files: Sequence[Path]) -> None:
+        self._sources = large_files(files)
         self.classes, self.classes_are_inferred = labels.classes, labels.are_inferred
         self._inputs, self._targets, self._channels_last = inputs, labels.rows, channels_last
         self._transform = None if transform is None else build_transform(transform)
@@ -26,6 +28,9 @@ class ArrayPairs(Dataset[tuple[Any, torch.Tensor]]):
     @property
     def targets(self) -> Any:
         return self._targets[:]
+
+    def _source_files(self, chosen: Chosen) -> list[SourceFiles]:
+        return [self._sources]
 
     def __len__(self) -> int:
         return len(self._inputs)
@@ -65,10 +70,11 @@ def npy_dataset(
     classes: Sequence[Any] | None = None,
 ) -> ArrayPairs:
     """Two .npy files, which are memory-mapped."""
-    input_rows, target_rows = _map(locate(inputs, root)), _map(locate(targets, root), kinds="biufSU")
+    files = locate(inputs, root), locate(targets, root)
+    input_rows, target_rows = _map(files[0]), _map(files[1], kinds="biufSU")
     check_same_length(str(inputs), len(input_rows), str(targets), len(target_rows))
     channels_last = has_channels_last(input_rows, inputs) if channels_last is None else channels_last
-    return ArrayPairs(input_rows, read_labels(target_rows, classes, targets), channels_last, transform)
+    return ArrayPairs(input_rows, read_labels(target_rows, classes, targets), channels_last, transform, files)
 
 
 def _map(file: Path, kinds: str = "biuf") -> Any:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from detectron2.data import DatasetCatalog, DatasetFromList, DatasetMapper, MetadataCatalog
 from detectron2.data.datasets.coco import convert_to_coco_json, load_coco_json
 from detectron2.data.detection_utils import SizeMismatchError
@@ -21,13 +22,16 @@ from framework.data.datasets.image_folder import unlabelled_images
 from framework.data.datasets.missing_images import find_missing
 from framework.data.datasets.samples import locate
 from framework.data.datasets.short_jpeg import complete_jpeg
-from framework.data.datasets.voc import read_voc
+from framework.data.datasets.source_files import Chosen, SourceFiles, large_files
+from framework.data.datasets.voc import annotation_files, read_voc
 from framework.errors import UsageError, abridge, suggest
 from framework.registry import build_entry
 
 Record = dict[str, Any]
 _numbers = itertools.count()
 _scratch: list[object] = []
+# By name in the catalog: the folder of the images, and the annotations. What the user registers may come from anywhere.
+_sources: dict[str, tuple[Path, list[SourceFiles]]] = {}
 
 
 def register_entry(spec: Any, where: str, root: Path | None) -> str:
@@ -45,7 +49,8 @@ def register_entry(spec: Any, where: str, root: Path | None) -> str:
 
 
 def _voc(catalog: str, split: str, classes: Sequence[str], path: str = ".", root: Path | None = None) -> list[Record]:
-    records = read_voc(locate(path, root), split, classes)
+    records = read_voc(folder := locate(path, root), split, classes)
+    _sources[catalog] = folder, [SourceFiles(folder, annotation_files(folder, split))]
     for record in records:
         for annotation in record["annotations"]:
             annotation["bbox_mode"] = BoxMode.XYXY_ABS
@@ -56,6 +61,7 @@ def _voc(catalog: str, split: str, classes: Sequence[str], path: str = ".", root
 def _coco(catalog: str, annotations: str, images: str = ".", root: Path | None = None) -> list[Record]:
     file, folder = locate(annotations, root), locate(images, root)
     MetadataCatalog.get(catalog).set(json_file=str(file), image_root=str(folder))
+    _sources[catalog] = folder, [large_files([file])]
     return _load_coco(catalog)
 
 
@@ -63,6 +69,7 @@ def _images(catalog: str, path: str = ".", root: Path | None = None) -> list[Rec
     """To predict. They have no annotations, and so no classes of their own."""
     MetadataCatalog.get(catalog).set(thing_classes=None)
     folder = locate(path, root)
+    _sources[catalog] = folder, []
     return [{"file_name": str(folder / name), "image_id": n} for n, name in enumerate(unlabelled_images(folder))]
 
 
@@ -148,7 +155,7 @@ class MappedRecords(Dataset[Record]):
         if not records:
             raise UsageError("A detection dataset is empty, or has no image with a box. Check its list of images.")
         self._records, self._mapper = DatasetFromList(records, copy=False), mapper  # packed, so workers share them
-        self.name = name
+        self.name, self._sources = name, _sources.get(name)
         self.has_masks = any("segmentation" in a for record in records for a in record.get("annotations", ()))
         self.classes = MetadataCatalog.get(name).thing_classes
 
@@ -164,6 +171,13 @@ class MappedRecords(Dataset[Record]):
                 f"Sample {index}, {record.get('file_name')}, is missing, unreadable or not of its annotated size "
                 f"({error}). Replace the image, or take it out of the split."
             ) from None
+
+    def _source_files(self, chosen: Chosen) -> list[SourceFiles]:
+        if self._sources is None:
+            return []
+        folder, annotations = self._sources
+        images = [self.file_of(index).removeprefix(f"{folder}/") for index in np.arange(len(self))[chosen].tolist()]
+        return [*annotations, SourceFiles(folder, images)]
 
     def file_of(self, index: int) -> str:
         return str(self._records[index].get("file_name"))

@@ -15,7 +15,9 @@ from torch.utils.data import Dataset
 from framework.data.datasets.cache import cache_file, write_to_cache
 from framework.data.datasets.chat_entries import chat_tokenizer
 from framework.data.datasets.conversations import read_conversations
+from framework.data.datasets.digests import file_digest
 from framework.data.datasets.fields import Paths, expand
+from framework.data.datasets.source_files import Chosen, SourceFiles, large_files
 from framework.data.orders import Indices
 from framework.distributed.placement import placement
 from framework.errors import UsageError
@@ -80,6 +82,9 @@ class Chat(Dataset[dict[str, torch.Tensor]]):
         file, _, start, length = row.tolist()
         return np.array(self._files[file].tokens[start : start + length], np.int64)
 
+    def _source_files(self, chosen: Chosen) -> list[SourceFiles]:
+        return [large_files([file.path for file in self._files])]
+
     def __len__(self) -> int:
         return len(self._starts) - 1
 
@@ -121,10 +126,9 @@ class _Tokenized:
     """A file's cache has the ids, inverted in answers; each conversation's line and length; and their count."""
 
     def __init__(self, path: Path, tokenizer: Any, to_predict: bool) -> None:
-        self.path, stat = path, path.stat()
+        self.path = path
         of_tokenizer = tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map
-        identity = _FORMAT, str(path.resolve()), stat.st_size, stat.st_mtime_ns, of_tokenizer, to_predict
-        cache = cache_file("chat", identity)
+        cache = cache_file("chat", (_FORMAT, file_digest(path), of_tokenizer, to_predict))
         if not self._open(cache):
             write_to_cache(cache, (np.asarray(part, "<i4").tobytes() for part in self._pieces(tokenizer, to_predict)))
             self._open(cache)

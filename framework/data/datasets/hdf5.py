@@ -31,7 +31,7 @@ class HDF5Array:
             if not (is_text or array.dtype.kind in "biuf") or not array.shape:
                 raise UsageError(f"{self} holds {array.dtype} in shape {array.shape}. Store numbers, one sample a row.")
             self.shape: tuple[int, ...] = array.shape
-            self.dtype = array.dtype
+            self.dtype, self.files = array.dtype, [path, *_other_files(array)]
             self._whole = array[()] if array.nbytes <= _READ_WHOLE_UP_TO else None
         self._opened: tuple[int, Any] | None = None
 
@@ -63,6 +63,18 @@ class HDF5Array:
             raise UsageError(f"{self.path} does not open as HDF5 ({error}). Check that it is whole.") from None
 
 
+def _other_files(array: Any) -> list[Path]:
+    """An array may be a link into another file, or be put together from several."""
+    holder = Path(array.file.filename)
+    names = [source.file_name for source in array.virtual_sources()] if array.is_virtual else []
+    return [holder, *(holder.parent / name for name in names if name != ".")]
+
+
+def files_of(*arrays: HDF5Array) -> list[Path]:
+    """Each once."""
+    return list({file.resolve(): file for array in arrays for file in array.files}.values())
+
+
 def _h5py() -> Any:
     return import_extra("h5py", "h5py", "Reading HDF5 files")
 
@@ -80,4 +92,5 @@ def hdf5_dataset(
     input_rows, target_rows = HDF5Array(file, inputs), HDF5Array(file, targets, may_be_text=True)
     check_same_length(str(input_rows), len(input_rows), repr(targets), len(target_rows))
     channels_last = has_channels_last(input_rows, input_rows) if channels_last is None else channels_last
-    return ArrayPairs(input_rows, read_labels(target_rows, classes, target_rows), channels_last, transform)
+    files = files_of(input_rows, target_rows)
+    return ArrayPairs(input_rows, read_labels(target_rows, classes, target_rows), channels_last, transform, files)

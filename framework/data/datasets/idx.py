@@ -40,6 +40,7 @@ def read_idx(path: Path) -> npt.NDArray[Any]:
 def idx_dataset(
     inputs: str | Path, targets: str | Path, transform: Any = None, root: str | Path | None = None
 ) -> ArrayPairs:
-    input_rows, target_rows = read_idx(locate(inputs, root)), read_idx(locate(targets, root))
+    files = locate(inputs, root), locate(targets, root)
+    input_rows, target_rows = map(read_idx, files)
     check_same_length(str(inputs), len(input_rows), str(targets), len(target_rows))
-    return ArrayPairs(input_rows, Labels(target_rows), False, transform)
+    return ArrayPairs(input_rows, Labels(target_rows), False, transform, files)

@@ -9,13 +9,24 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from framework.data.datasets.image_files import (
+    NOTES,
+    check_link,
+    check_passed_over,
+    image_suffixes,
+    is_hidden,
+    list_images,
+    suffix_of,
+)
 from framework.data.datasets.image_files import by_numbers as by_numbers
-from framework.data.datasets.image_files import image_suffixes, is_hidden, list_images, suffix_of, warn_passed_over
 from framework.data.datasets.images import decode_image
 from framework.data.datasets.samples import as_input, build_transform, locate
+from framework.data.datasets.source_files import Chosen, SourceFiles
 from framework.errors import UsageError, abridge, import_extra, suggest
 
 logger = logging.getLogger(__name__)
+
+_FEWEST_LOOSE_SAMPLES = 10
 
 
 def open_image(path: Path, index: int) -> Any:
@@ -48,20 +59,41 @@ def check_image_options(channels: int, size: int | Sequence[int] | None) -> tupl
 
 def _list_classes(folder: Path, classes: Sequence[str]) -> list[list[str]]:
     """Each class's images, as paths from `folder`."""
-    files, passed_over, suffixes = [], [], image_suffixes()
+    files, passed_over = [], []
     for name in classes:
         images, others = list_images(folder / name)
         files.append([f"{name}/{file}" for file in images])
         passed_over += [f"{name}/{file}" for file in others]
-    warn_passed_over(folder, passed_over)
+    check_passed_over(folder, [file for group in files for file in group], passed_over)
     if not any(files):
         raise UsageError(f"{folder} is empty: it should have a folder of images for each class, like cat/1.jpg.")
     if empty := [name for name, group in zip(classes, files, strict=True) if not group and (folder / name).is_dir()]:
+        _check_empty_classes(folder, empty, passed_over)
         logger.warning("In %s, these classes have a number and a folder but no images: %s", folder, abridge(empty, 8))
-    loose = [entry.name for entry in folder.glob("*") if suffix_of(entry.name) in suffixes and entry.is_file()]
-    if loose := sorted(name for name in loose if not is_hidden(name)):
-        logger.warning("Skipped in %s: %s. Move each into the folder of its class.", folder, abridge(loose, 5))
     return files
+
+
+def _check_empty_classes(folder: Path, empty: Sequence[str], others: Sequence[str]) -> None:
+    """An empty folder keeps the numbers of a split that lacks a class. One with an archive or videos has lost it."""
+    if unread := [file for file in others if file.partition("/")[0] in empty and suffix_of(file) not in {"", *NOTES}]:
+        raise UsageError(
+            f"In {folder}, a class has no images, but has {abridge(unread, 5)}. Unpack or convert those, or move them "
+            "out."
+        )
+
+
+def _check_loose_images(folder: Path, smallest_class: int, classes_are_listed: bool) -> None:
+    """A few are previews or figures. Enough for a class are probably samples."""
+    suffixes = image_suffixes()
+    loose = [entry.name for entry in folder.glob("*") if suffix_of(entry.name) in suffixes and entry.is_file()]
+    loose = sorted(name for name in loose if not is_hidden(name))
+    if len(loose) >= max(smallest_class, _FEWEST_LOOSE_SAMPLES) and not classes_are_listed:
+        raise UsageError(
+            f"{folder} has {len(loose)} images that are in no class's folder: {abridge(loose, 5)}. Move each into the "
+            'folder of its class. To leave them out, list the "classes" in the dataset\'s entry.'
+        )
+    if loose:
+        logger.warning("Skipped in %s: %s. Move each into the folder of its class.", folder, abridge(loose, 5))
 
 
 class ImageFolder(Dataset[tuple[Any, torch.Tensor]]):
@@ -76,12 +108,15 @@ class ImageFolder(Dataset[tuple[Any, torch.Tensor]]):
     ) -> None:
         self._size, self._channels = check_image_options(channels, size), channels
         self._folder = folder = locate(path, root)
+        for entry in folder.glob("[!.]*"):
+            check_link(entry)
         present = sorted(entry.name for entry in folder.glob("*") if entry.is_dir() and not is_hidden(entry.name))
-        self.classes = list(classes or present)
+        self.classes, self.classes_are_folders = list(classes or present), not classes
         for name in present:
             if name not in self.classes:
                 raise UsageError(f'{folder / name} is not among the "classes". {suggest(name, self.classes)}')
         files = _list_classes(folder, self.classes)
+        _check_loose_images(folder, min(len(group) for group in files if group), bool(classes))
         # Arrays, because a forked worker gets its own copy of every Python object that it touches.
         self._files = np.array([file for group in files for file in group])
         self.targets = np.repeat(np.arange(len(files)), [len(group) for group in files])
@@ -89,6 +124,11 @@ class ImageFolder(Dataset[tuple[Any, torch.Tensor]]):
 
     def __len__(self) -> int:
         return len(self._files)
+
+    def _source_files(self, chosen: Chosen) -> list[SourceFiles]:
+        return [
+            SourceFiles(self._folder, self._files[chosen].tolist(), labels=np.asarray(self.targets)[chosen].tolist())
+        ]
 
     def __getitem__(self, index: int) -> tuple[Any, torch.Tensor]:
         image = open_image(self._folder / self._files[index], index)
@@ -116,6 +156,9 @@ class Images(Dataset[Any]):
     def __len__(self) -> int:
         return len(self._files)
 
+    def _source_files(self, chosen: Chosen) -> list[SourceFiles]:
+        return [SourceFiles(self._folder, self._files[chosen].tolist())]
+
     def __getitem__(self, index: int) -> Any:
         image = open_image(self._folder / self._files[index], index)
         return self._transform(image_to_tensor(image, self._channels, self._size))
@@ -126,7 +169,7 @@ class Images(Dataset[Any]):
 
 def unlabelled_images(folder: Path) -> list[str]:
     images, others = list_images(folder)
-    warn_passed_over(folder, others)
+    check_passed_over(folder, images, others)
     if not images:
         raise UsageError(f"{folder} is not a folder with images in it. Correct the path.")
     return images

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
-_CHUNK = 2**25  # bytes. Not the default, so that the cache does not give what the user's own load_dataset has made.
+_CHUNK = 2**25  # bytes
 
 
-def read_json_rows(paths: Sequence[str]) -> Any:
+def read_json_rows(paths: Sequence[str], cache: str) -> Any:
     import datasets
     import pandas
     import pyarrow.json
@@ -28,7 +28,7 @@ def read_json_rows(paths: Sequence[str]) -> Any:
         mock.patch.object(pyarrow.json, "read_json", read_without_times),
         mock.patch.object(pandas, "read_json", of_list),
     ):
-        return datasets.Dataset.from_json(paths, chunksize=_CHUNK)
+        return datasets.Dataset.from_json(paths, cache_dir=cache, chunksize=_CHUNK)
 
 
 def _with_text_for_times(field: Any) -> Any:

@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from framework.data.datasets.hdf5 import HDF5Array
-from framework.data.datasets.image_files import list_images, warn_passed_over
+from framework.data.datasets.hdf5 import HDF5Array, files_of
+from framework.data.datasets.image_files import check_passed_over, list_images
 from framework.data.datasets.image_folder import check_image_options, image_to_tensor, open_image
 from framework.data.datasets.mask_names import masks_by_image, split_shared_folder
 from framework.data.datasets.mask_values import MaskValues
 from framework.data.datasets.paired import Pair, build_paired_transform
 from framework.data.datasets.samples import as_input, check_same_length, locate
+from framework.data.datasets.source_files import Chosen, SourceFiles, large_files
 from framework.errors import UsageError
 
 
@@ -58,13 +59,19 @@ class MaskFolder(Dataset[Pair]):
 
     def _find_masks(self, ending: str | None) -> dict[str, list[str]]:
         images, others = list_images(self._images)
-        warn_passed_over(self._images, others)
+        check_passed_over(self._images, images, others)
         if self._images.samefile(self._masks):
             return masks_by_image(*split_shared_folder(images, ending), ending)
         return masks_by_image(images, list_images(self._masks)[0], ending)
 
     def __len__(self) -> int:
         return len(self._starts) - 1
+
+    def _source_files(self, chosen: Chosen) -> list[SourceFiles]:
+        samples = np.repeat(np.arange(len(self)), np.diff(self._starts))
+        used = np.isin(samples, np.arange(len(self))[chosen])
+        images, masks = self._files.reshape(-1, 2)[used].T.tolist()
+        return [SourceFiles(self._images, images, labels=samples[used].tolist()), SourceFiles(self._masks, masks)]
 
     def file_of(self, index: int) -> str:
         first = str(self._files[self._starts[index]][0])
@@ -120,6 +127,9 @@ class MaskHDF5(Dataset[Pair]):
 
     def __len__(self) -> int:
         return len(self._images)
+
+    def _source_files(self, chosen: Chosen) -> list[SourceFiles]:
+        return [large_files(files_of(self._images, self._masks))]
 
     def __getitem__(self, index: int) -> Pair:
         stored, mask = self._images[index], self._masks[index].reshape(self._mask_shape)

@@ -1,6 +1,7 @@
 """Rows of JSONL, CSV, Parquet or Arrow files. Hugging Face's `datasets` converts them once, and maps the result."""
 
 import glob
+import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,9 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from framework.data.datasets.digests import file_digest
 from framework.data.datasets.fields import FieldDataset, Paths, expand
 from framework.data.datasets.json_rows import read_json_rows
 from framework.data.datasets.labels import read_labels
+from framework.data.datasets.source_files import Chosen, SourceFiles, large_files
 from framework.errors import UsageError, abridge, import_extra, suggest
 
 _FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
@@ -37,8 +40,11 @@ class Table(FieldDataset):
     ) -> None:
         super().__init__(inputs, targets, lengths, transform)
         files = expand(path, root)
+        self._sources, self._where = large_files(files), abridge(files, 2)
+        # `datasets` knows a file by its path and modification time, so each content gets a cache of its own.
+        content = hashlib.sha256("".join(map(file_digest, files)).encode()).hexdigest()[:32]
         with _without_progress_bars():
-            self._rows, self._where = _tidied(_load(files, delimiter)), abridge(files, 2)
+            self._rows = _tidied(_load(files, delimiter, content), content)
         for given in (inputs, targets, lengths if isinstance(lengths, str) else None):
             for name in [given] if isinstance(given, str) else given or ():
                 self._check_column(name, not isinstance(given, str), given is targets and classes is None)
@@ -67,6 +73,9 @@ class Table(FieldDataset):
                 fix = "Store a plain number" + ("." if needs_numbers else ', or list the labels in "classes".')
                 row = odd[0] if odd else 0
                 raise UsageError(f"Sample {row} of {self._where} has the text {values[row]!r} in {name!r}. {fix}")
+
+    def _source_files(self, chosen: Chosen) -> list[SourceFiles]:
+        return [self._sources]
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -127,23 +136,25 @@ def _without_progress_bars() -> Iterator[None]:
             datasets.enable_progress_bars()
 
 
-def _tidied(rows: Any) -> Any:
+def _tidied(rows: Any, content: str) -> Any:
     """Without the spaces around a column's name and the empty rows that people and spreadsheets leave."""
     names = {name: name.strip() for name in rows.column_names if name.strip() not in ("", *rows.column_names)}
     rows = rows.rename_columns(names) if names else rows
     if rows.num_columns > 1 and all(column.null_count for column in rows.data.columns):
         is_empty = np.all([column.is_null().to_numpy() for column in rows.data.columns], axis=0)
-        return rows.select(np.flatnonzero(~is_empty)).flatten_indices() if is_empty.any() else rows
+        if is_empty.any():
+            return rows.select(np.flatnonzero(~is_empty)).flatten_indices(new_fingerprint=content)
     return rows
 
 
-def _load(files: Sequence[Path], delimiter: str | None) -> Any:
+def _load(files: Sequence[Path], delimiter: str | None, content: str) -> Any:
     import datasets
 
     suffixes = {(Path(file.stem) if file.suffix in _COMPRESSED else file).suffix.lower() for file in files}
     if len(suffixes) > 1 or (suffix := suffixes.pop()) not in _FORMATS:
         raise UsageError(f"{abridge(files, 2)} should be files of one of these kinds: {', '.join(_FORMATS)}.")
     paths = [glob.escape(str(file.absolute())) for file in files]
+    cache = str(Path(datasets.config.HF_DATASETS_CACHE, "samerun", content))
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Length of header")  # pandas would cut a row that is too long
@@ -153,9 +164,9 @@ def _load(files: Sequence[Path], delimiter: str | None) -> Any:
             of_csv = {"keep_default_na": False, "na_values": [""], "index_col": False, "float_precision": "round_trip"}
             of_csv |= {"sep": delimiter or ("\t" if suffix == ".tsv" else ","), "chunksize": 10**6}
             if _FORMATS[suffix] == "json":
-                return read_json_rows(paths)
+                return read_json_rows(paths, cache)
             read = getattr(datasets.Dataset, f"from_{_FORMATS[suffix]}")
-            return read(paths, **of_csv if _FORMATS[suffix] == "csv" else {})
+            return read(paths, cache_dir=cache, **of_csv if _FORMATS[suffix] == "csv" else {})
     except Exception as error:  # each reader has classes of its own
         cause = " ".join(str(error.__cause__ or error).split())[:300] or "it has no rows"
         hint = ' Its first line must name the columns, set apart by the "delimiter".' * (_FORMATS[suffix] == "csv")

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from framework.data.datasets.cache import cache_file, write_to_cache
+from framework.data.datasets.digests import file_digest
 from framework.data.datasets.image_files import is_hidden
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
@@ -19,12 +20,12 @@ Members = dict[str, tuple[int, int]]  # the offset and the size of each field's 
 
 
 class TarIndex:
-    """Its file is a line of JSON, and then a row for each sample. Its name changes with the shard's size or time."""
+    """Its file is a line of JSON, and then a row for each sample. Its name follows the shard's content."""
 
     def __init__(self, shard: Path) -> None:
-        self.shard, stat = str(shard.absolute()), shard.stat()
-        self._stamp = stat.st_size, stat.st_mtime_ns
-        self.file = cache_file("tar", (_FORMAT, str(shard.resolve()), self._stamp))
+        self.shard, self._stamp = str(shard.absolute()), _stamp(shard.stat())
+        self._digest = file_digest(shard)
+        self.file = cache_file("tar", (_FORMAT, self._digest))
         if not self._open():
             self._build()
             self._open()
@@ -68,8 +69,16 @@ class TarIndex:
             }
 
     def _check(self, stat: os.stat_result) -> None:
-        if (stat.st_size, stat.st_mtime_ns) != self._stamp:
+        if _stamp(stat) == self._stamp:
+            return
+        if file_digest(Path(self.shard)) != self._digest:
             raise UsageError(f"{self.shard} has changed while the run reads it. Launch again, and it is indexed anew.")
+        self._stamp = _stamp(stat)  # it was only touched, as people do to keep a scratch disk from purging it
+
+
+def _stamp(stat: os.stat_result) -> tuple[int, int, int]:
+    """Without the inode, which a mounted bucket may change at any time."""
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _row_type(key_length: int, fields: int) -> np.dtype[np.void]:

@@ -19,6 +19,7 @@ from framework.data.datasets.cache import write_to_cache
 from framework.data.datasets.fields import FieldDataset, Paths, expand, length_of
 from framework.data.datasets.image_folder import check_image_options, image_to_tensor
 from framework.data.datasets.images import decode_image
+from framework.data.datasets.source_files import Chosen, SourceFiles, large_files
 from framework.data.datasets.tar_index import TarIndex
 from framework.data.orders import Indices, Order
 from framework.errors import UsageError, suggest
@@ -74,6 +75,9 @@ class TarShards(FieldDataset):
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    def _source_files(self, chosen: Chosen) -> list[SourceFiles]:
+        return [large_files([Path(shard.shard) for shard in self._shards])]
 
     def _read(self, index: int, names: Sequence[str] | None) -> list[Any]:
         shard = self._shards[number := bisect_right(self._starts, index) - 1]

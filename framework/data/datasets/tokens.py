@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import Dataset
 
 from framework.data.datasets.samples import locate
+from framework.data.datasets.source_files import Chosen, SourceFiles, large_files
 from framework.errors import UsageError
 
 _CONTAINERS = {
@@ -50,7 +51,10 @@ class TokenWindows(Dataset[torch.Tensor]):
         except (OSError, ValueError, TypeError, EOFError) as error:
             raise UsageError(f'{file} is not a flat array of token ids ({error}). Check it, and "dtype".') from None
         self._tokens = tokens[int(span[0] * len(tokens)) : int(span[1] * len(tokens))]
-        self.context, self._stride = context, stride
+        self.context, self._stride, self._sources = context, stride, large_files([file])
+
+    def _source_files(self, chosen: Chosen) -> list[SourceFiles]:
+        return [self._sources]
 
     def __len__(self) -> int:
         to_predict = len(self._tokens) - 1

@@ -18,11 +18,7 @@ logger = logging.getLogger(__name__)
 
 def read_voc(folder: Path, split: str, classes: Sequence[str]) -> list[dict[str, Any]]:
     """Boxes are corner to corner, counted from 0. detectron2's own reader fails on NumPy 1.24 and later."""
-    listing = locate(f"ImageSets/Main/{split}.txt", folder)
-    try:
-        lines = [line.strip() for line in listing.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-    except UnicodeDecodeError:
-        raise UsageError(f"{listing} is not UTF-8 text. Save it as that, with one image's name a line.") from None
+    listing, lines = _read_listing(folder, split)
     records, flat, images = [], [], _Images(folder / "JPEGImages")
     for index, line in enumerate(lines):
         name, file = _find_annotation(folder / "Annotations", line)
@@ -40,6 +36,20 @@ def read_voc(folder: Path, split: str, classes: Sequence[str]) -> list[dict[str,
     if flat:
         logger.info("Left out %d box(es) with no area, in %s", len(flat), abridge(flat, 8))
     return records
+
+
+def annotation_files(folder: Path, split: str) -> list[str]:
+    """As paths from `folder`. The split's list counts only by which files it names."""
+    files = (_find_annotation(folder / "Annotations", line)[1] for line in _read_listing(folder, split)[1])
+    return [str(file).removeprefix(f"{folder}/") for file in files]
+
+
+def _read_listing(folder: Path, split: str) -> tuple[Path, list[str]]:
+    listing = locate(f"ImageSets/Main/{split}.txt", folder)
+    try:
+        return listing, [line.strip() for line in listing.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    except UnicodeDecodeError:
+        raise UsageError(f"{listing} is not UTF-8 text. Save it as that, with one image's name a line.") from None
 
 
 def _find_annotation(folder: Path, line: str) -> tuple[str, Path]:
