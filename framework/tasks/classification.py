@@ -1,15 +1,17 @@
 """Classification, driven by the config alone."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from framework.data.datasets.class_numbers import as_class_numbers, count_as_class_numbers
-from framework.data.datasets.classes import has_inferred_classes, shared_classes
+from framework.data.datasets.classes import has_inferred_classes, shared_classes, sorted_labels
+from framework.data.datasets.elementwise import call_matched, differ_by_ones, is_elementwise, is_regression, shaped_like
 from framework.engine.loss_terms import loss_as_metrics
-from framework.errors import UsageError
+from framework.errors import UsageError, abridge
 from framework.registry import build_function, subclasses_in
 from framework.tasks.predicting import class_predictions, files_of_batch, inputs_of, trained_classes
 from framework.torch_compat import LossModule
@@ -45,8 +47,14 @@ class ClassificationTrainer(Trainer):
         self._accuracy = label_accuracy if isinstance(self.criterion, nn.BCEWithLogitsLoss) else accuracy
         self._ignored = self._ignored_target()
         self.metrics = self.build_metrics()
+        self._sorted_labels: list[Any] = []
         if self._run.settings.trainer_mode != "predict":  # which reads no target
-            shared_classes({"the training set": self._data_that_numbers_classes(), **self.eval_data})
+            datasets = {"the training set": self._data_that_numbers_classes(), **self.eval_data}
+            self._sorted_labels = next(filter(None, map(sorted_labels, datasets.values())), [])
+            if self._sorted_labels and type(self).compute_loss is ClassificationTrainer.compute_loss:
+                # Before the classes are compared: splits of a regression seldom have the same values.
+                self._check_not_regressing_on_labels(is_regression(self.criterion))
+            shared_classes(datasets)
 
     def _data_that_numbers_classes(self) -> Any:
         """An evaluation does without the training set, unless only that can tell the numbers of text labels."""
@@ -95,7 +103,7 @@ class ClassificationTrainer(Trainer):
     def compute_loss(self, batch: Any) -> torch.Tensor:
         outputs, targets = self._predict(batch)
         self.log("accuracy", self._measure(self._accuracy, outputs.detach(), targets))
-        return self.criterion(outputs, targets)
+        return self._loss(outputs, targets)
 
     def loss_count(self, batch: Any) -> torch.Tensor | None:
         """With class weights or ignored targets, torch's mean is not over samples."""
@@ -111,15 +119,20 @@ class ClassificationTrainer(Trainer):
 
     def eval_step(self, batch: Any) -> dict[str, Any]:
         outputs, targets = self._predict(batch)
-        loss = loss_as_metrics(self.criterion(outputs, targets), self.loss_count(batch), self.device)
+        loss = loss_as_metrics(self._loss(outputs, targets), self.loss_count(batch), self.device)
         if self.evaluators:
-            is_binary = isinstance(self.criterion, nn.BCEWithLogitsLoss)  # whose targets were made floats
-            labels = batch[1].view_as(targets) if is_binary else targets
+            were_made_floats = isinstance(self.criterion, nn.BCEWithLogitsLoss) or is_elementwise(self.criterion)
+            labels = batch[1].view_as(targets) if were_made_floats else targets
+            labels = labels.view_as(outputs) if differ_by_ones(labels, outputs) else labels
             predictions, labels = self._for_evaluators(outputs.float(), labels)
             for evaluator in self.evaluators.values() if len(labels) else ():  # all of a batch may be ignored
                 evaluator.update(predictions, labels)
+        if is_elementwise(self.criterion) and not isinstance(self.criterion, nn.BCEWithLogitsLoss):
+            targets = targets.view_as(batch[1])  # a function is written for the shape that the dataset gives
         averaged = {name: metric for name, metric in self.metrics.items() if name not in self.evaluators}
-        return loss | {name: self._measure(metric, outputs, targets) for name, metric in averaged.items()}
+        return loss | {
+            name: self._measure(partial(call_matched, metric), outputs, targets) for name, metric in averaged.items()
+        }
 
     def predict_step(self, batch: Any) -> dict[str, Any]:
         """With a criterion that says nothing of probabilities, as in a regression, the model's outputs."""
@@ -143,9 +156,40 @@ class ClassificationTrainer(Trainer):
         if not isinstance(batch, list | tuple) or len(batch) != 2:
             raise UsageError("For classification, each sample of a dataset should be a pair: (input, target).")
         outputs, targets = self.model(batch[0]), batch[1]
+        if len(self._sorted_labels) > 2:  # whatever the criterion, one output cannot tell so many classes apart
+            self._check_not_regressing_on_labels(outputs.numel() == targets.numel())
         if isinstance(self.criterion, nn.BCEWithLogitsLoss):
             targets = targets.float().view_as(outputs) if targets.numel() == outputs.numel() else targets
-        return outputs, as_class_numbers(targets, outputs, self.criterion)
+        if is_elementwise(self.criterion):
+            return outputs, shaped_like(targets if targets.is_floating_point() else targets.float(), outputs)
+        targets = as_class_numbers(targets, outputs, self.criterion)
+        self._check_none_ignored(targets)
+        return outputs, targets
+
+    def _loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return call_matched(self.criterion, outputs, targets)  # type: ignore[no-any-return]
+
+    def _check_not_regressing_on_labels(self, regresses: bool) -> None:
+        labels = self._sorted_labels
+        # Two words, such as "no" and "yes", are 0 and 1 to any loss.
+        if regresses and (len(labels) > 2 or any(map(str.isdigit, "".join(map(str, labels))))):
+            raise UsageError(
+                f"The targets are text ({abridge(map(repr, labels), 4)}), so they are numbered as classes in sorted "
+                "order, and a regression would learn those numbers. Store plain numbers, with no unit and a point for "
+                'decimals. To regress on the rank of each label, list them in order as the dataset\'s "classes". To '
+                'classify, use "CrossEntropyLoss" and an output for each class.'
+            )
+
+    def _check_none_ignored(self, targets: torch.Tensor) -> None:
+        """torch ignores -100 by default. Counting those in every run would cost each step a collective."""
+        if self._ignored is not None or not isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss):
+            return
+        is_cheap = targets.is_cpu or not self.model.training or self.num_iterations <= 100  # it waits for a GPU
+        if is_cheap and (targets == -100).any():
+            raise UsageError(
+                "Some targets are -100, which the criterion ignores, so the loss and the metrics must be averaged "
+                'over the others. Say so in its entry: {"name": "CrossEntropyLoss", "ignore_index": -100}.'
+            )
 
     def _for_evaluators(self, outputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Probabilities. Given logits, torchmetrics guesses which it has got, batch by batch."""

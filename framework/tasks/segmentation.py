@@ -97,8 +97,7 @@ class SegmentationTrainer(Trainer):
 
     def _scores(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         (images, masks), classes = batch, len(self.options.classes)
-        if masks.is_cpu or not self.model.training or self.num_iterations <= 100:  # it makes a step wait for a GPU
-            self._check_masks(masks)
+        self._check_masks(masks)
         scores: Tensor = self.model(images).float()
         if scores.shape != (wanted := (len(masks), classes, *masks.shape[1:])):
             raise UsageError(

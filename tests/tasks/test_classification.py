@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -80,3 +81,93 @@ def test_torchmetrics_get_probabilities_and_no_ignored_targets(tmp_path):
     f1 = {"f1": {"name": "torchmetrics.F1Score", "task": "multiclass", "num_classes": 4}}
     scores, last = trained(tmp_path, criterion={"name": "CrossEntropyLoss", "ignore_index": 0}, metrics=f1)
     assert last["val/f1"] == pytest.approx((scores.argmax(1) == LABELS)[LABELS != 0].double().mean().item())
+
+
+def test_targets_of_minus_100_are_refused_until_the_entry_names_them(tmp_path):
+    labels = LABELS.masked_fill(torch.arange(21) < 6, -100)
+    with pytest.raises(UsageError, match='"ignore_index": -100'):
+        trained(tmp_path / "unnamed", labels)
+    scores, last = trained(tmp_path / "named", labels, criterion={"name": "CrossEntropyLoss", "ignore_index": -100})
+    assert_figures(last, functional.cross_entropy(scores, labels), (scores.argmax(1) == labels)[6:])
+
+
+# Regression
+
+VALUES = 3 * INPUTS[:, 0]
+SQUARED_ERRORS = {
+    "built in": "MSELoss",
+    "functional": functional.mse_loss,
+    "subclass": type("Own", (torch.nn.MSELoss,), {})(),
+    "by hand": lambda outputs, targets: (targets.to(outputs) - outputs).square().mean(),
+    "in terms": lambda outputs, targets: (outputs**2 - 2 * outputs * targets + targets**2).mean(),
+    "flattening": lambda outputs, targets: functional.mse_loss(outputs.flatten(), targets.flatten()),
+    "squeezing": lambda outputs, targets: (outputs.flatten() - targets).square().mean(),
+}
+
+
+@pytest.mark.parametrize("criterion", SQUARED_ERRORS.values(), ids=SQUARED_ERRORS)
+@pytest.mark.parametrize("targets_are_a_column", [False, True])
+def test_one_target_a_sample_meets_one_output_a_sample(tmp_path, criterion, targets_are_a_column):
+    model = torch.nn.Sequential(torch.nn.Linear(5, 1), torch.nn.Flatten(0 if targets_are_a_column else 1))
+    metrics = {
+        "plain": lambda outputs, targets: (outputs - targets).abs().mean(),
+        "flat": lambda outputs, targets: (outputs.flatten() - targets).abs().mean(),
+        "object": {"name": "torchmetrics.MeanAbsoluteError"},
+    }
+    targets = VALUES[:, None] if targets_are_a_column else VALUES
+    outputs, last = trained(tmp_path, targets, model=model, criterion=criterion, metrics=metrics)
+    errors = outputs.flatten() - VALUES
+    assert [last["train/loss"], last["val/loss"]] == pytest.approx([errors.square().mean().item()] * 2, rel=1e-5)
+    assert [last[f"val/{name}"] for name in metrics] == pytest.approx([errors.abs().mean().item()] * 3, rel=1e-5)
+
+
+def test_a_criterion_that_pairs_samples_on_purpose_still_does(tmp_path):
+    def ranking(outputs, targets):
+        return ((outputs - outputs.flatten()) * (targets[:, None] - targets).sign()).mean()
+
+    outputs, last = trained(tmp_path, VALUES, 1, criterion=ranking, metrics=[], train={"batch_size": 21, "iters": 1})
+    assert last["train/loss"] == pytest.approx(ranking(outputs, VALUES).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("criterion", ["L1Loss", lambda outputs, targets: functional.l1_loss(outputs, targets)])
+def test_other_shapes_that_would_broadcast_are_refused(tmp_path, criterion):
+    with pytest.raises(UsageError, match=r"outputs have shape \(\d+, 4\) and the targets \(\d+, 1\)"):
+        trained(tmp_path, VALUES[:, None], criterion=criterion, metrics=[])
+
+
+def regress_on(folder, labels, criterion, **options):
+    np.save(folder / "x.npy", INPUTS.numpy())
+    np.save(folder / "y.npy", np.resize(labels, 21))
+    entry = {"name": "npy", "inputs": "x.npy", "targets": "y.npy", **options}
+    data = {"root": folder, "train": entry, "evaluate": {"val": entry}}
+    return trained(folder / "run", outputs=1, data=data, criterion=criterion, metrics=[])
+
+
+@pytest.mark.parametrize(
+    ("labels", "criterion"),
+    [
+        (["5%", "10%", "95%"], "MSELoss"),
+        (["1,5", "2,5"], "HuberLoss"),
+        (["$3", "$20", "$1"], SQUARED_ERRORS["by hand"]),
+    ],
+)
+def test_a_regression_on_text_is_refused(tmp_path, labels, criterion):
+    with pytest.raises(UsageError, match=r"The targets are text .* Store plain numbers"):
+        regress_on(tmp_path, labels, criterion)
+
+
+@pytest.mark.parametrize(
+    ("labels", "options"), [(["no", "yes"], {}), (["low", "mid", "high"], {"classes": ["low", "mid", "high"]})]
+)
+def test_a_regression_on_two_words_or_on_listed_ranks(tmp_path, labels, options):
+    outputs, last = regress_on(tmp_path, labels, "MSELoss", **options)
+    expected = (outputs.flatten() - torch.arange(21) % len(labels)).square().mean()
+    assert last["val/loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_a_regression_on_the_names_of_folders_is_refused(tmp_path):
+    for age in ("9", "18", "65"):
+        (tmp_path / age).mkdir()
+        Image.new("L", (2, 2)).save(tmp_path / age / "1.png")
+    with pytest.raises(UsageError, match=r"The targets are text \('18', '65', '9'\)"):
+        trained(tmp_path / "run", data={"root": tmp_path, "train": {"name": "image_folder"}}, criterion="L1Loss")

@@ -14,7 +14,7 @@ _WITHOUT = (nn.NLLLoss, functional.nll_loss, nn.MultiMarginLoss, functional.mult
 
 def as_class_numbers(targets: Any, outputs: Any, criterion: Any) -> Any:
     """From whole floats, from a column, or from one-hot rows."""
-    kind = _kind(criterion)
+    kind = kind_of(criterion)
     if kind not in (*_WITH_SOFT_TARGETS, *_WITHOUT) or outputs.ndim != 2 or outputs.shape[1] == 1:
         return targets
     if targets.shape != outputs.shape:
@@ -50,9 +50,9 @@ def from_column(targets: Tensor) -> Tensor:
 
 def count_as_class_numbers(targets: Tensor, criterion: Any) -> Tensor:
     """The same before there are outputs, as far as the weight of a batch depends on it."""
-    return from_column(targets) if _kind(criterion) in (nn.CrossEntropyLoss, nn.NLLLoss) else targets
+    return from_column(targets) if kind_of(criterion) in (nn.CrossEntropyLoss, nn.NLLLoss) else targets
 
 
-def _kind(criterion: Any) -> Any:
+def kind_of(criterion: Any) -> Any:
     """Exactly: a subclass may want its targets otherwise."""
     return type(criterion) if isinstance(criterion, nn.Module) else getattr(criterion, "func", criterion)

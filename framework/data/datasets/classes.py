@@ -31,6 +31,15 @@ def has_inferred_classes(dataset: Any) -> bool:
     return any(getattr(part, "classes_are_inferred", False) for part in _with_classes(dataset))
 
 
+def sorted_labels(dataset: Any) -> list[Any]:
+    """Its classes, if sorting their names has numbered them. Such numbers are no quantity."""
+    for part in _with_classes(dataset):
+        is_sorted = getattr(part, "classes_are_inferred", False) or getattr(part, "classes_are_folders", False)
+        if is_sorted and not all(name.isdecimal() and int(name) == n for n, name in enumerate(map(str, part.classes))):
+            return list(part.classes)
+    return []
+
+
 def _with_classes(dataset: Any) -> Iterator[Any]:
     if isinstance(getattr(dataset, "classes", None), list | tuple):
         yield dataset
