@@ -58,6 +58,21 @@ def apply_overrides(configs: Mapping[str, Any], overrides: Iterable[str]) -> dic
     return with_values(configs, map(parse_override, overrides))
 
 
+def added_keys(configs: Mapping[str, Any], overrides: Iterable[str]) -> list[tuple[str, ...]]:
+    """The paths of the keys that these bring into the config: `a.b=1` brings both `a` and `a.b`, if it has no `a`."""
+    added = []
+    for key, _ in map(parse_override, overrides):
+        node: Any = configs
+        steps = key.split(".")
+        for depth, step in enumerate(steps, start=1):
+            if isinstance(node, list | tuple):
+                break
+            if not (isinstance(node, Mapping) and step in node):
+                added.append(tuple(steps[:depth]))
+            node = node.get(step) if isinstance(node, Mapping) else None
+    return added
+
+
 def as_overrides(values: Mapping[str, Any]) -> list[str]:
     return [f"{key}={value!r}" for key, value in values.items()]
 

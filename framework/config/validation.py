@@ -1,6 +1,5 @@
 """Checking a config against the settings, once, and saying what is wrong in the user's terms."""
 
-import logging
 import re
 from collections.abc import Mapping
 from typing import Any, TypeVar, get_args
@@ -8,20 +7,15 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from framework.config.plain import check_depth
-from framework.config.settings import CheckpointSettings, DistributedSettings, OpenSection, Settings
-from framework.errors import UsageError, nearest, suggest
-
-logger = logging.getLogger(__name__)
+from framework.config.settings import CheckpointSettings, DistributedSettings, Settings
+from framework.errors import UsageError, suggest
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 def parse_settings(configs: Mapping[str, Any]) -> Settings:
     check_depth(configs)
-    settings = validate(Settings, dict(configs), ())
-    _warn_of_near_misses(settings, "")
-    _warn_of_near_misses(settings.data, "data.")
-    return settings
+    return validate(Settings, dict(configs), ())
 
 
 def parse_section(kind: type[Parsed], configs: Mapping[str, Any], key: str) -> Parsed:
@@ -55,14 +49,6 @@ def _explain(problem: Mapping[str, Any], kind: Any, prefix: tuple[str, ...], sou
     if problem["type"] == "model_type":
         return f"{path} should be a dict, not {value!r}."
     return f"{path} {problem['msg'].removeprefix('Value error, ').removeprefix('Input ')}, not {value!r}."
-
-
-def _warn_of_near_misses(section: OpenSection, prefix: str) -> None:
-    """Other keys are the user's, so "optimizer" for "optim" cannot be an error. It would be costly in silence."""
-    unset = type(section).model_fields.keys() - section.model_fields_set - {"predict"}  # "predictor" is no slip
-    for key in section.model_extra or {}:
-        if meant := nearest(key, unset, cutoff=0.7):
-            logger.warning("Samerun does not read the config key %s. Did you mean %s?", prefix + key, prefix + meant)
 
 
 def wants_repeatable_sums(configs: Mapping[str, Any]) -> bool:

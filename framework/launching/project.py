@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from framework.config.overrides import apply_overrides, merge_overrides
+from framework.config.overrides import added_keys, apply_overrides, merge_overrides
 from framework.config.plain import check_depth
 from framework.errors import UsageError, suggest
 from framework.launching.devices import set_allocator_default
@@ -32,6 +32,10 @@ class Project:
 
         ours = isinstance(self.trainer_class, type) and issubclass(self.trainer_class, Trainer)
         return merge_overrides(remembered_overrides(request, opens_checkpoints=ours), request.overrides)
+
+    def added_keys(self, request: LaunchRequest) -> list[tuple[str, ...]]:
+        """By this launch's own --set values, and not by those that it remembers."""
+        return added_keys(self.as_written, request.overrides)
 
     def configs(self, request: LaunchRequest, overrides: list[str]) -> dict[str, Any]:
         configs = apply_overrides(self.as_written, overrides)
