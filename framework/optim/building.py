@@ -14,7 +14,7 @@ from framework.config.settings import OptimSettings
 from framework.errors import UsageError, suggest
 from framework.optim.fusing import can_fuse, fused_by_us
 from framework.optim.groups import parameter_groups
-from framework.registry import blamed_on, build_entry, subclasses_in
+from framework.registry import blamed_on, build_entry, parse_entry, subclasses_in
 
 
 def cosine(optimizer: Optimizer, total_steps: int, min_lr: float = 0.0) -> lr_scheduler.LRScheduler:
@@ -30,6 +30,7 @@ def cosine(optimizer: Optimizer, total_steps: int, min_lr: float = 0.0) -> lr_sc
 
 OPTIMIZERS = subclasses_in(torch.optim, Optimizer)
 SCHEDULERS = subclasses_in(lr_scheduler, lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+_OF_FIVE_STEPS = (lr_scheduler.LinearLR, lr_scheduler.PolynomialLR, lr_scheduler.ConstantLR)
 
 
 def build_optimizers(settings: OptimSettings, model: nn.Module) -> Optimizer | dict[str, Optimizer]:
@@ -84,7 +85,10 @@ def _build(spec: Any, where: str, optimizer: Optimizer, steps: int, mode: Callab
     offered = {"T_max": steps}
     if not (isinstance(spec, Mapping) and "steps_per_epoch" in spec):  # OneCycleLR's other way to give its length
         offered["total_steps"] = steps
-    return build_entry(spec, where, optimizer, known={**SCHEDULERS, **special}, offered=offered)  # type: ignore[dict-item]
+    known: Any = {**SCHEDULERS, **special}
+    if parse_entry(spec, where, known)[0] in _OF_FIVE_STEPS:  # the default of anyone else's total_iters stands
+        offered["total_iters"] = steps
+    return build_entry(spec, where, optimizer, known=known, offered=offered)
 
 
 def _try_out(spec: Any, optimizer: Optimizer, steps: int, mode: Callable[[], str]) -> None:

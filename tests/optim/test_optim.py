@@ -5,7 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from framework import Trainer
+from framework import Trainer, UsageError
+from framework.engine import train_lifecycle
+from framework.optim import building
 from tests.support import files, toy
 from tests.support.groups import in_group
 
@@ -26,7 +28,10 @@ SCHEDULERS = [
     {"name": "LambdaLR", "lr_lambda": lambda step: np.cos(step / 10)},
     {"name": "MultiplicativeLR", "lr_lambda": lambda step: 0.9},
     {"name": "SequentialLR", "schedulers": [{"name": "LinearLR"}, {"name": "cosine"}], "milestones": [6]},
-    {"name": "ChainedScheduler", "schedulers": [{"name": "ConstantLR"}, {"name": "ExponentialLR", "gamma": 0.9}]},
+    {
+        "name": "ChainedScheduler",
+        "schedulers": [{"name": "ConstantLR", "total_iters": 5}, {"name": "ExponentialLR", "gamma": 0.9}],
+    },
 ]
 
 
@@ -122,3 +127,50 @@ def in_sequence(milestone, length):
 def test_a_schedulers_step_counts_take_units(tmp_path, with_units, in_steps, changes):
     expected = rates(tmp_path / "steps", in_steps, **changes)
     assert rates(tmp_path / "units", with_units, **changes) == expected and len(set(expected.values())) > 2
+
+
+FALLING = {"name": "LinearLR", "start_factor": 1.0, "end_factor": 0.0}
+
+
+def sequence(first, second):
+    return {"name": "SequentialLR", "milestones": [4], "schedulers": [first, second]}
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "factor"),
+    [
+        (FALLING, lambda n: 1 - n / 12),
+        (FALLING | {"name": torch.optim.lr_scheduler.LinearLR}, lambda n: 1 - n / 12),
+        (FALLING | {"total_iters": 5}, lambda n: max(1 - n / 5, 0)),
+        ({"name": "PolynomialLR", "power": 2}, lambda n: (1 - n / 12) ** 2),
+        (sequence({"name": "ConstantLR", "factor": 0.5}, FALLING), lambda n: 0.5 if n < 4 else (12 - n) / 8),
+        (sequence("LinearLR", "PolynomialLR"), lambda n: 1 / 3 + n / 6 if n < 4 else (12 - n) / 8),
+        (
+            {"name": "ChainedScheduler", "schedulers": [FALLING, {"name": "ExponentialLR", "gamma": 0.9}]},
+            lambda n: (1 - n / 12) * 0.9**n,
+        ),
+    ],
+)
+def test_a_length_that_is_left_out_is_that_of_the_run_or_the_stage(tmp_path, scheduler, factor):
+    assert list(rates(tmp_path, scheduler).values()) == pytest.approx([0.1 * factor(n) for n in range(12)])
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    ["LinearLR", {"name": "ConstantLR", "factor": 0.1}, sequence("ConstantLR", FALLING), sequence(FALLING, "LinearLR")],
+)
+def test_a_warm_up_needs_a_length(tmp_path, scheduler):
+    with pytest.raises(UsageError, match=r"optim\.scheduler.* total_iters"):
+        rates(tmp_path, scheduler)
+
+
+@pytest.mark.parametrize("scheduler", ["LinearLR", FALLING, sequence("ConstantLR", "PolynomialLR")])
+def test_a_run_that_began_with_torchs_lengths_keeps_them(tmp_path, monkeypatch, scheduler):
+    with monkeypatch.context() as as_in_0_2_0:
+        as_in_0_2_0.setattr(building, "_OF_FIVE_STEPS", ())
+        as_in_0_2_0.setattr(train_lifecycle, "check_config", lambda run: None)
+        rates(tmp_path / "unbroken", scheduler)
+        rates(tmp_path / "stored", scheduler, events={3: "SIGTERM"})
+    for events in ({7: "SIGTERM"}, {}):
+        rates(tmp_path / "stored", scheduler, events=events, trainer_mode="train_resume", train__on_deviation="stop")
+    files.assert_same_run(tmp_path / "stored", tmp_path / "unbroken")
