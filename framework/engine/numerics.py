@@ -119,18 +119,19 @@ def _set_deterministic_mode(mode: tuple[bool, bool]) -> None:
 
 
 def set_tf32(settings: TrainSettings) -> None:
-    """Once everything is built. `train.tf32` wins if the config has it, and otherwise what the user has told torch.
+    """Once everything is built. Without `train.tf32`, it stays as torch or the user's code has it.
 
     torch has an old and a new way to say this, and its getter raises once they disagree. Inductor calls that getter.
     """
-    matmul, is_given = torch.backends.cuda.matmul, "tf32" in settings.model_fields_set
+    if settings.tf32 is None:
+        return
+    matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision if HAS_FP32_PRECISION else "tf32" if matmul.allow_tf32 else "none"
-    if before == "none" or (is_given and settings.tf32 != (before == "tf32")):
-        if before == "none":
-            matmul.allow_tf32 = settings.tf32
-            _undo.append(_forget_tf32)
-        else:  # which sets both ways, for every back end
-            torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
+    if before == "none":
+        matmul.allow_tf32 = settings.tf32
+        _undo.append(_forget_tf32)
+    elif settings.tf32 != (before == "tf32"):  # this sets both ways, for every back end
+        torch.set_float32_matmul_precision("high" if settings.tf32 else "highest")
     if not settings.tf32:  # convolutions use TF32 unless told otherwise
         torch.backends.cudnn.allow_tf32 = False
         _undo.append(functools.partial(setattr, torch.backends.cudnn, "allow_tf32", True))

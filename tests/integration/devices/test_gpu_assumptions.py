@@ -1,5 +1,6 @@
 """What Samerun does about CUDA, NCCL, ROCm and gloo, as far as it shows with no GPU."""
 
+import os
 import sys
 from datetime import timedelta
 
@@ -63,9 +64,12 @@ def tf32_after(statement, trainers):
 @pytest.mark.parametrize(
     ("statement", "trainers", "expected"),
     [
-        ("", [{}], ("high", True)),
+        ("", [{}], ("highest", True)),
+        ("", [{"precision": "bf16"}], ("highest", True)),
+        ("", [{"tf32": True}], ("high", True)),
+        ("", [{"tf32": True}, {}], ("highest", True)),
         ("", [{"tf32": False}], ("highest", False)),
-        ("", [{"tf32": False}, {}], ("high", True)),
+        ("", [{"tf32": False}, {}], ("highest", True)),
         ("torch.set_float32_matmul_precision('medium')", [{}], ("medium", True)),
         ("torch.set_float32_matmul_precision('medium')", [{"tf32": True}], ("medium", True)),
         ("torch.set_float32_matmul_precision('medium')", [{"tf32": False}], ("highest", False)),
@@ -156,7 +160,7 @@ def test_a_rocm_build_of_torch_is_asked_for_its_gpus(project, monkeypatch):
     assert plan_processes(None, None) == (1, None) or torch.version.hip
     monkeypatch.delitem(sys.modules, "torch")
     monkeypatch.syspath_prepend(project.root / "rocm")
-    monkeypatch.setenv("PYTHONPATH", str(project.root / "rocm"))
+    monkeypatch.setenv("PYTHONPATH", str(project.root / "rocm"), prepend=os.pathsep)
     assert plan_processes(None, None) == (4, "cuda")
 
 
