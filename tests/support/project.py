@@ -45,7 +45,11 @@ def wait_for(condition, what):
 
 
 def environment(**changes):
+    """A PYTHONPATH goes before this process's own, through which a machine with no network may supply packages."""
     merged = {**os.environ, "PYTHONPATH": str(ROOT), **changes}
+    if merged["PYTHONPATH"] is not None:
+        inherited = [str(Path(path).absolute()) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+        merged["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*merged["PYTHONPATH"].split(os.pathsep), *inherited]))
     return {name: value for name, value in merged.items() if value is not None}
 
 

@@ -20,7 +20,7 @@ from framework.tasks.classification import ClassificationTrainer
 from tests.support import files, parts, toy
 from tests.support.callbacks import Annealed, Swapping
 from tests.support.gpus import ON_GPUS, REAL, SIMULATED, Gpus
-from tests.support.project import ROOT, TOY, sets
+from tests.support.project import ROOT, TOY, have_ended, sets, wait_for
 from tests.support.research import Research
 from tests.support.scenarios import stop_often
 
@@ -74,6 +74,27 @@ def test_bitwise_is_the_same_on_one_and_two_gpus_from_the_command_line(project, 
         project.run("--nproc", count, f"--out_dir={count}", *flags, env=gpus.env)
     files.assert_same_run(project.root / "2", project.root / "1")
     assert "x CPU" not in files.log(project.root / "2")
+
+
+@ON_GPUS
+@pytest.mark.slow
+def test_a_run_is_killed_goes_on_and_is_evaluated_from_the_command_line(project, gpus):
+    gpus.need(1)
+    flags = ("--nproc=1", *sets(train__deterministic=True))
+    project.run(*flags, "--out_dir=unbroken", env=gpus.env)
+    job = project.start(*flags, *sets(events={10: "hang"}), env=gpus.env)
+    project.wait_for_iteration(job, 7)
+    wait_for(lambda: files.checkpoints(project.folder), "a checkpoint")
+    family = job.descendants()
+    job.end()  # with SIGKILL
+    wait_for(lambda: have_ended(family), "the end of its processes")
+
+    project.run(*flags, *sets(events={}), "--trainer_mode=train_resume", env=gpus.env)
+    files.assert_same_run(project.folder, project.root / "unbroken")
+    assert "Resuming from" in files.log(project.folder) and "x CPU" not in files.log(project.folder)
+    project.run("--nproc=1", "--trainer_mode=eval", "--checkpoint=last", env=gpus.env)
+    [row] = files.rows(project.folder, "eval.jsonl")
+    assert row["val/loss"] == pytest.approx(files.curve(project.root / "unbroken", "val/loss")[12])
 
 
 @ON_GPUS

@@ -26,8 +26,9 @@ def why_unavailable():
 
 def environment(devices=2, memory=MEMORY):
     """The variables with which a new process has the device from `import torch` on. `memory` is each one's bytes."""
+    paths = [build.ROOT, build.library().parent, os.environ.get("PYTHONPATH")]
     return {
-        "PYTHONPATH": os.pathsep.join(map(str, [build.ROOT, build.library().parent])),
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
         _DEVICES_VARIABLE: str(devices),
         _MEMORY_VARIABLE: str(memory),
