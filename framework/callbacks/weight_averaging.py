@@ -1,6 +1,7 @@
 """`swa`: stochastic weight averaging (Izmailov et al., 2018)."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,7 @@ class StochasticWeightAveraging(Callback):
         options = validate(_Options, {"start": start, "every": every, "batch_norm_steps": batch_norm_steps}, ("swa",))
         if options.every is None or options.every.timed:
             raise UsageError("swa.every decides the result, so it cannot be a time or None. Give iterations or epochs.")
+        self._options = options
         self._start, self._every, self._batch_norm_steps = start, every, options.batch_norm_steps
         self._averages: dict[str, torch.Tensor] = {}
         self._counts: dict[str, int] = {}  # by parameter, because one may thaw later
@@ -48,6 +50,23 @@ class StochasticWeightAveraging(Callback):
         trainer.has_reached(self._start)
         trainer.is_due(self._every)
         self._has_tried = False
+        # `samerun verify` and a replay shorten a run on purpose, and let it deviate.
+        is_strict = trainer._run.settings.train.on_deviation == "stop"
+        if is_strict and not trainer.num_iterations and self._earliest_mark(trainer) > trainer.total_iterations:
+            raise UsageError(
+                f"swa would average nothing: the run ends at iteration {trainer.total_iterations}, before its first "
+                "mark. Lower swa.start or swa.every, or make the run longer."
+            )
+
+    def _earliest_mark(self, trainer: "Trainer") -> float:
+        """The first iteration that is averaged. For marks in epochs or samples, it may be later still."""
+        plan, every = trainer._run.plan, self._options.every
+        assert every is not None, "the constructor refuses this"
+        start = max(plan.in_iterations(self._options.start), 1)
+        if every.unit == "list":
+            return min((mark for mark in every.iterations if mark >= start), default=math.inf)
+        period = plan.in_iterations(every)
+        return math.ceil(start / period) * period if every.unit == "iter" else max(start, period)
 
     def after_step(self, trainer: "Trainer") -> None:
         if not self._has_tried:  # not before, when a micro-batch size of "auto" has yet to be found

@@ -60,8 +60,21 @@ def test_swa_cannot_measure_batch_norm_on_a_stream(tmp_path):
     assert toy.train(tmp_path, train__callbacks=[SWA | {"batch_norm_steps": 0}], data__train__name=toy.Stream) == 0
 
 
-def test_swa_that_starts_too_late_says_so(tmp_path):
-    toy.train(tmp_path, train__callbacks=[SWA | {"start": "100ep"}])
+@pytest.mark.parametrize("late", [{"start": "100ep"}, {"every": "5ep"}, {"start": 11, "every": 5}, {"every": [2, 13]}])
+def test_swa_that_would_average_nothing_stops_at_the_start(tmp_path, late):
+    with pytest.raises(UsageError, match="swa would average nothing: the run ends at iteration 12"):
+        toy.train(tmp_path, train__callbacks=[SWA | late], train__on_deviation="stop")
+    assert not files.checkpoints(tmp_path)
+
+
+@pytest.mark.parametrize("last", [{"start": 12}, {"every": "4.8ep"}, {"start": 11, "every": 6}, {"every": [2, 12]}])
+def test_swa_may_average_only_the_last_step(tmp_path, last):
+    assert toy.train(tmp_path, train__callbacks=[SWA | last], train__on_deviation="stop") == 0
+    assert "averaged nothing" not in files.log(tmp_path)
+
+
+def test_swa_that_starts_too_late_in_a_run_that_may_deviate_says_so(tmp_path):
+    toy.train(tmp_path, train__callbacks=[SWA | {"start": "100ep"}], train__on_deviation="warn")
     assert "swa has averaged nothing" in files.log(tmp_path)
 
 

@@ -182,9 +182,13 @@ def test_a_mistake_is_named(tmp_path, content, words):
 def test_keys_that_wandb_warns_of_change_nothing(tmp_path, caplog):
     plain = WANDB + "early_terminate: {type: hyperband, min_iter: 2}\n"
     extra = plain.replace("min_iter: 2", "min_iter: 2, grace: 1").replace("target:", "unit: nats, target:")
-    assert read(tmp_path, extra + "count: 4\nprogam: a.py\n") == read(tmp_path, plain)
+    assert read(tmp_path, extra + "count: 4\nprogam: a.py\nrun_cap: 9") == read(tmp_path, plain + "run_cap: 9")
     assert [record.args[0] for record in caplog.records] == ["count", "progam", "metric.unit", "early_terminate.grace"]
     assert "use run_cap or --count" in caplog.text
+
+
+def test_a_count_of_trials_is_the_cap(tmp_path):
+    assert read(tmp_path, WANDB + "count: 4").run_cap == 4
 
 
 def test_a_population_passes_over_unknown_keys_but_not_those_of_a_study(tmp_path):
@@ -220,6 +224,11 @@ def test_a_huge_grid_is_fine_with_a_cap_and_is_never_listed(tmp_path):
     assert statistics.fmean(next(walk)["a"] for _ in range(400)) == pytest.approx(500_000, rel=0.1)
 
 
-def test_bounds_that_look_like_values_get_a_warning(tmp_path, caplog):
-    assert parameter(tmp_path, "{distribution: log_uniform, min: 1e-4, max: 0.1}").low == pytest.approx(1.0001)
+def test_bounds_that_are_plainly_values_are_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"from 1\.0001 to 1\.1052.*use log_uniform_values"):
+        parameter(tmp_path, "{distribution: log_uniform, min: 1e-4, max: 0.1}")
+
+
+def test_bounds_that_may_be_values_get_a_warning(tmp_path, caplog):
+    assert parameter(tmp_path, "{distribution: log_uniform, min: 0.2, max: 0.9}").low == pytest.approx(math.exp(0.2))
     assert "use log_uniform_values" in caplog.text

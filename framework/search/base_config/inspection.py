@@ -44,6 +44,8 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, m
     if monitor and settings.eval.enabled:
         with suppress(UsageError):  # its name does not say which way is better
             own = Metric(name=monitor, goal="maximize" if best.mode == "max" else "minimize")
+    if own and metric and own.name == metric.name:  # eval.mode may say what the name does not
+        implied = own.goal
     doubt = _doubt(metric.name, settings, trainer_class) if metric and may_match else None
     if metric is not None and not doubt and _is_evaluated(metric.name, settings, trainer_class):
         differs = own is None or (own.name, own.goal) != (metric.name, metric.goal)

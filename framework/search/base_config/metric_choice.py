@@ -1,15 +1,18 @@
 """Which of the runs' metrics a search follows, given its file's name for it, `--metric`, and earlier commands."""
 
 import logging
+import re
 
 from framework.errors import RunFailure, UsageError, abridge
 from framework.launching.request import LaunchRequest
 from framework.search.base_config.baseline import Baseline, Examples
 from framework.search.base_config.reading import read_baseline, read_logged_names
 from framework.search.specs.metric_names import fitting, names_a_held_out_split
-from framework.search.specs.study_file import Metric
+from framework.search.specs.study_file import Goal, Metric
 
 logger = logging.getLogger(__name__)
+
+_MAY_BE_A_GAIN = re.compile(r"score|reward|return|success|corr|pearson|spearman|kappa|mcc|r2|likelihood", re.IGNORECASE)
 
 
 def baseline_with_metric(
@@ -33,7 +36,10 @@ def baseline_with_metric(
             )
         logger.warning("The search will %s %s.", implied, metric.name)
         return read_baseline(request, examples, Metric(name=metric.name, goal=implied))
-    if flag not in (None, written.name) and implied not in (None, written.goal):
+    if not written.has_goal:
+        if (goal := _goal_for(metric.name, implied)) != metric.goal:
+            baseline = read_baseline(request, examples, metric.with_goal(goal))
+    elif flag not in (None, written.name) and implied not in (None, written.goal):
         raise UsageError(
             f"Its goal is to {written.goal} {written.name}, which does not suit --metric {flag}. Write "
             f"'goal: {implied}' under metric. To really {written.goal} {metric.name}, write that name there too."
@@ -42,6 +48,17 @@ def baseline_with_metric(
         why = "as in an earlier command" if earlier else "by --metric" if flag else "the only one that fits"
         logger.warning("The metric %s is taken as %s, %s.", written.name, metric.name, why)
     return baseline
+
+
+def _goal_for(name: str, implied: Goal | None) -> Goal:
+    """For a file that has none. W&B would minimize, even an accuracy."""
+    if implied is None and _MAY_BE_A_GAIN.search(name):
+        raise UsageError(
+            f"Is a higher or a lower {name} better? Add 'goal: maximize' or 'goal: minimize' under metric."
+        )
+    if implied is None:
+        logger.warning("The metric has no goal, so a lower %s is better. Add 'goal: maximize' if not.", name)
+    return implied or "minimize"
 
 
 def _match(request: LaunchRequest, examples: Examples, name: str, may_stand: bool) -> str:

@@ -50,7 +50,8 @@ def _turn(row: Row) -> Turn:
 
 def _goal_in(record: Row) -> Literal["minimize", "maximize"]:
     """For a history that does not say. The record has the study file's entry as text."""
-    return "maximize" if "'goal': 'maximize'" in record["file"]["metric"] else "minimize"
+    is_written = "'goal': 'maximize'" in record["file"]["metric"]
+    return "maximize" if is_written or record.get("goal") == "maximize" else "minimize"
 
 
 def _to_replay(folder: PopulationFolder, winner: Turn) -> str | None:

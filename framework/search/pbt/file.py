@@ -15,7 +15,7 @@ from framework.errors import UsageError, suggest
 from framework.run_folder.json_files import Row
 from framework.search.space.distributions import Distribution
 from framework.search.space.parameters import parse_parameters
-from framework.search.specs.study_file import Labels, Metric, blamed_on_file, known_keys
+from framework.search.specs.study_file import Goal, Labels, Metric, blamed_on_file, known_keys
 from framework.search.specs.yaml_files import read_yaml
 
 LARGEST_POPULATION = 1000
@@ -41,8 +41,9 @@ class PbtFile:
     content: Row  # all that decides the result, as it was written
     seed: int = 0  # the config's
 
-    def scored_by(self, name: str) -> "PbtFile":
-        return replace(self, rules=self.rules.model_copy(update={"metric": self.rules.metric.renamed(name)}))
+    def scored_by(self, name: str, goal: Goal) -> "PbtFile":
+        metric = self.rules.metric.renamed(name).with_goal(goal)
+        return replace(self, rules=self.rules.model_copy(update={"metric": metric}))
 
     def pause_after(self, round_number: int) -> int | str:
         """As `--pause_at` takes it."""
@@ -63,7 +64,6 @@ def read_pbt_file(path: Path) -> PbtFile:
         if len(rules.initial) > rules.population:
             raise UsageError(f"initial has {len(rules.initial)} members, of a population of {rules.population}.")
         initial = [{key: _within(parameters, key, value) for key, value in given.items()} for given in rules.initial]
-    rules.metric.warn_of_default()
     return PbtFile(rules, parameters, initial, {key: raw[key] for key in raw if key not in Labels.model_fields})
 
 

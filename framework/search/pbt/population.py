@@ -59,7 +59,7 @@ def evolve(
         logger.warning(
             "The metric %s is taken as %s, as the population began.", file.rules.metric.name, record["metric"]
         )
-    file = file.scored_by(record["metric"])
+    file = file.scored_by(record["metric"], record.get("goal", file.rules.metric.goal))
     members, executor = _join(folder, request, hardware, check=population is not None)
     with ExitStack() as undo, database_failures():
         table = Table(_database(folder, storage), record["id"], undo)
@@ -122,7 +122,7 @@ def _create(
         examples = {key: distribution.examples() for key, distribution in file.parameters.items()}
         baseline = baseline_with_metric(request, examples, file.rules.metric, metric)
         assert baseline.metric is not None, "the file has one"
-        file = replace(file.scored_by(baseline.metric.name), seed=baseline.seed)
+        file = replace(file.scored_by(baseline.metric.name, baseline.metric.goal), seed=baseline.seed)
         fixed = fork_server.call(functools.partial(_check, request, file))
     folder, name = PopulationFolder.create(request.config.home), uuid.uuid4().hex
     database = Database.choose(storage, folder.database)
@@ -135,6 +135,7 @@ def _create(
         **{"overrides": request.overrides, "fixed": fixed | baseline.monitoring},
         **{"processes": nproc, "threads": int(threads) if threads.isdecimal() else 1},
         "metric_flag": metric,
+        "goal": file.rules.metric.goal,
         "bitwise_arithmetic": LATEST_ARITHMETIC,
     }
     write_json(folder.record, record)

@@ -33,6 +33,7 @@ _KEYS = {
     **_NUMERIC,
 }
 _ALL_KEYS = {"distribution", "parameters", *(key for keys in _KEYS.values() for key in keys)}
+_SMALLEST_EXPONENT = 0.01  # a positive one below this is a value, such as a learning rate
 _LARGEST_EXPONENT = 700
 
 
@@ -149,6 +150,11 @@ def _from_exponents(key: str, kind: str, low: float, high: float) -> tuple[float
     if max(-low, high) > _LARGEST_EXPONENT:
         raise UsageError(f"{key} is {kind}, whose min and max are natural logarithms. {meant}")
     bounds = (math.exp(-high), math.exp(-low)) if kind.startswith("inv") else (math.exp(low), math.exp(high))
+    if 0 < low <= _SMALLEST_EXPONENT and high <= 1:
+        raise UsageError(
+            f"{key} is {kind}, whose min and max are natural logarithms, so it would lie from {bounds[0]:.5g} to "
+            f"{bounds[1]:.5g}. {meant}"
+        )
     if 0 < low <= high <= 1:
         logger.warning("%s is %s, so it will lie from %.4g to %.4g. %s", key, kind, *bounds, meant)
     return bounds

@@ -1,6 +1,5 @@
 """A study file: Weights & Biases' sweep format, or a list of experiments."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,10 +18,8 @@ from framework.search.algorithms.pruning import Pruner
 from framework.search.space.distributions import Choice, Distribution
 from framework.search.space.groups import with_groups_first
 from framework.search.space.parameters import check_keys, parse_parameters
-from framework.search.specs.unknown_keys import without_unknown_keys
+from framework.search.specs.unknown_keys import with_run_cap, without_unknown_keys
 from framework.search.specs.yaml_files import read_yaml
-
-logger = logging.getLogger(__name__)
 
 LARGEST_GRID = 10**6
 _MOST_REPEATS = 1000
@@ -47,9 +44,12 @@ class Metric(Section):
     def renamed(self, name: str) -> "Metric":
         return self.model_copy(update={"name": name})
 
-    def warn_of_default(self) -> None:
-        if "goal" not in self.model_fields_set:
-            logger.warning("The metric has no goal, so a lower %s is better. Add 'goal: maximize' if not.", self.name)
+    @property
+    def has_goal(self) -> bool:
+        return "goal" in self.model_fields_set
+
+    def with_goal(self, goal: Goal) -> "Metric":
+        return self.model_copy(update={"goal": goal})
 
 
 class Labels(Section):
@@ -123,7 +123,7 @@ def read_study_file(path: Path, has_metric_flag: bool = False) -> StudyFile:
         raw = read_yaml(path)
         if "population" in raw:
             raise UsageError("it has a population, so run it with samerun pbt.")
-        content = validate(_Content, known_keys(raw), (), "study file")
+        content = validate(_Content, known_keys(with_run_cap(raw)), (), "study file")
         if content.experiments is not None and (content.parameters is not None or content.method not in (None, "grid")):
             raise UsageError("it has experiments, and also a method or parameters. Keep one kind.")
         if content.experiments is None and content.method is None:
@@ -139,8 +139,6 @@ def read_study_file(path: Path, has_metric_flag: bool = False) -> StudyFile:
             group=None if content.experiment_group is None else str(content.experiment_group),
         )
         _check_together(file, has_metric_flag)
-    if file.metric:
-        file.metric.warn_of_default()
     return file
 
 

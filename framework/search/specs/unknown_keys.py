@@ -15,6 +15,14 @@ _GOALS = ("min", "max", "minimize", "maximize", "minimise", "maximise")
 _LIMITS = ("count", "max_runs", "num_runs", "max_trials", "num_trials", "n_trials")
 
 
+def with_run_cap(raw: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """`count: 20` means nothing to W&B, but whoever wrote it wants 20 trials."""
+    limits = [key for key in _LIMITS if type(raw.get(key)) is int and raw[key] > 0]
+    if len(limits) != 1 or "run_cap" in raw:
+        return raw
+    return {"run_cap" if key in limits else key: value for key, value in raw.items()}
+
+
 def without_unknown_keys(raw: Mapping[Any, Any], layout: Layout, labels: Collection[str]) -> dict[Any, Any]:
     """`labels` are the top-level keys without effect, so that a misspelt one does no harm."""
 

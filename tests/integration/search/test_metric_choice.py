@@ -31,7 +31,7 @@ def subclass(project, body):
 def test_a_matched_name_scores_the_trials_and_is_kept(study, project):
     study.write(SWEEP % ("val_acc", "maximize"))
     out, err = said(study, "--dry_run")
-    assert "val_acc is taken as val/accuracy" in err and "count is unknown" in err
+    assert "val_acc is taken as val/accuracy" in err
     assert all(line.startswith(("#", "samerun run")) for line in out.splitlines()) and "val/accuracy" in out
     assert [path.name for path in project.folder.iterdir() if path.name != "__pycache__"] == [project.config.name]
     study.run("--count=1")
@@ -81,3 +81,19 @@ def test_a_population_keeps_its_metric(project, capsys):
     assert json.loads((pbt.folder / "best_schedule.json").read_text())["metric"] == "val/loss"
     assert "loss is taken as val/loss" in said(pbt, "-p", "1").err
     assert "is scored by val/loss" in pbt.run("-p", "1", "--metric=train/loss", status=2)
+
+
+@pytest.mark.slow
+def test_without_a_goal_the_name_decides(study, project, capsys):
+    without_goal = SWEEP.replace(", goal: %s", "")
+    study.write(without_goal % "val/accuracy").run("--count=1")
+    assert json.loads((study.folder / "study.json").read_text())["metric"]["goal"] == "maximize"
+    assert float(study.column("val/accuracy")[0]) == max(files.curve(study.folder / "trial-0", "val/accuracy").values())
+    assert "Add 'goal: maximize' or" in study.write(without_goal % "val/reward").run("--dry_run", status=2)
+
+    pbt = Search(project, capsys, "pbt")
+    pbt.write("metric: {name: val/accuracy}\npopulation: 2\ninterval: 12\nparameters: {optim.lr: {values: [0, 0.05]}}")
+    pbt.run()
+    history = json.loads((pbt.folder / "history.json").read_text())
+    best = max(history["turns"], key=lambda turn: turn["score"])
+    assert (history["goal"], history["winner"]) == ("maximize", best["member"])
