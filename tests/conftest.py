@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import tempfile
+from contextlib import suppress
 
 # Before torch is imported. The tests run on the CPU with one thread; those marked gpu hand these back to their runs.
 os.environ.setdefault("SAMERUN_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
@@ -20,15 +21,17 @@ for number in (signal.SIGHUP, signal.SIGINT):
     if signal.getsignal(number) is signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
 
-import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.project import Project  # noqa: E402
 
-hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
-hypothesis.settings.load_profile("quick")
+with suppress(ModuleNotFoundError):  # the GPU tests do without it
+    import hypothesis
+
+    hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+    hypothesis.settings.load_profile("quick")
 
 
 @pytest.fixture
@@ -39,6 +42,13 @@ def project(tmp_path):
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the longest tests, as CI does")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """With `-m gpu`, the other files are not imported: a GPU machine may lack the packages that they need."""
+    if config.getoption("markexpr") == "gpu" and collection_path.match("test_*.py"):
+        return not any(mark in collection_path.read_text() for mark in ("ON_GPUS", "mark.gpu")) or None
+    return None
 
 
 def pytest_collection_modifyitems(items):

@@ -87,9 +87,9 @@ class TrainSettings(Section):
     channels_last: bool = False
     """Keep the weights of convolutions in the channels-last layout. This is usually faster. But it breaks code that
     calls `.view` on their outputs, and it changes the dropout masks."""
-    tf32: bool = True
-    """Let a GPU use TF32 for float32 matrix products and convolutions. If the config does not set this, and your code
-    has made its own choice (as with `set_float32_matmul_precision`), your choice stays."""
+    tf32: bool | None = None
+    """Whether a GPU may use TF32 for float32 matrix products and convolutions. By default that stays as torch or your
+    code has it. torch uses TF32 only for convolutions."""
     cudnn_benchmark: bool = True
     """Let cuDNN try out its algorithms and take the fastest. It is off under `deterministic` and `bitwise`."""
     profile: Annotated[range | None, PlainValidator(readers.iteration_range)] = None

@@ -13,6 +13,7 @@ from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
 from framework.engine import trainer_checks
 from framework.engine.auto_micro_batch import fit_micro_batch, memory_advice
+from framework.engine.config_check import check_config
 from framework.engine.deviation_stop import stop_if_deviated
 from framework.engine.evaluation.split_metrics import evaluate_splits
 from framework.engine.folder_session import FolderSession
@@ -51,6 +52,8 @@ def _train(run: Run, drive: Callable[[Loop], None]) -> None:
             start = StartingPoint(session, run.settings.trainer_mode)
             if run.checkpointer.origin is None:
                 start.load_into(run.trainer)
+            if drive is Loop.train:
+                check_config(run)
         if mirror is not None and session.mirroring is None:
             raise UsageError(
                 "checkpoint.mirror was set too late, for the run may have to come from there. Put it into the config "

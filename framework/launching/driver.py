@@ -8,8 +8,10 @@ from typing import Any
 from framework.config.overrides import show_override
 from framework.config.plain import for_the_record
 from framework.config.secrets import masked
+from framework.config.unread_keys import KeyPath
 from framework.config.validation import group_settings, mirror_url, wants_repeatable_sums
 from framework.distributed.group import join, leave
+from framework.engine.config_check import check_config
 from framework.engine.folder_session import FolderSession
 from framework.engine.starting_point import WHOLE_STATE, StartingPoint
 from framework.errors import UsageError
@@ -59,11 +61,13 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
             logger.info(
                 "Remembered from the run's earlier launches: --set %s", " --set ".join(map(show_override, remembered))
             )
+        added = project.added_keys(request)
         if request.trainer_mode == "eval":
-            _evaluate(trainer_class, configs, session, ours)
+            _evaluate(trainer_class, configs, session, ours, added)
         elif request.trainer_mode == "predict":
             trainer = trainer_class(configs=configs)
             trainer.load_ckpt(configs["eval_ckpts"][0], **FOR_INFERENCE)
+            check_config(trainer._run, added)
             Trainer.write_predictions(trainer)  # a subclass may use the name for something else
         else:
             start = StartingPoint(
@@ -74,6 +78,7 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
             if ours:
                 trainer = trainer_class(configs=configs)
                 start.load_into(trainer)
+                check_config(trainer._run, added)
                 trainer.train()
             else:
                 _train_foreign(trainer_class, configs, session, start)
@@ -106,11 +111,15 @@ def _train_foreign(trainer_class: type, configs: dict[str, Any], session: Folder
     session.context.on_main(lambda: session.folder.end_if_running("finished"))
 
 
-def _evaluate(trainer_class: type, configs: dict[str, Any], session: FolderSession, ours: bool) -> None:
+def _evaluate(
+    trainer_class: type, configs: dict[str, Any], session: FolderSession, ours: bool, added: list[KeyPath]
+) -> None:
     files, plain = list(configs["eval_ckpts"]), for_the_record(configs)
     trainer = trainer_class(configs=configs)
     for file in files:
         trainer.load_ckpt(file, **FOR_INFERENCE)
+        if ours and file == files[0]:
+            check_config(trainer._run, added)
         if not ours:
             session.begin_evaluation(plain)
             logger.info("Evaluating %s", file)

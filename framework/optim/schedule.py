@@ -14,6 +14,7 @@ from framework.errors import UsageError
 from framework.nested import fingerprint, plain_name
 from framework.optim.fusing import IMPLEMENTATION
 from framework.optim.saved_state import load_with_groups, saved_groups_of
+from framework.optim.step_counts import had_torchs_lengths
 
 logger = logging.getLogger(__name__)
 
@@ -110,6 +111,11 @@ class Schedule:
                 "The optimizer's groups hold other parameters than the checkpoint's, so its state does not fit. "
                 "Change the patterns of optim.groups back, or start a new run."
             )
+        if had_torchs_lengths(recipe, self._recipe):  # the saved scheduler's state brings them back
+            logger.warning(
+                "The run keeps the length that its scheduler began with, torch's 5 steps. Set total_iters to change it."
+            )
+            recipe = self._recipe
         # A plateau scheduler cannot be replayed without its scores, which a hand-written launcher did not keep.
         if recipe == self._recipe or ("schedule" not in state and self.follows_metric and state.get("scheduler")):
             self._steps, self._scores = steps, scores

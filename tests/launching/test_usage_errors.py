@@ -162,7 +162,7 @@ def test_the_users_own_exception_shows_their_traceback(project, earlier_run, sou
     assert files.contents(project.folder) == before
 
 
-def test_a_key_that_is_nearly_ours_gets_a_warning(project):
+def test_a_key_that_is_nearly_ours_is_refused(project):
     status, _, error = project.call(*sets(data__num_worker=2, sed=1, my_own_key=1))
-    assert (status, len(error.splitlines())) == (0, 1)
+    assert status == 2 and "sed: " in error and "my_own_key: " in error
     assert "Did you mean data.num_workers?" in error

@@ -108,6 +108,11 @@ class Toy(Trainer):
     heat = 1.0  # state of its own, which the loss depends on
     seen = ()  # in this step. It is written once the step is taken, because a stop computes one more loss.
 
+    @property
+    def api_key(self):
+        """So that a test may give a secret with --set."""
+        return self.configs.get("api_key")
+
     def compute_loss(self, batch):
         if "seen" in self.configs and self.model.training:
             row = {"iter": self.num_iterations, "index": batch["index"].tolist(), "x": batch["x"][:, 0].tolist()}

@@ -48,7 +48,8 @@ trainer_configs = {"model": mlp, "data": {"train": Samples(*vectors(), 64)}, "tr
 
 def start_up(rounds: int) -> Iterator[str]:
     def seconds(*arguments: str) -> float:
-        started, env = time.time(), os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        started, env = time.time(), os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
         output = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True, check=True)
         return float(re.findall(r"first step at ([\d.]+)", output.stdout)[0]) - started
 
