@@ -51,7 +51,8 @@ def add_run_flags(sub: Parser) -> None:
         "trainer_mode",
         default="train_attmpt",
         metavar="MODE",
-        help="train_attmpt (the default) or train: start afresh, and move earlier files to attempts/. "
+        help="train_attmpt (the default): go on with an unfinished run of the same config, seed and code, or else "
+        "start afresh. train: start afresh, and move earlier files to attempts/. "
         "train_resume: go on from the newest checkpoint. eval: evaluate a checkpoint. "
         "predict: write a checkpoint's predictions",
     )
@@ -62,6 +63,8 @@ def add_run_flags(sub: Parser) -> None:
     sub.flag("resume_from", metavar="CHECKPOINT", help="go on from this checkpoint instead of the newest")
     pause = "evaluate, save and exit here, like 5000 or 2.5ep. Schedules keep the run's full length"
     sub.flag("pause_at", type=lambda text: int(text) if text.isdecimal() else text, metavar="POINT", help=pause)
+    accept = "let this one launch go on past a deviation, which is recorded"
+    sub.flag("accept_deviation", action="store_true", help=accept)
     sub.flag("verbose", action="store_true", help="show your own code's logging.debug records on the console too")
 
 

@@ -7,6 +7,7 @@ import socket
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,15 +21,17 @@ from framework.distributed.job import describe_job, is_restart, torchrun_identit
 from framework.distributed.shared_folder import Keepers, find_keepers
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
+from framework.engine.launch_command import LaunchCommand
 from framework.engine.mirroring import Mirroring
 from framework.errors import Diverged, FolderLost, Interrupted, UsageError
 from framework.logs.capture import capture_logs
 from framework.logs.handlers import FILE_ONLY, LogFile
 from framework.mirror.mirror import MirrorTarget
 from framework.mirror.wish import Wish
-from framework.run_folder.checkpoints import CheckpointRef, samples_in
+from framework.run_folder.checkpoints import CheckpointRef, list_checkpoints, samples_in
+from framework.run_folder.earlier_run import EarlierRun
 from framework.run_folder.folder import RunFolder
-from framework.run_folder.json_files import replace_text, write_json
+from framework.run_folder.json_files import read_json, replace_text, write_json
 from framework.source.record import Code
 from framework.tracking.banner import describe_hardware, log_setting
 
@@ -51,7 +54,10 @@ class FolderSession:
         self._training = self._owns_log = False
         self._job = describe_job(self.context.all_gather_object(torchrun_identity()))  # waits for every rank
         self._earlier = self.context.on_main(folder.read_record)
-        self.restarted = is_restart(self._job, self._earlier.get("job", {}))
+        self.restarted = self.is_job_restart  # or it is a branch that has come back from its mirror
+        self.goes_on_unasked = False  # with no --trainer_mode, because the run is this launch's own
+        self.obstacle: str | None = None  # or else why not, if the folder has a run
+        self.command: LaunchCommand | None = None
         self._resumes = self._is_same_run = False
 
     @classmethod
@@ -94,14 +100,48 @@ class FolderSession:
                     stack.callback(session.mirroring.release)
                 yield session
 
+    @property
+    def is_job_restart(self) -> bool:
+        """Whether torchrun or Slurm has started again the job that last trained this run."""
+        return is_restart(self._job, self._earlier.get("job", {}))
+
     def restore(self, mode: str, config: Mapping[str, Any]) -> None:
-        """Claim the mirror, and bring the folder up to it if this launch goes on with the run that is there."""
+        """Find out whether this launch goes on with an earlier run. Claim the mirror, and bring the folder up to it."""
+        names_origin = self._launch.get("resume_from") is not None
+        is_open = mode == "train_attmpt" and not (names_origin or self.restarted)
+        if is_open and self._earlier:
+            self.obstacle = self.context.on_main(lambda: EarlierRun.in_folder(self.folder).obstacle(config))
+            self.goes_on_unasked = self.obstacle is None
         if self.mirroring is None:
             return
-        wish = Wish(mode, config, self._launch, self._job, self.restarted, has_run=bool(self._earlier))
+        wish = Wish(mode, config, self._launch, self._job, self.restarted, bool(self._earlier), self.goes_on_unasked)
         if self.mirroring.claim(wish):
             self._earlier = self.context.on_main(self.folder.read_record)
-            self.restarted = self.restarted or mode != "train_resume" or self._launch.get("resume_from") is not None
+            self.restarted = self.restarted or self.is_job_restart or names_origin or mode == "train"
+            self.goes_on_unasked, self.obstacle = is_open and not self.restarted, None
+
+    def command_to_go_on(self, *flags: str) -> str | None:
+        """To paste into a shell, with these flags added. None in a script."""
+        if (command := self.command) is None:
+            return None
+        start = ["--trainer_mode", "train_resume"]
+        if not (self._training or (self.restarted and self.store.list())):
+            # The folder is as it was, so the launch must begin in the same way again.
+            if not self._resumes and self._launch.get("resume_from") is None:
+                start = ["--trainer_mode", command.mode]
+            start += command.source
+        return command.text(self.folder.path, *start, *command.changes, *flags)
+
+    def how_to_go_back_to(self, attempt: Path) -> str:
+        """One of `attempts/`, which has a checkpoint."""
+        if (command := self.command) is None:
+            if self.launched:
+                return f"give --resume_from {attempt}"
+            return f"call trainer.load_ckpt({str(list_checkpoints(attempt)[-1])!r}) before train()"
+        its_config = Path(os.path.normpath(self.folder.path / read_json(attempt / "run.json").get("config_file", "")))
+        if its_config.is_file():  # several configs may have used this folder
+            command = replace(command, config_file=its_config)
+        return f"run: {command.text(self.folder.path, '--resume_from', str(attempt))}"
 
     def checkpoints(self) -> list[CheckpointRef]:
         """The run's, oldest first. Some may be in the mirror alone, until `provide` has fetched them."""
@@ -203,6 +243,8 @@ class FolderSession:
             attempt = self._on_keepers(lambda: self.folder.archive(with_trackers=not self._is_same_run))
         if attempt is not None:
             logger.info("Moved %s to %s", "later checkpoints" if self.store.holds(origin) else "earlier files", attempt)
+            if self.context.is_main and list_checkpoints(attempt):
+                logger.info("To go on with that attempt, %s", self.how_to_go_back_to(attempt))
         return attempt
 
     def _on_keepers(self, move: Callable[[], Path | None]) -> Path | None:

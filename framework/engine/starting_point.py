@@ -9,6 +9,7 @@ from framework.engine.state.checkpointer import LoadSwitches
 from framework.engine.trainer_protocol import Loadable
 from framework.errors import DamagedCheckpoint, UsageError, abridge
 from framework.run_folder.checkpoints import FILE_NAME, CheckpointRef
+from framework.run_folder.earlier_run import EarlierRun
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,11 @@ class StartingPoint:
         self._named = None if resume_from is None or has_gone_past else CheckpointRef(resume_from())
         if session.restarted and mode != "train_resume":
             logger.info("This job has been restarted, so it resumes its run.")
-        continues = session.restarted or mode == "train_resume"
+        elif session.goes_on_unasked:
+            self._explain_going_on()
+        elif session.obstacle is not None:
+            logger.info("Starting afresh, because %s holds a run %s.", session.folder.path, session.obstacle)
+        continues = session.restarted or session.goes_on_unasked or mode == "train_resume"
         session.note_start(continues)
         self.resumes = continues or self._named is not None
 
@@ -62,8 +67,20 @@ class StartingPoint:
         if damaged:
             raise UsageError(
                 f"None of the run's checkpoints loads. {abridge(damaged, 3)}. Restore one from a copy, or start afresh "
-                "with --trainer_mode train, which keeps these files under attempts/."
+                f"with {self._afresh}, which keeps these files under attempts/."
             )
+
+    @property
+    def _afresh(self) -> str:
+        return "--trainer_mode train" if self._session.launched else '"trainer_mode": "train"'
+
+    def _explain_going_on(self) -> None:
+        folder, same = self._session.folder, "the same config, seed and code"
+        if not self._context.on_main(lambda: EarlierRun.in_folder(folder).has_record_of_code):
+            same = "the same config and seed, and no record of its code"
+        logger.info(
+            "Going on with the run in %s, which has %s. To start afresh, give %s.", folder.path, same, self._afresh
+        )
 
     def _explain_fresh_start(self) -> None:
         path = self._session.folder.path
@@ -71,4 +88,6 @@ class StartingPoint:
         earlier = [file.parents[1] for file in path.glob(f"attempts/*/epc*/{FILE_NAME}")]
         if earlier and self._context.is_main:
             latest = max(earlier, key=lambda attempt: (len(attempt.name), attempt.name))
-            logger.warning("An earlier attempt has checkpoints. To go on with that, give --resume_from %s", latest)
+            logger.warning(
+                "An earlier attempt has checkpoints. To go on with that, %s", self._session.how_to_go_back_to(latest)
+            )

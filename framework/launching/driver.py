@@ -5,20 +5,25 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
-from framework.config.overrides import show_override
+from framework.config.overrides import merge_overrides, show_override
 from framework.config.plain import for_the_record
 from framework.config.secrets import masked
 from framework.config.validation import group_settings, mirror_url, wants_repeatable_sums
 from framework.distributed.group import join, leave
+from framework.distributed.job import describe_job, is_restart, torchrun_identity
 from framework.engine.folder_session import FolderSession
 from framework.engine.starting_point import WHOLE_STATE, StartingPoint
 from framework.errors import UsageError
+from framework.launching.commands import command_of
 from framework.launching.fetching import with_local_paths
 from framework.launching.project import Project
+from framework.launching.remembered import checkpoint_overrides
 from framework.launching.request import LaunchRequest
 from framework.launching.worker import Adapter
 from framework.logs.capture import show_debug_records
+from framework.mirror.bucket import is_url
 from framework.mirror.mirror import MirrorTarget
+from framework.run_folder.earlier_run import EarlierRun, asked_for
 from framework.source.record import Code
 from framework.trainer import Trainer
 
@@ -28,20 +33,22 @@ FOR_INFERENCE = {"load_model": True, "load_schedule": True, "load_random": False
 
 
 def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> None:
-    trainer_class, overrides = project.trainer_class, project.overrides(request)
+    trainer_class = project.trainer_class
+    overrides = _overrides(project, request, goes_on=_would_go_on(project, request))
     configs = project.configs(request, overrides)
     configs = adapt(trainer_class, configs) if adapt else configs
     ours = isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)
-    if (request.smoke or request.trainer_mode == "predict") and not ours:
-        asked = "--smoke" if request.smoke else "--trainer_mode predict"
-        raise UsageError(f"{asked} does not work for a trainer with its own loop. Inherit from Trainer.")
-    if request.pause_at is not None and not ours:
-        raise UsageError("A trainer with its own loop cannot be paused. Leave out --pause_at, or inherit from Trainer.")
-    if not ours:  # such a trainer often has no other way to show its progress
-        show_debug_records()
-    group, mirror = group_settings(configs if ours else {}), _mirror(configs, request, ours)
+    if ours and configs.get("accept_deviation"):
+        raise UsageError(
+            "accept_deviation is for one launch, and in the config it would hold for all. Take it out, and give "
+            "--accept_deviation."
+        )
+    if not ours:
+        _check_foreign(request, configs)
+        show_debug_records()  # such a trainer often has no other way to show its progress
+    group, mirror = group_settings(configs if ours else {}), _mirror(configs, request) if ours else None
     context = join(request.device, group.timeout, group.backend, repeatable=ours and wants_repeatable_sums(configs))
-    launch = {
+    launch: dict[str, Any] = {
         "config": list(request.config.names.values()),
         "config_file": os.path.relpath(request.config.path, request.folder.path),
         "overrides": overrides,
@@ -50,11 +57,19 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
     reads_url = not request.trains and request.url_to_read is not None
     with ExitStack() as stack:
         session = stack.enter_context(FolderSession.hold(request.folder.path, context, launch, mirror, reads_url))
+        if not (mirror and mirror.part):  # only the search can name a trial's place in the mirror
+            session.command = command_of(request)
         session.restore(request.trainer_mode, configs)
-        if session.mirroring is not None or request.url_to_read:  # rank 0 may now remember more
+        if session.mirroring is not None or request.url_to_read or request.leaves_start_open:
+            # Rank 0 may now remember more.
             request = stack.enter_context(with_local_paths(request, session))
-            launch["overrides"] = overrides = context.on_main(lambda: project.overrides(request))
+            goes_on = session.goes_on_unasked or session.restarted
+            launch["overrides"] = overrides = context.on_main(lambda: _overrides(project, request, goes_on))
             configs = project.configs(request, overrides)
+        if request.accept_deviation and session.is_job_restart:
+            logger.info("--accept_deviation was for this job's first launch, and does not hold for this one.")
+        elif request.accept_deviation:
+            configs["accept_deviation"] = True
         if remembered := [text for text in overrides if text not in request.overrides]:
             logger.info(
                 "Remembered from the run's earlier launches: --set %s", " --set ".join(map(show_override, remembered))
@@ -66,6 +81,7 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
             trainer.load_ckpt(configs["eval_ckpts"][0], **FOR_INFERENCE)
             Trainer.write_predictions(trainer)  # a subclass may use the name for something else
         else:
+            launch["asked_for"] = asked_for(configs)
             start = StartingPoint(
                 session, request.trainer_mode, request.origin if request.resume_from is not None else None
             )
@@ -80,16 +96,39 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
     leave()
 
 
-def _mirror(configs: dict[str, Any], request: LaunchRequest, ours: bool) -> MirrorTarget | None:
-    if not request.trains:
+def _would_go_on(project: Project, request: LaunchRequest) -> bool:
+    """As far as the folder tells before it is held. The run's mirror must be known by then, and may be remembered."""
+    if not request.leaves_start_open or not (record := request.folder.read_record()):
+        return False
+    if is_restart(describe_job([torchrun_identity()]), record.get("job", {})):
+        return True
+    return EarlierRun.in_folder(request.folder).obstacle(project.configs(request, request.overrides)) is None
+
+
+def _overrides(project: Project, request: LaunchRequest, goes_on: bool) -> list[str]:
+    if request.leaves_start_open and goes_on:
+        return merge_overrides(checkpoint_overrides(request), request.overrides)
+    return project.overrides(request)
+
+
+def _check_foreign(request: LaunchRequest, configs: dict[str, Any]) -> None:
+    if request.smoke or request.trainer_mode == "predict":
+        asked = "--smoke" if request.smoke else "--trainer_mode predict"
+        raise UsageError(f"{asked} does not work for a trainer with its own loop. Inherit from Trainer.")
+    if request.pause_at is not None:
+        raise UsageError("A trainer with its own loop cannot be paused. Leave out --pause_at, or inherit from Trainer.")
+    section = configs.get("checkpoint")
+    if request.trains and isinstance(section, dict) and is_url(section.get("mirror")):  # any other value is its own
+        raise UsageError(
+            "A trainer with its own loop cannot be mirrored, so nothing would reach checkpoint.mirror. Take that key "
+            "out, or inherit from Trainer."
+        )
+
+
+def _mirror(configs: dict[str, Any], request: LaunchRequest) -> MirrorTarget | None:
+    if not request.trains or (url := mirror_url(configs)) is None:
         return None
-    if not ours:
-        if isinstance(section := configs.get("checkpoint"), dict) and section.get("mirror"):
-            logger.warning("checkpoint.mirror does nothing for a trainer with its own loop. Inherit from Trainer.")
-        return None
-    if (url := mirror_url(configs)) is None:
-        return None
-    return MirrorTarget(f"{url}/{request.mirror_part}" if request.mirror_part else url, request.mirror_is_copy)
+    return MirrorTarget(url, request.mirror_part, request.mirror_is_copy)
 
 
 def _train_foreign(trainer_class: type, configs: dict[str, Any], session: FolderSession, start: StartingPoint) -> None:

@@ -17,6 +17,7 @@ from framework.launching.launcher import set_environment
 from framework.launching.pickling import pickle_by_value
 from framework.launching.processes import python_command, run_ranks
 from framework.launching.worker import as_rank
+from framework.source.record import inherit_sources, sources_in_use
 
 T = TypeVar("T")
 
@@ -38,7 +39,8 @@ def launch(
     set_environment()
     count, device = plan_processes(nproc, device)
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
-        Path(scratch, "call").write_bytes(_dumps((function, args, device, registry.registered()), "The function"))
+        call = function, args, device, registry.registered(), sources_in_use()
+        Path(scratch, "call").write_bytes(_dumps(call, "The function"))
         reading, writing = os.pipe()
         relay = threading.Thread(target=_show, args=(reading,), daemon=True)
         relay.start()
@@ -76,7 +78,8 @@ def run_rank(scratch: str) -> int:
     from framework.distributed.group import join, leave
 
     def work() -> None:
-        function, args, device, registered = pickle.loads(Path(scratch, "call").read_bytes())
+        function, args, device, registered, sources = pickle.loads(Path(scratch, "call").read_bytes())
+        inherit_sources(sources)
         for name, component in registered.items():
             registry.register(name)(component)
         is_main = join(device).is_main

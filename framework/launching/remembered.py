@@ -17,6 +17,8 @@ from framework.run_folder.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
+_MIRROR = "checkpoint.mirror"
+
 
 def remembered_overrides(request: LaunchRequest, opens_checkpoints: bool) -> list[str]:
     """Where no checkpoint has them, those of the run's latest launch stand in."""
@@ -31,20 +33,46 @@ def remembered_overrides(request: LaunchRequest, opens_checkpoints: bool) -> lis
     is_own = run is not None and run.resolve() == request.folder.path.resolve()
     if names != [*request.config.names.values()] and not is_own:
         return []
-    of_launch = {parse_override(text)[0]: text for text in record.get("overrides", [])}
+    of_launch = _by_key(record)
     if saved.get("overrides") is None:
         texts = list(_as_of(saved["config"], of_launch)) if saved else list(of_launch.values())
     else:
         texts = saved["overrides"]
-    if not is_own:  # a branch must not write to its parent's mirror
-        texts = [text for text in texts if parse_override(text)[0] != "checkpoint.mirror"]
-        of_launch.pop("checkpoint.mirror", None)
+    texts, of_launch = _with_folders_mirror(texts, of_launch, request.folder, run)
     texts = [_unmasked(text, of_launch, request, "mirror" in record) for text in texts]
     given = {parse_override(text)[0] for text in request.overrides}
     later = [show_override(text) for key, text in of_launch.items() if text not in texts and key not in given]
     if later and placement().rank == 0:
         logger.info("Not applied, because the checkpoint was saved without them: --set %s", " --set ".join(later))
     return texts
+
+
+def checkpoint_overrides(request: LaunchRequest) -> list[str]:
+    """All that a launch with no --trainer_mode takes over. Without them it could prune, or leave the mirror behind."""
+    record = request.folder.read_record()
+    of_launch = {key: text for key, text in _by_key(record).items() if key.partition(".")[0] == "checkpoint"}
+    return [_unmasked(text, of_launch, request, "mirror" in record) for text in of_launch.values()]
+
+
+def _with_folders_mirror(
+    texts: list[str], of_launch: dict[str, str], folder: RunFolder, run: Path | None
+) -> tuple[list[str], dict[str, str]]:
+    """The mirror belongs to the folder, whichever checkpoint or attempt it goes back to. A branch never inherits it."""
+    mirror = None
+    if run is not None and folder.path.resolve() in (run.resolve(), _owner_of_attempt(run.resolve())):
+        known = {parse_override(text)[0]: text for text in texts} | of_launch | _by_key(folder.read_record())
+        mirror = known.get(_MIRROR)
+    texts = [text for text in texts if parse_override(text)[0] != _MIRROR]
+    of_launch = {key: text for key, text in of_launch.items() if key != _MIRROR}
+    return (texts, of_launch) if mirror is None else ([*texts, mirror], of_launch | {_MIRROR: mirror})
+
+
+def _owner_of_attempt(run: Path) -> Path | None:
+    return run.parents[1] if run.parent.name == "attempts" else None
+
+
+def _by_key(record: dict[str, Any]) -> dict[str, str]:
+    return {parse_override(text)[0]: text for text in record.get("overrides", [])}
 
 
 def _starting_points(request: LaunchRequest) -> tuple[Path | None, list[Path]]:

@@ -32,6 +32,7 @@ class LaunchRequest:
     verbose: bool = False
     checkpoint: str | None = None  # which of `eval_path`
     smoke: bool = False
+    accept_deviation: bool = False
     snapshot: str | None = None  # the folder with a copy of the project's code
     remembers: bool = True  # whether the --set values of the checkpoint apply too
     mirror_part: str | None = None  # where below checkpoint.mirror a search has this run
@@ -63,6 +64,11 @@ class LaunchRequest:
     @property
     def trains(self) -> bool:
         return self.trainer_mode not in ("eval", "predict")
+
+    @property
+    def leaves_start_open(self) -> bool:
+        """Whether the folder and the mirror decide if the run goes on or starts afresh."""
+        return self.trainer_mode == "train_attmpt" and self.resume_from is None
 
     @property
     def config(self) -> ConfigFile:

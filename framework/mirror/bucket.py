@@ -15,12 +15,17 @@ class Unreachable(RunFailure):
     """The storage has failed or refused a request."""
 
 
+class NotMounted(Unreachable):
+    """The folder that a `file://` mirror should lie in is not there."""
+
+
 def is_url(path: object) -> bool:
     return "://" in str(path)
 
 
 class Bucket:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, home: str | None = None) -> None:
+        """`home` is for a writer: the URL that the user gave. No folder above that is ever made."""
         self.url: str = masked(url.rstrip("/"))  # fit to show
         fsspec = import_extra("fsspec", "fsspec", "A mirror")
         try:
@@ -31,6 +36,8 @@ class Bucket:
             raise UsageError(f"Cannot open {self.url}: {error}. Give a URL such as s3://bucket/runs/name.") from None
         self._root = root.rstrip("/")
         self._has_folders = not self._fs.async_impl  # for an object store, making one would make the bucket
+        is_local = isinstance(self._fs, fsspec.get_filesystem_class("file"))
+        self._parent = Path(fsspec.core.url_to_fs(home)[1]).parent if home and is_local else None
 
     def check_answers(self, seconds: float) -> None:
         """Storage that has fallen silent takes minutes to fail a request, and a dead mount never does."""
@@ -38,6 +45,7 @@ class Bucket:
 
         def ask() -> None:
             try:
+                self._check_mounted()
                 future.set_result(self.names_in("writers"))
             except Unreachable as error:
                 future.set_exception(error)
@@ -46,6 +54,16 @@ class Bucket:
         if not wait([future], seconds).done:
             raise Unreachable(f"The mirror {self.url} has not answered for {seconds:.0f} s.")
         future.result()
+
+    def _check_mounted(self) -> None:
+        """Without its disk, the mirror would be written to the very machine that it is meant to outlive."""
+        with self._request():
+            is_missing = self._parent is not None and not self._parent.is_dir()
+        if is_missing:
+            raise NotMounted(
+                f"The mirror {self.url} should lie in {self._parent}, and there is no such folder, so its disk is "
+                "probably not mounted. Mount it, or make that folder."
+            )
 
     def has(self, name: str) -> bool:
         with self._request(), suppress(FileNotFoundError):
@@ -98,6 +116,7 @@ class Bucket:
 
     def _new_path(self, name: str) -> str:
         if self._has_folders:
+            self._check_mounted()
             self._fs.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
         return self._path(name)
 
@@ -106,7 +125,7 @@ class Bucket:
         self._fs.invalidate_cache()  # others write here too
         try:
             yield
-        except expected:
+        except (NotMounted, *expected):
             raise
         except Exception as error:  # each back end has classes of its own
             cause = error.strerror if isinstance(error, OSError) and is_disk_full(error) else str(error).rstrip(".")

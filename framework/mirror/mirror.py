@@ -10,29 +10,38 @@ from pathlib import Path
 from framework.errors import DamagedCheckpoint, UsageError
 from framework.mirror import claim as claims
 from framework.mirror.blocks import download_file, read_file
-from framework.mirror.bucket import Bucket, Unreachable
+from framework.mirror.bucket import Bucket, NotMounted, Unreachable
 from framework.mirror.checkpoints import download_checkpoint, is_stored
 from framework.mirror.claim import Claim, Replaced
 from framework.mirror.manifest import Manifest, Version, read_latest
 from framework.mirror.publishing import Publisher
 from framework.run_folder.checkpoints import samples_in
-from framework.run_folder.folder import RunFolder
-from framework.run_folder.json_files import Row, write_json
+from framework.run_folder.earlier_run import EarlierRun
+from framework.run_folder.folder import CODE_INDEX, RunFolder
+from framework.run_folder.json_files import Row, read_json, write_json
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class MirrorTarget:
-    url: str
+    home: str  # checkpoint.mirror
+    part: str | None = None  # where below that a search has this run
     # For a member of a population, whose table decides who trains it and from what. Each interval replaces the last.
     is_copy_only: bool = False
+
+    @property
+    def url(self) -> str:
+        return f"{self.home}/{self.part}" if self.part else self.home
+
+    def open(self) -> Bucket:
+        return Bucket(self.url, self.home)
 
 
 class Mirror:
     def __init__(self, target: MirrorTarget, folder: RunFolder) -> None:
         """Only reads it, so that a launch which is then refused has replaced nobody."""
-        self.bucket, self._folder, self._is_copy_only = Bucket(target.url), folder, target.is_copy_only
+        self.bucket, self._folder, self._is_copy_only = target.open(), folder, target.is_copy_only
         self._claim: Claim | None = None
         self.latest: Manifest | None = None
         link = folder.read_record().get("mirror", {})
@@ -47,6 +56,8 @@ class Mirror:
         """A folder that has reached it before may train without it, and claims it when it is back."""
         try:
             yield
+        except NotMounted as error:
+            raise UsageError(str(error)) from None
         except Unreachable as error:
             if self._last_launch is None and not self._is_copy_only:
                 raise UsageError(
@@ -99,6 +110,12 @@ class Mirror:
         except FileNotFoundError:
             raise self._lost(name) from None
 
+    def earlier_run(self) -> EarlierRun:
+        assert self.latest is not None
+        files = self.latest.files
+        code = next((str(Path(name).parent) for name in files if Path(name).name == CODE_INDEX), "code")
+        return EarlierRun(lambda name: self.read(name) if name in files else None, code, bool(self.latest.checkpoints))
+
     def _lost(self, name: str) -> UsageError:
         return UsageError(
             f"The mirror {self.bucket.url} has lost a part of {name}. Restore it, or start afresh with "
@@ -109,6 +126,14 @@ class Mirror:
     def is_of_folder(self) -> bool:
         """Whether it has the folder's run, or one that the folder has since begun anew."""
         return self._has_folders_run or (self._last_launch or 0) >= (self.latest.version.launch if self.latest else 0)
+
+    def is_of_attempt(self, origin: str) -> bool:
+        """Whether `origin` lies in the folder's `attempts/`, and the mirror has the run of one of them."""
+        assert self.latest is not None
+        attempts = (self._folder.path / "attempts").resolve()
+        if not Path(origin).expanduser().resolve().is_relative_to(attempts):
+            return False
+        return any(read_json(record).get("id") == self.latest.run_id for record in attempts.glob("*/run.json"))
 
     @property
     def _has_folders_run(self) -> bool:
@@ -122,7 +147,8 @@ class Mirror:
         if not self.is_of_folder:
             raise UsageError(
                 f"{self._folder.path} holds another run than the mirror {self.bucket.url}. To go on with the folder's, "
-                "give it a checkpoint.mirror of its own. For the mirror's, give an empty --out_dir."
+                "give it a checkpoint.mirror of its own. For the mirror's, give an empty --out_dir. To start afresh, "
+                "give --trainer_mode train."
             )
         here = max((samples_in(file.parent.name) for file in self._folder.checkpoints()), default=0)
         there, is_later = self.latest.samples, self._was_written_since()

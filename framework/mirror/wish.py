@@ -5,10 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import yaml
-
-from framework.config.identity import params_hash
-from framework.config.plain import for_the_record
 from framework.distributed.job import is_restart
 from framework.errors import UsageError
 from framework.mirror.mirror import Mirror
@@ -24,53 +20,57 @@ class Wish:
     job: Mapping[str, Any]
     restarted: bool  # as far as the folder can tell
     has_run: bool  # whether the folder has one
+    folder_goes_on: bool  # whether that is unfinished, and has this launch's config, seed and code
 
     def restores(self, mirror: Mirror) -> bool | None:
         """Whether the folder must first be brought up to the mirror. None if the launch starts afresh."""
-        if not (mirror.has_run and self._goes_on(mirror)):
+        if not mirror.has_run:
             return None
-        return mirror.is_ahead(of_any_run=self._is_same_job(mirror))
+        origin, is_same_job = self.launch.get("resume_from"), self._is_same_job(mirror)
+        if self.restarted or is_same_job:
+            return mirror.is_ahead(of_any_run=is_same_job)
+        if self.mode == "train":
+            return None
+        if origin is not None:
+            return True if self._is_branch_come_back(mirror, origin) else None
+        if not self.has_run:
+            self._check_config_file(mirror)
+        return mirror.is_ahead(of_any_run=False) if self.mode == "train_resume" else self._restores_unasked(mirror)
 
     def _is_same_job(self, mirror: Mirror) -> bool:
         with suppress(UsageError):  # a damaged mirror must not keep a run from starting afresh
             return is_restart(self.job, mirror.read_json("run.json").get("job", {}))
         return False
 
-    def _goes_on(self, mirror: Mirror) -> bool:
-        """The same command on an empty disk is the same job come back, unless it says `train`."""
-        origin = self.launch.get("resume_from")
-        if self.restarted or (self.has_run and self.mode == "train_resume" and origin is None):
+    def _is_branch_come_back(self, mirror: Mirror, origin: str) -> bool:
+        if not self.has_run and origin == mirror.read_json("run.json").get("resume_from"):
             return True
-        if self._is_same_job(mirror):
-            return True
-        if self.mode == "train":
-            return False
-        record = mirror.read_json("run.json")
-        if origin is not None:
-            if not self.has_run and origin == record.get("resume_from"):
-                return True
-            if not mirror.is_of_folder:
-                raise UsageError(
-                    f"The mirror {mirror.bucket.url} holds a run already, whose place this branch would take. Give the "
-                    f"branch a checkpoint.mirror of its own, or none with --set checkpoint.mirror=null. {_AFRESH}"
-                )
-            return False
-        if self.has_run:
-            return False
-        theirs, ours = record.get("config"), self.launch.get("config")
+        if not (mirror.is_of_folder or mirror.is_of_attempt(origin)):
+            raise UsageError(
+                f"The mirror {mirror.bucket.url} holds a run already, whose place this branch would take. Give the "
+                f"branch a checkpoint.mirror of its own, or none with --set checkpoint.mirror=null. {_AFRESH}"
+            )
+        return False
+
+    def _check_config_file(self, mirror: Mirror) -> None:
+        theirs, ours = mirror.read_json("run.json").get("config"), self.launch.get("config")
         if theirs and ours and theirs != ours:
             raise UsageError(
                 f"The mirror {mirror.bucket.url} holds a run of {'/'.join(theirs)}, and this is {'/'.join(ours)}. Give "
                 "each config a checkpoint.mirror of its own. To branch off from that run, name it with --resume_from."
             )
-        if self.mode == "train_attmpt" and not self._has_same_config(mirror):
+
+    def _restores_unasked(self, mirror: Mirror) -> bool | None:
+        """With no --trainer_mode, whichever of the two was written later says what the run is."""
+        if not mirror.is_ahead(of_any_run=True):
+            return False if self.folder_goes_on else None
+        run = mirror.earlier_run()
+        if not self.folder_goes_on and (self.has_run or not run.has_checkpoint):  # then a fresh start is no surprise
+            return True if run.obstacle(self.config) is None else None
+        if difference := run.difference(self.config):
+            # This may be the same job come back, or a new one with the URL of an old. Only the user knows.
             raise UsageError(
-                f"The mirror {mirror.bucket.url} holds a run with another config or seed. To go on with that run, give "
+                f"The mirror {mirror.bucket.url} holds a run {difference}. To go on with that run, give "
                 f"--trainer_mode train_resume. {_AFRESH}"
             )
-        return True
-
-    def _has_same_config(self, mirror: Mirror) -> bool:
-        seed = yaml.safe_load(mirror.read("config_train.yaml")).get("seed", 0)
-        ours = params_hash(for_the_record(self.config)), self.config.get("seed", 0)
-        return bool(ours == (mirror.read_json("summary.json").get("params_hash"), seed))
+        return mirror.is_ahead(of_any_run=False)  # which refuses to choose between two runs that could go on

@@ -11,11 +11,25 @@ from framework.config.secrets import masked_source
 from framework.errors import abridge
 from framework.run_folder.folder import CODE_INDEX, RunFolder
 from framework.run_folder.json_files import Row, read_json, write_json
+from framework.source.cells import notebook_sources
 from framework.source.imported import digests, edited, imported_sources, package_versions
+from framework.source.late_imports import late_sources
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+
+_of_parent: dict[str, bytes] = {}
+
+
+def sources_in_use() -> dict[str, bytes]:
+    imported = _of_parent | notebook_sources() | imported_sources(loaded_project())
+    return dict(sorted((imported | late_sources(imported)).items()))
+
+
+def inherit_sources(sources: Mapping[str, bytes]) -> None:
+    """Those of the process that has sent this one its functions and classes, which come without their text."""
+    _of_parent.update(sources)
 
 
 @dataclass(frozen=True)
@@ -25,7 +39,7 @@ class Code:
 
     @classmethod
     def of_this_process(cls) -> "Code":
-        return cls(imported_sources(loaded_project()), package_versions())
+        return cls(sources_in_use(), package_versions())
 
     def identity(self) -> Row:
         return {"files": digests(self.sources), "packages": dict(self.packages)}

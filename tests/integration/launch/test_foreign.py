@@ -104,3 +104,19 @@ def test_detectron2s_comm_works_in_every_worker(project, processes):
     )
     job = project.run("--nproc", processes, before=[oldest_python(), MAIN[1]])
     assert f"ranks {[(rank, rank, processes) for rank in range(processes)]}" in job.out
+
+
+def test_an_unfinished_run_goes_on_with_no_mode(foreign):
+    assert foreign.call()[0] == 0
+    (foreign.folder / "summary.json").write_text(json.dumps(files.summary(foreign.folder) | {"status": "running"}))
+    assert foreign.call()[0] == 0
+    assert list(map(json.loads, (foreign.root / "calls0").read_text().splitlines()))[1:] == [
+        ["epc[1_25]_iter[9]_sap[1000]", True, True, True, True],
+        ["train", "train_resume", 1],
+    ]
+
+
+def test_a_mirror_is_refused_but_a_key_of_its_own_with_that_name_is_not(foreign, tmp_path):
+    status, _, error = foreign.call(f"--set=checkpoint.mirror=file://{tmp_path}/mirror")
+    assert status == 2 and "cannot be mirrored" in error
+    assert foreign.call("--set=checkpoint.mirror=true")[0] == 0

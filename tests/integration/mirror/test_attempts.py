@@ -13,6 +13,7 @@ from framework.engine import mirroring
 from framework.errors import RunFailure, UsageError
 from framework.mirror import blocks, claim
 from framework.mirror.bucket import Bucket
+from framework.mirror.mirror import MirrorTarget
 from tests.support import files, toy
 from tests.support.project import wait_for
 
@@ -234,3 +235,20 @@ def test_going_back_past_a_damaged_checkpoint_brings_the_best_of_that_time(tmp_p
     stored(tmp_path)[8].write_bytes(b"")
     toy.resume(tmp_path / "b", pause_at=7, **changes)
     assert files.summary(tmp_path / "b")["best"]["iter"] == 4 and 4 in files.checkpoints(tmp_path / "b")
+
+
+def test_a_folder_whose_disk_is_not_mounted_is_refused_and_never_made(tmp_path):
+    disk, url = tmp_path / "disk", f"file://{tmp_path}/disk/run"
+    with pytest.raises(UsageError, match="its disk is probably not mounted"):
+        toy.train(tmp_path / "a", checkpoint__mirror=url)
+    assert not disk.exists()
+    disk.mkdir()
+    toy.train(tmp_path / "a", checkpoint__mirror=url, pause_at=3)
+    trial = MirrorTarget(url, "sweep/trial-0").open()
+    trial.write("note", b"")
+    disk.rename(tmp_path / "unmounted")
+    with pytest.raises(UsageError, match="its disk is probably not mounted"):
+        toy.resume(tmp_path / "a", checkpoint__mirror=url)
+    with pytest.raises(RunFailure, match="its disk is probably not mounted"):
+        trial.write("note", b"")
+    assert not disk.exists() and (tmp_path / "unmounted/run/sweep/trial-0/note").exists()
