@@ -17,7 +17,7 @@ from framework.errors import UsageError
 from framework.launching.commands import command_of
 from framework.launching.fetching import with_local_paths
 from framework.launching.project import Project
-from framework.launching.remembered import checkpoint_overrides
+from framework.launching.remembered import checkpoint_overrides, with_own_mirror
 from framework.launching.request import LaunchRequest
 from framework.launching.worker import Adapter
 from framework.logs.capture import show_debug_records
@@ -33,7 +33,7 @@ FOR_INFERENCE = {"load_model": True, "load_schedule": True, "load_random": False
 
 
 def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> None:
-    trainer_class = project.trainer_class
+    trainer_class, request = project.trainer_class, with_own_mirror(request)
     overrides = _overrides(project, request, goes_on=_would_go_on(project, request))
     configs = project.configs(request, overrides)
     configs = adapt(trainer_class, configs) if adapt else configs

@@ -319,12 +319,12 @@ def test_other_code_on_an_empty_disk_is_refused_unless_the_mirror_has_no_checkpo
     assert "holds a run with other code (output/toy" in call(project, "--out_dir=c", mirror, status=2)
 
 
-@pytest.mark.parametrize("fresh_start_has_mirror", [True, False])
-def test_going_back_to_an_attempt_keeps_the_mirror(project, url, unbroken, fresh_start_has_mirror):
+@pytest.mark.parametrize(("fresh_start_has_mirror", "place"), [(True, "a"), (False, "a"), (True, "{url}")])
+def test_going_back_to_an_attempt_keeps_the_mirror(project, url, unbroken, fresh_start_has_mirror, place):
     mirror = f"--set=checkpoint.mirror={url}"
     call(project, "--out_dir=a", mirror, "--pause_at=6")
     call(project, "--out_dir=a", *[mirror] * fresh_start_has_mirror, "--trainer_mode=train", "--pause_at=1")
-    call(project, "--out_dir=a", "--resume_from=a/attempts/1")
+    call(project, "--out_dir=a", f"--resume_from={place.format(url=url)}/attempts/1")
     assert "tar, at iteration 12." in call(project, "--out_dir=b", mirror, "--trainer_mode=train_resume")
     files.assert_same_run(project.root / "b", unbroken)
 

@@ -67,7 +67,9 @@ def test_a_script_that_hangs_does_not_outlive_sigterm(project):
 def stop_from_each_rank(folder):
     stopped = []
     for rank, step in enumerate((1, 2, 6)):
-        trainer = toy.Toy(toy.config(folder, events={step: f"SIGTERM@{rank}"}, train__log_every=50, **QUIET))
+        trainer = toy.Toy(
+            toy.config(folder, trainer_mode="train", events={step: f"SIGTERM@{rank}"}, train__log_every=50, **QUIET)
+        )
         with pytest.raises(SystemExit):
             trainer.train()
         stopped.append((trainer.num_iterations, list(files.checkpoints(folder))))
