@@ -13,7 +13,6 @@ from framework.distributed.context import ProcessContext
 from framework.distributed.shared_folder import Keepers
 from framework.errors import RunFailure
 from framework.mirror import claim as claims
-from framework.mirror.bucket import Bucket
 from framework.mirror.mirror import Mirror, MirrorTarget, set_aside
 from framework.mirror.uploading import Follower, Leader
 from framework.mirror.wish import Wish
@@ -84,7 +83,7 @@ class Mirroring:
                 self._mirror.bucket, self._folder, hosts, lambda: self._mirror.publisher(samples, keep), start
             )
         elif self._keepers.has_this_rank:
-            self._thread = Follower(Bucket(self._target.url), self._folder, hosts)
+            self._thread = Follower(self._target.open(), self._folder, hosts)
         if self._thread is not None:
             self._thread.start()
         try:

@@ -2,20 +2,24 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.reading import peek_at_checkpoint
-from framework.config.overrides import parse_override, show_override
+from framework.config.overrides import merge_overrides, parse_override, show_override
 from framework.config.plain import flatten, to_plain
-from framework.config.secrets import MASK
+from framework.config.secrets import MASK, masked
 from framework.distributed.placement import placement
 from framework.errors import UsageError
 from framework.launching.request import LaunchRequest
+from framework.mirror.bucket import is_url
 from framework.run_folder.checkpoints import run_of
 from framework.run_folder.folder import RunFolder
 
 logger = logging.getLogger(__name__)
+
+_MIRROR = "checkpoint.mirror"
 
 
 def remembered_overrides(request: LaunchRequest, opens_checkpoints: bool) -> list[str]:
@@ -31,20 +35,60 @@ def remembered_overrides(request: LaunchRequest, opens_checkpoints: bool) -> lis
     is_own = run is not None and run.resolve() == request.folder.path.resolve()
     if names != [*request.config.names.values()] and not is_own:
         return []
-    of_launch = {parse_override(text)[0]: text for text in record.get("overrides", [])}
+    of_launch = _by_key(record)
     if saved.get("overrides") is None:
         texts = list(_as_of(saved["config"], of_launch)) if saved else list(of_launch.values())
     else:
         texts = saved["overrides"]
-    if not is_own:  # a branch must not write to its parent's mirror
-        texts = [text for text in texts if parse_override(text)[0] != "checkpoint.mirror"]
-        of_launch.pop("checkpoint.mirror", None)
+    texts, of_launch = _with_folders_mirror(texts, of_launch, request.folder, run)
     texts = [_unmasked(text, of_launch, request, "mirror" in record) for text in texts]
     given = {parse_override(text)[0] for text in request.overrides}
     later = [show_override(text) for key, text in of_launch.items() if text not in texts and key not in given]
     if later and placement().rank == 0:
         logger.info("Not applied, because the checkpoint was saved without them: --set %s", " --set ".join(later))
     return texts
+
+
+def checkpoint_overrides(request: LaunchRequest) -> list[str]:
+    """All that a launch with no --trainer_mode takes over. Without them it could prune, or leave the mirror behind."""
+    record = request.folder.read_record()
+    of_launch = {key: text for key, text in _by_key(record).items() if key.partition(".")[0] == "checkpoint"}
+    return [_unmasked(text, of_launch, request, "mirror" in record) for text in of_launch.values()]
+
+
+def with_own_mirror(request: LaunchRequest) -> LaunchRequest:
+    """A run that goes back to a URL inside its own mirror keeps that. Once fetched, it would look like another's."""
+    if not is_url(request.resume_from):
+        return request
+    record = request.folder.read_record()
+    text, url = _by_key(record).get(_MIRROR), record.get("mirror", {}).get("url")
+    if text is None or not f"{masked(request.resume_from)}/".startswith(f"{url}/"):
+        return request
+    return replace(
+        request,
+        overrides=merge_overrides([_unmasked(text, {_MIRROR: text}, request, is_restored=True)], request.overrides),
+    )
+
+
+def _with_folders_mirror(
+    texts: list[str], of_launch: dict[str, str], folder: RunFolder, run: Path | None
+) -> tuple[list[str], dict[str, str]]:
+    """The mirror belongs to the folder, whichever checkpoint or attempt it goes back to. A branch never inherits it."""
+    mirror = None
+    if run is not None and folder.path.resolve() in (run.resolve(), _owner_of_attempt(run.resolve())):
+        known = {parse_override(text)[0]: text for text in texts} | of_launch | _by_key(folder.read_record())
+        mirror = known.get(_MIRROR)
+    texts = [text for text in texts if parse_override(text)[0] != _MIRROR]
+    of_launch = {key: text for key, text in of_launch.items() if key != _MIRROR}
+    return (texts, of_launch) if mirror is None else ([*texts, mirror], of_launch | {_MIRROR: mirror})
+
+
+def _owner_of_attempt(run: Path) -> Path | None:
+    return run.parents[1] if run.parent.name == "attempts" else None
+
+
+def _by_key(record: dict[str, Any]) -> dict[str, str]:
+    return {parse_override(text)[0]: text for text in record.get("overrides", [])}
 
 
 def _starting_points(request: LaunchRequest) -> tuple[Path | None, list[Path]]:

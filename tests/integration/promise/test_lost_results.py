@@ -132,7 +132,7 @@ def test_a_resume_with_no_checkpoint_points_to_the_earlier_attempt(tmp_path):
     toy.train(tmp_path)
     toy.train(tmp_path, events={1: "crash"})
     toy.resume(tmp_path)
-    assert f"--resume_from {tmp_path / 'attempts/1'}" in files.log(tmp_path)
+    assert f"trainer.load_ckpt('{tmp_path}/attempts/1/epc[4]_iter[12]" in files.log(tmp_path)
 
 
 class Scripted(toy.Toy):
