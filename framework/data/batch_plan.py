@@ -99,7 +99,7 @@ class BatchPlan:
         """The plan that a job of so many processes has."""
         plan = copy.copy(self)
         plan._dp_size = processes
-        plan.cut_as_on(processes)
+        plan.cut_as_on(max(processes, self.cut_for))
         return plan
 
     def _cut(self, batch_size: int, width: int) -> StepLayout:

@@ -59,4 +59,4 @@ class InTurns(Order):
         numbers, starts = np.unique(passes[order], return_index=True)
         for number, mine in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False):
             indices[mine] = keyed_permutation(drawn[mine] % size, size, derive_key(self._key, "source", source, number))
-        return self._firsts[source] + indices  # type: ignore[no-any-return]
+        return self._firsts[source] + indices

@@ -52,7 +52,7 @@ class _Probe:
         return Batch(0, 1, self._of_stream() if is_stream else self._of_indexed())
 
     def _of_indexed(self) -> dict[int, Any]:
-        found, deadline, length = {}, time.monotonic() + _PATIENCE, len(self._dataset)
+        found, deadline, length = dict[int, Any](), time.monotonic() + _PATIENCE, len(self._dataset)
         for index in np.unique(np.linspace(0, length - 1, _OF_INDEXED).astype(np.int64)).tolist():
             if time.monotonic() < deadline:
                 found |= _steady(lambda index=index: [(index, self._sample(index))])  # type: ignore[misc]

@@ -251,11 +251,17 @@ class FolderSession:
         attempt = move() if self.keepers.has_this_rank else None
         return self.context.all_gather_object(attempt)[0]  # waits for every keeper
 
-    def begin_training(self, config: Mapping[str, Any], iteration: int, code: Callable[[], Code]) -> None:
+    def begin_training(
+        self, config: Mapping[str, Any], iteration: int, code: Callable[[], Code], cut_for: int | None = None
+    ) -> None:
+        """`cut_for` is the number of processes that the steps are cut for, if that is another."""
+
         def write() -> None:
             code().write(self.folder, iteration)
             launches = [launch for launch in self._earlier.get("launches", []) if launch["iter"] < iteration]
             launch = {"iter": iteration, "processes": self.context.world_size, "overrides": self.overrides}
+            if cut_for not in (None, self.context.world_size):
+                launch["cut_for"] = cut_for
             launches.append(launch | {"hardware": describe_hardware(self.context.device)})
             run_id = (self._is_same_run and self._earlier.get("id")) or uuid.uuid4().hex[:12]
             process = {"host": socket.gethostname(), "pid": os.getpid(), "job": self._job}

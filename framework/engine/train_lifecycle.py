@@ -175,7 +175,7 @@ def _open_folder(run: Run, session: FolderSession) -> None:
         if origin is not None and forks and run.context.is_main:
             best = run.best.evaluation
             session.store.copy_in(origin, progress.checkpoint_name, best["checkpoint"] if best else None)
-        session.begin_training(run.provenance.config, progress.iteration, lambda: run.provenance.code)
+        session.begin_training(run.provenance.config, progress.iteration, lambda: run.provenance.code, run.plan.cut_for)
     if origin is not None and (forks or attempt is not None):
         _replace_pruned_best(run, session)
     log_model(run.trainer.model)

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -104,7 +105,7 @@ def _stray_parameters(run: Run) -> Iterator[str]:
     changed, of_model = run.attributes.changed_arrays(), set(run.weights.trained.modules())
     for node in nodes:
         if isinstance(node.value, nn.Module) and node.value.training and node.value not in of_model:
-            held = list(node.value.parameters())
+            held: list[Any] = list(node.value.parameters())
         else:
             held = [node.value] if isinstance(node.value, torch.Tensor) and node.value.is_leaf else []
             held = held if isinstance(node.value, nn.Parameter) or node.owner is run.trainer else []

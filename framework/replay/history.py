@@ -24,6 +24,7 @@ class Leg:
     start: int  # the iterations done before it
     end: int
     processes: int
+    cut_for: int
     overrides: list[str]
     hardware: dict[str, Any]
     is_latest: bool
@@ -64,6 +65,7 @@ class History:
                 max(start, self.start),
                 end,
                 launch["processes"],
+                launch.get("cut_for", launch["processes"]),
                 self._overrides(launch, end),
                 launch.get("hardware", {}),
                 launch is launches[-1],

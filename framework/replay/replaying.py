@@ -105,8 +105,9 @@ class _Replay:
             run.plan.set_micro_batch_size(size)
         if self._leg.processes > 1 and (reason := why_loss_spans_batch(run)):
             self._findings.doubt(f"The run had {self._leg.processes} processes, and {reason}, so it is one batch here.")
+            run.plan.cut_as_on(1)
         else:
-            run.plan.cut_as_on(self._leg.processes)
+            run.plan.cut_as_on(self._leg.cut_for)
         read_stream_as_on(run, self._leg.processes)
         self._findings.note_trainer(self._leg, run)
         if not (run.evaluation_may_steer or self._trainer.state_dict()):

@@ -55,8 +55,8 @@ def is_users(definition: Any) -> bool:
     if top in sys.builtin_module_names:
         return False
     for module in (sys.modules.get(name), sys.modules.get(top)):  # an extension's inner modules have no file
-        if file := getattr(module, "__file__", None):
-            return not _is_installed(file)
+        if path := getattr(module, "__file__", None):
+            return not _is_installed(path)
     return top not in sys.stdlib_module_names and not top.startswith("pybind11")
 
 

@@ -30,7 +30,7 @@ _FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {
     "PurePath": Path,
     "dtype": lambda name: vars(torch)[name.removeprefix("torch.")] if name.startswith("torch.") else np.dtype(name),
 }
-_CONTAINERS = {kind.__name__: kind for kind in CONTAINERS}
+_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in CONTAINERS}
 _GENERATORS = {kind.__name__: kind for kind in (random.Random, np.random.RandomState)}
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
 
@@ -131,7 +131,7 @@ class Decoder:
             return present.requires_grad_(encoded["requires_grad"])  # type: ignore[no-any-return]
         on_device = encoded["on_device"] and not is_sharded(value)
         value = value.to(self.device if on_device else value.device, copy=True)
-        return (nn.Parameter(value, False) if is_parameter else value).requires_grad_(encoded["requires_grad"])  # type: ignore[no-any-return]
+        return (nn.Parameter(value, False) if is_parameter else value).requires_grad_(encoded["requires_grad"])
 
     def _array(self, encoded: Mapping[str, Any], path: str, present: Any) -> Any:
         if encoded["kind"] == "objects":
@@ -147,6 +147,7 @@ class Decoder:
 
     def _generator(self, encoded: Mapping[str, Any], path: str, present: Any) -> Any:
         name = encoded["class"]
+        new: Any
         if name in _BIT_GENERATORS:
             new = np.random.Generator(getattr(np.random, name)())
         else:
@@ -163,10 +164,10 @@ class Decoder:
     def _container(self, encoded: Mapping[str, Any], path: str, present: Any) -> Any:
         base = _CONTAINERS[encoded["kind"]]
         fits = isinstance(present, base) and getattr(present, "maxlen", None) == encoded.get("maxlen")
-        kind = type(present) if fits else _definition(encoded["class"]) if "class" in encoded else base
+        kind: Any = type(present) if fits else _definition(encoded["class"]) if "class" in encoded else base
         if base in (tuple, frozenset):
             return base.__new__(kind, self._items(encoded["items"], path, list(present) if fits else []))
-        container = present if fits else deque(maxlen=encoded["maxlen"]) if base is deque else kind.__new__(kind)
+        container: Any = present if fits else deque(maxlen=encoded["maxlen"]) if base is deque else kind.__new__(kind)
         self._note(container, path)  # first, because it may hold itself
         if base is dict:
             count = len(encoded["items"]) // 2

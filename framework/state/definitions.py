@@ -41,7 +41,7 @@ def find_definition(name: str, like: Any = None) -> Any:
     return next((function for function in of_torch if callable(function) and name_of(function) == name), None)
 
 
-def _may_be_built(kind: type) -> bool:
+def _may_be_built(kind: Any) -> bool:
     if kind in _HARMLESS or issubclass(kind, enum.Enum):
         return True
     is_plain = kind_of_class(kind) is Kind.OBJECT or (is_users(kind) and kind_of_class(kind) is not Kind.TOOL)
@@ -49,7 +49,8 @@ def _may_be_built(kind: type) -> bool:
 
 
 def _subclasses(kind: type, seen: set[int]) -> Iterator[type]:
-    for subclass in type.__subclasses__(kind):
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in subclasses:
         if id(subclass) not in seen:
             seen.add(id(subclass))
             yield subclass

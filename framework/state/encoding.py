@@ -122,7 +122,7 @@ class Encoder:
             items = keys + [self.member(item, f"{path}[{key!r}]", key, in_copy) for key, item in value.items()]
         else:
             items = self._items(sorted(items, key=repr) if isinstance(value, set | frozenset) else items, path, in_copy)
-        encoded = {"kind": base.__name__, "items": items}
+        encoded: dict[str, Any] = {"kind": base.__name__, "items": items}
         if isinstance(value, deque):
             encoded["maxlen"] = value.maxlen
         if isinstance(value, defaultdict):

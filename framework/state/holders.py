@@ -110,7 +110,7 @@ class Holders:
         if isinstance(owner, nn.Module):
             if name in MODULE_WIRING or (id(owner) in self._module_ids and name in (PARAMETERS, "training")):
                 return True
-            is_internal = name[:1] == "_" and name not in vars(_BLANK_MODULE) and not _is_of_user(type(owner))
+            is_internal = name[:1] == "_" and name not in vars(_BLANK_MODULE) and not _is_of_user(owner)
             if is_internal and kind_of(value) is not Kind.VALUE:  # such as the flat weights of an RNN
                 return True
         if any(owner is driver.value for driver in self._drivers):
@@ -191,9 +191,8 @@ def _is_in_config(node: Node) -> bool:
     return node.path.startswith("self.configs[")
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_of_user(kind: type) -> bool:
-    return any(map(is_users, kind.__mro__))
+def _is_of_user(owner: Any) -> bool:
+    return any(map(is_users, type(owner).__mro__))
 
 
 def _classes(nodes: Iterable[Node]) -> set[type]:

@@ -52,6 +52,7 @@ _TOOL_PACKAGES = {
     *("tempfile", "csv", "_csv", "mmap", "zipfile", "tarfile", "shelve", "h5py", "lmdb", "contextlib", "re"),
     *("cProfile", "_lsprof", "functools", "cachetools", "diskcache", "tokenizers", "pytest", "_pytest"),
 }
+_WITH_BOTH = ("framework.trainer", "framework.callbacks.callback")  # whose state_dict adds to their attributes
 _TIMER = re.compile(r"(Timer|Stopwatch|StopWatch|Profiler|ProgressBar)$")
 _TOOL_OF_LIBRARY = re.compile(
     r"(Writer|Logger|Cache|Lock|Handle|DataLoader|Tokenizer(Base)?|Event|Stream|Group|Mesh|OptimizedModule)$"
@@ -65,7 +66,7 @@ def kind_of(value: Any) -> Kind:
 
 
 @functools.lru_cache(maxsize=4096)
-def kind_of_class(kind: type) -> Kind:
+def kind_of_class(kind: Any) -> Kind:
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     if issubclass(kind, _VALUES):
         return Kind.VALUE
@@ -75,6 +76,8 @@ def kind_of_class(kind: type) -> Kind:
         return Kind.TOOL if issubclass(kind, random.SystemRandom) else Kind.GENERATOR
     if issubclass(kind, _FUNCTIONS):
         return Kind.FUNCTION
+    if any(base.__module__ in _WITH_BOTH for base in kind.__mro__):
+        return Kind.OBJECT
     if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict") and not issubclass(kind, nn.Module):
         return Kind.OBJECT if hasattr(kind, "__iter__") and issubclass(kind, Dataset) else Kind.STATEFUL  # a stream's
     if issubclass(kind, CONTAINERS):

@@ -63,7 +63,7 @@ def members_of(node: Node) -> Iterator[Node]:
         keys = dict.keys(value) if isinstance(value, dict) else range(len(value))
         for place, (key, member) in enumerate(zip(keys, _values_of(value), strict=True)):
             if kind_of(member) is not Kind.VALUE:
-                name = key if is_table_of_module(node) else node.name
+                name = str(key) if is_table_of_module(node) else node.name
                 yield Node(
                     item_path(node, key if isinstance(key, str | int) else place), member, node.owner, name, depth
                 )

@@ -1,6 +1,6 @@
 """Classification, driven by the config alone."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,8 @@ def label_accuracy(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor
 
 class ClassificationTrainer(Trainer):
     """A batch is `(inputs, targets)`. Reads "criterion" and "metrics" from the config, beside the common keys."""
+
+    transient: Collection[str] = ("metrics",)  # which every evaluation resets
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         super().__init__(configs)

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,8 @@ Images = list[dict[str, Any]]
 
 class DetectionTrainer(Trainer):
     """`model` is `{"config_file": one of detectron2's, **its keys to change}`. A batch is a list of dicts."""
+
+    transient: Collection[str] = ("cfg",)
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         if isinstance(evaluation := configs.get("eval", {}), Mapping):

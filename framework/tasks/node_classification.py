@@ -1,6 +1,6 @@
 """Classifying the nodes of one graph, with DGL."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -64,6 +64,8 @@ class Nodes:
 
 class NodeClassificationTrainer(Trainer):
     """A sample is a node. The model takes the whole graph, or a list of blocks, and the input nodes' features."""
+
+    transient: Collection[str] = ("graph", "_graph_on_device")
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self.options = parse_section(GraphSettings, configs, "graph")

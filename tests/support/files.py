@@ -21,7 +21,7 @@ def checkpoints(folder):
 def load(folder, iteration=None):
     files = checkpoints(folder)
     content = torch.load(file := files[iteration or max(files)], weights_only=True)
-    return _with_shards(content, file) if content.get("format") == 3 else content
+    return _with_shards(content, file) if "shards" in content else content
 
 
 def _with_shards(content, file):

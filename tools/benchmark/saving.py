@@ -22,6 +22,8 @@ _WIDTH, _LAYERS = 2048, 12  # 50 million weights, and with AdamW's two moments 6
 class _Saving(Trainer):
     """Saves after every step. A save lies between `after_step` and the next step's first call, to `loss_count`."""
 
+    transient = ("_buffers",)
+
     def before_training(self) -> None:
         self.blocked, self.copied, self.saved = list[float](), list[float](), list[float]()
         self._buffers: list[Tensor] = []

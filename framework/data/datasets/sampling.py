@@ -44,7 +44,7 @@ class Mixture(ConcatDataset[Any]):
 
     @property
     def stretches(self) -> list[list[Any]] | None:
-        return self._stretches and list(map(list, self._stretches))
+        return None if self._stretches is None else list(map(list, self._stretches))
 
     def go_on(self, saved: list[list[Any]] | None, position: int) -> None:
         """From a checkpoint's `stretches`, with this mixture's weights from `position` on.
@@ -52,7 +52,7 @@ class Mixture(ConcatDataset[Any]):
         A run that has shuffled each epoch on its own goes on like that, because nothing says what each set has given.
         """
         counts = self._counts.tolist()
-        self._stretches = saved and [stretch for stretch in map(Stretch._make, saved) if stretch.start <= position]
+        self._stretches = [stretch for stretch in map(Stretch._make, saved or ()) if stretch.start <= position] or None
         if self._stretches and self._stretches[-1].counts != counts:
             self._stretches.append(self._stretches[-1].followed_by(position, counts))
 

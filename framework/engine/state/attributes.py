@@ -133,7 +133,7 @@ class Attributes:
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.get("attributes") or {"shared": {}, "by_rank": [], "unsaved": []}
         self._loaded = [saved["shared"] | own for own in saved["by_rank"] or [{}]]
-        self._loaded_on, self._loaded_at = checkpoint.get("world_size"), checkpoint.iteration
+        self._loaded_on, self._loaded_at = checkpoint.get("world_size", 1), checkpoint.iteration
         entries = self._mine(self._loaded)
         self._changes.restore(_by_steps(entries) if self._trains else entries, self._context.device)
         if self._trains and (lost := [name for name in saved["unsaved"] if not self._is_seen_to(name)]):

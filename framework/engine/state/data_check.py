@@ -134,7 +134,7 @@ class DataCheck:
 
     def _check_classes(self, checkpoint: Checkpoint) -> None:
         """A class that has another number than in training would be scored as some other class."""
-        trained = checkpoint.get("classes")
+        trained = checkpoint.get("classes") or []
         for name, dataset in self._built_datasets().items() if trained else ():
             now = class_names(dataset)
             if not now or now in (trained, self._then.get(name, {}).get("classes")):
