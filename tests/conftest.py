@@ -12,6 +12,7 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", MKL_NUM_THREADS=
 os.environ.setdefault("HF_HOME", f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')}/huggingface")  # the models stay
 atexit.register(shutil.rmtree, cache := tempfile.mkdtemp(prefix="samerun-tests-"), ignore_errors=True)
 os.environ.update(XDG_CACHE_HOME=cache, HF_DATASETS_CACHE=cache, HF_DATASETS_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or its import would ask a server for its latest version
 os.environ["DGLBACKEND"] = "pytorch"  # or its first import writes a settings file, which another worker may read empty
 for name in [name for name in os.environ if name.startswith("SLURM_")] + ["RANK", "WORLD_SIZE", "NO_COLOR"]:
     os.environ.pop(name, None)

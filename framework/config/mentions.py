@@ -7,7 +7,7 @@ source files are not. In any doubt a word counts, because a false alarm stops a 
 import dis
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import CodeType, ModuleType
 from typing import Any
@@ -23,13 +23,6 @@ _OF_AN_OPTIMIZER = ("param_groups", "state", "state_dict", "load_state_dict", "s
 _OF_A_TRAINER = ("optimizer", "scheduler", "device")
 
 Instructions = list[dis.Instruction]
-
-
-def with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from with_nested(constant)
 
 
 @dataclass

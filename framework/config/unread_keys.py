@@ -20,6 +20,7 @@ _OF_TASKS = {
     "segmentation": ("segmentation",),
 }
 _MAY_BE_THE_USERS = (("model",), ("data",), ("data", "train"))  # whatever is below our other keys gets checked
+_NOTES = ("note", "notes", "comment", "description", "tag", "tags")  # which nothing needs to read
 _MISSING = object()
 
 
@@ -47,7 +48,7 @@ def refuse_unread_keys(
     for path in () if only_added else _open_keys(configs):
         if not _is_ours(path, ours, configs) and (advice := _advice(path, configs)) and is_unread(path):
             problems[path] = advice
-    for path in filter(is_unread, added):
+    for path in filter(is_unread, (path for path in added if path[0] not in _NOTES)):
         if not any(path[:depth] in problems for depth in range(1, len(path))):
             problems[path] = _advice(path, configs) or _advice_for_added(path, configs, ours)
     if problems:

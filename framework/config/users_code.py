@@ -13,8 +13,9 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from framework.config.files import MODULE_NAME
-from framework.config.mentions import Mentions, with_nested
-from framework.source.imported import LIBRARY_FOLDERS
+from framework.config.mentions import Mentions
+from framework.source.bytecode import with_inner
+from framework.source.imported import is_installed
 from framework.source.snapshot import read_source
 
 _OURS = ("framework", "samerun")
@@ -52,10 +53,6 @@ def _package(module: str) -> str:
     return module.partition(".")[0]
 
 
-def _is_installed(place: str) -> bool:
-    return place.startswith(LIBRARY_FOLDERS) or "/site-packages/" in place or "/dist-packages/" in place
-
-
 def _members(value: Any) -> dict[str, Any]:
     """Not by getattr, which would run the user's code, or make a lazy module load."""
     with suppress(AttributeError):
@@ -76,7 +73,7 @@ class _Search:
             return True
         members = _members(sys.modules[module])
         place = members.get("__file__") or next(iter(members.get("__path__", ())), None)
-        return _package(module) not in _OURS and (not _is_installed(place) if place else module == "__main__")
+        return _package(module) not in _OURS and (not is_installed(place) if place else module == "__main__")
 
     def through(self, values: Iterable[Any]) -> None:
         waiting = list(values)
@@ -115,7 +112,7 @@ class _Search:
                 with suppress(ValueError):  # it has no value yet
                     yield from self._noted([cell.cell_contents])
         elif _package(str(module)) not in _READ_NO_CONFIG:  # a library that may be handed the config
-            for code in with_nested(function.__code__):
+            for code in with_inner(function.__code__):
                 self._mentions.add_code(code, function.__globals__, every_string=False)
 
     def _behind_class(self, kind: type) -> Iterator[Any]:
@@ -137,7 +134,7 @@ class _Search:
     def named_by(self, outer: CodeType, namespace: Mapping[str, Any]) -> list[Any]:
         """Notes what the code mentions, and returns the objects that it refers to."""
         names, found = set[str](), list[Any]()
-        for code in with_nested(outer):
+        for code in with_inner(outer):
             self._mentions.add_code(code, namespace, self._every_string)
             names.update(code.co_names)
             for module in _imports(code, namespace.get("__package__")):
@@ -165,7 +162,7 @@ class _Search:
                     (path / "__init__.py", module),
                     (path.with_suffix(".py"), module.rpartition(".")[0]),
                 ):
-                    if file.is_file() and package not in _OURS and not _is_installed(str(file)):
+                    if file.is_file() and package not in _OURS and not is_installed(str(file)):
                         return self.named_in_file(file, {"__package__": parent})
         return []
 

@@ -28,7 +28,6 @@ from framework.engine.trainer_checks import NoUpdateCheck, check_first_step, che
 from framework.engine.triggers import Due, Triggers
 from framework.engine.undo.side_effects import UserStateSnapshot, user_state_kept
 from framework.errors import FolderLost, Interrupted, RunFailure
-from framework.state.dataset_watch import DatasetWatch
 from framework.tracking.profiling import Profiler
 
 logger = logging.getLogger(__name__)
@@ -61,9 +60,7 @@ class Loop:
         self.profiler = Profiler(run.settings.train.profile, self.folder, run.context.rank)
         self.journal = Journaling(run, self.folder)
         iterations = range(self.progress.iteration, self.progress.total_iterations)
-        holders, dataset = run.attributes.holders, run.trainer.train_data
-        watch = (lambda: DatasetWatch(holders, dataset)) if run.settings.data.num_workers else None
-        self.batches = run.data.steps(iterations, self.progress.samples, watch)
+        self.batches = run.data.steps(iterations, self.progress.samples, run.attributes.holders)
         self._first_iteration = self.progress.iteration + 1
         self._session, self._updates, self._has_saved = session, NoUpdateCheck(run), False
 
@@ -108,6 +105,7 @@ class Loop:
         self.stop_if_deviated()
         self.run.finish_step()
         self.run.callbacks.after_step()
+        self.run.attributes.after_step()
         self.metrics.write_images()
         self.step.check_nothing_is_replaced()
         self._updates.after(result)

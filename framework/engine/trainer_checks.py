@@ -102,7 +102,7 @@ def _stray_parameters(run: Run) -> Iterator[str]:
     nodes, known = list(run.attributes.holders.to_seed()), set(run.weights.trained.parameters())
     for optimizer in (node.value for node in nodes if isinstance(node.value, Optimizer)):  # one that the user steps
         known.update(parameter for group in optimizer.param_groups for parameter in group["params"])
-    changed, of_model = run.attributes.changed_arrays(), set(run.weights.trained.modules())
+    changed, of_model = run.attributes.changed_by_steps(), set(run.weights.trained.modules())
     for node in nodes:
         if isinstance(node.value, nn.Module) and node.value.training and node.value not in of_model:
             held: list[Any] = list(node.value.parameters())
@@ -110,7 +110,8 @@ def _stray_parameters(run: Run) -> Iterator[str]:
             held = [node.value] if isinstance(node.value, torch.Tensor) and node.value.is_leaf else []
             held = held if isinstance(node.value, nn.Parameter) or node.owner is run.trainer else []
         stray = [p for p in held if p.grad is not None and p not in known]
-        if stray and changed.isdisjoint(map(id, stray)) and not run.attributes.holders.steering.names("grad"):
+        is_moved_by_hand = stray and any(f"{path}.".startswith(f"{node.path}.") for path in changed)
+        if stray and not is_moved_by_hand and not run.attributes.holders.steering.names("grad"):
             yield (
                 f"{node.path} gets gradients, but is no part of the model, so it would never train. Make it a part of "
                 "what build_model returns. If it is not meant to train, call its .requires_grad_(False)."

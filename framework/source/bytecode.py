@@ -89,7 +89,8 @@ def _use_of_loaded(following: Sequence[dis.Instruction]) -> Literal["read", "ass
         if depth == 0 and operation in _ATTRIBUTE_LOADS:
             if argument == "clear":
                 return "assign"
-            return "mutate" if argument in _MUTATORS or argument.endswith("_") else "read"
+            is_in_place = argument.endswith("_") and not argument.endswith("__")  # as torch names them
+            return "mutate" if argument in _MUTATORS or is_in_place else "read"
         if depth == _INDEX_DEPTHS.get(operation):
             return "mutate" if operation == "DUP_TOP_TWO" else "assign_item"
         if depth == 1 and operation == "COPY" and argument == 2:  # x.name[key] += value

@@ -33,7 +33,7 @@ def imported_sources(project: Path | None) -> dict[str, bytes]:
         # Not by getattr, which makes a lazy module load.
         members = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
         file = members.get("__file__")
-        if not isinstance(file, str) or not file.endswith(".py") or _is_installed(file):
+        if not isinstance(file, str) or not file.endswith(".py") or is_installed(file):
             continue
         path, spec = Path(file).absolute(), members.get("__spec__")
         if project and name in ("__main__", "__mp_main__"):  # the launcher's, which differs with the way to launch
@@ -49,18 +49,18 @@ def is_users(definition: Any) -> bool:
     """Whether a module, a class or a function is the user's own, and not a library's or Samerun's."""
     if isinstance(definition, FunctionType):
         file = definition.__code__.co_filename
-        return not (_is_installed(file) or file.startswith("<frozen"))
+        return not (is_installed(file) or file.startswith("<frozen"))
     name = definition.__name__ if isinstance(definition, ModuleType) else str(definition.__module__)
     top = name.partition(".")[0]
     if top in sys.builtin_module_names:
         return False
     for module in (sys.modules.get(name), sys.modules.get(top)):  # an extension's inner modules have no file
         if path := getattr(module, "__file__", None):
-            return not _is_installed(path)
+            return not is_installed(path)
     return top not in sys.stdlib_module_names and not top.startswith("pybind11")
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return file.startswith(_NOT_THE_USERS) or "/site-packages/" in file or "/dist-packages/" in file
 
 

@@ -13,6 +13,8 @@ from typing import Any
 from framework.source.bytecode import accesses, with_inner
 from framework.source.imported import is_users
 
+_LONGEST_TABLE = 200
+
 
 @dataclass
 class Usage:
@@ -40,13 +42,24 @@ def usage_of(functions: Iterable[Any], classes: Iterable[type] = ()) -> Usage:
             seen.add(function)
             _note(function, usage)
         known |= {value for value in usage.globals.values() if isinstance(value, type) and is_users(value)}
-        called = [value for value in usage.globals.values() if isinstance(value, FunctionType) and is_users(value)]
+        named = [member for value in usage.globals.values() for member in _with_members(value)]
+        usage.global_names.update(getattr(value, "__name__", "") for value in named if callable(value))
+        called = [value for value in named if isinstance(value, FunctionType) and is_users(value)]
         called += [method for kind in known for method in methods_of(kind, usage.attributes)]
         called += [
             m for kind in usage.globals.values() if isinstance(kind, type) for m in own_methods(kind, "__init__")
         ]
         pending = [found for function in called for found in _functions_in(function) if found not in seen]
     return usage
+
+
+def _with_members(value: Any, depth: int = 2) -> Iterator[Any]:
+    """A global may be a table of functions."""
+    if type(value) not in (dict, list, tuple):
+        yield from [value] if callable(value) and type(value).__name__.endswith(("function", "method", "type")) else []
+    elif depth and len(value) <= _LONGEST_TABLE:
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _with_members(member, depth - 1)
 
 
 def _note(function: FunctionType, usage: Usage) -> None:
@@ -80,7 +93,7 @@ def _globals_named(namespace: dict[str, Any], names: tuple[str, ...], depth: int
 
 
 def methods_of(kind: type, names: Iterable[str] | None = None) -> Iterator[FunctionType]:
-    """Its methods and properties of these names, or all of them, with those that they override."""
+    """Its methods and properties of these names, or all of them, with those that they extend."""
     table = _method_table(kind)
     for name in table if names is None else table.keys() & names:
         yield from table[name]
@@ -95,12 +108,19 @@ def own_methods(kind: type, *names: str) -> list[FunctionType]:
 def _method_table(kind: type) -> dict[str, list[FunctionType]]:
     """Without the methods of torch's and Samerun's base classes, which name much and do nothing particular."""
     table: dict[str, list[FunctionType]] = {}
+    hidden: set[str] = set()  # by an override that does not call what it overrides
     for base in kind.__mro__:
-        if base.__module__ not in ("builtins", "torch.nn.modules.module", "framework.trainer"):
-            for name, member in vars(base).items():
-                if functions := list(_functions_in(member)):
-                    table.setdefault(name, []).extend(functions)
+        if base.__module__ in ("builtins", "torch.nn.modules.module", "framework.trainer"):
+            continue
+        for name, member in vars(base).items():
+            if name not in hidden and (functions := list(_functions_in(member))):
+                table.setdefault(name, []).extend(functions)
+                hidden |= set() if any(_names(function, name) for function in functions) else {name}
     return table
+
+
+def _names(function: FunctionType, name: str) -> bool:
+    return any(name in code.co_names for code in with_inner(function.__code__))
 
 
 def _functions_in(member: Any, depth: int = 6) -> Iterator[FunctionType]:

@@ -94,6 +94,8 @@ class Decoder:
         if kind == "generator":
             return self._generator(encoded, path, present)
         if kind == "stateful":
+            if kind_of(present) is not Kind.STATEFUL and "otherwise" in encoded:
+                return self._object(encoded["otherwise"], path, ABSENT)
             if kind_of(present) is not Kind.STATEFUL:
                 raise NotThere("nothing is there to load its state_dict into")
             present.load_state_dict(self.decode(encoded["state"], f"{path}.state_dict()"))

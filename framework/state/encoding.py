@@ -13,6 +13,7 @@ import itertools
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from types import MethodType
 from typing import Any
@@ -38,6 +39,7 @@ class CannotSave(Exception):
 
     def __init__(self, path: str, what: str) -> None:
         super().__init__(f"{path} ({what})")
+        self.path = path
 
 
 @dataclasses.dataclass
@@ -66,9 +68,9 @@ class Encoder:
         self.met[id(value)] = path, value
         try:
             return self._encode_new(value, kind, path, in_copy)
-        except CannotSave:
+        except CannotSave as error:
             del self.met[id(value)]
-            if in_copy or self.is_remade(value):
+            if error.path == path and (in_copy or self.is_remade(value)):
                 return KEEP
             raise
 
@@ -86,10 +88,19 @@ class Encoder:
         if kind is Kind.FUNCTION:
             return self._function(value, path)
         if kind is Kind.STATEFUL and (id(value) in self.built or in_copy or self.is_remade(value)):
-            return {"kind": "stateful", "state": self.encode(value.state_dict(), f"{path}.state_dict()")}
+            return self._stateful(value, path)
         if isinstance(value, itertools.count):
             return {"kind": "count", "text": repr(value)}
         return self._object(value, path, in_copy)
+
+    def _stateful(self, value: Any, path: str) -> Any:
+        """One of the user's own also gets what builds it, for a launch that does not make it."""
+        encoded = {"kind": "stateful", "state": self.encode(value.state_dict(), f"{path}.state_dict()")}
+        if id(value) not in self.built:
+            with suppress(CannotSave):
+                alone = dataclasses.replace(self, is_remade=lambda _: False, met=dict(self.met))
+                encoded["otherwise"] = alone._object(value, path, in_copy=False)
+        return encoded
 
     def _array(self, value: Any, path: str) -> Any:
         if isinstance(value, torch.Tensor):

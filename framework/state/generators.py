@@ -8,6 +8,7 @@ from torch.utils.data import Dataset, IterableDataset
 from framework.nested import leaves
 from framework.seeding import OwnGenerators
 from framework.source.imported import is_users
+from framework.source.usage import Usage
 from framework.state.holders import Holders, is_restored_by_hand
 from framework.state.kinds import Kind, kind_of
 from framework.state.walker import Node, is_transient
@@ -21,25 +22,36 @@ def find_generators(holders: Holders, found: OwnGenerators, ignored: Container[i
     _add(holders.within(_globals(holders, nodes)), found, ignored)
     _add(nodes, found, ignored)
     add_of_datasets(holders, [dataset.value for dataset in holders.datasets], found)
-    if any(usage.written and usage.global_names & _MAKERS for usage in (holders.reading, holders.steering)):
-        found.look_again = lambda: _has_new_in_datasets(holders, found)
+    if makes_generators(holders.reading):
+        found.look_again = lambda: _look_again(holders, [], found)
 
 
-def _has_new_in_datasets(holders: Holders, found: OwnGenerators) -> bool:
-    """Those that the new ones have replaced are forgotten."""
-    if not add_of_datasets(holders, [dataset.value for dataset in holders.datasets], found):
+def makes_generators(usage: Usage) -> bool:
+    """Whether that code could make one and keep it. Only then is it worth looking again after it has run."""
+    return bool(usage.written and usage.global_names & _MAKERS)
+
+
+def find_new_generators(holders: Holders, found: OwnGenerators) -> None:
+    """After a step."""
+    _look_again(holders, holders.of_user, found)
+
+
+def _look_again(holders: Holders, roots: list[Node], found: OwnGenerators) -> bool:
+    """Returns whether there are new ones. Those that they have replaced are forgotten."""
+    before = dict(found.named)
+    add_of_datasets(holders, [dataset.value for dataset in holders.datasets], found)
+    _add(holders.within(roots), found, ())
+    if not (names := {name for key, (name, _) in found.named.items() if key not in before}):
         return False
-    held = {id(node.value) for node in holders.within(holders.datasets)}
-    found.named = {key: pair for key, pair in found.named.items() if key in held or not pair[0].startswith("dataset.")}
+    held = {id(node.value) for node in holders.within([*holders.datasets, *roots])}
+    found.named = {key: pair for key, pair in found.named.items() if key in held or pair[0] not in names}
     return True
 
 
-def add_of_datasets(holders: Holders, datasets: Iterable[Any], found: OwnGenerators) -> bool:
+def add_of_datasets(holders: Holders, datasets: Iterable[Any], found: OwnGenerators) -> None:
     """By their paths within the dataset. Two splits may share one, and a launch may have only one of them."""
-    count = len(found.named)
     for dataset in datasets:
         _add(holders.within([Node("dataset", dataset)]), found, ())
-    return len(found.named) > count
 
 
 def _globals(holders: Holders, nodes: list[Node]) -> list[Node]:

@@ -20,7 +20,7 @@ _READS_SAMPLES = (
     *("__getitem__", "__getitems__", "__iter__", "__next__", "__len__", "fetch_batch", "epoch_indices"),
     *("__call__", "forward"),  # of transforms
 )
-_OF_TRAINER = ("model", "optimizer", "train_data", "eval_data", "device", "rank")  # Samerun looks after these
+OF_SAMERUN = ("model", "optimizer", "train_data", "eval_data", "device", "rank")  # attributes of the trainer
 
 
 class Holders:
@@ -69,6 +69,11 @@ class Holders:
         lists = [node for node in self.datasets if self._is_changed_list(node)]
         return walk([*self._roots, *of_data, *lists], self._is_watched)
 
+    @cached_property
+    def of_user(self) -> list[Node]:
+        """The trainer, the callbacks, and the modules of the user's own classes."""
+        return [root for root in self._roots if _is_of_user(root.value)]
+
     def within(self, roots: Iterable[Node]) -> Iterator[Node]:
         """What a dataset or a global holds. It may refer to the trainer or the model, which are no part of it."""
         outside = {id(root.value) for root in self._roots}
@@ -77,12 +82,12 @@ class Holders:
     def _counts(self, node: Node, member: Node) -> bool:
         if kind_of(member.value) is Kind.TOOL or self._is_saved_elsewhere(member.value):
             return False
-        if node.value is self.trainer and member.name in _OF_TRAINER:
+        if node.value is self.trainer and member.name in OF_SAMERUN:
             return False
         return not (is_transient(member.owner, member.name) or self.is_weight(node, member.name))
 
     def _searches(self, node: Node, member: Node) -> bool:
-        if isinstance(node.value, nn.Module) and member.name in (*MODULE_WIRING, PARAMETERS, BUFFERS):
+        if isinstance(node.value, nn.Module) and member.name in MODULE_WIRING:
             return False
         return not _is_long(node.value) and self._counts(node, member)
 
@@ -92,7 +97,8 @@ class Holders:
         if member.owner is node.value and self.is_left_out(member.owner, member.name, member.value):
             return False
         # Data is large, so it is only looked at if the user's code can get at it between two reads.
-        return id(member.value) not in self._in_data or self.steering.names(member.name)
+        is_data = id(member.value) in self._in_data and not isinstance(member.owner, nn.Module)
+        return not is_data or self.steering.names(member.name)
 
     # Which members count.
 
@@ -114,7 +120,7 @@ class Holders:
             if is_internal and kind_of(value) is not Kind.VALUE:  # such as the flat weights of an RNN
                 return True
         if any(owner is driver.value for driver in self._drivers):
-            return (owner is self.trainer and name in _OF_TRAINER) or is_restored_by_hand(owner, name, value)
+            return (owner is self.trainer and name in OF_SAMERUN) or is_restored_by_hand(owner, name, value)
         return self.is_cache(owner, name, value)
 
     def is_cache(self, owner: Any, name: str, value: Any) -> bool:

@@ -76,12 +76,14 @@ def test_a_resume_may_add_or_drop_one(tmp_path):
 
 class Forgetful(Annealed):
     state_dict, load_state_dict = Callback.state_dict, Callback.load_state_dict
+    state_key = "Annealed"  # which gives it the same seed
 
 
-def test_state_that_it_does_not_save_is_noticed(tmp_path):
-    toy.train(tmp_path, train__callbacks=[Forgetful], events={8: "crash"})
-    toy.resume(tmp_path, train__callbacks=[Forgetful])
-    assert [kind for _, kind in files.deviations(tmp_path)] == ["loss"]
+def test_its_attributes_are_saved_without_a_state_dict(tmp_path):
+    toy.train(tmp_path / "unbroken", train__callbacks=[Annealed])
+    toy.train(tmp_path / "broken", train__callbacks=[Forgetful], events={8: "crash"})
+    toy.resume(tmp_path / "broken", train__callbacks=[Forgetful])
+    files.assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
 
 
 def test_swapped_weights_are_evaluated_and_never_trained_on(tmp_path):
@@ -129,9 +131,9 @@ def test_a_mistake_is_refused_before_the_first_step(tmp_path, callbacks, message
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
-def test_a_method_that_is_never_called_gets_a_warning(tmp_path):
-    toy.train(tmp_path, train__callbacks=[type("Ported", (Callback,), {"on_train_batch_end": print})])
-    assert "Samerun never calls Ported.on_train_batch_end" in files.log(tmp_path)
+def test_a_method_that_is_never_called_is_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"Nothing calls Ported.on_train_batch_end.* into after_step"):
+        toy.train(tmp_path, train__callbacks=[type("Ported", (Callback,), {"on_train_batch_end": print})])
 
 
 class Masking(Callback):
@@ -193,8 +195,10 @@ def test_what_a_launch_sets_up_is_the_same_after_a_pause(tmp_path, trainer, chan
     assert "Resume check passed" in files.log(tmp_path / "broken") and "WARNING" not in files.log(tmp_path / "broken")
 
 
-@pytest.mark.parametrize(("callback", "lost"), [(Averaging, "Averaging.average"), (Anchored, "Anchored.anchor")])
-def test_state_that_the_next_loss_does_not_show_gets_a_warning(tmp_path, callback, lost):
-    for pause in (5, None):
-        toy.resume(tmp_path, pause_at=pause, train__callbacks=[callback])
-    assert f"WARNING No checkpoint holds these, which have started anew: {lost}. If" in files.log(tmp_path)
+def test_state_that_the_next_loss_does_not_show_is_restored_too(tmp_path):
+    unbroken, *broken = runs = [(Averaging(), Anchored()) for _ in range(3)]
+    for callbacks, (name, pause) in zip(runs, [("unbroken", None), ("broken", 5), ("broken", None)], strict=True):
+        toy.resume(tmp_path / name, pause_at=pause, train__callbacks=callbacks)
+    files.assert_same_bits(broken[1][0].average.state_dict(), unbroken[0].average.state_dict())
+    files.assert_same_bits(broken[1][1].anchor, unbroken[1].anchor)
+    assert broken[1][1].began > broken[0][1].began  # a launch's own

@@ -31,7 +31,7 @@ def unbroken(tmp_path_factory):
 def test_names_and_keys(unbroken):
     assert files.checkpoints(unbroken)[8].parent.name == "epc[3]_iter[8]_sap[192]"
     saved = files.load(unbroken, 8)
-    assert (saved["format"], saved["num_iterations"], saved["num_samples"]) == (2, 8, 192)
+    assert (saved["format"], saved["num_iterations"], saved["num_samples"]) == (4, 8, 192)
     assert saved["scheduler"]["last_epoch"] == 6  # after two steps of warm-up
     toy.Net().load_state_dict(saved["model"])
 
@@ -111,8 +111,8 @@ def test_a_checkpoint_never_runs_code(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    torch.save({"format": 4, "model": {}}, tmp_path / "ckpt")
-    with pytest.raises(UsageError, match=r"format 4, .* Upgrade"):
+    torch.save({"format": 5, "model": {}}, tmp_path / "ckpt")
+    with pytest.raises(UsageError, match=r"format 5, .* Upgrade"):
         read_checkpoint(tmp_path / "ckpt")
 
 

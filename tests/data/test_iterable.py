@@ -34,8 +34,9 @@ def test_a_stream_with_state_of_its_own_seeks(tmp_path):
     toy.train(tmp_path, events={7: "SIGTERM"}, **changes)
     toy.resume(tmp_path, **changes)
     reads = list(map(int, (tmp_path / "reads").read_text().split()))
+    probed = 2 * [0, 1, 2, 3]  # by each launch, for its fingerprint
     # One to see that it has any, a step at the stop for the resume check, and one to start it again.
-    assert reads == [0, *range((7 + 1) * 24), *range(7 * 24 - 1, 12 * 24)]
+    assert reads == [*probed, 0, *range((7 + 1) * 24), *probed, *range(7 * 24 - 1, 12 * 24)]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -63,8 +63,8 @@ def test_a_computed_mixture_has_its_shares_and_repeats_no_sample_early(monkeypat
     monkeypatch.setattr(orders, "LONGEST_HELD", 10)
     entry = {"name": "concat", "datasets": [Endless(30), Endless(70)], "weights": [3, 2]}
     mixture = build_dataset(entry, "data.train", None)
-    counts = np.bincount(IndexStream(100, 0, mixture.epoch_indices).indices(100, 200), minlength=100)
-    assert set(counts[:30]) == {2} and sorted(counts[30:]) == [0] * 30 + [1] * 40
+    counts = np.bincount(IndexStream(100, 0, mixture.epoch_indices).indices(0, 200), minlength=100)
+    assert set(counts[:30]) == {4} and sorted(counts[30:]) == [1] * 60 + [2] * 10
 
 
 @pytest.mark.parametrize("entry", [Endless(60), {"name": "concat", "datasets": [Endless(20), Endless(40)]}])

@@ -74,7 +74,7 @@ def test_a_trainer_may_order_its_epochs(tmp_path):
 
     reads = tmp_path / "reads"
     toy.train(tmp_path, Evens, train__epochs=4, data__train__reads=reads)
-    indices = list(map(int, reads.read_text().split()))
+    indices = list(map(int, reads.read_text().split()))[toy.PROBED :]
     assert [sorted(indices[n : n + 30]) for n in range(0, 120, 30)] == [list(range(0, 60, 2))] * 4
     assert indices[:30] != indices[30:60]
     assert files.checkpoints(tmp_path)[5].parent.name == "epc[4]_iter[5]_sap[120]"

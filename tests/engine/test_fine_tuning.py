@@ -231,8 +231,8 @@ def test_a_file_from_before_batchnorm_counted_loads_strictly(tmp_path):
     assert torch.equal(toy.Toy(toy.config(pretrained=tmp_path / "old.pt")).model.head.bias, weights["head.bias"])
 
 
-def test_a_backbone_left_in_eval_mode_gets_a_warning(tmp_path):
+def test_a_part_that_the_user_has_put_into_eval_mode_stays_so(tmp_path):
     trainer = toy.Toy(toy.config(tmp_path, train__iters=1))
     trainer.model.body.eval()
     trainer.train()
-    assert "body trains in eval mode" in files.log(tmp_path)
+    assert not trainer.model.body.training and trainer.model.body[1].num_batches_tracked == 0

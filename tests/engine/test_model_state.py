@@ -51,7 +51,7 @@ def test_optimizer_state_follows_weights_that_change_their_dtype(tmp_path):
             return super().collate([sample | {"x": sample["x"].double()} for sample in samples])
 
     toy.train(tmp_path, events={5: "SIGTERM"})
-    toy.resume(tmp_path, Doubled)
+    toy.resume(tmp_path, Doubled, accept_deviation=True)
     assert files.load(tmp_path)["optimizer"]["state"][0]["exp_avg"].dtype == torch.float64
 
 
@@ -83,7 +83,16 @@ class Late(toy.Toy):
 
 @pytest.mark.parametrize(("log_every", "expected"), [(1, []), (50, [(7, "buffers")])])
 def test_a_buffer_that_nothing_foretold_is_agreed_on(tmp_path, log_every, expected):
-    in_group(2, toy.train, tmp_path, Late, train__log_every=log_every, eval=False, checkpoint__every=None)
+    in_group(
+        2,
+        toy.train,
+        tmp_path,
+        Late,
+        train__log_every=log_every,
+        eval=False,
+        checkpoint__every=None,
+        accept_deviation=True,
+    )
     assert "late" in files.load(tmp_path)["model"] and files.deviations(tmp_path) == expected
 
 
@@ -114,17 +123,15 @@ def test_what_before_update_writes_to_a_buffer_stays(tmp_path):
     assert files.load(tmp_path)["model"]["body.1.num_batches_tracked"] == 12 * 101
 
 
-def test_pruning_is_warned_of_at_the_next_save(tmp_path):
+def test_pruning_stops_the_run_at_the_next_save(tmp_path):
     class Pruning(toy.Toy):
         def after_step(self):
             if self.num_iterations == 5:
                 prune.l1_unstructured(self.model.head, "weight", 0.5)
 
-    toy.train(tmp_path, Pruning, eval=False)
-    before, after = files.log(tmp_path).split(
-        "parameters have changed since it was built (head.weight, head.weight_orig)"
-    )
-    assert "iter 8/12" in before and "iter 9/12" in after
+    with pytest.raises(UsageError, match=r"parameters have changed since it was built \(head.weight, head.weight_orig"):
+        toy.train(tmp_path, Pruning, eval=False)
+    assert list(files.checkpoints(tmp_path)) == [4, 8]
 
 
 class Wrapper(torch.optim.Optimizer):
@@ -136,13 +143,8 @@ class Wrapper(torch.optim.Optimizer):
         self.inner.step()
 
 
-def test_an_inner_optimizer_that_is_not_saved_is_warned_of_and_then_recorded(tmp_path):
-    changes = {"optim": {"name": Wrapper, "lr": 0.01}}
-    toy.train(tmp_path, events={5: "SIGTERM"}, **changes)
-    assert files.log(tmp_path).count("leaves out the state of its inner optimizer (inner)") == 1
-    assert files.deviations(tmp_path) == []
-    toy.resume(tmp_path, **changes)
-    assert files.deviations(tmp_path) == [(5, "optimizer_state")]
+def test_an_inner_optimizer_that_its_wrapper_leaves_out_is_saved(tmp_path):
+    stop_twice(tmp_path, does=[], optim={"name": Wrapper, "lr": 0.01, "scheduler": "cosine"})
 
 
 class Drifting(toy.Toy):
@@ -151,7 +153,7 @@ class Drifting(toy.Toy):
 
 
 def test_ranks_whose_parameters_part_are_noticed(tmp_path):
-    in_group(2, toy.train, tmp_path, Drifting)
+    in_group(2, toy.train, tmp_path, Drifting, accept_deviation=True)
     assert files.deviations(tmp_path) == [(3, "ranks")] and "never.bias" in files.log(tmp_path)
 
 
@@ -207,16 +209,16 @@ def test_a_criterions_parameters_train_as_in_a_plain_loop_and_are_saved(tmp_path
     torch.testing.assert_close(files.load(tmp_path)["criterion"]["scale"], trainer.criterion.scale.detach())
 
 
-def test_parameters_beside_the_model_are_warned_of(tmp_path):
+def test_parameters_beside_the_model_are_refused(tmp_path):
     class Beside(toy.Toy):
         def before_training(self):
-            self.scale, self.teacher = nn.Parameter(torch.ones(())), nn.Linear(2, 2)
+            self.teacher, self.scale = nn.Linear(2, 2), nn.Parameter(torch.ones(()))
 
         def compute_loss(self, batch):
             return super().compute_loss(batch)["fit"] * self.scale
 
-    toy.train(tmp_path, Beside)
-    assert "self.scale gets gradients" in files.log(tmp_path) and "self.teacher" not in files.log(tmp_path)
+    with pytest.raises(UsageError, match=r"^self.scale gets gradients"):
+        toy.train(tmp_path, Beside)
 
 
 @pytest.mark.parametrize(

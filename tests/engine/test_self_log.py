@@ -1,5 +1,8 @@
 """`self.log` from every point at which the trainer is called."""
 
+import pytest
+
+from samerun import UsageError
 from tests.support import files, toy
 
 POINTS = {
@@ -51,5 +54,5 @@ def test_a_value_logged_at_a_mark_is_written_between_the_rows_too(tmp_path):
 
 
 def test_a_trainer_is_told_that_its_before_evaluation_is_not_called(tmp_path):
-    toy.train(tmp_path, type("Early", (toy.Toy,), {"before_evaluation": print}), train__iters=1)
-    assert "before_evaluation only on callbacks" in files.log(tmp_path)
+    with pytest.raises(UsageError, match=r"Nothing calls Early.before_evaluation.* Move it into a callback"):
+        toy.train(tmp_path, type("Early", (toy.Toy,), {"before_evaluation": print}), train__iters=1)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from framework.engine.undo import tensor_snapshot
+from framework.state import tensor_snapshot
 from samerun import Callback
 from tests.support import files, toy
 from tests.support.groups import in_group
@@ -163,17 +163,20 @@ def test_the_check_at_launch_is_not_collected_with_the_first_evaluation(tmp_path
 @pytest.mark.parametrize(("layer", "deviations"), [("constrained", [(0, "parameters")]), ("max_norm", [])])
 def test_a_change_to_a_model_too_large_to_copy_is_a_deviation(tmp_path, monkeypatch, layer, deviations):
     monkeypatch.setattr(tensor_snapshot, "MOST_BYTES", 100)
-    toy.train(tmp_path, WithLayer, layer=layer)
+    toy.train(tmp_path, WithLayer, layer=layer, train__on_deviation="warn")
     assert files.deviations(tmp_path) == deviations
 
 
 class OwnMetric(toy.Toy):
     def derive_metrics(self, metrics):
-        return {"mine": self.num_iterations * (1 if self.rank else -1), "other": self.rank}
+        return {"mine": self.num_iterations * (1 if self.rank else -1), "other": self.rank, "seconds": self.rank}
 
 
 def test_ranks_that_derive_different_metrics_go_by_rank_zeros(tmp_path):
-    changes = {"eval__monitor": "val/mine", "eval__mode": "min", "distributed__timeout": 60}
+    changes = {"eval__monitor": "val/mine", "eval__mode": "min", "distributed__timeout": 60, "accept_deviation": True}
     assert in_group(2, toy.train, tmp_path, OwnMetric, **changes) == [0, 0]
-    assert (files.summary(tmp_path)["best"]["iter"], files.deviations(tmp_path)) == (12, [(3, "metrics")])
-    assert files.log(tmp_path).count("different values of val/other") == 1
+    assert (files.summary(tmp_path)["best"]["iter"], files.deviations(tmp_path)) == (
+        12,
+        [(3, "metrics"), (3, "metrics")],
+    )
+    assert "different values of val/other" in files.log(tmp_path) and "values of val/seconds" not in files.log(tmp_path)

@@ -26,7 +26,9 @@ def lab(tmp_path_factory):
                 root / f"lr {lr}/seed{seed}", seed=seed, optim__lr=lr, train__iters=4, eval__monitor="val/accuracy"
             )
     for _ in range(2):  # the first moves to attempts/
-        toy.train(root / "stopped", note=NASTY, events={2: "SIGTERM"}, eval__monitor="val/accuracy")
+        toy.train(
+            root / "stopped", trainer_mode="train", note=NASTY, events={2: "SIGTERM"}, eval__monitor="val/accuracy"
+        )
     return root
 
 

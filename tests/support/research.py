@@ -11,6 +11,8 @@ from tests.support import toy
 class Centring(nn.Module):
     """Its buffer is made, filled or lengthened by the forward pass."""
 
+    transient = ("means",)  # so those of a step's first micro-batch are enough
+
     def __init__(self, how):
         super().__init__()
         self.how = how
@@ -48,6 +50,7 @@ class Master(torch.optim.Optimizer):
 
 class Research(toy.Toy):
     temperature = 1.0
+    transient = ("temperature",)  # wrongly, if it "forgets"
 
     def does(self, what):
         return what in self.configs["does"]

@@ -221,5 +221,8 @@ def train(out_dir, trainer=Toy, **changes):
     return 0
 
 
+PROBED = 2 * 32  # the reads with which each launch fingerprints a dataset of 32 samples or more
+
+
 def resume(out_dir, trainer=Toy, **changes):
     return train(out_dir, trainer, trainer_mode="train_resume", **changes)

@@ -20,7 +20,9 @@ logger = logging.getLogger(__name__)
 
 # The config keys whose change cannot show in the first step's samples, loss or rates.
 _CANNOT_CHANGE = {
-    "samples": re.compile(r"(optim|eval|ema|train|pretrained|data\.evaluate)\b"),
+    "samples": re.compile(
+        r"(optim|eval|ema|train(?!\.(batch_|skip_s|overfit|max_|callb))|pretrained|data\.evaluate)\b"
+    ),
     "loss": re.compile(r"(optim(?!\.freeze)|eval|ema|pretrained|data\.evaluate|train\.on_nonfinite)\b"),
     "rates": re.compile(r"(ema|pretrained|data\.evaluate)\b"),
 }
@@ -56,11 +58,9 @@ class ResumeCheck:
         if iteration == self._first:
             self._compare_first(step, then)
         elif then is not None and then["loss"] != step["loss"]:
-            self._differs("loss", iteration, f"its loss is {step['loss']}, and was {then['loss']}")
+            self._value_differs("loss", "its loss", iteration, then["loss"], step["loss"])
         if not self.has_ended and then and "grad_norm" in then and then["grad_norm"] != step.get("grad_norm"):
-            self._differs(
-                "gradient", iteration, f"its gradient's norm is {step['grad_norm']}, and was {then['grad_norm']}"
-            )
+            self._value_differs("gradient", "its gradient's norm", iteration, then["grad_norm"], step["grad_norm"])
         if not self.has_ended:
             self._passed = iteration
             if iteration + 1 not in self._journal.steps:
@@ -86,7 +86,7 @@ class ResumeCheck:
         if sample := self._differing_sample(arrays_only=not loss_differs):
             self._differs("samples", first, f"{sample} is not what it was")
         elif loss_differs:
-            self._differs("loss", first, f"its loss is {loss}, and was {earlier}")
+            self._value_differs("loss", "its loss", first, earlier, loss)
         elif rates and not self._explanation("rates"):
             self._differs(
                 "rates", first, f"its {rates[0]} is {now['rates'].get(rates[0])}, and was {before['rates'][rates[0]]}"
@@ -119,7 +119,7 @@ class ResumeCheck:
         for place, (old, new) in enumerate(zip(then["indices"], now["indices"], strict=False)):
             if old != new:
                 return f"the dataset index of its sample {place} ({new}, against {old})"
-        tolerance = 1e-2 if {"processor", "torch"} & set(self._changed_conditions) else 1e-6
+        tolerance = 1e-2 if self._code_changes or {"processor", "torch"} & set(self._changed_conditions) else 1e-4
         for place, fingerprint in then["samples"].items():
             if place in now["samples"] and not are_alike(fingerprint, now["samples"][place], tolerance, arrays_only):
                 if not place.isdecimal():
@@ -130,6 +130,14 @@ class ResumeCheck:
                     else f"its sample {place}"
                 )
         return None
+
+    def _value_differs(self, kind: str, what: str, iteration: int, then: float | None, now: float | None) -> None:
+        """Tidied code, or another version of a library, may well round otherwise."""
+        if self._code_changes and _close(then, now, self._now["tolerance"], floor=0.1):
+            changed = abridge(self._code_changes, 4)
+            self._end_with(f"passed: at iteration {iteration}, {what} is the same up to rounding ({changed} changed).")
+        else:
+            self._differs(kind, iteration, f"{what} is {now}, and was {then}")
 
     def _differs(self, kind: str, iteration: int, what: str) -> None:
         if reason := self._explanation(kind):

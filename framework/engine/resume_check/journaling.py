@@ -165,7 +165,7 @@ class Journaling:
         return {
             "iter": run.progress.iteration + 1,
             "config": {key: zlib.crc32(repr(canonical(value)).encode()) for key, value in keys.items()},
-            "conditions": run.numerics.conditions(),
+            "conditions": run.numerics.conditions() | self._way_of_summing(),
             "repeatable": run.numerics.is_repeatable,
             "tolerance": run.numerics.rounding_tolerance,
             "evaluation_due": run.evaluations.is_owed(run.progress.iteration),
@@ -175,6 +175,15 @@ class Journaling:
             "rates": run.optimizers.schedules.rates(),
             "left_out": run.attributes.left_out,
         }
+
+    def _way_of_summing(self) -> Row:
+        """These settings change no result, and so excuse no difference. But they may change the rounding."""
+        settings = self._run.settings
+        return (
+            {}
+            if settings.train.bitwise
+            else {"distributed": repr([settings.distributed.ddp, settings.distributed.shard])}
+        )
 
     def _read_oldest(self) -> None:
         iteration, numbers = self._on_their_way.popleft()

@@ -17,7 +17,7 @@ from framework.seeding import OwnGenerators
 from framework.state.changes import Changes, Entry, is_opaque_iterator
 from framework.state.decoding import ToolNotThere
 from framework.state.digests import digest_of_encoded
-from framework.state.generators import add_of_datasets, find_generators
+from framework.state.generators import add_of_datasets, find_generators, find_new_generators, makes_generators
 from framework.state.holders import Holders
 from framework.state.kinds import Kind, kind_of
 from framework.state.walker import is_transient
@@ -61,6 +61,14 @@ class Attributes:
         _ = self._changes
         return self._generators
 
+    def after_step(self) -> None:
+        if self._steps_make_generators:
+            find_new_generators(self.holders, self._generators)
+
+    @cached_property
+    def _steps_make_generators(self) -> bool:
+        return makes_generators(self.holders.steering)
+
     def seed_generators_of(self, datasets: Mapping[str, Any]) -> None:
         """For those that are built later than the trainer, as for a prediction."""
         add_of_datasets(self.holders, datasets.values(), self._generators)
@@ -86,9 +94,8 @@ class Attributes:
         """What has changed on this rank that no checkpoint could hold."""
         return self._changes.entries()[1]
 
-    def changed_arrays(self) -> set[int]:
-        """The identities of the built tensors and arrays whose content has changed."""
-        return {id(place.now()) for place in self._changes.places().values()}
+    def changed_by_steps(self) -> list[str]:
+        return [path.removesuffix("[:]") for path in _by_steps(self._entries()[0])]
 
     def state_dict(self) -> dict[str, Any]:
         mine, unsaved = self._entries()

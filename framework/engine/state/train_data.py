@@ -1,6 +1,6 @@
 """The training set's loader, and its position in a checkpoint."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,7 @@ from framework.engine.trainer_protocol import TrainerProtocol
 from framework.errors import UsageError
 from framework.seeding import generators_kept
 from framework.state.dataset_watch import DatasetWatch
+from framework.state.holders import Holders
 
 
 class TrainData:
@@ -46,15 +47,13 @@ class TrainData:
             self.loader.load_state_dict(self._loaded, deviate, self._position)
         self._loaded = None
 
-    def steps(
-        self, iterations: range, position: int, watch: Callable[[], DatasetWatch] | None
-    ) -> Generator[list[Batch], None, None]:
+    def steps(self, iterations: range, position: int, holders: Holders) -> Generator[list[Batch], None, None]:
         """This rank's micro-batches for each iteration, from the dataset as it is when they are asked for.
 
-        Loader workers have a copy of it and read ahead. So with a `watch`, they start again whenever it has changed.
+        Loader workers have a copy of it and read ahead. So they start again whenever it has changed.
         """
         while iterations:
-            watching = watch() if watch else None
+            watching = DatasetWatch(holders, self.loader.dataset) if self._settings.data.num_workers else None
             with closing(self.loader.steps(iterations, position)) as steps:
                 for batches in steps:
                     yield batches

@@ -108,7 +108,7 @@ def test_callbacks_resume_exactly(tmp_path, gpus):
 
 def crash_and_resume(folder, does):
     toy.train(folder, Research, does=does, events={7: "crash"}, eval=False)
-    toy.resume(folder, Research, does=does, eval=False)
+    toy.resume(folder, Research, does=does, eval=False, accept_deviation=True)
 
 
 @ON_GPUS

@@ -22,16 +22,20 @@ NUMBER = r"\d[\d.,:e+-]*"
 
 @pytest.mark.parametrize("name", EXAMPLES)
 @pytest.mark.slow
-def test_an_example_runs(project, name):
+def test_an_example_runs_and_resumes_on_any_process_count(project, name):
     if name.startswith("with_") and not find_spec(peer := name.removeprefix("with_").removesuffix(".py")):
         pytest.skip(f"{peer} is not installed")
     for other, source in EXAMPLES.items():
         project.write(other, source)
     if name.startswith("output/"):
         project.config = project.root / name
-        status, _, error = project.call()
-        assert (status, error) == (0, "")
-        assert files.summary(project.config.parent)["status"] == "finished"
+        for flags in (["--pause_at=1"], ["--pause_at=2"], ["--pause_at=3", "--nproc=2"], []):
+            status, _, error = project.call(*flags, fork_ranks=True)
+            assert (status, error) == (0, "")
+        assert (
+            files.summary(project.config.parent)["status"] == "finished"
+            and not (project.config.parent / "attempts").exists()
+        )
     else:
         assert project.spawn([sys.executable, name]).ends_with(0).out
 

@@ -25,7 +25,7 @@ def test_each_launchs_source_is_kept_and_a_resume_names_what_changed(project):
     for flags in (["--pause_at", 2], [*RESUME, "--pause_at", 4]):
         assert project.call(*flags)[::2] == (0, "")
     project.write("lab/scale.py", "SCALE = 20\n")
-    status, _, error = project.call(*RESUME)
+    status, _, error = project.call(*RESUME, "--accept_deviation")
     assert status == 0 and "Code that has changed since the checkpoint: lab/scale.py\n" in error
     assert "These have changed too: lab/scale.py." in files.summary(project.folder)["deviations"][0]["message"]
     kept = {name: text.decode() for name, text in files.contents(project.folder / "code").items()}

@@ -34,6 +34,8 @@ def draw(seed):
         "trainer": Research,
         "does": dice.sample(SOUND, dice.randint(0, 4)) + ["forgets"] * (dice.random() < 0.25),
     }
+    if "forgets" in changes["does"]:
+        changes["train__on_deviation"] = "warn"
     for setting in dice.sample(SETTINGS, dice.randint(0, 4)):
         changes |= setting
     # Only a clean stop always leaves a step on record, so only there can forgetful code count on being caught.

@@ -108,7 +108,8 @@ def test_a_resume_reads_only_the_samples_still_to_come(tmp_path):
     reads = tmp_path / "reads"
     toy.train(tmp_path, data__train__reads=reads, events={7: "SIGTERM"})
     toy.resume(tmp_path, data__train__reads=reads)
-    assert len(reads.read_text().split()) == (12 + 1) * 24  # the stop reads one step, for the resume check
+    # The stop reads one step, for the resume check.
+    assert len(reads.read_text().split()) == (12 + 1) * 24 + 2 * toy.PROBED
 
 
 def test_a_resume_at_step_one_million_does_no_work_for_the_steps_before(tmp_path):

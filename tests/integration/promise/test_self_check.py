@@ -14,7 +14,7 @@ from tests.support.groups import in_group
 from tests.support.research import Research
 from tests.support.tracked import samerun
 
-FORGETS = {"trainer": Research, "does": ["forgets"]}
+FORGETS = {"trainer": Research, "does": ["forgets"], "train__on_deviation": "warn"}
 STOPS = {"pause": {"pause_at": 5}, "signal": {"events": {5: "SIGTERM"}}, "crash": {"events": {7: "crash"}}}
 NO_EVALUATION = {"eval": False}
 
@@ -48,36 +48,36 @@ def test_an_honest_resume_passes(tmp_path, stop, steps):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("stop", STOPS)
-def test_an_unsaved_attribute_is_named(tmp_path, stop):
+def test_an_attribute_that_is_wrongly_transient_is_noticed(tmp_path, stop):
     toy.train(tmp_path, **FORGETS, **STOPS[stop], **NO_EVALUATION)
     assert toy.resume(tmp_path, **FORGETS, **NO_EVALUATION) == 0
     assert files.deviations(tmp_path) == [(5 if stop == "crash" else 6, "loss")]
-    assert "Look at: self.temperature." in verdict(tmp_path)
+    assert "were not saved: self.temperature" in verdict(tmp_path)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("stop", STOPS)
 def test_changed_data_is_named(tmp_path, stop, workers):
     toy.train(tmp_path, **shifted(tmp_path, 0), **STOPS[stop], **NO_EVALUATION, data__num_workers=workers)
-    toy.resume(tmp_path, **shifted(tmp_path, 0.01), **NO_EVALUATION)
-    assert [kind for _, kind in files.deviations(tmp_path)] == ["samples"]
-    assert "the sample at dataset index" in verdict(tmp_path) and "the data has changed" in verdict(tmp_path)
+    with pytest.raises(
+        RunFailure, match=r"deviation \(data\).* of 32 samples .* at index 0, 1, 3, 5 and 28 more differ"
+    ):
+        toy.resume(tmp_path, **shifted(tmp_path, 0.01), **NO_EVALUATION)
 
 
-def test_a_datasets_own_generator_is_noticed(tmp_path):
+def test_a_generator_that_is_made_with_no_seed_for_each_sample_is_noticed(tmp_path):
     class Noisy(toy.Points):
         def __getitem__(self, index):
-            self.rng = getattr(self, "rng", None) or np.random.default_rng(0)
-            return super().__getitem__(index) | {"x": self.x[index] + self.rng.random()}
+            return super().__getitem__(index) | {"x": self.x[index] + np.random.default_rng().random()}
 
     toy.train(tmp_path, data__train__name=Noisy, pause_at=5)
-    toy.resume(tmp_path, data__train__name=Noisy)
-    assert files.deviations(tmp_path) == [(6, "samples")]
+    with pytest.raises(RunFailure, match=r"deviation \(samples\).* a generator with no seed"):
+        toy.resume(tmp_path, data__train__name=Noisy)
 
 
 def test_a_scheduler_that_forgets_is_noticed(tmp_path):
     class Decaying(toy.Toy):
-        decay = 1
+        decay, transient = 1, ("decay",)
 
         def before_update(self):
             self.decay *= 0.9
@@ -86,7 +86,7 @@ def test_a_scheduler_that_forgets_is_noticed(tmp_path):
             return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: self.decay)
 
     toy.train(tmp_path, Decaying, events={7: "crash"}, **NO_EVALUATION)
-    toy.resume(tmp_path, Decaying, **NO_EVALUATION)
+    toy.resume(tmp_path, Decaying, **NO_EVALUATION, accept_deviation=True)
     assert files.deviations(tmp_path) == [(7, "loss")] and "self.decay" in verdict(tmp_path)
 
 
@@ -119,14 +119,14 @@ def test_the_journal_outlives_a_kill(tmp_path):
 )
 @pytest.mark.slow
 def test_another_process_count_is_checked_as_far_as_it_is_promised(tmp_path, changes, words, notices_loss):
-    runs = {"honest": {}, "forgets": FORGETS, "data": shifted(tmp_path, 0)}
+    runs = {"honest": {}, "forgets": FORGETS, "data": shifted(tmp_path, 0) | {"accept_deviation": True}}
     for name, more in runs.items():
         toy.train(tmp_path / name, pause_at=5, **changes, **more)
     shifted(tmp_path, 0.01)
     in_group(2, resume_all, {tmp_path / name: changes | more for name, more in runs.items()})
     assert words in verdict(tmp_path / "honest") and files.deviations(tmp_path / "honest") == []
     assert files.deviations(tmp_path / "forgets") == [(6, "loss")] * notices_loss
-    assert files.deviations(tmp_path / "data") == [(6, "samples")]
+    assert files.deviations(tmp_path / "data") == [(5, "data")]
 
 
 def resume_all(runs):
@@ -141,7 +141,7 @@ def test_another_machine_may_round_otherwise(tmp_path, error, deviations):
     header, step = map(json.loads, journal.read_text().splitlines())
     header["conditions"]["processor"], step["loss"] = "another", step["loss"] * (1 + error)
     journal.write_text(f"{json.dumps(header)}\n{json.dumps(step)}\n")
-    toy.resume(tmp_path)
+    toy.resume(tmp_path, accept_deviation=True)
     assert files.deviations(tmp_path) == deviations
 
 
@@ -171,7 +171,7 @@ def test_a_new_rate_excuses_no_other_loss(tmp_path):
 @pytest.mark.parametrize(("does", "deviations"), [(["listens"], []), (["listens", "forgets"], [(7, "loss")])])
 def test_an_evaluation_that_was_put_off_hides_nothing(tmp_path, does, deviations):
     toy.train(tmp_path, Research, does=does, events={6: "SIGTERM"})
-    toy.resume(tmp_path, Research, does=does)
+    toy.resume(tmp_path, Research, does=does, accept_deviation=True)
     assert files.deviations(tmp_path) == deviations and ("passed" in verdict(tmp_path)) == (not deviations)
 
 
@@ -186,31 +186,41 @@ def test_what_training_does_not_use_may_differ(tmp_path):
     assert files.deviations(tmp_path) == []
 
 
-def test_a_deviation_can_be_fatal_and_the_run_can_be_mended(tmp_path):
+def test_a_deviation_stops_the_run_which_can_then_be_mended(tmp_path):
     toy.train(tmp_path / "unbroken", **shifted(tmp_path, 0))
     toy.train(run := tmp_path / "run", **shifted(tmp_path, 0), events={5: "SIGTERM"})
-    saved = files.checkpoints(run)
-    with pytest.raises(RunFailure, match=r"deviation \(samples\), and train.on_deviation"):
-        toy.resume(run, **shifted(tmp_path, 1), train__on_deviation="stop")
-    assert (files.summary(run)["status"], files.deviations(run)) == ("failed", [(6, "samples")])
-    assert files.checkpoints(run) == saved
-    toy.resume(run, **shifted(tmp_path, 0), train__on_deviation="stop")
+    before = files.contents(run)
+    with pytest.raises(RunFailure, match=r'(?s)deviation \(data\).*"accept_deviation": True'):
+        toy.resume(run, **shifted(tmp_path, 1))
+    assert files.contents(run) | {"train.txt": b""} == before | {"train.txt": b""}
+    toy.resume(run, **shifted(tmp_path, 0))
     files.assert_same_run(run, tmp_path / "unbroken")
+
+
+def test_one_that_only_a_step_shows_stops_it_before_anything_is_saved(tmp_path):
+    toy.train(tmp_path, Research, does=["forgets"], events={5: "SIGTERM"})
+    saved = files.checkpoints(tmp_path)
+    with pytest.raises(RunFailure, match=r"deviation \(loss\)"):
+        toy.resume(tmp_path, Research, does=["forgets"])
+    assert (files.summary(tmp_path)["status"], files.deviations(tmp_path)) == ("failed", [(6, "loss")])
+    assert files.checkpoints(tmp_path) == saved
 
 
 def test_a_deviation_stays_with_the_run_and_is_marked(tmp_path, capsys):
     toy.train(tmp_path / "honest")
     toy.train(run := tmp_path / "deviant", **shifted(tmp_path, 0), pause_at=2)
-    toy.resume(run, **shifted(tmp_path, 1), pause_at=5)
-    toy.resume(run, **shifted(tmp_path, 1), train__on_deviation="stop")
-    assert files.deviations(run) == [(3, "samples")]
+    toy.resume(run, **shifted(tmp_path, 1), pause_at=5, accept_deviation=True)
+    toy.resume(run, **shifted(tmp_path, 1))
+    assert files.deviations(run) == [(2, "data")]
     head, *lines = samerun(capsys, "runs", tmp_path).splitlines()
-    assert "deviations" in head and sorted((line.split()[0], " samples " in line) for line in lines) == [
+    assert "deviations" in head and sorted((line.split()[0], " data " in line) for line in lines) == [
         ("deviant", True),
         ("honest", False),
     ]
     pytest.importorskip("plotly")
-    assert "<b>deviant</b>, at iteration 3: This is not the run" in samerun(capsys, "report", tmp_path, "--output=-")
+    assert "<b>deviant</b>, at iteration 2: The training set is not" in samerun(
+        capsys, "report", tmp_path, "--output=-"
+    )
 
 
 def test_the_extra_call_leaves_no_trace_and_calls_no_callback(tmp_path):
@@ -234,8 +244,7 @@ def test_the_extra_call_leaves_no_trace_and_calls_no_callback(tmp_path):
     trainer.train()
     assert calls == ["loss", "step", "loss", "step", "loss"]
     files.assert_same_bits(trainer.model.state_dict(), files.load(tmp_path)["model"])
-    third = torch.rand(3, generator=torch.Generator().manual_seed(0))[2]
-    assert (trainer.heat, len(trainer.history), torch.rand(1, generator=trainer.generator)) == (3, 2, third)
+    assert (trainer.heat, len(trainer.history)) == (3, 2)
 
 
 @pytest.mark.parametrize("stream", [toy.Stream, toy.StatefulStream, toy.ShardedStream])

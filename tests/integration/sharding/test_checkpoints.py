@@ -41,7 +41,7 @@ def flip(file, share=0.5):
 def test_each_rank_has_saved_its_rows_and_tied_weights_once(runs):
     file = files.checkpoints(runs / "sharded")[4]
     main_file, plain = torch.load(file), torch.load(files.checkpoints(runs / "plain")[4])
-    assert (main_file["format"], plain["format"]) == (3, 2) and main_file["model"]["head.weight"].is_meta
+    assert (main_file["format"], plain["format"]) == (4, 4) and main_file["model"]["head.weight"].is_meta
     assert sorted(path.name for path in file.with_name("shards").iterdir()) == [
         ".metadata",
         "__0_0.distcp",
