@@ -1,6 +1,7 @@
 """The commands and their flags, from the parser."""
 
 import argparse
+from collections import defaultdict
 from collections.abc import Iterator
 
 from framework.cli.main import build_parser
@@ -13,10 +14,19 @@ def blocks() -> Iterator[str | list[list[str]]]:
         "docs/reference/launching.md explains the modes, the devices and the exit statuses."
     )
     [commands] = (action for action in build_parser()._actions if isinstance(action, argparse._SubParsersAction))
+    first_command: dict[tuple[str, str], str] = {}  # by a flag's row
     for name, parser in commands.choices.items():
         yield from (f"## samerun {name}", parser.description)
         actions = [action for action in parser._actions if not isinstance(action, argparse._HelpAction)]
-        yield [["Argument", "Meaning"], *([_usage(action), _meaning(action)] for action in actions)]
+        own, shared = [], defaultdict(list)
+        for action in actions:
+            row = (_usage(action), _meaning(action))
+            if (first := first_command.setdefault(row, name)) == name or not action.option_strings:
+                own.append(list(row))
+            else:
+                shared[first].append(f"`{action.option_strings[0]}`")
+        others = ([", ".join(flags), f"As for [`{first}`](#samerun-{first})"] for first, flags in shared.items())
+        yield [["Argument", "Meaning"], *own, *others]
 
 
 def _usage(action: argparse.Action) -> str:
