@@ -55,4 +55,5 @@ class Deviations:
 
     @property
     def has_new(self) -> bool:
-        return len(self.found) > self._inherited
+        """Since the checkpoint. Code that is refused today is as it was then."""
+        return any(deviation["kind"] != "code" for deviation in self.found[self._inherited :])
