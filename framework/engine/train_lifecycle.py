@@ -109,6 +109,7 @@ def _prepare(run: Run, session: FolderSession) -> Step:
     if run.parallelism.sharding is None:
         refuse_if_sharded_by_hand(run.trainer.model)  # since it was built
     trainer_checks.check_methods(run)
+    trainer_checks.check_class_numbers(run)
     trainer_checks.check_optimizers(run)
     trainer_checks.check_ddp_arguments(run.settings.distributed)
     trainer_checks.check_loss_separates(run)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from framework.config.settings import DistributedSettings
+from framework.data.datasets.classes import numbered_otherwise
 from framework.engine.compiling import cuda_graphs_asked_by
 from framework.engine.run_parts import Run
 from framework.engine.state.train_flags import arrived_in_eval_mode
@@ -37,6 +38,19 @@ def check_methods(run: Run) -> None:
             f"{type(run.trainer).__name__} has phases(), which names the optimizers to step, and its one optimizer has "
             'no name. Return a dict from build_optimizer, like {"policy": optimizer}, or take phases() out.'
         )
+
+
+def check_class_numbers(run: Run) -> None:
+    """A split that lacks a class's folder shifts the labels after it. Code that reads the classes may mend that."""
+    own_code = run.attributes.holders.all_own_code
+    if own_code.names("classes") or own_code.names("class_to_idx"):
+        return
+    for split, dataset in run.trainer.eval_data.items():
+        if shifted := numbered_otherwise(run.trainer.train_data, dataset):
+            run.refuse(
+                f"The split {split!r} and the training set give different numbers to the class {abridge(shifted, 4)}. "
+                'Give both the same "classes" list, or the same class folders, even if some are empty.'
+            )
 
 
 def check_optimizers(run: Run) -> None:

@@ -3,12 +3,13 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from framework.errors import RunFailure
-from samerun import UsageError
+from samerun import Trainer, UsageError
 from samerun.tasks.classification import ClassificationTrainer
 from tests.support import files, toy
 from tests.support.natural import Plain, train
@@ -61,6 +62,27 @@ def test_renamed_classes_are_refused(tmp_path, tables):
     )
     with pytest.raises(UsageError, match=r"trained on the classes cat, dog, and .* now has dog, tabby"):
         evaluating.load_ckpt(str(files.checkpoints(tmp_path / "run")[4]))
+
+
+@pytest.mark.parametrize(("split", "is_shifted"), [("ac", True), ("ab", False), ("xyz", False)])
+def test_a_split_that_lacks_a_class_folder_with_a_trainer_of_ones_own(tmp_path, split, is_shifted):
+    image = pytest.importorskip("PIL.Image").new("L", (6, 1))
+    for folder in (*(f"train/{name}" for name in "abc"), *(f"val/{name}" for name in split)):
+        (tmp_path / folder).mkdir(parents=True)
+        image.save(tmp_path / folder / "0.png")
+
+    class Pictures(Plain):
+        def build_train_data(self):
+            return Trainer.build_train_data(self)
+
+        def compute_loss(self, batch):
+            return super().compute_loss(batch[0].flatten(1))
+
+    entry = {"name": "image_folder", "size": [1, 6], "channels": 1}
+    data = {"root": str(tmp_path), "train": entry | {"path": "train"}, "evaluate": {"val": entry | {"path": "val"}}}
+    with pytest.raises(UsageError, match="different numbers to the class c") if is_shifted else nullcontext():
+        train(tmp_path / "run", Pictures, data=data)
+    assert bool(files.checkpoints(tmp_path / "run")) != is_shifted
 
 
 def test_a_changed_validation_file_starts_the_search_again(tmp_path, tables):

@@ -26,6 +26,14 @@ def class_names(dataset: Any) -> list[Any] | None:
     return lists[0] if is_plain and all(names == lists[0] for names in lists) else None
 
 
+def numbered_otherwise(one: Any, other: Any) -> list[Any]:
+    """The classes that both datasets have, under different numbers. With a `target_transform`, nothing can be said."""
+    if any(getattr(part, "target_transform", None) for dataset in (one, other) for part in _with_classes(dataset)):
+        return []
+    numbers = {name: number for number, name in enumerate(class_names(one) or [])}
+    return [name for number, name in enumerate(class_names(other) or []) if numbers.get(name, number) != number]
+
+
 def has_inferred_classes(dataset: Any) -> bool:
     """Whether its text labels are numbered by which of them are in its own file."""
     return any(getattr(part, "classes_are_inferred", False) for part in _with_classes(dataset))
