@@ -50,6 +50,12 @@ MODULE_WIRING -= {PARAMETERS, BUFFERS, CHILDREN, CACHE_NAMES}
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
+def hooks_of(owner: nn.Module | torch.Tensor) -> list[tuple[int, Any]]:
+    """Each with a number that no other hook has."""
+    tables = (*FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
+    return [item for table in tables for item in (getattr(owner, table, None) or {}).items()]
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     """The module inside `torch.compile`'s wrapper."""
     return getattr(model, "_orig_mod", model)

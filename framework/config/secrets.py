@@ -1,6 +1,7 @@
 """Keeping passwords and tokens out of what a run writes down."""
 
 import functools
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,7 @@ _SECRET = re.compile(
     r"(^|_)(pass(word|wd|phrase)|secrets?|credentials?|authorization|(api|access|secret|private|wandb)_?keys?)$"
 )
 _TOKEN = re.compile(r"(^|_)token$")
+_SECRET_VARIABLE = re.compile(r"TOKEN$|KEY|PASS|SECRET|CREDENTIAL|WEBHOOK")
 _OF_A_TOKENIZER = re.compile(r"(^|_)(pad|eos|bos|eot|unk|mask|cls|sep|start|end|stop|blank|image|special)_token$")
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
 _PASSWORD_IN_URL = re.compile(r"(?<=://)([^/:@\s]*):(?!\d+/)\S+@")
@@ -57,6 +59,21 @@ def masked(value: Any, key: str = "") -> Any:
     if isinstance(value, list | tuple):
         return [masked(item) for item in value]
     return _masked_text(value) if isinstance(value, str) and ("@" in value or "=" in value) else value
+
+
+class SecretTexts:
+    """Tells which texts of a running program to keep to itself. Their names say little, so the environment helps."""
+
+    def __init__(self) -> None:
+        variables = {name: text for name, text in os.environ.items() if len(text) >= 8 and text[0] != "/"}
+        self._parts = [text for name, text in variables.items() if _SECRET_VARIABLE.search(name)]
+        self._whole = {text for text in variables.values() if not text.isalpha()}  # a word could be anything
+
+    def holds(self, text: str, name: str = "") -> bool:
+        if len(text) < 8:  # such as a word under the name "token"
+            return _is_secret(name, False)
+        is_known = text in self._whole or any(part in text for part in self._parts) or _KNOWN_TOKEN.search(text)
+        return bool(is_known) or masked(text, name) != text
 
 
 def _masked_text(text: str) -> str:

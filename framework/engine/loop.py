@@ -20,7 +20,7 @@ from framework.engine.folder_session import FolderSession
 from framework.engine.metrics_writer import MetricsWriter
 from framework.engine.nonfinite import NonFiniteGuard
 from framework.engine.resume_check.journaling import Journaling
-from framework.engine.resume_check.rank_state import check_rank_state
+from framework.engine.resume_check.rank_state import check_micro_batches_are_apart, check_rank_state
 from framework.engine.run_parts import Run
 from framework.engine.step import Step
 from framework.engine.step_result import StepResult
@@ -99,13 +99,16 @@ class Loop:
         self.beat("in forward, backward or the update")
         if self.progress.iteration + 1 == self._first_iteration:
             check_rank_state(self.run, self.step, micro_batches)
+            check_micro_batches_are_apart(self.run, self.step, micro_batches)
         self.journal.before_step(micro_batches)
         result = self.step(micro_batches)
         self.journal.after_step(result)
         self.stop_if_deviated()
+        if result.iteration == self._first_iteration:
+            self.run.attributes.note_hooks()
         self.run.finish_step()
         self.run.callbacks.after_step()
-        self.run.attributes.after_step()
+        self.run.attributes.find_new_generators()
         self.metrics.write_images()
         self.step.check_nothing_is_replaced()
         self._updates.after(result)
@@ -180,6 +183,7 @@ class Loop:
         if not for_pause:
             run.seeder.seed_for("after_evaluation", progress.iteration)
             run.callbacks.after_evaluation(values)
+            run.attributes.find_new_generators()
             self.metrics.add_logged()
             self.triggers.after_evaluation(due)
         return improved

@@ -67,8 +67,8 @@ class LossChecks:
                 return
             output, errors, size = tuple(gradients[0].shape), tuple(of_outputs[0].shape), batch.size
             pair = {(size, 1, *errors[2:]), (size, *errors[2:])}
-            if errors[:2] == (size, size) and output in pair and (found := targets & (pair - {output})):
-                shapes = (str(("N", *shape[1:])).replace("'", "") for shape in (output, *found))
+            if errors[:2] == (size, size) and output in pair and targets & pair:
+                shapes = (str(("N", *shape[1:])).replace("'", "") for shape in (output, *(pair - {output})))
                 self._broadcast = (
                     "The loss compares outputs of shape {} with targets of shape {}. These broadcast, so each output "
                     "is compared with every target of the batch. Give both one shape, as with "

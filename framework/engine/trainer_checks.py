@@ -140,8 +140,9 @@ def _unsaved(names: list[str]) -> Iterator[str]:
     if names:
         yield (
             f"A checkpoint cannot hold {abridge(names, 4)}, which has changed during training, so a resume would be "
-            "another run. Save what is needed to make it again in state_dict, and make it in load_state_dict. If it "
-            'affects no result, name it in the class that has it: transient = ("name",).'
+            "another run. Make it in before_training, and let self.num_iterations decide when it acts. Or save what it "
+            "needs in state_dict, and make it in load_state_dict. If it affects no result, name it in the class that "
+            'has it: transient = ("name",).'
         )
 
 

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import Literal, NamedTuple
@@ -10,6 +11,7 @@ _MUTATORS = {
     *("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "__setitem__"),
     *("pop", "popleft", "popitem", "remove", "discard", "sort", "reverse", "fill"),
 }
+_INDEXERS = ("loc", "iloc", "at", "iat")  # of pandas
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _INDEX_DEPTHS = {"STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "DUP_TOP_TWO": 1, "STORE_SLICE": 2}
 _ENDS = ("RETURN_VALUE", "RETURN_CONST")
@@ -86,6 +88,8 @@ def _use_of_loaded(following: Sequence[dis.Instruction]) -> Literal["read", "ass
     depth = 0  # values on top of it
     for instruction in following:
         operation, argument = instruction.opname, instruction.argval
+        if depth == 0 and operation in _ATTRIBUTE_LOADS and argument in _INDEXERS:
+            continue
         if depth == 0 and operation in _ATTRIBUTE_LOADS:
             if argument == "clear":
                 return "assign"
@@ -100,6 +104,18 @@ def _use_of_loaded(following: Sequence[dis.Instruction]) -> Literal["read", "ass
         if depth < 0 or (depth == 0 and not takes_item and operation != "EXTENDED_ARG"):
             break
     return "read"
+
+
+@functools.cache
+def returns_a_value(code: CodeType) -> bool:
+    """Whether any way through it could end with something other than None."""
+    if code.co_name == "<lambda>" and not _MUTATORS.isdisjoint(code.co_names):  # like `lambda x: kept.append(x)`
+        return False
+    for before, last in itertools.pairwise(dis.get_instructions(code)):
+        constant = last if last.opname == "RETURN_CONST" else before
+        if last.opname in _ENDS and not (constant.opname.endswith("_CONST") and constant.argval is None):
+            return True
+    return False
 
 
 @functools.cache

@@ -36,7 +36,7 @@ class Usage:
 def usage_of(functions: Iterable[Any], classes: Iterable[type] = ()) -> Usage:
     """Follows calls into the methods of `classes`, and into the user's own functions and classes that they name."""
     usage, known, seen = Usage(), set(classes), set[FunctionType]()
-    pending = [found for function in functions for found in _functions_in(function)]
+    pending = [found for function in functions for found in functions_in(function)]
     while pending:
         for function in set(pending) - seen:
             seen.add(function)
@@ -49,7 +49,7 @@ def usage_of(functions: Iterable[Any], classes: Iterable[type] = ()) -> Usage:
         called += [
             m for kind in usage.globals.values() if isinstance(kind, type) for m in own_methods(kind, "__init__")
         ]
-        pending = [found for function in called for found in _functions_in(function) if found not in seen]
+        pending = [found for function in called for found in functions_in(function) if found not in seen]
     return usage
 
 
@@ -113,7 +113,7 @@ def _method_table(kind: type) -> dict[str, list[FunctionType]]:
         if base.__module__ in ("builtins", "torch.nn.modules.module", "framework.trainer"):
             continue
         for name, member in vars(base).items():
-            if name not in hidden and (functions := list(_functions_in(member))):
+            if name not in hidden and (functions := list(functions_in(member))):
                 table.setdefault(name, []).extend(functions)
                 hidden |= set() if any(_names(function, name) for function in functions) else {name}
     return table
@@ -123,7 +123,7 @@ def _names(function: FunctionType, name: str) -> bool:
     return any(name in code.co_names for code in with_inner(function.__code__))
 
 
-def _functions_in(member: Any, depth: int = 6) -> Iterator[FunctionType]:
+def functions_in(member: Any, depth: int = 6) -> Iterator[FunctionType]:
     """Those inside a property, a bound method, a partial or a decorator too."""
     inner: list[Any] = []
     if isinstance(member, FunctionType):
@@ -138,7 +138,7 @@ def _functions_in(member: Any, depth: int = 6) -> Iterator[FunctionType]:
     elif hasattr(type(member), "cache_info"):
         inner = [member.__wrapped__]
     for function in inner if depth else []:
-        yield from _functions_in(function, depth - 1)
+        yield from functions_in(function, depth - 1)
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:

@@ -104,7 +104,7 @@ class Changes:
             return bool(value.flags.writeable)
         if isinstance(value, torch.Tensor):  # a view of a weight comes back with the weight
             return not value.is_meta and _storage_of(value) not in self._storages_of_weights
-        return kind_of(value) is Kind.STATEFUL
+        return kind_of(value) in (Kind.STATEFUL, Kind.ARRAY)
 
     @cached_property
     def _storages_of_weights(self) -> set[Any]:

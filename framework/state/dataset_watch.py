@@ -12,26 +12,29 @@ from framework.state.digests import digest
 from framework.state.holders import LONGEST_SEARCHED, OF_SAMERUN, Holders
 from framework.state.kinds import CONTAINERS, Kind, kind_of
 from framework.state.snapshot import Record, changed_keys
+from framework.state.tables import is_table_class
 from framework.state.walker import Node, is_transient, members_of
 
 _SMALL, _MOST_COMPARED = 2**12, 2**25  # bytes
+_CELL = 2**12  # the bytes of an array that take as long to compare as a cell of a table may
 _OF_EVERY_STEP = {"num_iterations", "num_samples", "model"}
 
 
 class DatasetWatch:
-    """Of the training set and of what `collate` reads, as they are now.
+    """Of the training set and of what `collate` and `epoch_indices` read, as they are now.
 
     It is asked after every step, so it looks into large data only if the user's code names that.
     """
 
     def __init__(self, holders: Holders, dataset: Any) -> None:
         self._holders, trainer, steering = holders, holders.trainer, holders.steering
-        of_collate = usage_of(own_methods(type(trainer), "collate"), [type(trainer)])
+        of_collate = usage_of(own_methods(type(trainer), "collate", "epoch_indices"), [type(trainer)])
         parts = list(
             holders.within([Node("", dataset, trainer, "train_data" if "train_data" in steering.written else "")])
         )
         held = {id(member.value) for part in parts for member in members_of(part) if holders.reading.names(member.name)}
         names = of_collate.attributes | (holders.reading.attributes if id(trainer) in held else set())
+        names |= set(filter(str.isidentifier, of_collate.strings)) - _OF_EVERY_STEP  # for getattr
         self._follows_every_step = bool(names & _OF_EVERY_STEP or held & set(map(id, holders.modules.values())))
 
         of_trainer = [Node("", value, trainer, name) for name, value in vars(trainer).items() if name in names]
@@ -79,10 +82,12 @@ def _is_small(node: Node) -> bool:
 
 def _can_change(array: Any) -> bool:
     """A worker cannot read a tensor on a GPU, and comparing one would make every step wait."""
-    return bool(array.flags.writeable if isinstance(array, np.ndarray) else array.is_cpu)
+    return bool(array.flags.writeable if isinstance(array, np.ndarray) else getattr(array, "is_cpu", True))
 
 
 def _size(array: Any) -> int:
+    if is_table_class(type(array)):
+        return int(array.size) * _CELL
     return int(array.numel() * array.element_size() if isinstance(array, torch.Tensor) else array.nbytes)
 
 

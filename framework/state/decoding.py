@@ -23,6 +23,7 @@ from framework.seeding import OwnGenerators, set_state
 from framework.shards import is_sharded, laid_out_like
 from framework.state.definitions import find_definition, name_of
 from framework.state.kinds import CONTAINERS, Kind, kind_of
+from framework.state.tables import table_from
 from framework.state.walker import ABSENT, attributes_of, items_of, set_attribute, set_items
 
 _FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {
@@ -87,6 +88,8 @@ class Decoder:
             return self._tensor(encoded, present)
         if kind in ("array", "objects"):
             return self._array(encoded, path, present)
+        if kind == "table":
+            return table_from(self.decode(encoded["parts"], f"{path}.parts"), present)
         if kind in _CONTAINERS:
             return self._container(encoded, path, present)
         if kind == "object":

@@ -12,6 +12,8 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import SWALR
 
 from framework.source.imported import is_users
 from framework.state.kinds import CONTAINERS, Kind, kind_of_class
@@ -30,6 +32,7 @@ def find_definition(name: str, like: Any = None) -> Any:
     found: Any = sys.modules.get(module)
     for part in path.split("."):
         found = getattr(found, "__dict__", {}).get(part)
+    found = found.__func__ if isinstance(found, staticmethod) else found
     if found is None and "<locals>" in path:
         same = [kind for kind in _subclasses(object, set()) if name_of(kind) == name]
         found = like if like in same else next(reversed(same), None)
@@ -38,11 +41,12 @@ def find_definition(name: str, like: Any = None) -> Any:
     if isinstance(found, FunctionType) and is_users(found):
         return found
     of_torch = [*vars(torch.nn.functional).values(), *(getattr(torch, name) for name in _OF_TORCH)]
+    of_torch += [member.__func__ for member in vars(SWALR).values() if isinstance(member, staticmethod)]
     return next((function for function in of_torch if callable(function) and name_of(function) == name), None)
 
 
 def _may_be_built(kind: Any) -> bool:
-    if kind in _HARMLESS or issubclass(kind, enum.Enum):
+    if kind in _HARMLESS or issubclass(kind, enum.Enum | LRScheduler):
         return True
     is_plain = kind_of_class(kind) is Kind.OBJECT or (is_users(kind) and kind_of_class(kind) is not Kind.TOOL)
     return is_plain and not hasattr(kind, "__del__") and not issubclass(kind, torch.optim.Optimizer)

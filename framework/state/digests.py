@@ -8,6 +8,7 @@ import torch
 
 from framework.nested import is_plain_tensor
 from framework.shards import is_sharded, local
+from framework.state.tables import is_table_class
 
 _BLOCK = 1021  # words. A prime, so that rows which change places do not stay within their blocks.
 _SUMMED_FROM = 2**18  # bytes
@@ -15,6 +16,10 @@ _SUMMED_FROM = 2**18  # bytes
 
 def digest(array: Any) -> tuple[Any, ...]:
     """Of a tensor or an array. A large one is first added up block by block, where it lies, at the memory's speed."""
+    if is_table_class(type(array)):
+        frame = array.to_frame() if array.ndim == 1 else array
+        columns = (frame.index, *(column for _, column in frame.items()))
+        return repr(list(frame.columns)), *(digest(column.to_numpy()) for column in columns)
     if isinstance(array, np.ndarray):
         if array.dtype.hasobject:
             return array.shape, zlib.crc32(repr(array.tolist()).encode(errors="replace"))

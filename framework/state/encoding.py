@@ -22,14 +22,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from framework.config.secrets import masked
+from framework.config.secrets import SecretTexts
 from framework.seeding import OwnGenerators, get_state
 from framework.state.definitions import find_definition, name_of
 from framework.state.kinds import CONTAINERS, PLAIN, Kind, kind_of
+from framework.state.tables import is_table_class, parts_of
 from framework.state.walker import ABSENT, attributes_of, items_of
 from framework.torch_compat import FORWARD_HOOKS, MODULE_WIRING, WRAPPER_NAMES
 
 KEEP = {"kind": "keep"}  # stands for whatever the new launch has in that place
+LEFT_OUT = {"kind": "left_out"}  # the same, or None if it has nothing there
 LOCKS = {"Lock": type(threading.Lock()), "RLock": type(threading.RLock())}
 _AS_TEXT = (complex, fractions.Fraction, decimal.Decimal, PurePath, torch.dtype, np.dtype)
 
@@ -51,6 +53,7 @@ class Encoder:
     is_left_out: Callable[[Any, str, Any], bool]  # for an owner, the name of an attribute and its value
     is_remade: Callable[[Any], bool]  # whether each launch makes this object for itself
     generators: OwnGenerators
+    secrets: SecretTexts = dataclasses.field(default_factory=SecretTexts)
     met: dict[int, tuple[str, Any]] = dataclasses.field(default_factory=dict)
 
     def encode(self, value: Any, path: str, in_copy: bool = False) -> Any:
@@ -94,11 +97,11 @@ class Encoder:
         return self._object(value, path, in_copy)
 
     def _stateful(self, value: Any, path: str) -> Any:
-        """One of the user's own also gets what builds it, for a launch that does not make it."""
+        """One of the user's own, or a scheduler, also gets what builds it, for a launch that does not make it."""
+        alone = dataclasses.replace(self, is_remade=lambda _: False, met=dict(self.met))
         encoded = {"kind": "stateful", "state": self.encode(value.state_dict(), f"{path}.state_dict()")}
         if id(value) not in self.built:
             with suppress(CannotSave):
-                alone = dataclasses.replace(self, is_remade=lambda _: False, met=dict(self.met))
                 encoded["otherwise"] = alone._object(value, path, in_copy=False)
         return encoded
 
@@ -110,6 +113,8 @@ class Encoder:
                 "requires_grad": value.requires_grad and value.is_leaf,
                 "on_device": not value.is_cpu,
             }
+        if is_table_class(type(value)):
+            return {"kind": "table", "parts": self.encode(parts_of(value), f"{path}.parts")}
         if value.dtype.hasobject:
             return {"kind": "objects", "shape": value.shape, "items": self._items(value.ravel().tolist(), path, False)}
         return _encode_array(value)
@@ -147,14 +152,15 @@ class Encoder:
         return encoded
 
     def _items(self, items: list[Any], path: str, in_copy: bool) -> list[Any]:
-        return [
+        encoded = [
             item if type(item) in PLAIN else self.encode(item, f"{path}[{place}]", in_copy)
             for place, item in enumerate(items)
         ]
+        return [LEFT_OUT if type(item) is str and self.secrets.holds(item) else item for item in encoded]
 
     def member(self, value: Any, path: str, name: Any, in_copy: bool = False) -> Any:
         """A checkpoint gets passed around, so it holds no password."""
-        is_secret = isinstance(value, str) and masked(value, str(name)) != value
+        is_secret = isinstance(value, str) and self.secrets.holds(value, str(name))
         return KEEP if is_secret else self.encode(value, path, in_copy)
 
     def _function(self, value: Any, path: str) -> Any:
@@ -179,7 +185,7 @@ class Encoder:
     def _attributes(self, value: Any, path: str, in_copy: bool) -> dict[str, Any]:
         wiring = {*MODULE_WIRING, *WRAPPER_NAMES} if isinstance(value, nn.Module) else ()
         return {
-            name: {"kind": "left_out"}
+            name: LEFT_OUT
             if self.is_left_out(value, name, member)
             else self.member(member, f"{path}.{name}", name, in_copy)
             for name, member in attributes_of(value).items()

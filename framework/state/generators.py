@@ -10,10 +10,12 @@ from framework.seeding import OwnGenerators
 from framework.source.imported import is_users
 from framework.source.usage import Usage
 from framework.state.holders import Holders, is_restored_by_hand
-from framework.state.kinds import Kind, kind_of
-from framework.state.walker import Node, is_transient
+from framework.state.kinds import CONTAINERS, Kind, kind_of
+from framework.state.walker import Node, attributes_of, is_transient, items_of
 
 _MAKERS = {"default_rng", "RandomState", "Random", "Generator"}
+_MAY_HOLD_ONE = (Kind.GENERATOR, Kind.OBJECT, Kind.FOREIGN, Kind.FUNCTION)
+_MOST_PARTS = 32  # of a list of transforms
 
 
 def find_generators(holders: Holders, found: OwnGenerators, ignored: Container[int] = ()) -> None:
@@ -22,18 +24,49 @@ def find_generators(holders: Holders, found: OwnGenerators, ignored: Container[i
     _add(holders.within(_globals(holders, nodes)), found, ignored)
     _add(nodes, found, ignored)
     add_of_datasets(holders, [dataset.value for dataset in holders.datasets], found)
-    if makes_generators(holders.reading):
+    if _makes_generators(holders.reading):
         found.look_again = lambda: _look_again(holders, [], found)
 
 
-def makes_generators(usage: Usage) -> bool:
+def _makes_generators(usage: Usage) -> bool:
     """Whether that code could make one and keep it. Only then is it worth looking again after it has run."""
     return bool(usage.written and usage.global_names & _MAKERS)
 
 
-def find_new_generators(holders: Holders, found: OwnGenerators) -> None:
-    """After a step."""
-    _look_again(holders, holders.of_user, found)
+class GeneratorWatch:
+    """Finds those that come with a step: made by the user's code, or inside a new object such as a transform."""
+
+    def __init__(self, holders: Holders, found: OwnGenerators) -> None:
+        self._holders, self._found = holders, found
+        self._always_looks = _makes_generators(holders.steering)
+        self._note_slots()
+
+    def _note_slots(self) -> None:
+        holders, written = self._holders, self._holders.steering.written
+        nodes = [*holders.to_seed(), *holders.within(holders.datasets)] if written else []
+        owners = {id(node.value): node.value for node in nodes if kind_of(node.value) is Kind.OBJECT}.values()
+        self._slots = [
+            (owner, name)
+            for owner in owners
+            for name in written
+            if name in attributes_of(owner) or isinstance(owner, Dataset) or owner is holders.trainer
+        ]
+        self._held = self._objects()
+
+    def _objects(self) -> dict[int, Any]:
+        values = [attributes_of(owner).get(name) for owner, name in self._slots]
+        short = (value for value in values if isinstance(value, CONTAINERS) and len(value) <= _MOST_PARTS)
+        values += [item for container in short for item in items_of(container)]
+        return {id(value): value for value in values if kind_of(value) in _MAY_HOLD_ONE}
+
+    def look(self) -> None:
+        if not (self._slots or self._always_looks):
+            return
+        before, self._held = self._held, self._objects()
+        new = self._holders.within(Node("", value) for key, value in self._held.items() if key not in before)
+        has_new = any(kind_of(n.value) is Kind.GENERATOR and id(n.value) not in self._found.named for n in new)
+        if (has_new or self._always_looks) and _look_again(self._holders, self._holders.of_user, self._found):
+            self._note_slots()
 
 
 def _look_again(holders: Holders, roots: list[Node], found: OwnGenerators) -> bool:

@@ -164,6 +164,13 @@ class Holders:
         return usage_of([*entries, *_functions(node for node in nodes if not _is_in_config(node))], classes)
 
     @cached_property
+    def of_each_batch(self) -> Usage:
+        """Of the user's code that runs for each micro-batch."""
+        classes = list(filter(is_users, _classes(self.to_seed())))
+        names = ("compute_loss", "loss_count", "forward")
+        return usage_of([method for kind in classes for method in own_methods(kind, *names)], classes)
+
+    @cached_property
     def all_own_code(self) -> Usage:
         """Of every method of the user's classes in the run, those that build it too."""
         nodes = [*self.to_seed(), *self._in_data.values()]

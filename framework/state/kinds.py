@@ -21,11 +21,12 @@ from torch.utils.data import Dataset
 
 from framework.nested import GENERATORS
 from framework.source.imported import is_users
+from framework.state.tables import is_table_class
 
 
 class Kind(enum.Enum):
     VALUE = enum.auto()  # it cannot change: a number, a text, a class
-    ARRAY = enum.auto()  # a tensor or a NumPy array
+    ARRAY = enum.auto()  # a tensor, a NumPy array or a pandas table
     GENERATOR = enum.auto()
     CONTAINER = enum.auto()
     FUNCTION = enum.auto()  # which may hold more in its closure, its arguments or its `self`
@@ -44,6 +45,7 @@ _VALUES = (
 _FUNCTIONS = (FunctionType, MethodType, BuiltinFunctionType, functools.partial)
 # Packages whose objects are plain enough to be taken apart and put together again.
 _TRANSPARENT = ("torchvision", "albumentations", "kornia", "monai", "timm", "audiomentations", "sklearn")
+_TRANSPARENT_CLASSES = (nn.Module, SimpleNamespace, argparse.Namespace, torch.distributions.Distribution)
 _TOOL_PACKAGES = {
     *("logging", "loguru", "structlog", "tqdm", "rich", "alive_progress", "progressbar", "matplotlib", "plotly"),
     *("wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "tensorboard", "tensorboardX", "visdom", "optuna"),
@@ -70,7 +72,7 @@ def kind_of_class(kind: Any) -> Kind:
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     if issubclass(kind, _VALUES):
         return Kind.VALUE
-    if issubclass(kind, torch.Tensor | np.ndarray):
+    if issubclass(kind, torch.Tensor | np.ndarray) or is_table_class(kind):
         return Kind.ARRAY
     if issubclass(kind, GENERATORS):
         return Kind.TOOL if issubclass(kind, random.SystemRandom) else Kind.GENERATOR
@@ -86,7 +88,7 @@ def kind_of_class(kind: Any) -> Kind:
         return Kind.OBJECT
     if _is_tool(kind, packages):
         return Kind.TOOL
-    is_transparent = issubclass(kind, nn.Module | SimpleNamespace | argparse.Namespace) or packages & {*_TRANSPARENT}
+    is_transparent = issubclass(kind, _TRANSPARENT_CLASSES) or packages & {*_TRANSPARENT}
     return Kind.OBJECT if is_transparent or is_users(kind) or kind.__module__.startswith("framework.") else Kind.FOREIGN
 
 

@@ -1,5 +1,6 @@
 """Classification, driven by the config alone."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from framework.data.datasets.class_numbers import as_class_numbers, count_as_class_numbers
 from framework.data.datasets.classes import has_inferred_classes, shared_classes, sorted_labels
 from framework.data.datasets.elementwise import call_matched, differ_by_ones, is_elementwise, is_regression, shaped_like
+from framework.device import HostCopy
 from framework.engine.loss_terms import loss_as_metrics
 from framework.errors import UsageError, abridge
 from framework.registry import build_function, subclasses_in
@@ -39,7 +41,7 @@ def label_accuracy(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor
 class ClassificationTrainer(Trainer):
     """A batch is `(inputs, targets)`. Reads "criterion" and "metrics" from the config, beside the common keys."""
 
-    transient: Collection[str] = ("metrics",)  # which every evaluation resets
+    transient: Collection[str] = ("metrics", "_found_ignored")  # every evaluation resets the metrics
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         super().__init__(configs)
@@ -47,7 +49,7 @@ class ClassificationTrainer(Trainer):
         if isinstance(self.criterion, nn.Module):
             self._train_too(self.criterion.to(self.device))
         self._accuracy = label_accuracy if isinstance(self.criterion, nn.BCEWithLogitsLoss) else accuracy
-        self._ignored = self._ignored_target()
+        self._ignored, self._found_ignored = self._ignored_target(), deque[HostCopy]()
         self.metrics = self.build_metrics()
         self._sorted_labels: list[Any] = []
         if self._run.settings.trainer_mode != "predict":  # which reads no target
@@ -186,8 +188,11 @@ class ClassificationTrainer(Trainer):
         """torch ignores -100 by default. Counting those in every run would cost each step a collective."""
         if self._ignored is not None or not isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss):
             return
-        is_cheap = targets.is_cpu or not self.model.training or self.num_iterations <= 100  # it waits for a GPU
-        if is_cheap and (targets == -100).any():
+        found: Any = (targets == -100).any()
+        if self.model.training and not targets.is_cpu:  # read a few batches later, so that no step waits for the GPU
+            self._found_ignored.append(HostCopy(found[None]))
+            found = self._found_ignored[0].has_arrived() and self._found_ignored.popleft().read()[0]
+        if found:
             raise UsageError(
                 "Some targets are -100, which the criterion ignores, so the loss and the metrics must be averaged "
                 'over the others. Say so in its entry: {"name": "CrossEntropyLoss", "ignore_index": -100}.'

@@ -119,12 +119,13 @@ LOSSES = {
 
 
 @pytest.mark.oldest
+@pytest.mark.parametrize("column", [0, slice(1)], ids=["flat", "flattened"])
 @pytest.mark.parametrize("name", LOSSES)
-def test_targets_that_broadcast(tmp_path, name):
+def test_targets_that_broadcast(tmp_path, name, column):
     loss, is_refused = LOSSES[name]
     mine = having(
-        build_train_data=lambda self: [(x, 3 * x[0]) for x in torch.randn(32, 6)],
-        compute_loss=lambda self, batch: loss(self.model(batch[0]), batch[1]),
+        build_train_data=lambda self: [(x, 3 * x[column]) for x in torch.randn(32, 6)],
+        compute_loss=lambda self, batch: loss(self.model(batch[0]), batch[1].flatten()),
     )
     if is_refused:
         with pytest.raises(UsageError, match=r"outputs of shape \(N, 1\) with targets of shape \(N,\)"):

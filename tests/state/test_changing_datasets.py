@@ -94,6 +94,46 @@ def test_an_order_that_was_worked_out_ahead_is_asked_for_again(tmp_path):
     assert files.curve(tmp_path, "train/value") == {step + 1: step // 2 for step in range(10)}
 
 
+def test_so_is_one_that_follows_the_trainers_state(tmp_path):
+    class Mining(Changing):
+        def build_train_data(self):
+            return ByEpoch()
+
+        def epoch_indices(self, epoch, key):
+            return [getattr(self, "hardest", 0)] * 16
+
+        def after_step(self):
+            self.hardest = self.num_iterations // 2
+
+    train(tmp_path, Mining, data={"num_workers": 2})
+    assert files.curve(tmp_path, "train/value") == {step + 1: step // 2 for step in range(10)}
+
+
+def test_labels_in_a_pandas_table(tmp_path):
+    pandas = pytest.importorskip("pandas")
+
+    class Table(torch.utils.data.Dataset):
+        def __init__(self):
+            self.rows = pandas.DataFrame({"file": [f"{n}.png" for n in range(32)], "label": 0.0})
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return torch.full((6,), self.rows.label[index], dtype=torch.float32)
+
+    class Relabelling(Changing):
+        def build_train_data(self):
+            return Table()
+
+        def after_step(self):
+            self.train_data.rows.loc[:, "label"] = self.num_iterations // 3
+
+    for pause, workers in ((4, 2), (8, 0), (None, 1)):
+        train(tmp_path, Relabelling, pause_at=pause, data={"num_workers": workers})
+    assert files.curve(tmp_path, "train/value") == {step + 1: step // 3 for step in range(10)}
+
+
 @pytest.mark.parametrize(("how", "words"), [("grows", "had 32 samples, and has 33"), ("swaps", "was assigned")])
 def test_another_length_or_another_dataset_is_refused(tmp_path, how, words):
     class Growing(Plain):

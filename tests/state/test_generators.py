@@ -64,14 +64,17 @@ def test_of_a_dataset(tmp_path, where):
     assert train(tmp_path / "other", Drawing, where=where, seed=1).draws != alone.draws
 
 
-def test_of_albumentations(tmp_path):
+@pytest.mark.parametrize("change", [None, "made anew", "a part replaced"])
+def test_of_albumentations(tmp_path, change):
     albumentations = pytest.importorskip("albumentations")
 
     class Pictures(torch.utils.data.Dataset):
         def __init__(self):
-            self.augment = albumentations.Compose(
-                [albumentations.HorizontalFlip(), albumentations.OneOf([albumentations.GaussNoise(p=1)], p=1)], seed=0
-            )
+            self.compose(seed=0)
+
+        def compose(self, seed):
+            noise = albumentations.OneOf([albumentations.GaussNoise(p=1), albumentations.RandomGamma()], p=1)
+            self.augment = albumentations.Compose([albumentations.HorizontalFlip(), noise], seed=seed)
 
         def __len__(self):
             return 32
@@ -83,6 +86,12 @@ def test_of_albumentations(tmp_path):
         def build_train_data(self):
             self.draws = []
             return Pictures()
+
+        def after_step(self):
+            if self.num_iterations == 3 and change == "made anew":
+                self.train_data.compose(seed=None)
+            if self.num_iterations == 2 and change == "a part replaced":
+                self.train_data.augment.transforms[0] = albumentations.GaussNoise()
 
     _, alone = assert_resumes_exactly(tmp_path, Augmented, pauses=[3], where="")
     with_workers = train(tmp_path / "workers", Augmented, where="", data={"num_workers": 2})

@@ -7,6 +7,7 @@ import enum
 import fractions
 import functools
 import itertools
+import os
 import threading
 import time
 import warnings
@@ -382,6 +383,138 @@ def test_what_appears_later_stops_it_at_the_next_save_and_nothing_is_lost(tmp_pa
         train(tmp_path, Late)
     train(tmp_path, type("Late", (Late,), {"transient": ("squash",)}))
     assert files.summary(tmp_path)["status"] == "finished"
+
+
+class Masking(Plain):
+    def mask(self, gradient):
+        return gradient * (torch.arange(6) < 3) if self.num_iterations >= 2 else gradient
+
+    def after_step(self):
+        if self.num_iterations == 2:
+            self.model[0].weight.register_hook(self.mask)
+            self.model[3].register_forward_hook(lambda module, inputs, output: [].append(output))
+
+
+def test_a_hook_that_a_step_registers_stops_the_run_until_every_launch_does(tmp_path):
+    with pytest.raises(UsageError, match=r"cannot hold \S*model.0.weight \(a new hook\), which"):
+        train(tmp_path / "broken", Masking)
+
+    class Mended(Masking):
+        after_step = Plain.after_step
+
+        def before_training(self):
+            self.model[0].weight.register_hook(self.mask)
+
+    for folder in ("broken", "unbroken"):
+        train(tmp_path / folder, Mended)
+    files.assert_same_state(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_a_scheduler_and_a_distribution_that_a_step_makes(tmp_path):
+    class Late(Plain):
+        mixing = None
+
+        def compute_loss(self, batch):
+            return super().compute_loss(batch * (self.mixing.sample() if self.mixing else 1))
+
+        def after_step(self):
+            self.mixing = torch.distributions.Beta(float(self.num_iterations), 1.0)
+            if self.num_iterations == 2:
+                self.annealing = torch.optim.swa_utils.SWALR(self.optimizer, swa_lr=0.1, anneal_epochs=6)
+            elif self.num_iterations > 2:
+                self.annealing.step()
+
+    assert_resumes_exactly(tmp_path, Late)
+
+
+def test_pandas_tables(tmp_path):
+    pandas = pytest.importorskip("pandas")
+
+    class Tabulating(Plain):
+        def __init__(self, configs):
+            super().__init__(configs)
+            self.filled, self.grown = pandas.DataFrame(columns=["step", "note"]), pandas.DataFrame()
+
+        def after_step(self):
+            step = self.num_iterations
+            self.filled.loc[len(self.filled)] = [step, f"step {step}"]
+            row = {"step": step, "bias": self.model[3].bias.item(), "note": None if step % 2 else "even", "on": True}
+            self.grown = pandas.concat([self.grown, pandas.DataFrame([row])])
+            self.means = self.grown.groupby(["on", "step"]).bias.mean()
+
+    resumed, unbroken = assert_resumes_exactly(tmp_path, Tabulating, pauses=(1, 3, 9))
+    pandas.testing.assert_frame_equal(resumed.filled, unbroken.filled)
+    pandas.testing.assert_frame_equal(resumed.grown, unbroken.grown)
+    pandas.testing.assert_series_equal(train(tmp_path / "broken", Tabulating).means, unbroken.means)
+
+
+@dataclasses.dataclass
+class Tuned:
+    weight: float
+    steps: int = 0
+
+
+def test_an_edit_reaches_a_value_that_lies_beside_state(tmp_path):
+    class Mixed(Plain):
+        def before_training(self):
+            weight = self.configs["weight"]
+            self.plain, self.own = {"weight": weight, "steps": 0}, Tuned(weight)
+            self.recent = collections.deque(maxlen=int(weight))
+
+        def after_step(self):
+            self.plain["steps"] += 1
+            self.own.steps += 1
+            self.recent.append(self.num_iterations)
+
+    train(tmp_path, Mixed, weight=2.0, pause_at=4)
+    train(tmp_path, Mixed, weight=2.0, pause_at=8)
+    edited = train(tmp_path, Mixed, weight=3.0)
+    assert (edited.plain, edited.own) == ({"weight": 3.0, "steps": 10}, Tuned(3.0, 10))
+    assert list(edited.recent) == [8, 9, 10]
+
+
+def test_nothing_from_the_environment_leaks_under_any_name(tmp_path, monkeypatch):
+    hidden = {"DB_PASS": "correcthorse", "LAB_X": "k3y-of-the-lab", "CHAT_WEBHOOK": "https://chat.test/T0/B0/xyz"}
+    for name, text in hidden.items():
+        monkeypatch.setenv(name, text)
+    typed = "hf_" + "Ab1" * 10
+
+    class Careless(Plain):
+        token = "A"
+
+        def before_training(self):
+            self.login, self.env, self.hub = ("me", os.environ["DB_PASS"]), dict(os.environ), typed
+            self.client = {"lab": os.environ["LAB_X"], "post": f"POST {os.environ['CHAT_WEBHOOK']}", "sent": 0}
+
+        def after_step(self):
+            self.client["sent"] += 1
+            self.token = "B" if self.num_iterations == 2 else self.token
+
+    resumed, unbroken = assert_resumes_exactly(tmp_path, Careless)
+    assert (resumed.login, resumed.client, resumed.token) == (unbroken.login, unbroken.client, "B")
+    stored = files.checkpoints(tmp_path / "broken")[10].read_bytes()
+    assert [text for text in (*hidden.values(), typed) if text.encode() in stored] == []
+
+
+def test_bitwise_refuses_a_loss_that_depends_on_the_micro_batch_before(tmp_path):
+    class Metered(Plain):
+        scale = 1.0
+
+        def compute_loss(self, batch):
+            loss = super().compute_loss(batch.mul_(2))
+            self.scale = 0.9 * self.scale + 0.1 * loss.item()
+            return loss / self.scale if self.configs["normalises"] else loss
+
+    class Unmetered(Plain):
+        def compute_loss(self, batch):
+            return super().compute_loss(2 * batch)
+
+    steps = {"bitwise": True, "micro_batch_size": 4}
+    with pytest.raises(UsageError, match=r"micro-batch before has left in an attribute \(scale\)"):
+        train(tmp_path / "refused", Metered, train=steps, normalises=True)
+    train(tmp_path / "metered", Metered, train=steps, normalises=False)
+    train(tmp_path / "plain", Unmetered, train=steps)
+    assert files.curve(tmp_path / "metered", "train/loss") == files.curve(tmp_path / "plain", "train/loss")
 
 
 @pytest.mark.oldest

@@ -1,12 +1,13 @@
-"""State that differed between the ranks which saved it, when a run goes on with another number of them."""
+"""Whether the loss depends on state that each rank has for itself, and so on the number of processes."""
 
+import copy
 import math
 from collections.abc import Sequence
 
 from framework.data.loading import Batch
 from framework.engine.run_parts import Run
 from framework.engine.step import Step
-from framework.engine.undo.side_effects import no_side_effects
+from framework.engine.undo.side_effects import model_kept, no_side_effects
 from framework.errors import abridge
 
 
@@ -22,10 +23,34 @@ def check_rank_state(run: Run, step: Step, batches: Sequence[Batch]) -> None:
     for change in (lambda: None, take_last_ranks):
         with no_side_effects(run), run.parallelism.uneven_calls():
             change()
-            losses.append(step.first_loss(batches) or 0.0)
+            losses.append(step.first_loss(copy.deepcopy(batches)) or 0.0)
     if run.context.is_main and not math.isclose(*losses, rel_tol=run.numerics.rounding_tolerance):
         run.deviate(
             "rank_state",
             f"Each rank had its own {abridge(names, 4)}, and the loss depends on that, so it cannot be shared out "
             "among another number of processes. Resume on as many as before.",
+        )
+
+
+def check_micro_batches_are_apart(run: Run, step: Step, batches: Sequence[Batch]) -> None:
+    """Before a launch's first step under `train.bitwise`. A collective.
+
+    What one micro-batch leaves in an attribute reaches the next only if the same process runs both.
+    """
+    is_cut = len(run.plan.largest_layout.micro_batches) > 1
+    if not (run.settings.train.bitwise and is_cut and (written := run.attributes.holders.of_each_batch.written)):
+        return
+    if run.context.all_reduce_max(run.attributes.has_iterators)[0]:
+        return
+    losses = []
+    with no_side_effects(run):
+        for _ in range(2):
+            with model_kept(run), run.parallelism.uneven_calls():
+                losses.append(step.first_loss(copy.deepcopy(batches)) or 0.0)
+    is_finite = all(map(math.isfinite, losses))
+    if run.context.is_main and is_finite and not math.isclose(*losses, rel_tol=run.numerics.rounding_tolerance):
+        run.refuse(
+            "The loss depends on what the micro-batch before has left in an attribute "
+            f"({abridge(sorted(written), 4)}), so train.bitwise cannot give the same bits on another number of "
+            "processes. Change it in after_step, or make it a buffer of the model."
         )

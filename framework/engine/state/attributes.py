@@ -17,9 +17,11 @@ from framework.seeding import OwnGenerators
 from framework.state.changes import Changes, Entry, is_opaque_iterator
 from framework.state.decoding import ToolNotThere
 from framework.state.digests import digest_of_encoded
-from framework.state.generators import add_of_datasets, find_generators, find_new_generators, makes_generators
+from framework.state.generators import GeneratorWatch, add_of_datasets, find_generators
 from framework.state.holders import Holders
+from framework.state.hooks import steering_hooks
 from framework.state.kinds import Kind, kind_of
+from framework.state.launch_values import Field, plain_fields, take_fields, unchanged_fields
 from framework.state.walker import is_transient
 
 logger = logging.getLogger(__name__)
@@ -42,6 +44,10 @@ class Attributes:
         self._loaded: list[dict[str, Entry]] = []  # by the rank that saved them, if they differed
         self._loaded_on, self._loaded_at = context.world_size, 0
         self._of_launch: dict[str, int] = {}  # the digests of what `before_training` has left
+        self._made: dict[str, dict[Field, Any]] = {}  # the plain fields of what it has made
+        self._generator_watch: GeneratorWatch | None = None
+        self._unheld: list[str] = []  # what the loaded checkpoint could not hold
+        self._hooks: dict[Any, str] | None = None
         self._has_launched = self._has_listed = False
         self._of_other_rank: dict[str, Entry] = {}
         self.unsaved: list[str] = []  # as of the last save, on any rank
@@ -61,13 +67,14 @@ class Attributes:
         _ = self._changes
         return self._generators
 
-    def after_step(self) -> None:
-        if self._steps_make_generators:
-            find_new_generators(self.holders, self._generators)
+    def find_new_generators(self) -> None:
+        """After the user's code for a step or an evaluation."""
+        if self._generator_watch is not None:
+            self._generator_watch.look()
 
-    @cached_property
-    def _steps_make_generators(self) -> bool:
-        return makes_generators(self.holders.steering)
+    def note_hooks(self) -> None:
+        """After a launch's first backward pass. Those up to here are registered by every launch."""
+        self._hooks = steering_hooks(self.holders.modules)
 
     def seed_generators_of(self, datasets: Mapping[str, Any]) -> None:
         """For those that are built later than the trainer, as for a prediction."""
@@ -115,7 +122,7 @@ class Attributes:
             self._has_listed = True
             sizes = sorted(((_size(entry), path.removesuffix("[:]")) for path, entry in mine.items()), reverse=True)
             listed = abridge((f"{path} ({_in_words(size)})" for size, path in sizes), 12)
-            logger.info("Checkpoints also hold these attributes, which have changed: %s", listed)
+            logger.info("Checkpoints also hold these attributes, which were set or changed during the run: %s", listed)
         return {"attributes": saved}
 
     def _entries(self) -> tuple[dict[str, Entry], list[str]]:
@@ -127,6 +134,13 @@ class Attributes:
                 entries[path]["of_launch"] = True
             else:
                 del entries[path]
+        for path in self._made.keys() & _by_steps(entries).keys():
+            entries[path]["as_made"] = unchanged_fields(entries[path]["value"], self._made[path])
+        if self._hooks is not None:
+            hooked = (
+                path for number, path in steering_hooks(self.holders.modules).items() if number not in self._hooks
+            )
+            unsaved = [*unsaved, *map(_of_hook, hooked)]
         return entries, unsaved
 
     def _follows_weights(self, entry: Entry) -> bool:
@@ -143,7 +157,13 @@ class Attributes:
         self._loaded_on, self._loaded_at = checkpoint.get("world_size", 1), checkpoint.iteration
         entries = self._mine(self._loaded)
         self._changes.restore(_by_steps(entries) if self._trains else entries, self._context.device)
-        if self._trains and (lost := [name for name in saved["unsaved"] if not self._is_seen_to(name)]):
+        self._unheld = saved["unsaved"]
+
+    def _check_nothing_was_lost(self) -> None:
+        """After `before_training`, which may now register the hook that a step did."""
+        unheld, self._unheld = self._unheld, []
+        hooks = {_of_hook(path) for path in steering_hooks(self.holders.modules).values()} if unheld else set()
+        if lost := [name for name in unheld if not (name in hooks or self._is_seen_to(name))]:
             message = f"The checkpoint could not hold {abridge(lost, 4)}."
             self._deviations.add(self._loaded_at, "state", message, stops=not self._deviations.began_before_checks)
 
@@ -169,9 +189,13 @@ class Attributes:
         entries = self._mine(self._loaded)
         known = {id(node.value): node for node in self.holders.to_seed() if kind_of(node.value) is Kind.GENERATOR}
         yield
+        self._check_nothing_was_lost()
         find_generators(self.find_holders(), self._generators, ignored=known)
         made = changes.entries(at_launch=True)[0]
         wanted = {path: entry for path, entry in entries.items() if path not in made or self._wins(entry, is_edited)}
+        self._made = {path: fields for path, entry in made.items() if (fields := plain_fields(entry["value"]))}
+        for path in wanted.keys() & self._made.keys() if is_edited else ():
+            take_fields(wanted[path]["value"], wanted[path].get("as_made", []), self._made[path])
         failed = changes.restore(wanted, device)
         lost = [f"{path} ({error})" for path, error in failed.items() if not isinstance(error, ToolNotThere)]
         if lost:
@@ -179,7 +203,7 @@ class Attributes:
         now = changes.entries(at_launch=True)[0] if wanted else made
         by_steps = _by_steps(entries).keys() - failed.keys()
         self._of_launch = {path: digest_of_encoded(now[path]["value"]) for path in now.keys() - by_steps}
-        self._has_launched = True
+        self._has_launched, self._generator_watch = True, GeneratorWatch(self.holders, self._generators)
         self._of_other_rank = self._differing_entries()
         self._loaded = []
 
@@ -203,6 +227,10 @@ class Attributes:
         entries, self._of_other_rank = self._of_other_rank, {}
         names = [path.removesuffix("[:]") for path in entries]
         return names, lambda: self._changes.restore(entries, self._context.device)
+
+
+def _of_hook(path: str) -> str:
+    return f"{path} (a new hook)"
 
 
 def _by_steps(entries: Mapping[str, Entry]) -> dict[str, Entry]:
