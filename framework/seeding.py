@@ -144,16 +144,17 @@ def generators_kept(device: torch.device) -> Iterator[None]:
 
 
 def generator_states(device: torch.device) -> tuple[Any, ...]:
-    of_torch = [(generator, generator.get_state()) for generator in _of_torch(device)]
-    return _latest_key, random.getstate(), np.random.get_state(), of_torch + own_generator_states()
+    """Those of the global generators can also be set in another process."""
+    of_torch = [generator.get_state() for generator in _of_torch(device)]
+    return _latest_key, random.getstate(), np.random.get_state(), of_torch, own_generator_states()
 
 
 def set_generator_states(states: tuple[Any, ...], device: torch.device) -> None:
-    key, python, numpy, others = states
+    key, python, numpy, of_torch, own = states
     seed_generators(key)  # for DGL's, whose state cannot be read
     random.setstate(python)
     np.random.set_state(numpy)
-    for generator, state in others:
+    for generator, state in (*zip(_of_torch(device), of_torch, strict=True), *own):
         set_state(generator, state)
 
 

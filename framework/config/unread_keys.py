@@ -63,7 +63,8 @@ def _our_keys(trainer_class: type) -> set[KeyPath]:
     modules = {kind.__module__ for kind in trainer_class.__mro__}
     of_tasks = [key for task, keys in _OF_TASKS.items() if f"framework.tasks.{task}" in modules for key in keys]
     at_the_top = (*Settings.model_fields, *LAUNCH_KEYS, "task", "group", "config", *of_tasks)
-    return {(key,) for key in at_the_top} | {("data", key) for key in DataSettings.model_fields}
+    whole = {("model", "*")} if "framework.tasks.detection" in modules else set()  # detectron2 checks those
+    return whole | {(key,) for key in at_the_top} | {("data", key) for key in DataSettings.model_fields}
 
 
 def _open_keys(configs: Mapping[str, Any]) -> list[KeyPath]:
@@ -77,7 +78,7 @@ def _is_ours(path: KeyPath, ours: set[KeyPath], configs: Mapping[str, Any]) -> b
     for depth in range(1, len(path)):
         section = _value_at(path[:depth], configs)
         is_entry = path[:depth] != ("data",) and (not isinstance(section, Mapping) or "name" in section)
-        if is_entry or (path[:depth] in ours and path[:depth] not in _MAY_BE_THE_USERS):
+        if is_entry or (*path[:depth], "*") in ours or (path[:depth] in ours and path[:depth] not in _MAY_BE_THE_USERS):
             return True
     return path in ours
 

@@ -15,6 +15,7 @@ _INDEXERS = ("loc", "iloc", "at", "iat")  # of pandas
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _INDEX_DEPTHS = {"STORE_SUBSCR": 1, "DELETE_SUBSCR": 1, "DUP_TOP_TWO": 1, "STORE_SLICE": 2}
 _ENDS = ("RETURN_VALUE", "RETURN_CONST")
+_ROTATIONS = {"ROT_TWO": 2, "ROT_THREE": 3, "ROT_FOUR": 4}  # of Python 3.10
 _CLOCK_MODULES = ("time", "datetime", "timeit")
 _CLOCK_FUNCTIONS = ("perf_counter", "monotonic", "process_time", "default_timer")
 
@@ -121,16 +122,29 @@ def returns_a_value(code: CodeType) -> bool:
 @functools.cache
 def assigned_from_clock(code: CodeType) -> frozenset[str]:
     """The attributes that get a time or a duration, as in `self.start = time.time()`, also by way of variables."""
-    attributes, variables, has_clock = set[str](), set[str](), False
+    attributes, variables, stack = set[str](), set[str](), [False] * code.co_stacksize  # whether each is from a clock
+    after_jumps: dict[int, list[bool]] = {}  # by the target's offset
     for instruction in dis.get_instructions(code):
-        operation, argument = instruction.opname, instruction.argval
+        operation, argument, stack = instruction.opname, instruction.argval, after_jumps.get(instruction.offset, stack)
         names = argument if isinstance(argument, tuple) and "FAST" in operation else [argument]
-        if operation in ("LOAD_GLOBAL", "IMPORT_NAME"):
-            has_clock |= argument in _CLOCK_MODULES or argument.startswith(_CLOCK_FUNCTIONS)
-        elif operation.startswith("LOAD_FAST"):
-            has_clock |= not variables.isdisjoint(names)
-        elif operation.startswith(("STORE", "POP")):
-            if has_clock and operation.startswith(("STORE_ATTR", "STORE_FAST")):
-                (attributes if operation == "STORE_ATTR" else variables).add(names[0])
-            has_clock = False
+        effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        stack[:0] = [False] * max(0, 4 - effect - len(stack))  # the depth is not exact after a loop or an exception
+        if operation == "STORE_ATTR" and stack[-2]:
+            attributes.add(argument)
+        elif operation.startswith("STORE_FAST") and stack[-1]:
+            variables.add(names[0])
+        if operation == "SWAP":
+            stack[-1], stack[-argument] = stack[-argument], stack[-1]
+        elif depth := _ROTATIONS.get(operation):
+            stack[-depth:] = [stack[-1], *stack[-depth:-1]]
+        elif effect < 0:
+            gives_result = not operation.startswith(("STORE", "POP", "RETURN"))
+            is_imported = operation == "IMPORT_NAME" and argument in _CLOCK_MODULES
+            stack[effect - 1 :] = [is_imported or any(stack[effect - 1 :]) if gives_result else stack[effect - 1]]
+        elif operation == "LOAD_GLOBAL":
+            stack += [argument in _CLOCK_MODULES or argument.startswith(_CLOCK_FUNCTIONS)] * effect
+        else:
+            stack += [operation.startswith("LOAD_FAST") and not variables.isdisjoint(names)] * effect
+        if "JUMP" in operation:
+            after_jumps[argument] = list(stack)
     return frozenset(attributes)

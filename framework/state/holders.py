@@ -64,8 +64,7 @@ class Holders:
         )
 
     def to_save(self) -> Iterator[Node]:
-        parts = (Kind.OBJECT, Kind.STATEFUL, Kind.FUNCTION)
-        of_data = [node for node in self._in_data.values() if kind_of(node.value) in parts]
+        of_data = filter(_is_part_of_dataset, self._in_data.values())
         lists = [node for node in self.datasets if self._is_changed_list(node)]
         return walk([*self._roots, *of_data, *lists], self._is_watched)
 
@@ -191,6 +190,13 @@ def is_restored_by_hand(owner: Any, name: str, value: Any) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _usage_of_loading(kind: type) -> Usage:
     return usage_of(own_methods(kind, "load_state_dict"), [kind])
+
+
+def _is_part_of_dataset(node: Node) -> bool:
+    """A library's private object with a `state_dict` is a stream's position, which the loader records."""
+    if kind_of(node.value) is Kind.STATEFUL:
+        return _is_of_user(node.value) or _is_of_user(node.owner)
+    return kind_of(node.value) in (Kind.OBJECT, Kind.FUNCTION)
 
 
 def _is_long(value: Any) -> bool:

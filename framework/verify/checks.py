@@ -14,7 +14,7 @@ from framework.launching.processes import python_command, run_ranks
 from framework.launching.request import LaunchRequest
 from framework.verify.trace import MOST_COVERED, Trace, Variation
 
-_FIX = "Use the global generator of Python, NumPy or torch, which Samerun seeds."
+_FIX = "Samerun seeds the global generators and those in attributes, but not one that a call makes for itself."
 # By check, then by the kind of the first difference; "" is for any other kind.
 _CAUSES = {
     "repeat": {
@@ -23,11 +23,11 @@ _CAUSES = {
         "": f"Something draws from the clock or from an unseeded generator. {_FIX}",
     },
     "resume": {
-        "sample": f"The dataset has a private generator, or other state that changes as it is read. {_FIX}",
-        "": "State that isn't checkpointed. Make it a buffer of the model, or return it from the trainer's state_dict.",
+        "sample": "The dataset has state that changes as it is read. Let a sample depend on its index alone.",
+        "": "State that isn't checkpointed, such as a global. Keep it in an attribute that is not transient.",
     },
     "workers": {
-        "": f"The dataset or collate has a private generator, or state that each worker has a copy of. {_FIX}",
+        "": "The dataset or collate has state that changes as it is read, of which each worker has a copy.",
     },
     "processes": {
         "sample": "The dataset depends on the rank or the number of processes. Leave the splitting to Samerun.",
@@ -129,7 +129,7 @@ def _compare(title: str, check: str, reference: Trace, other: Trace) -> Verdict:
     ]
     if reference.nondeterministic and difference.kind not in ("sample", "batch"):
         details[1] = f"Likely cause: These are not repeatable on this device: {', '.join(reference.nondeterministic)}."
-    suspects = reference.facts["generators"] if difference.kind == "sample" else reference.suspects(other, difference)
+    suspects = [] if difference.kind == "sample" else reference.suspects(other, difference)
     return Verdict(title, "differs", (*details, *([f"Look at: {', '.join(suspects[:8])}"] if suspects else [])))
 
 

@@ -84,9 +84,8 @@ class Tracing(Callback, MicroBatchObserver):
             self._note_tensors("initial")
         if trainer.rank == 0 and trainer.num_iterations == 0:
             data = trainer.train_data
-            generators = [name for name, value in _attributes(data, "dataset") if isinstance(value, GENERATORS)]
             sharded = isinstance(data, IterableDataset) and deal(data, 2, in_step=True).way != "positions"
-            facts = {"generators": generators, "sharded": sharded, "streams": has_streams}
+            facts = {"sharded": sharded, "streams": has_streams}
             self._rows += [(0, "fact", 0, name, value) for name, value in facts.items()]
 
     def before_forward(self, batch: Batch, position: int) -> None:
@@ -149,12 +148,6 @@ def _leaves(value: Any) -> Iterator[Any]:
     """In the types that a fingerprint takes."""
     for leaf in leaves(value):
         yield leaf.hex() if isinstance(leaf, bytes) else leaf.tobytes().hex() if isinstance(leaf, np.ndarray) else leaf
-
-
-def _attributes(owner: Any, path: str, depth: int = 3) -> Iterator[tuple[str, Any]]:
-    for name, value in getattr(owner, "__dict__", {}).items() if depth else ():
-        yield f"{path}.{name}", value
-        yield from _attributes(value, f"{path}.{name}", depth - 1)
 
 
 def _shorten(dataset: Any, limit: int) -> Any:

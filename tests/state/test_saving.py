@@ -44,7 +44,10 @@ class Slotted:
 
 
 class Options(dict):
-    __getattr__ = dict.get
+    def __getattr__(self, name):
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
 
 
 Pair = collections.namedtuple("Pair", "left right")

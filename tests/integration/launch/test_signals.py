@@ -86,7 +86,7 @@ def test_a_signal_cuts_a_long_evaluation_short(project):
     reads = project.root / "reads"
     slow = {"size": 100_000, "delay": 0.01, "reads": str(reads), "name": "tests.support.toy.Points"}
     job = project.start("--nproc", 2, *sets(data__evaluate__val=slow, data__num_workers=1))
-    wait_for(lambda: len(reads.read_text().split()) > 50, "the evaluation")
+    wait_for(lambda: len(reads.read_text().split()) > toy.PROBED + 50, "the evaluation")
     os.killpg(job.pid, signal.SIGTERM)
     job.ends_with(143)
     assert (list(files.checkpoints(project.folder)), files.curve(project.folder, "val/loss")) == ([3], {})

@@ -31,7 +31,7 @@ def test_an_example_runs_and_resumes_on_any_process_count(project, name):
         project.config = project.root / name
         for flags in (["--pause_at=1"], ["--pause_at=2"], ["--pause_at=3", "--nproc=2"], []):
             status, _, error = project.call(*flags, fork_ranks=True)
-            assert (status, error) == (0, "")
+            assert (status, [line for line in error.splitlines() if "no repeated blocks" not in line]) == (0, [])
         assert (
             files.summary(project.config.parent)["status"] == "finished"
             and not (project.config.parent / "attempts").exists()

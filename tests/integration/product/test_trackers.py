@@ -114,7 +114,7 @@ def test_tensorboard_and_wandb_have_one_curve_after_a_kill(project):
     env = OFFLINE | {name: str(project.root) for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")}
     # Long enough to fill blocks of W&B's file, and killed long after its last checkpoint.
     changes = sets(
-        track=track, hub__api_key=SECRET, train__iters=150, checkpoint__every=50, eval__every=25, **WITH_TEST
+        track=track, notes__api_key=SECRET, train__iters=150, checkpoint__every=50, eval__every=25, **WITH_TEST
     )
     job, marks = project.start(*changes, *sets(events={140: "hang"}), env=env), project.folder / ".tracked"
     wait_for(lambda: [json.loads(file.read_text())["iter"] for file in marks.glob("*.json")] == [139] * 2, "trackers")

@@ -30,7 +30,7 @@ def test_a_model_inside_a_peft_wrapper_trains_in_train_mode(tmp_path):
     trainer.model.get_base_model().transformer.h[0].mlp.c_fc.register_forward_hook(lambda *_: passes.append(1))
     trainer.train()
     assert all(module.training for module in trainer.model.modules())
-    assert len(passes) == 2 * 2 + 1  # checkpointing runs each step's forward again, and the pause computes a loss
+    assert len(passes) == 2 * 2  # checkpointing runs each step's forward again
 
     saved = files.load(tmp_path)
     (trainer := Adapted(configs)).train()

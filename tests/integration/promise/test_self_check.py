@@ -52,7 +52,7 @@ def test_an_attribute_that_is_wrongly_transient_is_noticed(tmp_path, stop):
     toy.train(tmp_path, **FORGETS, **STOPS[stop], **NO_EVALUATION)
     assert toy.resume(tmp_path, **FORGETS, **NO_EVALUATION) == 0
     assert files.deviations(tmp_path) == [(5 if stop == "crash" else 6, "loss")]
-    assert "were not saved: self.temperature" in verdict(tmp_path)
+    assert "were not saved: self.heat, self.temperature" in verdict(tmp_path)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

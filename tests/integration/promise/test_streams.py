@@ -110,7 +110,7 @@ def with_a_stop(folder, kinds, **changes):
     for kind in kinds:
         train(folder, kind, f"{kind}/unbroken", **changes)
         train(folder, kind, f"{kind}/broken", pause_at=11, **changes)  # in the second pass
-        train(folder, kind, f"{kind}/broken", **changes)
+        train(folder, kind, f"{kind}/broken", accept_deviation=kind == "noisy", **changes)  # its noise has no seed
 
 
 @pytest.fixture
@@ -149,7 +149,7 @@ def test_a_stream_that_counts_its_passes_is_not_moved_by_our_reads_or_by_a_stop(
     with_a_stop(folder, [kind])
     assert_whole_and_exact(folder / kind)
     assert seen(folder / kind / "unbroken", [1]) != seen(folder / kind / "unbroken", [9])
-    if kind != "hf_shuffled":  # whose own docs call set_epoch
+    if kind not in ("hf_shuffled", "generator"):  # one gets set_epoch, as its docs ask, and the other a seed
         assert seen(folder / kind / "unbroken", [1]) == sorted([sample["cls"] for sample in stream(kind, folder)][:12])
 
 
@@ -182,7 +182,7 @@ def test_a_stream_that_would_lose_samples_is_refused(folder):
 def test_a_stored_run_on_such_a_stream_goes_on_as_it_began_and_is_marked(folder):
     train(folder, "by_rank", "run", evaluates=False, pause_at=2)
     content = torch.load(file := files.checkpoints(folder / "run")[2])
-    del content["data"]["dealt_by"]
+    del content["data"]["dealt_by"], content["datasets"]
     torch.save(content, file)
     in_group(2, train, folder, "by_rank", "run", evaluates=False)
     assert (2, "stream") in files.deviations(folder / "run") and "dealt_by" not in files.load(folder / "run")["data"]

@@ -7,17 +7,14 @@ from tests.support.project import TOY
 
 VERIFY = [sys.executable, "-m", "samerun", "verify", "--steps", 4]
 
-PRIVATE_GENERATOR = """
-import numpy as np
+COUNTS_ITS_READS = """
 from tests.support.toy import Points
-class Noisy(Points):
-    def __init__(self, size):
-        super().__init__(size)
-        self.rng = np.random.default_rng(0)
+class Drifting(Points):
+    count = 0
     def __getitem__(self, index):
-        sample = super().__getitem__(index)
-        return sample | {"x": sample["x"] + self.rng.random()}
-trainer_configs["data"]["train"]["name"] = Noisy
+        sample, self.count = super().__getitem__(index), self.count + 1
+        return sample | {"x": sample["x"] + self.count / 1000}
+trainer_configs["data"]["train"]["name"] = Drifting
 """
 RANK_DEPENDENT = """
 loss = Toy.compute_loss
@@ -54,8 +51,8 @@ def test_sound_code_passes_and_its_folder_is_not_touched(project):
     ("flaw", "findings"),
     [
         (
-            PRIVATE_GENERATOR,
-            ["differs  Stopped", "the sample at dataset index", "iteration 2", "private generator", "dataset.rng"],
+            COUNTS_ITS_READS,
+            ["differs  Stopped", "the sample at dataset index", "iteration 2", "changes as it is read"],
         ),
         (
             "Toy.state_dict = lambda self: {}",
@@ -64,7 +61,7 @@ def test_sound_code_passes_and_its_folder_is_not_touched(project):
         (RANK_DEPENDENT, ["differs  On 1 and 2 processes", "loss of micro-batch 1", "depends on the rank"]),
         (HIDDEN_STATE, ["same     On 1 and 2", "differs  Stopped on 2 processes and resumed on 1", "hidden state"]),
     ],
-    ids=["private generator", "unsaved state", "rank", "hidden state"],
+    ids=["counts its reads", "unsaved state", "rank", "hidden state"],
 )
 @pytest.mark.slow
 def test_a_flaw_is_found_with_its_likely_cause(project, flaw, findings):
