@@ -1,14 +1,13 @@
 """pandas' tables as NumPy arrays and back. pandas is imported only by a run that has one."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
 
 def is_table_class(kind: type) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and kind in (pandas.DataFrame, pandas.Series)
+    """By name, because a tracker's thread may be halfway through importing pandas."""
+    return kind.__name__ in ("DataFrame", "Series") and kind.__module__.partition(".")[0] == "pandas"
 
 
 def parts_of(table: Any) -> dict[str, Any]:

@@ -100,7 +100,7 @@ def test_a_search_has_the_same_results_sharded_and_mirrors_each_run_apart(projec
     plain = search.folder.rename(project.root / "plain")
     search.run(*BITWISE, "--nproc=2", f"--set=checkpoint.mirror=file://{project.root}/mirror")
     for number in range(2):
-        assert "shards" in files.load(search.folder / f"{runs}-{number}")
+        assert list(search.folder.glob(f"{runs}-{number}/epc*/shards"))
         files.assert_same_run(search.folder / f"{runs}-{number}", plain / f"{runs}-{number}")
         [mirror] = project.root.glob(f"mirror/{search.folder.name}-*/{runs}-{number}")
         [manifest] = [json.loads(file.read_text()) for file in mirror.glob("manifests/*")]
