@@ -156,3 +156,14 @@ def test_an_evaluation_names_the_files_that_were_edited(project):
     status, _, error = project.call("--trainer_mode=eval", "--checkpoint=last")
     assert status == 0 and "may change its scores: output/toy/group/run/run.py" in error
     assert files.rows(project.folder, "eval.jsonl")[0]["changed_code"] == ["output/toy/group/run/run.py"]
+
+
+def test_an_edit_that_changes_a_checkpoints_score_stops_its_evaluation(project):
+    assert project.call("--set=train.iters=2")[0] == 0
+    edit = "whole = Toy.eval_step\nToy.eval_step = lambda self, batch: whole(self, batch | {'x': -9 * batch['x']})\n"
+    project.config.write_text(project.config.read_text() + edit)
+    status, _, error = project.call("--trainer_mode=eval", "--checkpoint=last", fork_ranks=True)
+    assert status == 2 and "val/loss is" in error and "output/toy/group/run/run.py has changed" in error
+    assert not (project.folder / "eval.jsonl").exists()
+    assert project.call("--trainer_mode=eval", "--checkpoint=last", "--accept_deviation", fork_ranks=True)[0] == 0
+    assert files.rows(project.folder, "eval.jsonl")[0]["val/loss"] != files.curve(project.folder, "val/loss")[2]

@@ -17,7 +17,7 @@ from framework.engine.trainer_call_context import Split
 from framework.engine.undo.side_effects import model_kept
 from framework.errors import UsageError
 
-_OF_THE_MACHINE = re.compile(r"time|sec|_ms\b|duration|elapsed|latency|speed|throughput|fps|mem|rank", re.IGNORECASE)
+OF_THE_MACHINE = re.compile(r"time|sec|_ms\b|duration|elapsed|latency|speed|throughput|fps|mem|rank", re.IGNORECASE)
 _DIFFERS_BY_RANK = (
     "The ranks have different values of {}, and rank 0's counts, so it depends on the process count. A rank sees only "
     "its own batches: for a metric over the whole split, use build_evaluators."
@@ -60,7 +60,7 @@ def _of_rank_zero(run: Run, metrics: dict[str, float], is_checked: bool) -> dict
     first, *others = run.context.all_gather_object(metrics)  # waits for every rank's results
     for name, value in first.items() if is_checked and run.context.is_main else ():
         differs = not all(np.isclose(value, theirs.get(name, value), equal_nan=True) for theirs in others)
-        if differs and (name == run.best.monitor or not _OF_THE_MACHINE.search(name)):
+        if differs and (name == run.best.monitor or not OF_THE_MACHINE.search(name)):
             run.deviate("metrics", _DIFFERS_BY_RANK.format(name))
     return first
 

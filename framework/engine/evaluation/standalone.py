@@ -1,10 +1,12 @@
 """An evaluation outside training: `--trainer_mode eval`, and `Trainer.evaluate`."""
 
 import logging
+import math
 import zlib
 
+from framework.config.identity import changed_deciding_keys
 from framework.distributed.watchdog import Watchdog
-from framework.engine.evaluation.split_metrics import evaluate_splits
+from framework.engine.evaluation.split_metrics import OF_THE_MACHINE, evaluate_splits
 from framework.engine.folder_session import FolderSession
 from framework.engine.run_parts import Run
 from framework.errors import UsageError, abridge
@@ -34,6 +36,8 @@ def evaluate(run: Run) -> dict[str, float]:
                 lambda: folder.eval_predictions / name,
                 lambda split: watchdog.beat(f"evaluating {split}", progress.iteration),
             )
+            if edited and session.launched:
+                _check_scores_are_the_runs(run, metrics, edited)
         logger.info("%s:  %s", name, format_metrics(metrics))
         if run.context.is_main:
             origin = run.checkpointer.weights_origin
@@ -44,6 +48,28 @@ def evaluate(run: Run) -> dict[str, float]:
             }
             append_row(folder.eval_rows, row | ({"changed_code": edited} if edited else {}) | metrics)
         return metrics
+
+
+def _check_scores_are_the_runs(run: Run, metrics: dict[str, float], edited: list[str]) -> None:
+    """With the same config, another score means that the edit has made another model of these weights."""
+    provenance, evaluations = run.provenance, run.evaluations
+    if run.settings.accept_deviation or evaluations.evaluated_at != run.progress.iteration:
+        return
+    if changed_deciding_keys(provenance.saved_config, provenance.config):
+        return
+    tolerance = max(run.numerics.rounding_tolerance, 1e-2)  # the run may have had a GPU
+    differing = [
+        f"{name} is {metrics[name]:.4g}, and was {then:.4g}"
+        for name, then in evaluations.last_values.items()
+        if name in metrics and math.isfinite(then) and not OF_THE_MACHINE.search(name)
+        if not math.isclose(metrics[name], then, rel_tol=tolerance, abs_tol=1e-6)
+    ]
+    if differing:
+        raise UsageError(
+            f"This checkpoint does not score as it did in training: {'; '.join(differing[:3])}. Since then "
+            f"{abridge(edited, 8)} has changed. Restore that code, of which the run's folder has a copy in code/. "
+            "To record the scores of the edited code, give --accept_deviation."
+        )
 
 
 def name_of_weights(run: Run, session: FolderSession) -> str:
