@@ -512,9 +512,18 @@ def test_bitwise_refuses_a_loss_that_depends_on_the_micro_batch_before(tmp_path)
         def compute_loss(self, batch):
             return super().compute_loss(2 * batch)
 
+    class BySample(Plain):
+        def before_training(self):
+            self.visits = torch.zeros(32)
+
+        def compute_loss(self, batch):
+            self.visits[self.batch_indices] += 1
+            return super().compute_loss(batch * self.visits[self.batch_indices, None])
+
     steps = {"bitwise": True, "micro_batch_size": 4}
     with pytest.raises(UsageError, match=r"micro-batch before has left in an attribute \(scale\)"):
         train(tmp_path / "refused", Metered, train=steps, normalises=True)
+    train(tmp_path / "by sample", BySample, train=steps)
     train(tmp_path / "metered", Metered, train=steps, normalises=False)
     train(tmp_path / "plain", Unmetered, train=steps)
     assert files.curve(tmp_path / "metered", "train/loss") == files.curve(tmp_path / "plain", "train/loss")

@@ -42,11 +42,16 @@ def check_micro_batches_are_apart(run: Run, step: Step, batches: Sequence[Batch]
         return
     if run.context.all_reduce_max(run.attributes.has_iterators)[0]:
         return
+
+    def loss_of(batch: Sequence[Batch]) -> float:
+        with model_kept(run), run.parallelism.uneven_calls():
+            return step.first_loss(copy.deepcopy(batch)) or 0.0
+
     losses = []
-    with no_side_effects(run):
-        for _ in range(2):
-            with model_kept(run), run.parallelism.uneven_calls():
-                losses.append(step.first_loss(copy.deepcopy(batches)) or 0.0)
+    for before in ([], batches[:1]):
+        with no_side_effects(run):
+            loss_of(before)
+            losses.append(loss_of(batches[1:2]))
     is_finite = all(map(math.isfinite, losses))
     if run.context.is_main and is_finite and not math.isclose(*losses, rel_tol=run.numerics.rounding_tolerance):
         run.refuse(
