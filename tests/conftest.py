@@ -68,3 +68,10 @@ def pytest_runtest_makereport(item):
     if report.skipped and os.environ.get("CI") == "true" and not item.get_closest_marker("gpu"):
         report.outcome, report.longrepr = "failed", f"Only GPU tests may skip in CI. {report.longrepr[-1]}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def _survives_a_closed_socket():
+    """A command that a test calls in this process lets SIGPIPE end it, and a later test cuts its connections."""
+    yield
+    signal.signal(signal.SIGPIPE, signal.SIG_IGN)
