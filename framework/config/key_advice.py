@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from framework.config import settings
+from framework.config.plain import value_at
 from framework.errors import nearest
 
 _SECTIONS: dict[str, type[BaseModel]] = {
@@ -83,7 +84,7 @@ def advice_for(section: str, key: str, configs: Mapping[str, Any]) -> str | None
     if _is_a_path_of_ours(key):
         return "A key with dots works only beside extends. Write it as nested dicts."
     meant = _elsewhere(section, key, value) or _misspelt(section, key, present)
-    if meant is None or _value_at(meant, configs) == value:  # which only repeats what the run does anyway
+    if meant is None or value_at(meant.split("."), configs) == value:  # which only repeats what the run does anyway
         return None
     return f"Did you mean {meant}?"
 
@@ -114,10 +115,3 @@ def _misspelt(section: str, key: str, present: Mapping[str, Any]) -> str | None:
     has_its_letters = set(key.lower()) - {"_", "-"} == set(meant) - {"_"}
     is_long_and_close = len(meant) > 6 and nearest(key, [meant], cutoff=0.88) is not None
     return path if has_its_keys or has_its_letters or is_long_and_close else None
-
-
-def _value_at(path: str, configs: Mapping[str, Any]) -> Any:
-    value: Any = configs
-    for step in path.split("."):
-        value = value.get(step) if isinstance(value, Mapping) else None
-    return value

@@ -5,7 +5,7 @@ import functools
 import inspect
 import linecache
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
@@ -17,6 +17,7 @@ from framework.errors import UsageError
 
 LAUNCH_KEYS = ("out_dir", "trainer_mode", "eval_ckpts", "pause_at", "accept_deviation")
 MOST_LEVELS = 100
+MISSING = object()
 
 
 def check_depth(configs: Mapping[str, Any]) -> None:
@@ -94,6 +95,14 @@ def _lambda_source(function: Callable[..., Any]) -> str | None:
 
 def to_yaml(plain: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(plain), sort_keys=False, allow_unicode=True, width=120)
+
+
+def value_at(path: Iterable[str], configs: Mapping[str, Any]) -> Any:
+    """`MISSING` if there is none."""
+    value: Any = configs
+    for step in path:
+        value = value.get(step, MISSING) if isinstance(value, Mapping) else MISSING
+    return value
 
 
 def flatten(plain: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """Refusing keys that ask for something, and that no code reads."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from framework.config.key_advice import advice_for
 from framework.config.mentions import Mentions
-from framework.config.plain import LAUNCH_KEYS, flatten
+from framework.config.plain import LAUNCH_KEYS, MISSING, flatten, value_at
 from framework.config.settings import DataSettings, Settings
 from framework.errors import UsageError, nearest
 
@@ -21,7 +21,6 @@ _OF_TASKS = {
 }
 _MAY_BE_THE_USERS = (("model",), ("data",), ("data", "train"))  # whatever is below our other keys gets checked
 _NOTES = ("note", "notes", "comment", "description", "tag", "tags")  # which nothing needs to read
-_MISSING = object()
 
 
 def refuse_unread_keys(
@@ -39,8 +38,8 @@ def refuse_unread_keys(
     ours, mentions = _our_keys(trainer_class), functools.cache(find_mentions)
 
     def is_unread(path: KeyPath) -> bool:
-        value = _value_at(path, configs)
-        if value is _MISSING or value == _value_at(path, stored) or _is_ours(path, ours, configs):
+        value = value_at(path, configs)
+        if value is MISSING or value == value_at(path, stored) or _is_ours(path, ours, configs):
             return False
         return not _may_be_read(path, mentions())
 
@@ -76,7 +75,7 @@ def _open_keys(configs: Mapping[str, Any]) -> list[KeyPath]:
 def _is_ours(path: KeyPath, ours: set[KeyPath], configs: Mapping[str, Any]) -> bool:
     """Or an argument of an entry, which is checked when that is built."""
     for depth in range(1, len(path)):
-        section = _value_at(path[:depth], configs)
+        section = value_at(path[:depth], configs)
         is_entry = path[:depth] != ("data",) and (not isinstance(section, Mapping) or "name" in section)
         if is_entry or (*path[:depth], "*") in ours or (path[:depth] in ours and path[:depth] not in _MAY_BE_THE_USERS):
             return True
@@ -102,10 +101,3 @@ def _advice_for_added(path: KeyPath, configs: Mapping[str, Any], ours: set[KeyPa
     meant = deeper or nearest(key, [*others, *map(".".join, ours)], cutoff=0.7)
     hint = f"Did you mean {meant}? " if meant else ""
     return f"--set has added it to the config. {hint}If your code does read it, give it a value in the config."
-
-
-def _value_at(path: Sequence[str], configs: Mapping[str, Any]) -> Any:
-    value: Any = configs
-    for step in path:
-        value = value.get(step, _MISSING) if isinstance(value, Mapping) else _MISSING
-    return value

@@ -221,7 +221,7 @@ class Loop:
         self.triggers.note_saved()
         logger.debug("Saving %s", run.checkpointer.origin)
         # Only now, so that the steps up to here are not lost. A finished run has no resume to fear.
-        for problem in [] if run.is_finished else list(check_resumable(run, run.attributes.unsaved)):
+        for problem in [] if run.is_finished else list(check_resumable(run)):
             self.writer.wait()
             run.context.barrier()  # waits until the checkpoint is safe: once one rank exits, the rest are killed
             run.refuse(problem)

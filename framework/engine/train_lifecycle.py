@@ -129,9 +129,9 @@ def _compare_with_checkpoint(run: Run, saved_config: dict[str, Any]) -> bool:
     provenance, config = run.provenance, run.provenance.config
     is_elsewhere, files = run.context.on_main(lambda: (provenance.is_elsewhere, provenance.edited_files()))
     provenance.announce_changes(run.is_finished)
-    if saved_config or run.settings.checkpoint.enabled:
-        run.data_check.compare((saved_config, config), is_elsewhere, run.progress.iteration)
     keys = changed_deciding_keys(saved_config, config) if saved_config else []
+    if saved_config or run.settings.checkpoint.enabled:
+        run.data_check.compare(keys, is_elsewhere, run.progress.iteration)
     cut_short = (
         {"eval.batch_size", "train.batch_size", "train.micro_batch_size"} if run.settings.eval.max_batches else set()
     )

@@ -92,13 +92,11 @@ def check_first_step(run: Run) -> None:
 
 def _parts_in_eval_mode(run: Run) -> Iterator[str]:
     """Those that `TrainFlags` has left as they arrived, in case one is a teacher. A gradient shows that it is not."""
+    trained = {p for optimizer in run.optimizers.by_name.values() for g in optimizer.param_groups for p in g["params"]}
     for name, part in arrived_in_eval_mode(run.trainer.model):
         layers = list(part.modules())
         drops = any(isinstance(m, nn.Dropout) and m.p for m in layers) or any(_has_dropout_rate(m) for m in layers)
         differs = drops or any(is_normalisation(m) or vars(m).get("gradient_checkpointing") is True for m in layers)
-        trained = {
-            p for optimizer in run.optimizers.by_name.values() for g in optimizer.param_groups for p in g["params"]
-        }
         if differs and any(p.grad is not None and p in trained for p in part.parameters()):
             yield (
                 f"self.model.{name} is a pretrained model that trains in eval mode, as it was loaded: with no dropout, "
@@ -146,7 +144,7 @@ def _unsaved(names: list[str]) -> Iterator[str]:
         )
 
 
-def check_resumable(run: Run, unsaved: list[str]) -> Iterator[str]:
+def check_resumable(run: Run) -> Iterator[str]:
     """At a save: what a resume from it could not bring back. Every rank finds the same."""
     if names := run.weights.built.changed_parameters():
         yield (
@@ -154,7 +152,7 @@ def check_resumable(run: Run, unsaved: list[str]) -> Iterator[str]:
             "pruned or grown. A resume builds it anew, and could not load them. Give the model its final "
             "parameters in build_model (torch.nn.utils.prune.identity does that), and change only their values later."
         )
-    yield from _unsaved(unsaved)
+    yield from _unsaved(run.attributes.unsaved)
 
 
 class NoUpdateCheck:

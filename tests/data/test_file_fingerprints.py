@@ -15,7 +15,8 @@ from torch.utils.data import TensorDataset
 
 from framework import UsageError
 from framework.data.datasets import build_dataset, digests
-from framework.data.datasets.file_fingerprints import changed_files, fingerprint_files, is_all_files
+from framework.data.datasets.file_fingerprints import changed_files, fingerprint_files
+from framework.data.datasets.source_files import is_all_files
 from framework.distributed.context import ProcessContext
 from framework.distributed.group import join
 from framework.distributed.watchdog import Watchdog

@@ -11,7 +11,8 @@ from detectron2.evaluation import COCOEvaluator
 from detectron2.structures import Boxes, Instances
 from PIL import Image
 
-from framework.data.datasets.file_fingerprints import changed_files, fingerprint_files, is_all_files
+from framework.data.datasets.file_fingerprints import changed_files, fingerprint_files
+from framework.data.datasets.source_files import is_all_files
 from framework.distributed.context import ProcessContext
 from framework.tasks.detection import DetectionTrainer
 from tests.data.test_voc import box

@@ -13,7 +13,7 @@ from framework.data.datasets.digests import Progress, digests_in, piece_digest, 
 from framework.data.datasets.image_files import by_numbers
 from framework.data.datasets.shared_reading import read_shared
 from framework.data.datasets.sketch import Sketch
-from framework.data.datasets.source_files import SourceFiles, comes_only_from_files, source_files
+from framework.data.datasets.source_files import SourceFiles, is_all_files, source_files
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
 
@@ -42,11 +42,6 @@ def fingerprint_files(dataset: Any, context: ProcessContext) -> list[dict[str, A
         total.merge(summary)
     folders = context.on_main(lambda: _folder_names(parts))  # each machine may have its copy elsewhere
     return [{"files": count, "digest": f"{total.digest:032x}", "folders": folders, "sketch": str(total.sketch)}]
-
-
-def is_all_files(dataset: Any) -> bool:
-    """Whether every sample comes from files that `fingerprint_files` covers."""
-    return comes_only_from_files(dataset)
 
 
 def changed_files(then: Sequence[dict[str, Any]], now: Sequence[dict[str, Any]]) -> list[str]:

@@ -35,14 +35,14 @@ def source_files(dataset: Any) -> list[SourceFiles]:
     return list(_within(dataset, slice(None), outer=()))
 
 
-def comes_only_from_files(dataset: Any) -> bool:
-    """A user's subclass may read anything."""
+def is_all_files(dataset: Any) -> bool:
+    """Whether every sample comes from its `source_files`. A user's subclass may read anything."""
     if not type(dataset).__module__.startswith(("framework.", "torch.")):
         return False
     if isinstance(dataset, ConcatDataset):
-        return all(map(comes_only_from_files, dataset.datasets))
+        return all(map(is_all_files, dataset.datasets))
     if isinstance(dataset, Subset | Weighted):
-        return comes_only_from_files(dataset.dataset)
+        return is_all_files(dataset.dataset)
     return hasattr(type(dataset), "_source_files") and bool(dataset._source_files(slice(0)))
 
 

@@ -37,10 +37,10 @@ def check_micro_batches_are_apart(run: Run, step: Step, batches: Sequence[Batch]
 
     What one micro-batch leaves in an attribute reaches the next only if the same process runs both.
     """
-    is_cut = len(run.plan.largest_layout.micro_batches) > 1
-    if not (run.settings.train.bitwise and is_cut and (written := run.attributes.holders.of_each_batch.written)):
+    if not run.settings.train.bitwise or len(run.plan.largest_layout.micro_batches) < 2:
         return
-    if run.context.all_reduce_max(run.attributes.has_iterators)[0]:
+    written = run.attributes.holders.of_each_batch.written
+    if not written or run.context.all_reduce_max(run.attributes.has_iterators)[0]:
         return
 
     def loss_of(batch: Sequence[Batch]) -> float:

@@ -8,10 +8,10 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from framework.checkpoint.store import Checkpoint
-from framework.config.identity import changed_deciding_keys
 from framework.config.settings import Settings
 from framework.data.datasets.classes import class_names
-from framework.data.datasets.file_fingerprints import changed_files, fingerprint_files, is_all_files
+from framework.data.datasets.file_fingerprints import changed_files, fingerprint_files
+from framework.data.datasets.source_files import is_all_files
 from framework.data.dealing import deal
 from framework.data.probing import differing_samples, probe
 from framework.distributed.context import ProcessContext
@@ -82,12 +82,11 @@ class DataCheck:
         splits_itself = is_stream and deal(dataset, 1).way == "itself"
         return {"samples": samples, "processes": self._context.world_size if splits_itself else None}
 
-    def compare(self, configs: tuple[Mapping[str, Any], Mapping[str, Any]], is_elsewhere: bool, iteration: int) -> None:
-        """Before training, with the checkpoint's config and this one. A collective."""
+    def compare(self, edited: list[str], is_elsewhere: bool, iteration: int) -> None:
+        """Before training, with the config's keys that have changed since the checkpoint. A collective."""
         self.probe()
         for name, dataset in self._datasets.items():
             self._now[name] |= {"files": fingerprint_files(dataset, self._context), "classes": class_names(dataset)}
-        edited = changed_deciding_keys(*configs) if configs[0] else []
         tolerance = _ROUNDING_ELSEWHERE if is_elsewhere else _ROUNDING
         if _TRAIN in self._then and self._context.is_main:
             self._compare_training_set(edited, tolerance, iteration)
