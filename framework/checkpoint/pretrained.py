@@ -1,12 +1,15 @@
 """Starting from other weights. Unlike a resume, this takes nothing else from the file."""
 
+import pickle
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from framework.checkpoint.foreign_objects import placeholders_in, read_with_placeholders
 from framework.checkpoint.frozen import recover_frozen
 from framework.checkpoint.mapped import loading_into
 from framework.checkpoint.names import named_like, with_plain_names
@@ -69,7 +72,7 @@ def _read_weights(path: Path, key: str | None) -> tuple[Mapping[str, Any], Mappi
             return safetensors.load_file(path), {}
         except Exception as error:  # its own kind, from Rust
             raise UsageError(f"{path} is not a whole safetensors file ({error}). Fetch it again.") from None
-    content = read_file(path, with_optimizer=False)
+    content = _read_any_file(path)
     parts = (
         [name for name, part in content.items() if isinstance(part, Mapping)] if isinstance(content, Mapping) else []
     )
@@ -80,4 +83,21 @@ def _read_weights(path: Path, key: str | None) -> tuple[Mapping[str, Any], Mappi
         content = content[key]
     if not isinstance(content, Mapping) or not any(map(torch.is_tensor, content.values())):
         raise UsageError(f"{path} holds no state dict. If it lies under a key, name that in pretrained.key: {parts}.")
+    if missing := next(placeholders_in(content), None):
+        raise UsageError(
+            f"The state dict in {path} holds a {missing}, and unpickling that could run code. If you trust the file, "
+            "load it yourself and save its state dict again with only tensors, numbers, strings, lists and dicts."
+        )
     return content, ours
+
+
+def _read_any_file(path: Path) -> Any:
+    """Other trainers store Python objects beside the weights. Those are not needed, so they are not built."""
+    try:
+        return read_file(path, with_optimizer=False)
+    except UsageError as refusal:
+        if isinstance(refusal.__context__, pickle.UnpicklingError):
+            with suppress(Exception):  # rubbish can make an unpickler raise anything, and the refusal then stands
+                if isinstance(content := read_with_placeholders(path), dict):
+                    return content
+        raise
