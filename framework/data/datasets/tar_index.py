@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tarfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +16,9 @@ from framework.data.datasets.image_files import is_hidden
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
 
-_FORMAT = 1
+_FORMAT = 2
+_METADATA = re.compile(r"__[^/]*__(/|$)")  # WebDataset keeps such top-level names for what is no sample
+_LITTER_FOLDERS = {"__MACOSX", "@eaDir", ".AppleDouble", ".ipynb_checkpoints"}
 Members = dict[str, tuple[int, int]]  # the offset and the size of each field's bytes
 
 
@@ -35,15 +38,16 @@ class TarIndex:
             header = json.loads(file.readline())
             self.fields: list[str] = header["fields"]
             self.count: int = header["count"]
+            self.skipped: int = header["skipped"]  # files that belong to no sample
             self._row, self._start = _row_type(header["key"], len(self.fields)), file.tell()
             return bool(self.file.stat().st_size == self._start + self.count * self._row.itemsize)
         return False
 
     def _build(self) -> None:
-        samples = _samples_in(self.shard)
+        samples, skipped = _samples_in(self.shard)
         fields = sorted({field for members in samples.values() for field in members})
         keys = [os.fsencode(key) for key in samples]
-        header = {"fields": fields, "count": len(samples), "key": max(map(len, keys), default=1)}
+        header = {"fields": fields, "count": len(samples), "skipped": skipped, "key": max(map(len, keys), default=1)}
         rows = np.zeros(len(samples), _row_type(max(map(len, keys), default=1), len(fields)))
         for row, key, members in zip(rows, keys, samples.values(), strict=True):
             row["key"], row["spans"] = key, [members.get(field, (0, 0)) for field in fields]
@@ -85,18 +89,21 @@ def _row_type(key_length: int, fields: int) -> np.dtype[np.void]:
     return np.dtype([("key", f"S{key_length}"), ("spans", "<i8", (fields, 2))])
 
 
-def _samples_in(shard: str) -> dict[str, Members]:
-    """Files whose names agree up to the first dot are one sample, wherever in the shard they lie."""
+def _samples_in(shard: str) -> tuple[dict[str, Members], int]:
+    """Files whose names agree up to the first dot are one sample, wherever in the shard they lie. Counts the rest."""
     samples: dict[str, Members] = {}
+    skipped = 0
     for member in _files_in(shard):
         folder, _, name = member.name.removeprefix("./").rpartition("/")
         stem, dot, field = name.partition(".")
-        if dot and not any(map(is_hidden, [*folder.split("/"), name])) and not stem.startswith("__"):
-            members = samples.setdefault(f"{folder}/{stem}".lstrip("/"), {})
-            if field.lower() in members:
-                raise UsageError(f"{shard} has {member.name} twice. Give each sample in a shard a name of its own.")
-            members[field.lower()] = member.offset_data, member.size
-    return samples
+        if not dot or _METADATA.match(member.name) or is_hidden(name) or _LITTER_FOLDERS & set(folder.split("/")):
+            skipped += 1
+            continue
+        members = samples.setdefault(f"{folder}/{stem}".lstrip("/"), {})
+        if field.lower() in members:
+            raise UsageError(f"{shard} has {member.name} twice. Give each sample in a shard a name of its own.")
+        members[field.lower()] = member.offset_data, member.size
+    return samples, skipped
 
 
 def _files_in(shard: str) -> Iterator[tarfile.TarInfo]:

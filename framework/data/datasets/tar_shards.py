@@ -4,6 +4,7 @@ import functools
 import hashlib
 import io
 import json
+import logging
 import os
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ from framework.data.datasets.tar_index import TarIndex
 from framework.data.orders import Indices, Order
 from framework.errors import UsageError, suggest
 from framework.seeding import derive_key, random_state, shuffled
+
+logger = logging.getLogger(__name__)
 
 _IMAGES = {"avif", "bmp", "gif", "jpe", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"}
 _AT_ONCE, _SPREAD = 8, 256  # shards that are read side by side, and the places by which a sample may move in its own
@@ -68,6 +71,8 @@ class TarShards(FieldDataset):
         indexed = {number: TarIndex(shards[number]) for number in shuffled(len(shards), os.getpid()).tolist()}
         self._shards = [indexed[number] for number in range(len(shards))]
         self._starts = [0, *accumulate(shard.count for shard in self._shards)]
+        if skipped := sum(shard.skipped for shard in self._shards):
+            logger.info("Skipped %d file(s) in the shards that are hidden, are metadata or have no suffix.", skipped)
         for name in (name for name in (inputs, targets, lengths) if isinstance(name, str) and name != "__key__"):
             for shard in self._shards:
                 if shard.count and not set(_choices(name)) & set(shard.fields):
