@@ -5,6 +5,7 @@ These functions are part of the checkpoint format. Changing one changes what a s
 
 import functools
 import hashlib
+import pickle
 import random
 import struct
 import sys
@@ -80,6 +81,12 @@ def set_state(generator: Any, state: Any) -> None:
 
 def own_generator_states() -> list[tuple[Any, Any]]:
     return [(generator, get_state(generator)) for _, generator in _own.named.values()]
+
+
+def generator_positions() -> list[Any]:
+    """Of the CPU's global generators and the user's own. Two of these are equal unless there was a draw in between."""
+    states = [np.random.get_state(), torch.get_rng_state(), *(state for _, state in own_generator_states())]
+    return [random.getstate(), *(pickle.dumps(state.numpy() if torch.is_tensor(state) else state) for state in states)]
 
 
 def derive_key(seed: int, *place: int | str) -> int:

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 from torch.utils.data import get_worker_info
 
 from framework.data.loading import Batch, BatchRequest, Collate, fingerprints_of
+from framework.data.source_threads import read_sources_in_turn
+from framework.data.stream_adapters import Adapted
 from framework.data.stream_attributes import counters, set_counters
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
@@ -42,6 +44,7 @@ class Reader:
         self.cursor, self._counters = cursor, cursor.counters
         self._as_built = counters(dataset) if endless and not self._stateful else {}
         set_counters(dataset, cursor.counters or {})
+        read_sources_in_turn()
         self._open(cursor.state)
         if cursor.state is None:
             self.skip_to(cursor.position)  # with no state of its own, the dataset is read again up to there
@@ -60,7 +63,7 @@ class Reader:
         if self._stateful:
             self.cursor = Cursor(self._epoch, self._offset, self.position, copy.deepcopy(self._dataset.state_dict()))
         samples.append(self._next())
-        if not self._stateful:
+        if not self._stateful or (isinstance(self._dataset, Adapted) and self._dataset.must_be_read_again):
             self.cursor = Cursor(self._epoch, self._offset, self.position, counters=self._counters)
         return [sample for sample in samples if sample is not _END]
 

@@ -8,11 +8,14 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from framework.seeding import generator_positions
+
 
 class Adapted(IterableDataset[Any]):
     """`files` counts the parts that it can be split into without reading them."""
 
     files: int
+    must_be_read_again = False  # on a resume, even if it has a state
 
     def __init__(self, original: Any) -> None:
         self._original, self._parts, self._index, self._epoch = original, 1, 0, 0
@@ -110,6 +113,27 @@ class _Rows(Adapted):
 
 
 class _SeekableRows(_Rows):
+    """A resume jumps to its state, unless that would change a random draw.
+
+    Interleaving, a filter and a batched map work on other rows than the one that is asked for, under that one's seed.
+    After a jump they would do that work again under another seed.
+    """
+
+    def __iter__(self) -> Iterator[Any]:
+        rows = super().__iter__()
+        return (
+            self._watching_for_draws(rows) if any(map(_works_on_other_rows, _steps(self._rows._ex_iterable))) else rows
+        )
+
+    def _watching_for_draws(self, rows: Iterator[Any]) -> Iterator[Any]:
+        while not self.must_be_read_again:
+            before = generator_positions()
+            if (row := next(rows, None)) is None:
+                return
+            self.must_be_read_again = generator_positions() != before
+            yield row
+        yield from rows
+
     def state_dict(self) -> Any:
         return self._rows.state_dict()
 
@@ -117,7 +141,15 @@ class _SeekableRows(_Rows):
         self._rows.load_state_dict(state)
 
 
-def _step_names(step: Any) -> Iterator[str]:
-    yield type(step).__name__
+def _works_on_other_rows(step: Any) -> bool:
+    return type(step).__name__.startswith(("Cycling", "RandomlyCycling", "Filtered")) or getattr(step, "batched", False)
+
+
+def _step_names(last: Any) -> list[str]:
+    return [type(step).__name__ for step in _steps(last)]
+
+
+def _steps(step: Any) -> Iterator[Any]:
+    yield step
     for inner in getattr(step, "ex_iterables", None) or filter(None, [getattr(step, "ex_iterable", None)]):
-        yield from _step_names(inner)
+        yield from _steps(inner)
