@@ -55,7 +55,9 @@ def add_commands(command: AddCommand) -> None:
     sub.flag("format", dest="form", choices=("pt", "safetensors", "huggingface"), default="pt", help="default: pt")
     sub.flag("merge", action="store_true", help="for huggingface: add the adapter into the model's own weights")
     sub.flag("module", metavar="PATH", help="for huggingface: the part of the model to write, like encoder")
-    sub.flag("config_file", metavar="FILE", help="the run's config, if it is needed and has moved")
+    sub.flag(
+        "config_file", metavar="FILE", help="the run's config, if it is needed and has moved or is new to this machine"
+    )
     sub.flag("overwrite", action="store_true", help="replace an earlier export")
 
 

@@ -3,9 +3,10 @@
 import logging
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-from framework.config.overrides import merge_overrides, show_override
+from framework.config.overrides import show_override
 from framework.config.plain import for_the_record
 from framework.config.secrets import masked
 from framework.config.unread_keys import KeyPath
@@ -19,8 +20,9 @@ from framework.errors import UsageError
 from framework.launching.commands import command_of
 from framework.launching.fetching import with_local_paths
 from framework.launching.project import Project
-from framework.launching.remembered import checkpoint_overrides, with_own_mirror
+from framework.launching.remembered import checkpoint_overrides, own_mirror
 from framework.launching.request import LaunchRequest
+from framework.launching.trust import note_given_overrides
 from framework.launching.worker import Adapter
 from framework.logs.capture import show_debug_records
 from framework.mirror.bucket import is_url
@@ -35,7 +37,9 @@ FOR_INFERENCE = {"load_model": True, "load_schedule": True, "load_random": False
 
 
 def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> None:
-    trainer_class, request = project.trainer_class, with_own_mirror(request)
+    note_given_overrides(request.overrides)
+    trainer_class = project.trainer_class
+    request = replace(request, overrides=project.with_stored(own_mirror(request), request))
     overrides = _overrides(project, request, goes_on=_would_go_on(project, request))
     configs = project.configs(request, overrides)
     configs = adapt(trainer_class, configs) if adapt else configs
@@ -112,7 +116,7 @@ def _would_go_on(project: Project, request: LaunchRequest) -> bool:
 
 def _overrides(project: Project, request: LaunchRequest, goes_on: bool) -> list[str]:
     if request.leaves_start_open and goes_on:
-        return merge_overrides(checkpoint_overrides(request), request.overrides)
+        return project.with_stored(checkpoint_overrides(request), request)
     return project.overrides(request)
 
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from framework.config.overrides import added_keys, apply_overrides, merge_overrides
+from framework.config.overrides import added_keys, apply_overrides, merge_overrides, parse_override
 from framework.config.plain import check_depth
 from framework.errors import UsageError, suggest
 from framework.launching.devices import set_allocator_default
 from framework.launching.request import LaunchRequest
 from framework.launching.smoke import for_smoke_test
+from framework.launching.trust import check_stored_overrides, note_given_config
 from framework.registry import task_to_trainer
 from framework.source.imported import imported_sources
 from framework.source.snapshot import source_exists, use_snapshot
@@ -31,7 +32,14 @@ class Project:
         from framework.trainer import Trainer
 
         ours = isinstance(self.trainer_class, type) and issubclass(self.trainer_class, Trainer)
-        return merge_overrides(remembered_overrides(request, opens_checkpoints=ours), request.overrides)
+        return self.with_stored(remembered_overrides(request, opens_checkpoints=ours), request)
+
+    def with_stored(self, stored: list[str], request: LaunchRequest) -> list[str]:
+        """The request's --set values, after ones that were read from a run's files and have been found safe to use."""
+        # Only training writes to a mirror.
+        used = [text for text in stored if request.trains or parse_override(text)[0] != "checkpoint.mirror"]
+        check_stored_overrides(used, request.overrides, "The run", request.config.project, self.as_written)
+        return merge_overrides(stored, request.overrides)
 
     def added_keys(self, request: LaunchRequest) -> list[tuple[str, ...]]:
         """By this launch's own --set values, and not by those that it remembers."""
@@ -59,6 +67,7 @@ def load_project(request: LaunchRequest) -> tuple[type, dict[str, Any], list[str
 def import_project(request: LaunchRequest) -> Project:
     """For one task name, the config module beats `trainers`, which beats ours."""
     file = request.config
+    note_given_config(file.path)
     if request.snapshot is not None:
         use_snapshot(file.project, Path(request.snapshot))
     sys.path.insert(0, str(file.project))

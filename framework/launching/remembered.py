@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.reading import peek_at_checkpoint
-from framework.config.overrides import merge_overrides, parse_override, show_override
+from framework.config.overrides import parse_override, show_override
 from framework.config.plain import flatten, to_plain
 from framework.config.secrets import MASK, masked
 from framework.distributed.placement import placement
@@ -56,18 +55,15 @@ def checkpoint_overrides(request: LaunchRequest) -> list[str]:
     return [_unmasked(text, of_launch, request, "mirror" in record) for text in of_launch.values()]
 
 
-def with_own_mirror(request: LaunchRequest) -> LaunchRequest:
+def own_mirror(request: LaunchRequest) -> list[str]:
     """A run that goes back to a URL inside its own mirror keeps that. Once fetched, it would look like another's."""
     if not is_url(request.resume_from):
-        return request
+        return []
     record = request.folder.read_record()
     text, url = _by_key(record).get(_MIRROR), record.get("mirror", {}).get("url")
     if text is None or not f"{masked(request.resume_from)}/".startswith(f"{url}/"):
-        return request
-    return replace(
-        request,
-        overrides=merge_overrides([_unmasked(text, {_MIRROR: text}, request, is_restored=True)], request.overrides),
-    )
+        return []
+    return [_unmasked(text, {_MIRROR: text}, request, is_restored=True)]
 
 
 def _with_folders_mirror(

@@ -11,6 +11,7 @@ from framework.checkpoint.reading import iteration_of, peek_at_checkpoint
 from framework.config.overrides import parse_override, show_override
 from framework.config.secrets import MASK
 from framework.errors import UsageError
+from framework.launching.trust import check_stored_config
 from framework.mirror.bucket import is_url
 from framework.run_folder.curves import read_rows
 from framework.run_folder.folder import RunFolder
@@ -46,6 +47,8 @@ class History:
                 f"The config file of {run} is not there: it has moved, or the run was made by a script. Name a file "
                 "with its config in --config_file."
             )
+        if not config_file:
+            check_stored_config(self.config_file, self.folder.path)
         self._checkpoints = {iteration_of(file): file for file in self.folder.checkpoints()}
         self.start = max((done for done in self._checkpoints if done < iteration), default=0)
         self.checkpoint = self._checkpoints.get(self.start)

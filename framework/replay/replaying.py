@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from framework.config.overrides import merge_overrides, with_values
+from framework.config.overrides import parse_override, with_values
 from framework.data.loading import Batch
 from framework.distributed.group import join
 from framework.engine.loop import Loop
@@ -58,7 +58,7 @@ class ReplayOptions:
 
 def replay(history: History, options: ReplayOptions) -> Findings:
     set_environment()
-    request = LaunchRequest(str(history.config_file), "train")
+    request = LaunchRequest(str(history.config_file), "train", overrides=options.overrides)
     project = import_project(request)
     if not (isinstance(project.trainer_class, type) and issubclass(project.trainer_class, Trainer)):
         raise UsageError("A trainer with its own loop cannot be replayed. Inherit from Trainer.")
@@ -66,7 +66,8 @@ def replay(history: History, options: ReplayOptions) -> Findings:
     findings, origin = Findings(history), history.checkpoint
     with tempfile.TemporaryDirectory(prefix="samerun-replay-") as scratch, _only_warnings():
         for number, leg in enumerate(history.legs()):
-            configs = project.configs(request, merge_overrides(leg.overrides, options.overrides))
+            stored = [text for text in leg.overrides if parse_override(text)[0] not in _OF_REPLAY]
+            configs = project.configs(request, project.with_stored(stored, request))
             findings.note_leg(leg, configs)
             if "OMP_NUM_THREADS" not in os.environ and leg.hardware:  # sums round differently on another number
                 torch.set_num_threads(min(leg.hardware["threads"], available_cores()))

@@ -19,6 +19,7 @@ from framework.config.secrets import MASK
 from framework.errors import UsageError, abridge, import_extra
 from framework.launching.project import load_project
 from framework.launching.request import LaunchRequest
+from framework.launching.trust import check_stored_config
 from framework.mirror.bucket import is_url
 from framework.mirror.manifest import Manifest
 from framework.mirror.reading import MirroredRun
@@ -138,6 +139,8 @@ def _rebuild_trainer(checkpoint: Path, config_file: str | None) -> Any:
             "To export this run, its model must be built again, and its config file is not there. Name that with "
             "--config_file."
         )
+    if not config_file:
+        check_stored_config(file, run)
     request = LaunchRequest(str(file), "eval", eval_path=str(checkpoint), out_dir=str(run))
     trainer_class, configs, _ = load_project(request)
     if issubclass(trainer_class, Trainer):  # which then needs none of its data

@@ -21,15 +21,16 @@ from torch import nn
 
 from framework.seeding import OwnGenerators, set_state
 from framework.shards import is_sharded, laid_out_like
-from framework.state.definitions import find_definition, name_of
+from framework.state.definitions import find_definition, find_method, may_take_arguments, name_of
 from framework.state.kinds import CONTAINERS, Kind, kind_of
 from framework.state.tables import table_from
 from framework.state.walker import ABSENT, attributes_of, items_of, set_attribute, set_items
 
+_TORCH_DTYPES = {str(member): member for member in vars(torch).values() if type(member) is torch.dtype}
 _FROM_ARGUMENTS: dict[str, Callable[..., Any]] = {
     **{kind.__name__: kind for kind in (range, slice, complex, torch.Size, fractions.Fraction, decimal.Decimal)},
     "PurePath": Path,
-    "dtype": lambda name: vars(torch)[name.removeprefix("torch.")] if name.startswith("torch.") else np.dtype(name),
+    "dtype": lambda name: _TORCH_DTYPES[name] if name.startswith("torch.") else np.dtype(name),
 }
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in CONTAINERS}
 _GENERATORS = {kind.__name__: kind for kind in (random.Random, np.random.RandomState)}
@@ -116,9 +117,13 @@ class Decoder:
         if kind == "definition":
             return _definition(encoded["name"])
         if kind == "method":
-            return getattr(self.decode(encoded["of"], f"{path}.__self__"), encoded["name"])
+            if (method := find_method(self.decode(encoded["of"], f"{path}.__self__"), encoded["name"])) is None:
+                raise NotThere(f"the code has no method {encoded['name']} that a checkpoint may name")
+            return method
         if kind == "partial":
             function, arguments, keywords = self.decode(encoded["parts"], path)
+            if not may_take_arguments(function):
+                raise NotThere(f"a checkpoint may not choose the arguments of {name_of(function).replace(':', '.')}")
             return functools.partial(function, *arguments, **keywords)
         if kind == "count":
             return itertools.count(*ast.literal_eval(f"[{encoded['text'].removeprefix('count(').removesuffix(')')}]"))

@@ -6,9 +6,10 @@ harmless kinds from libraries.
 
 import collections
 import enum
+import functools
 import sys
 from collections.abc import Iterator
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.swa_utils import SWALR
 
 from framework.source.imported import is_users
-from framework.state.kinds import CONTAINERS, Kind, kind_of_class
+from framework.state.kinds import CONTAINERS, Kind, kind_of, kind_of_class
 
 _HARMLESS = (int, float, bool, str, *CONTAINERS, collections.Counter, collections.OrderedDict, collections.defaultdict)
 _OF_TORCH = ("relu", "tanh", "sigmoid", "softmax", "abs", "square", "exp", "log", "mean", "sum")
+_COMPUTING = ("torch.nn.", "torch.optim.", "torch.distributions.")
 
 
 def name_of(definition: Any) -> str:
@@ -43,6 +45,24 @@ def find_definition(name: str, like: Any = None) -> Any:
     of_torch = [*vars(torch.nn.functional).values(), *(getattr(torch, name) for name in _OF_TORCH)]
     of_torch += [member.__func__ for member in vars(SWALR).values() if isinstance(member, staticmethod)]
     return next((function for function in of_torch if callable(function) and name_of(function) == name), None)
+
+
+def find_method(owner: Any, name: str) -> Any:
+    """None if it is not allowed. A path can write files through its methods, and a library's class can load models."""
+    method = getattr(owner, name, None)
+    if not isinstance(method, MethodType) or method.__self__ is not owner:
+        return None
+    is_of_library_object = kind_of(owner) is not Kind.VALUE and (name == "__call__" or not name.startswith("__"))
+    return method if is_of_library_object or is_users(method.__func__) else None
+
+
+def may_take_arguments(function: Any) -> bool:
+    """Whether a checkpoint may choose its arguments. Elsewhere, one could be a file to write or a model to download."""
+    function = function.__func__ if isinstance(function, MethodType) else function
+    if not isinstance(function, type | FunctionType):  # a built-in that `find_definition` gave, or a callable object
+        return not isinstance(function, functools.partial) or may_take_arguments(function.func)
+    is_harmless = function in _HARMLESS or function.__name__ == "forward" or name_of(function).startswith(_COMPUTING)
+    return is_harmless or is_users(function)
 
 
 def _may_be_built(kind: Any) -> bool:

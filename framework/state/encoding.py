@@ -24,7 +24,7 @@ from torch import nn
 
 from framework.config.secrets import SecretTexts
 from framework.seeding import OwnGenerators, get_state
-from framework.state.definitions import find_definition, name_of
+from framework.state.definitions import find_definition, find_method, may_take_arguments, name_of
 from framework.state.kinds import CONTAINERS, PLAIN, Kind, kind_of
 from framework.state.tables import is_table_class, parts_of
 from framework.state.walker import ABSENT, attributes_of, items_of
@@ -165,8 +165,12 @@ class Encoder:
 
     def _function(self, value: Any, path: str) -> Any:
         if isinstance(value, functools.partial):
+            if not may_take_arguments(value.func):
+                raise CannotSave(path, "a partial of a library's function")
             return {"kind": "partial", "parts": self.encode([value.func, value.args, value.keywords], path)}
         if isinstance(value, MethodType):
+            if find_method(value.__self__, value.__name__) is None:
+                raise CannotSave(path, f"the method {value.__name__} of a library")
             return {"kind": "method", "of": self.encode(value.__self__, f"{path}.__self__"), "name": value.__name__}
         return {"kind": "definition", "name": _definition(value, path)}
 
