@@ -76,8 +76,9 @@ def runs(
     from framework.run_folder.json_files import strict
 
     _print_warnings()
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
     found, chosen, contests = _read(folders, conditions, with_curves=False)
+    # So that `| head` ends it quietly. Any earlier, a storage server that hangs up would end it without a word too.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     listing = (list_groups if group else list_runs)(chosen, sort, reverse)
     if json_file:
         _write(json_file, "--json", json.dumps(strict(listing.whole), indent=2) + "\n")

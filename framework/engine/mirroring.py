@@ -82,8 +82,8 @@ class Mirroring:
             self._thread = Leader(
                 self._mirror.bucket, self._folder, hosts, lambda: self._mirror.publisher(samples, keep), start
             )
-        elif self._keepers.has_this_rank:
-            self._thread = Follower(self._target.open(), self._folder, hosts)
+        elif hosts.world_size > 1:
+            self._thread = Follower(self._target.open(), self._folder if self._keepers.has_this_rank else None, hosts)
         if self._thread is not None:
             self._thread.start()
         try:
@@ -93,11 +93,14 @@ class Mirroring:
                 self._thread.close(_LAST_WORDS)
 
     def _hosts(self) -> ProcessContext:
-        """The keepers alone. One waits for another's upload, however long that takes."""
-        ranks, context = self._keepers.ranks, self._context
-        group = dist.new_group(ranks, _ENDLESS, "gloo") if len(ranks) > 1 else None
-        rank = ranks.index(context.rank) if context.rank in ranks else 0
-        return replace(context, rank=rank, world_size=len(ranks), host_group=group)
+        """The ranks that upload together. One waits for another's upload, however long that takes.
+
+        With several folders, the ranks that keep none take part too. Beside NCCL, a gloo group of only some ranks
+        leaves the others waiting for ever, in a split of NCCL's group that the members never enter.
+        """
+        if len(self._keepers.ranks) == 1:
+            return replace(self._context, rank=0, world_size=1, host_group=None)
+        return replace(self._context, host_group=dist.new_group(backend="gloo", timeout=_ENDLESS))
 
     def note_saved(self, saved: Saved) -> None:
         """No collective."""

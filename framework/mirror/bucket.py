@@ -1,6 +1,8 @@
 """The objects below a URL, through fsspec. Only its calls that take a name literally: the others glob `epc[1]`."""
 
+import io
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -9,6 +11,9 @@ from typing import Any, BinaryIO
 
 from framework.config.secrets import masked
 from framework.errors import RunFailure, UsageError, import_extra, is_disk_full
+from framework.mirror import durable_files
+
+_CREATE_TRIES, _CREATE_PAUSE = 5, 0.2  # the pause is in seconds
 
 
 class Unreachable(RunFailure):
@@ -30,14 +35,16 @@ class Bucket:
         fsspec = import_extra("fsspec", "fsspec", "A mirror")
         try:
             self._fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True)
+            # A large upload takes all of its client's connections, and a claim's renewals must not wait for one.
+            self._writing_fs = fsspec.core.url_to_fs(url, skip_instance_cache=True)[0]
         except ImportError as error:
             raise UsageError(f"Cannot open {self.url}: {error}.") from None
         except ValueError as error:
             raise UsageError(f"Cannot open {self.url}: {error}. Give a URL such as s3://bucket/runs/name.") from None
         self._root = root.rstrip("/")
         self._has_folders = not self._fs.async_impl  # for an object store, making one would make the bucket
-        is_local = isinstance(self._fs, fsspec.get_filesystem_class("file"))
-        self._parent = Path(fsspec.core.url_to_fs(home)[1]).parent if home and is_local else None
+        self._is_local = isinstance(self._fs, fsspec.get_filesystem_class("file"))
+        self._parent = Path(fsspec.core.url_to_fs(home)[1]).parent if home and self._is_local else None
 
     def check_answers(self, seconds: float) -> None:
         """Storage that has fallen silent takes minutes to fail a request, and a dead mount never does."""
@@ -74,19 +81,42 @@ class Bucket:
         with self._request(FileNotFoundError):
             return self._fs.cat_file(self._path(name))  # type: ignore[no-any-return]
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes, durable: bool = True) -> None:
+        """Unless it is `durable`, a power cut may undo it."""
         with self._request():
-            self._fs.pipe_file(self._new_path(name), data)
+            if self._is_local:
+                durable_files.replace(self._local_path(name), io.BytesIO(data), durable)
+            else:
+                self._writing_fs.pipe_file(self._new_path(name), data)
 
     def create(self, name: str, data: bytes) -> None:
         """Raises FileExistsError for all but the first who tries."""
-        with self._request(FileExistsError):
-            self._fs.pipe_file(self._new_path(name), data, mode="create")
+        if self._is_local:
+            with self._request(FileExistsError):
+                durable_files.create(self._local_path(name), data)
+            return
+        for tries_left in reversed(range(_CREATE_TRIES)):
+            try:
+                with self._request(FileExistsError):
+                    self._fs.pipe_file(self._new_path(name), data, mode="create")
+                return
+            except Unreachable:
+                # Servers report a lost race in several ways, and S3 may turn away both of two simultaneous writers.
+                with suppress(FileNotFoundError):
+                    if self.read(name):
+                        raise FileExistsError(name) from None
+                if not tries_left:
+                    raise
+                time.sleep(_CREATE_PAUSE)
 
     def upload(self, file: BinaryIO, name: str) -> None:
         """By its descriptor, because it may be pruned or moved meanwhile."""
         with self._request():
-            self._fs.put_file(f"/dev/fd/{file.fileno()}", self._new_path(name))
+            if self._is_local:
+                file.seek(0)
+                durable_files.replace(self._local_path(name), file)
+            else:
+                self._fs.put_file(f"/dev/fd/{file.fileno()}", self._new_path(name))
 
     def download(self, name: str, file: Path) -> None:
         with self._request(FileNotFoundError):
@@ -114,9 +144,12 @@ class Bucket:
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
 
+    def _local_path(self, name: str) -> Path:
+        self._check_mounted()
+        return Path(self._path(name))
+
     def _new_path(self, name: str) -> str:
         if self._has_folders:
-            self._check_mounted()
             self._fs.makedirs(self._path(name).rpartition("/")[0], exist_ok=True)
         return self._path(name)
 

@@ -33,11 +33,12 @@ def is_stored(folder: RunFolder, name: str, manifest: Manifest) -> bool:
 
 
 def upload_checkpoints(
-    bucket: Bucket, folder: RunFolder, names: Sequence[str], version: Version, hosts: ProcessContext
+    bucket: Bucket, folder: RunFolder | None, names: Sequence[str], version: Version, hosts: ProcessContext
 ) -> dict[str, StoredCheckpoint]:
-    """Those that the hosts have whole between them. A collective of one rank for each folder."""
+    """Those that the hosts have whole between them. A collective, in which one rank gives each folder."""
     with ExitStack() as stack:
-        opened = {name: _open(folder, name, hosts.is_main, stack) for name in names}  # before any can be pruned
+        # All are opened at once, before any can be pruned.
+        opened = {name: _open(folder, name, hosts.is_main, stack) if folder else ({}, {}) for name in names}
         described = hosts.on_main(lambda: {name: _describe(name, *opened[name], version) for name in names})
         by_host = hosts.all_gather_object({name: (list(files), shards) for name, (files, shards) in opened.items()})
         whole, failure = {}, None

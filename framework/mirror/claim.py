@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 LEASE = 30.0  # seconds without a renewal, after which a launch counts as dead
 _RENEWALS = 6  # in that time
+_LOOK_AGAIN = 0.5  # seconds
 
 
 class Replaced(RunFailure):
@@ -38,6 +39,7 @@ class Claim:
             self.number = _latest(bucket) + 1
             if self.number > 1 and waits:
                 self._wait_for_end_of(self.number - 1)
+            self._last_try = time.monotonic()
             with suppress(FileExistsError):  # another newcomer was quicker
                 bucket.create(_name(self.number), self._content(LEASE))
                 break
@@ -56,8 +58,9 @@ class Claim:
         self._renewing.join(patience)
 
     def _wait_for_end_of(self, number: int) -> None:
-        claim = _read(self._bucket, number)
-        if self._owner.items() <= claim.items() or (left := _seconds_left(claim)) <= 0:  # ours would hold the lock
+        asked_at, claim = time.time(), _read(self._bucket, number)
+        left = _seconds_left(claim, asked_at) if claim else LEASE
+        if self._owner.items() <= claim.items() or left <= 0:  # ours would hold the lock
             return
         owner = f"{claim.get('folder', 'a folder')} on {claim.get('host', 'another host')}"
         logger.info(
@@ -65,7 +68,7 @@ class Claim:
         )
         deadline = time.monotonic() + left
         while time.monotonic() < deadline:
-            time.sleep(0.5)
+            time.sleep(_LOOK_AGAIN)
             if (now := _read(self._bucket, number)) and now != claim:
                 if not now["lease"]:
                     return
@@ -77,9 +80,12 @@ class Claim:
     def _renew(self) -> None:
         is_last = False
         while not is_last:
-            is_last = self._released.wait(LEASE / _RENEWALS)
+            # A renewal that was slow to arrive is old by then, so the pause counts from when it was sent.
+            is_last = self._released.wait(self._last_try + LEASE / _RENEWALS - time.monotonic())
+            self._last_try = time.monotonic()
             with suppress(Unreachable):  # the uploads report that
-                self._bucket.write(_name(self.number), self._content(0 if is_last else LEASE))
+                # A sync could wait for all of a large checkpoint that is being copied to the same disk.
+                self._bucket.write(_name(self.number), self._content(0 if is_last else LEASE), durable=False)
                 self.renewed = time.monotonic()
 
     def _content(self, lease: float) -> bytes:
@@ -87,8 +93,14 @@ class Claim:
 
 
 def is_held(bucket: Bucket) -> bool:
-    """By this machine's clock."""
-    return bool(number := _latest(bucket)) and _seconds_left(_read(bucket, number)) > 0
+    """By this machine's clock, which is read first, so that a slow answer does not make the claim look old."""
+    asked_at = time.time()
+    if not (number := _latest(bucket)):
+        return False
+    if not (claim := _read(bucket, number)):
+        time.sleep(_LOOK_AGAIN)  # one that stays torn was left so by a power cut
+        claim = _read(bucket, number)
+    return bool(claim) and _seconds_left(claim, asked_at) > 0
 
 
 def _boot() -> str:
@@ -114,5 +126,5 @@ def _read(bucket: Bucket, number: int) -> Row:
     return {}
 
 
-def _seconds_left(claim: Row) -> float:
-    return float(min(claim["lease"], claim["renewed"] + claim["lease"] - time.time())) if claim else LEASE
+def _seconds_left(claim: Row, now: float) -> float:
+    return float(min(claim["lease"], claim["renewed"] + claim["lease"] - now))

@@ -49,6 +49,14 @@ class Version(NamedTuple):
         return f"attempts/{self.attempt}"
 
 
+class TornManifest(UsageError):
+    """The manifest that counts cannot be read, and none is left that could stand in for it."""
+
+    def __init__(self, message: str, version: Version | None = None) -> None:
+        super().__init__(message)  # pickle, which takes it to the other ranks, passes the message alone
+        self.version = version
+
+
 class StoredCheckpoint(BaseModel):
     folder: Relative
     files: list[Relative]
@@ -93,15 +101,24 @@ def versions(bucket: Bucket) -> list[Version]:
 
 
 def read_latest(bucket: Bucket, attempt: int | None = None) -> Manifest | None:
-    for version in reversed(versions(bucket)):
-        if attempt not in (None, version.attempt):
-            continue
+    present = [version for version in versions(bucket) if attempt in (None, version.attempt)]
+    while present:
+        version = present.pop()
         try:
             content = json.loads(bucket.read(version.name))
         except FileNotFoundError:  # its writer has just replaced it
             return read_latest(bucket, attempt)
-        except ValueError:  # on a file system, a kill can tear one
-            continue
+        except ValueError:
+            # Where a write is not atomic, a kill can tear one. The one before it has not been deleted then.
+            is_first = version == Version(launch=version.attempt, serial=1, attempt=version.attempt)
+            if is_first or any(other.attempt == version.attempt for other in present):
+                continue
+            raise TornManifest(
+                f"{bucket.url}/{version.name} is damaged, so it is not known which files make up the mirror's run. "
+                f"Restore it from a backup. Or copy a checkpoint from {bucket.url}/{version.folder}, and give it to "
+                "--resume_from with a new checkpoint.mirror. To start afresh, give --trainer_mode train.",
+                version,
+            ) from None
         where = f"{bucket.url}/{version.name}"
         if isinstance(content, dict) and content.get("format", FORMAT) != FORMAT:
             raise UsageError(f"{where} has format {content['format']!r}, from a newer Samerun. Upgrade to open it.")

@@ -13,7 +13,7 @@ from framework.mirror.blocks import download_file, read_file
 from framework.mirror.bucket import Bucket, NotMounted, Unreachable
 from framework.mirror.checkpoints import download_checkpoint, is_stored
 from framework.mirror.claim import Claim, Replaced
-from framework.mirror.manifest import Manifest, Version, read_latest
+from framework.mirror.manifest import Manifest, TornManifest, Version, read_latest
 from framework.mirror.publishing import Publisher
 from framework.run_folder.checkpoints import samples_in
 from framework.run_folder.earlier_run import EarlierRun
@@ -44,12 +44,25 @@ class Mirror:
         self.bucket, self._folder, self._is_copy_only = target.open(), folder, target.is_copy_only
         self._claim: Claim | None = None
         self.latest: Manifest | None = None
+        self._torn: TornManifest | None = None
         link = folder.read_record().get("mirror", {})
         self._last_launch: int | None = link["launch"] if link.get("url") == self.bucket.url else None
         self._is_read = True
         with self._unless_away():
             self.bucket.check_answers(claims.LEASE)
-            self.latest = read_latest(self.bucket)
+            self._read_latest()
+
+    def _read_latest(self) -> None:
+        try:
+            self.latest, self._torn = read_latest(self.bucket), None
+        except TornManifest as error:
+            self.latest, self._torn = None, error
+
+    def refuse_if_torn(self) -> None:
+        """A folder that wrote the torn manifest itself has all that it listed, and sends that again."""
+        torn = self._torn
+        if torn and torn.version and torn.version.launch > (self._last_launch or 0) and not self._is_copy_only:
+            raise torn
 
     @contextmanager
     def _unless_away(self) -> Iterator[None]:
@@ -73,7 +86,7 @@ class Mirror:
 
     def _take(self) -> Claim:
         self._claim = self._claim or Claim(self.bucket, self._folder.path, waits=not self._is_copy_only)
-        self.latest = read_latest(self.bucket)
+        self._read_latest()
         return self._claim
 
     @property
@@ -155,7 +168,8 @@ class Mirror:
         return self._has_folders_run and (there > here or (there == here and is_later))
 
     def _was_written_since(self) -> bool:
-        return bool(self.latest and self._last_launch and self.latest.version.launch > self._last_launch)
+        version = self.latest.version if self.latest else self._torn and self._torn.version
+        return bool(version and self._last_launch and version.launch > self._last_launch)
 
     def restore(self) -> None:
         """The record comes last, so a restore that was cut short is made again."""

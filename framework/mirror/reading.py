@@ -1,7 +1,8 @@
 """Reading mirrors by their URL, also while a run writes. What is needed is copied to a folder, and read there."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from framework.errors import UsageError, abridge
@@ -23,6 +24,14 @@ def _parts(url: str) -> tuple[str, str | None, str | None]:
     return match[1], match[2], match[3]
 
 
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Unreachable as error:
+        raise UsageError(f"{error} Check the URL, the credentials and the network.") from None
+
+
 class MirroredRun:
     def __init__(self, url: str) -> None:
         root, attempt, self.checkpoint = _parts(url)
@@ -30,7 +39,8 @@ class MirroredRun:
         self.url = self._bucket.url + (f"/attempts/{attempt}" if attempt else "")
 
     def is_alive(self) -> bool:
-        return self._attempt is None and is_held(self._bucket)
+        with _explained():
+            return self._attempt is None and is_held(self._bucket)
 
     def copy(
         self,
@@ -40,14 +50,12 @@ class MirroredRun:
     ) -> Manifest:
         """`choose` names the checkpoints to copy too, once the files are there. A URL that names one needs none."""
         folder.mkdir(parents=True, exist_ok=True)
-        try:
+        with _explained():
             for _ in range(_TRIES):
                 try:
                     return self._copy(folder, files, choose)
                 except FileNotFoundError as error:  # its writer has moved on
                     lost = error
-        except Unreachable as error:
-            raise UsageError(f"{error} Check the URL, the credentials and the network.") from None
         raise UsageError(
             f"The mirror {self.url} lacks a part of its run ({lost}). Try again, or name another checkpoint."
         )
@@ -71,10 +79,8 @@ def find_mirrors(url: str) -> list[MirroredRun]:
     """The one at this URL, or those below it."""
     if any(_parts(url)[1:]):
         return [MirroredRun(url)]
-    try:
+    with _explained():
         paths = (f"/{name}".rpartition(f"/{MANIFESTS}/") for name in Bucket(url).names_below())
         below = {path for path, found, name in paths if found and version_in(name)}
-    except Unreachable as error:
-        raise UsageError(f"{error} Check the URL, the credentials and the network.") from None
     by_number = sorted(below, key=lambda name: (name.rstrip("0123456789"), len(name), name))  # 2 before 10
     return [MirroredRun(url.rstrip("/") + path) for path in by_number]

@@ -28,7 +28,7 @@ class _Order(NamedTuple):
 
 
 class Leader(threading.Thread):
-    """Rank 0's. Where hosts share no folder, each of the others has a `Follower`, which sends its own shards."""
+    """Rank 0's. Where hosts share no folder, it tells each other rank's `Follower` what to send."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Leader(threading.Thread):
 
     def ask(self) -> None:
         """For a round that has all that is in the folder now."""
-        self._asked += 1
+        self._asked, self._retry_in = self._asked + 1, 0.0
         self._wake.set()
 
     def has_answered(self, in_full: bool) -> bool:
@@ -115,7 +115,9 @@ class Leader(threading.Thread):
 
 
 class Follower(threading.Thread):
-    def __init__(self, bucket: Bucket, folder: RunFolder, hosts: ProcessContext) -> None:
+    """Any other rank's, where hosts share no folder. One on each host has the `folder`, and sends its shards."""
+
+    def __init__(self, bucket: Bucket, folder: RunFolder | None, hosts: ProcessContext) -> None:
         super().__init__(name="mirror", daemon=True)
         self._bucket, self._folder, self._hosts = bucket, folder, hosts
         self.failure: Exception | None = None

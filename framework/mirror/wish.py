@@ -24,6 +24,8 @@ class Wish:
 
     def restores(self, mirror: Mirror) -> bool | None:
         """Whether the folder must first be brought up to the mirror. None if the launch starts afresh."""
+        if self.mode != "train":
+            mirror.refuse_if_torn()
         if not mirror.has_run:
             return None
         origin, is_same_job = self.launch.get("resume_from"), self._is_same_job(mirror)

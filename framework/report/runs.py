@@ -76,8 +76,9 @@ class Run:
     def fetch(cls, mirror: MirroredRun, with_curves: bool) -> "Run":
         path = Path(tempfile.mkdtemp(prefix="samerun-"))
         atexit.register(shutil.rmtree, path, ignore_errors=True)
+        was_alive = mirror.is_alive()  # a launch may end, or begin, while its summary is being copied
         mirror.copy(path, [name for name in RECORDS if with_curves or name != "metrics.jsonl"])
-        run = replace(cls.read(path, mirror.is_alive), url=mirror.url)
+        run = replace(cls.read(path, lambda: was_alive or mirror.is_alive()), url=mirror.url)
         if run.status == "failed":
             mirror.copy(path, [run.folder.train_log.name])
         return run

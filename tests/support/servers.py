@@ -145,7 +145,8 @@ def s3():
             socket.create_connection(("127.0.0.1", ports[0])).close()
             client = s3fs.S3FileSystem(endpoint_url=url, key="lab", secret="made-up", skip_instance_cache=True)
             client.makedirs("lab", exist_ok=True)
-            client.pipe_file("lab/ready", b"")
+            for _ in range(2):  # once it has stored its first bytes, it holds up all writes until it is 15 s old
+                client.pipe_file("lab/ready", b"ready")
             return True
 
     with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:

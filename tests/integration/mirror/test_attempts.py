@@ -18,11 +18,6 @@ from tests.support import files, toy
 from tests.support.project import wait_for
 
 
-@pytest.fixture
-def url(tmp_path):
-    return f"file://{tmp_path}/mirror"
-
-
 def stored(tmp_path, attempt="*"):
     found = tmp_path.glob(f"mirror/attempts/{attempt}/*/epc*/ckpt.pth.tar")
     return {torch.load(file)["num_iterations"]: file for file in sorted(found)}
@@ -140,9 +135,9 @@ def test_a_mirror_that_stays_away_fails_the_launch_at_its_end_and_a_resume_sends
 
 def test_a_fresh_start_while_the_storage_is_silent_trains_and_is_sent_later(tmp_path, url, monkeypatch):
     toy.train(tmp_path / "a", checkpoint__mirror=url, pause_at=3)
-    monkeypatch.setattr(claim, "LEASE", 0.3)
     os.mkfifo(pipe := tmp_path / "mirror/writers/2.json")  # which holds up whoever opens it, as a dead mount does
     with monkeypatch.context() as silent, pytest.raises(RunFailure, match="does not answer"):
+        silent.setattr(claim, "LEASE", 0.3)
         silent.setattr(mirroring, "_LAST_WORDS", 0.1)
         silent.setattr(Bucket, "names_in", lambda *_: pipe.read_bytes())
         toy.train(tmp_path / "a", checkpoint__mirror=url, trainer_mode="train", distributed__timeout=1)

@@ -16,12 +16,18 @@ from tests.support.project import MAIN, TORCHRUN, TOY, sets, wait_for
 
 pytestmark = pytest.mark.slow
 
+# A claim is renewed twice a second and lasts an hour, so it lapses only when a test moves the clocks forward.
+CLOCK = """
+import os, time, types
+from framework.mirror import claim
+
+claim.LEASE, claim._RENEWALS = 3600.0, 7200
+claim.time = types.SimpleNamespace(**vars(time) | {"time": lambda: time.time() + float(os.environ["SECONDS_LATER"])})
+"""
+
 # A run waits after an iteration while the project has the file "hold <iteration>". Its checkpoints take a megabyte.
 HELD = """
 import pathlib, time, torch
-from framework.mirror import claim
-
-claim.LEASE = 3.0
 
 
 @register_task("toy")
@@ -49,14 +55,22 @@ class Mirror:
         self.client = pytest.importorskip("s3fs").S3FileSystem(
             endpoint_url=server, key="lab", secret="made-up", use_listings_cache=False
         )
-        project.write_config(TOY + HELD + f"trainer_configs['checkpoint']['mirror'] = {self.url!r}")
+        self.seconds_later = 0
+        project.write_config(TOY + CLOCK + HELD + f"trainer_configs['checkpoint']['mirror'] = {self.url!r}")
 
     def start(self, machine, *flags, through=None, **options):
         env = servers.s3_environment(through or self.server) | {"AWS_MAX_ATTEMPTS": "1"}
+        env["SECONDS_LATER"] = str(self.seconds_later)
         return self.project.start("--out_dir", machine, *flags, env=env, **options)
 
     def command(self, *words):
-        return self.project.spawn([MAIN[0], "-m", "framework", *words], env=servers.s3_environment(self.server))
+        program = CLOCK + "from framework.cli.main import main\nraise SystemExit(main())"
+        env = servers.s3_environment(self.server) | {"SECONDS_LATER": str(self.seconds_later)}
+        return self.project.spawn([MAIN[0], "-c", program, *words], env=env)
+
+    def let_claims_lapse(self):
+        """For the launches and commands that start from now on."""
+        self.seconds_later += 3600
 
     def names(self):
         return self.client.find(self.url)
@@ -131,7 +145,9 @@ def test_a_kill_during_an_upload_leaves_the_checkpoint_before_it(mirror, tmp_pat
         job.end()
     assert list(files.checkpoints(tmp_path / "first")) == [4, 8] and mirror.iterations() == [4]
     mirror.let_go(9)
-    wait_for(lambda: "dead" in mirror.command("runs", mirror.url).ends_with(0).out, "its claim to lapse")
+    assert "running" in mirror.command("runs", mirror.url).ends_with(0).out
+    mirror.let_claims_lapse()
+    assert "dead" in mirror.command("runs", mirror.url).ends_with(0).out
     mirror.start("second", "--set=eval=false").ends_with(0)
     assert "at iteration 4." in files.log(tmp_path / "second") and mirror.iterations() == [4, 8, 12]
     assert_as_unbroken(tmp_path, "second", eval=False)
@@ -169,12 +185,13 @@ def test_a_second_writer_is_refused_and_one_that_was_cut_off_gives_way(mirror, t
                 f"in use by the launch in {tmp_path}/first"
                 in mirror.start("second", "--trainer_mode", mode).ends_with(2).err
             )
-        link.cut()
+        link.cut(), mirror.let_claims_lapse()
         mirror.start("second", "--trainer_mode=train_resume", "--pause_at=4").ends_with(0)
         before = {name for name in mirror.names() if "/writers/" not in name}
         link.mend(), mirror.let_go(5)
         assert "Another launch has taken over the mirror" in first.ends_with(1).err
     assert {name for name in mirror.names() if "/writers/" not in name} == before
+    mirror.let_claims_lapse()  # a launch waits only a second for the server to take its release
     mirror.start("third", "--trainer_mode=train_resume").ends_with(0)
     assert_as_unbroken(tmp_path, "third", eval=False)
 
@@ -211,6 +228,7 @@ def test_two_hosts_under_torchrun_train_and_evaluate_with_no_shared_folder(mirro
     )
 
     def launch(hosts, *flags):
+        mirror.let_claims_lapse()
         torchrun = [*TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
         jobs = [mirror.start(h, *flags, before=[*torchrun, f"--node-rank={n}", MAIN[1]]) for n, h in enumerate(hosts)]
         return [job.ends_with(0) for job in jobs]
