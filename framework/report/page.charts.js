@@ -2,6 +2,7 @@
 
 const onScreen = new Set();
 const figures = new Map();
+const configs = new Map();
 let singledOut = null; // the run that the pointer is on in the legend
 
 const longest = Math.max(0, ...Object.values(facts.clocks).map((clock) => clock.time[1].at(-1)));
@@ -45,6 +46,7 @@ function tracesOf(figure) {
 }
 
 const isLogarithmic = (id, figure) => state.log.includes(id) !== (figure.layout.yaxis?.type === "log");
+const isFixed = (figure) => figure.fixed || figure.wide;
 const across = (figure) => (figure.curves ? state.axis : "x");
 
 function layoutOf(id, figure, traces) {
@@ -53,7 +55,7 @@ function layoutOf(id, figure, traces) {
   if (figure.curves) Object.assign(xaxis, { title: { text: axisTitles[state.axis] }, hoverformat: ",.10~r" });
   if (zoom[across(figure)]) xaxis.range = [...zoom[across(figure)]];
   if (zoom.y) yaxis.range = [...zoom.y];
-  if (!(figure.fixed || figure.wide)) yaxis.type = isLogarithmic(id, figure) ? "log" : "linear";
+  if (!isFixed(figure)) yaxis.type = isLogarithmic(id, figure) ? "log" : "linear";
   if (zoom.y && yaxis.type === "log") {
     const positive = traces.flatMap((trace) => (trace.yaxis ? [] : trace.y)).filter((value) => value > 0);
     const least = positive.reduce((a, b) => Math.min(a, b), zoom.y[1] / 10);
@@ -98,19 +100,30 @@ function download(element, format) {
   return Plotly.downloadImage({ data, layout }, { format, filename, ...size });
 }
 
-function draw(element) {
-  if (!figures.has(element)) figures.set(element, JSON.parse(element.querySelector("script").textContent));
-  const [id, figure, chart] = [element.dataset.id, figures.get(element), element.querySelector(".chart")];
-  const [traces, isNew, box] = [tracesOf(figure), !chart.layout, element.querySelector("figcaption input")];
+// A chart keeps one such object. Given another, Plotly builds the chart anew and then draws once more with it, so that
+// two drawings in the same frame would undo each other without end.
+function configOf(element, figure) {
   const save = (format, icon) => ({ name: `Download as ${format.toUpperCase()}`, icon, click: () => download(element, format) });
-  const moves = figure.wide || figure.fixed ? [] : ["zoom2d", "pan2d", "autoScale2d"];
-  if (box) box.checked = isLogarithmic(id, figure);
-  Plotly.react(chart, traces, { ...layoutOf(id, figure, traces), dragmode: moves.length ? (chart.layout?.dragmode ?? "zoom") : false }, {
+  const moves = isFixed(figure) ? [] : ["zoom2d", "pan2d", "autoScale2d"];
+  return {
     responsive: true,
     displaylogo: false,
-    doubleClick: moves.length ? "autosize" : false,
+    doubleClick: isFixed(figure) ? false : "autosize",
     modeBarButtons: [[...moves, save("png", Plotly.Icons.camera), save("svg", Plotly.Icons.disk)]],
-  });
+  };
+}
+
+function draw(element) {
+  const isNew = !figures.has(element);
+  if (isNew) {
+    figures.set(element, JSON.parse(element.querySelector("script").textContent));
+    configs.set(element, configOf(element, figures.get(element)));
+  }
+  const [id, figure, chart] = [element.dataset.id, figures.get(element), element.querySelector(".chart")];
+  const [traces, box] = [tracesOf(figure), element.querySelector("figcaption input")];
+  const dragmode = isFixed(figure) ? false : (chart.layout?.dragmode ?? "zoom");
+  if (box) box.checked = isLogarithmic(id, figure);
+  Plotly.react(chart, traces, { ...layoutOf(id, figure, traces), dragmode }, configs.get(element));
   if (isNew) chart.on("plotly_relayout", (event) => noteZoom(element, event));
 }
 

@@ -87,7 +87,7 @@ class Page:
         return self.run(f"return arguments[0].querySelector('.chart').{part}", self.figure(title))
 
     def click(self, element):
-        """Now and then Firefox's driver takes a click that changes the address for a navigation, and waits for it."""
+        """By script, which also reaches a button that shows only under the pointer."""
         self.run("arguments[0].click()", element)
 
     def toggle(self, run):

@@ -128,6 +128,17 @@ def test_a_downloaded_picture_has_its_title_and_the_names_of_the_shown_runs(runs
 
 
 @pytest.mark.slow
+def test_two_drawings_of_a_chart_in_one_frame_do_not_freeze_the_page(runs, report):
+    page = report(runs)
+    drawn = page.figure("val/loss").find_element("css selector", ".main-svg")
+    page.run("draw(arguments[0])", page.figure("val/loss"))
+    # A chart that is built anew for each drawing fails here, before it can hang the browser.
+    assert page.figure("val/loss").find_element("css selector", ".main-svg") == drawn
+    page.run("state.hidden = ['slow']; showChoices(); draw(arguments[0]); draw(arguments[0])", page.figure("val/loss"))
+    assert shown_runs(page) == ["fast", "usual"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("open_browser", [chromium, firefox, lambda: firefox(keeps_pages=False)])
 def test_what_is_hidden_or_filtered_is_hidden_everywhere_also_after_back(runs, tmp_path, capsys, open_browser):
     samerun(capsys, "report", runs, "--output", tmp_path / "report.html")
