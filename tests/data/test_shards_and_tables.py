@@ -131,7 +131,7 @@ JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
 
 @pytest.fixture
 def table(tmp_path):
-    pytest.importorskip("datasets")
+    pytest.importorskip("pyarrow")
 
     def read(name, content=None, **options):
         if content is not None:
@@ -142,7 +142,7 @@ def table(tmp_path):
 
 
 def test_each_format_gives_the_same_samples(table, tmp_path):
-    import datasets
+    datasets = pytest.importorskip("datasets")
 
     datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "rows.parquet")
     datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
@@ -177,12 +177,12 @@ def test_lists_of_ids_are_tensors_with_lengths_and_an_edited_file_is_read_anew(t
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("a.csv", "x;y\n1;2\n", 'give the "delimiter"'),
+        ("a.csv", "x:y\n1:2\n", 'give the "delimiter"'),
         ("a.csv", "x,y\n1,2\n,4\n", "Sample 1 of .* has nothing in 'x'"),
         ("a.csv", 'x,y\n1,2\n"1,5",4\n', "Sample 1 of .* has the text '1,5' in 'x'"),
-        ("a.csv", "x,y\n1,5,2\n3,5,4\n", "does not read as CSV"),
-        ("a.csv", b"x,y,t\n1,2,\xfc\n", "does not read as CSV in UTF-8"),
-        ("a.jsonl", '{"x": 1, "y": 2}\n{"x": 1, "y"\n', "does not read as JSONL"),
+        ("a.csv", "x,y\n1,5,2\n3,5,4\n", "Line 2 of .* has 3 cells, but line 1, 'x,y', names 2 columns"),
+        ("a.csv", b"x,y,t\n1,2,\xfc\n", "Line 2 of .* is not UTF-8"),
+        ("a.jsonl", '{"x": 1, "y": 2}\n{"x": 1, "y"\n', "Line 2 of .* does not read as JSON"),
         ("a.jsonl", '{"x": 1, "y": 2}\n{"x": "none", "y": 2}\n', "Sample 1 of .* has the text .*none"),
         ("a.xlsx", "", "should be files of one of these kinds"),
     ],
@@ -202,7 +202,7 @@ def test_a_table_that_is_edited_and_keeps_its_size_and_time_is_read_anew(table, 
 
 
 def test_a_stray_word_does_not_turn_numbers_into_classes(table):
-    with pytest.raises(UsageError, match=r"Sample 2 of .* has the text 'n/a' in 'y'"):
+    with pytest.raises(UsageError, match=r"Sample 2 of .* in 'y', has the text 'n/a'"):
         table("a.csv", "x,y\n1,0.5\n2,0.7\n3,n/a\n", inputs=["x"], targets="y")
 
 

@@ -16,7 +16,7 @@ from tests.support.natural import Plain, train
 
 
 def write_table(path, flipped=(), names=("cat", "dog")):
-    pytest.importorskip("datasets")
+    pytest.importorskip("pyarrow")
     rows = (f"{n / 100 - 1},{names[(n > 100) ^ (n in flipped)]}\n" for n in range(200))
     path.write_text("x,y\n" + "".join(rows))
     os.utime(path, (0, 0))

@@ -149,6 +149,8 @@ def regress_on(folder, labels, criterion, **options):
         (["5%", "10%", "95%"], "MSELoss"),
         (["1,5", "2,5"], "HuberLoss"),
         (["$3", "$20", "$1"], SQUARED_ERRORS["by hand"]),
+        (["5 kg", "10 kg"], "HuberLoss"),
+        (["3 days", "20 days", "1 day"], SQUARED_ERRORS["by hand"]),
     ],
 )
 def test_a_regression_on_text_is_refused(tmp_path, labels, criterion):

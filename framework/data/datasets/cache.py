@@ -26,7 +26,7 @@ def write_to_cache(file: Path, content: Iterable[bytes]) -> None:
         draft.replace(file)
     except OSError as error:
         raise UsageError(
-            f"Cannot keep an index in {file.parent}: {error.strerror}. Point XDG_CACHE_HOME at a folder with room."
+            f"Cannot write to the cache in {file.parent}: {error.strerror}. Point XDG_CACHE_HOME at a folder with room."
         ) from None
     finally:
         with suppress(OSError):

@@ -1,27 +1,24 @@
-"""Rows of JSONL, CSV, Parquet or Arrow files. Hugging Face's `datasets` converts them once, and maps the result."""
+"""The dataset `table`: rows of JSON, CSV, TSV, Parquet or Arrow files."""
 
-import glob
-import hashlib
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import logging
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from framework.data.datasets.digests import file_digest
 from framework.data.datasets.fields import FieldDataset, Paths, expand
-from framework.data.datasets.json_rows import read_json_rows
-from framework.data.datasets.labels import read_labels
+from framework.data.datasets.labels import Labels, read_labels
 from framework.data.datasets.source_files import Chosen, SourceFiles, large_files
-from framework.errors import UsageError, abridge, import_extra, suggest
+from framework.data.datasets.text_numbers import PLAIN_NUMBERS, is_plain_number
+from framework.errors import UsageError, abridge, import_extra, nearest, suggest
 
-_FORMATS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
-_FORMATS |= {".parquet": "parquet", ".arrow": "arrow"}
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+logger = logging.getLogger(__name__)
+
 Columns = str | Sequence[str]
+
+_MOST_TITLE_ROWS, _MOST_WARNINGS = 20, 5
 
 
 class Table(FieldDataset):
@@ -37,42 +34,101 @@ class Table(FieldDataset):
         lengths: Any = None,
         transform: Any = None,
         root: str | Path | None = None,
+        quoted: bool | None = None,
+        columns: Sequence[str] | None = None,
     ) -> None:
-        super().__init__(inputs, targets, lengths, transform)
+        import_extra("pyarrow", "pyarrow", "A table")
+        from framework.data.datasets.tables.rows import Rows
+
         files = expand(path, root)
         self._sources, self._where = large_files(files), abridge(files, 2)
-        # `datasets` knows a file by its path and modification time, so each content gets a cache of its own.
-        content = hashlib.sha256("".join(map(file_digest, files)).encode()).hexdigest()[:32]
-        with _without_progress_bars():
-            self._rows = _tidied(_load(files, delimiter, content), content)
+        self._rows = Rows(files, _csv_options(delimiter, quoted, columns))
+        inputs, targets, lengths = map(self._as_in_file, (inputs, targets, lengths))
+        super().__init__(inputs, targets, lengths, transform)
         for given in (inputs, targets, lengths if isinstance(lengths, str) else None):
-            for name in [given] if isinstance(given, str) else given or ():
-                self._check_column(name, not isinstance(given, str), given is targets and classes is None)
+            for name in _as_list(given):
+                self._check_column(name)
+                if not isinstance(given, str):
+                    self._check_has_numbers(name, PLAIN_NUMBERS)
+        self._warn_of_stray_text(self._rows.columns if inputs is None else [inputs] if isinstance(inputs, str) else [])
         self._labels = None
-        if isinstance(targets, str) and (classes is not None or self._is_text(targets)):
-            stored = self._rows.data.column(targets).to_numpy()
-            where = f"the column {targets!r} of {self._where}"
-            self._labels, self.classes, self.classes_are_inferred = read_labels(stored, classes, where)
+        if isinstance(targets, str) and (labels := self._read_labels(targets, classes)):
+            self._labels, self.classes, self.classes_are_inferred = labels
 
-    def _is_text(self, name: str) -> bool:
-        return "string" in str(self._rows.data.schema.field(name).type).partition("<")[0]
+    def _as_in_file(self, given: Any) -> Any:
+        """A name that no column has stands for the one column that differs from it only in capitals."""
+        if isinstance(given, list | tuple):
+            return [self._as_in_file(name) for name in given]
+        if not isinstance(given, str) or given in self._rows.columns:
+            return given
+        matches = [name for name in self._rows.columns if name.casefold() == given.casefold()]
+        return matches[0] if len(matches) == 1 else given
 
-    def _check_column(self, name: str, needs_numbers: bool, may_be_labels: bool) -> None:
-        if name not in (names := self._rows.column_names):
-            hint = 'If its columns are not set apart by commas, give the "delimiter".' if len(names) == 1 else ""
-            raise UsageError(f"{self._where} has no column {name!r}. {suggest(name, names)} {hint}".strip())
-        column = self._rows.data.column(name)
-        if column.null_count:
-            row = int(np.argmax(column.is_null().to_numpy()))
-            raise UsageError(f"Sample {row} of {self._where} has nothing in {name!r}. Fill it in, or take the row out.")
-        is_mixed = "json" in str(column.type)  # as `datasets` stores a column of several types
-        if (needs_numbers or may_be_labels) and (self._is_text(name) or is_mixed):
-            values = column.to_pylist()
-            odd = [row for row, value in enumerate(values) if not _is_number(value)]
-            if needs_numbers or is_mixed or 0 < len(odd) < len(values) / 2:
-                fix = "Store a plain number" + ("." if needs_numbers else ', or list the labels in "classes".')
-                row = odd[0] if odd else 0
-                raise UsageError(f"Sample {row} of {self._where} has the text {values[row]!r} in {name!r}. {fix}")
+    def _check_column(self, name: str) -> None:
+        if name not in self._rows.columns:
+            raise UsageError(f"{self._where} has no column {name!r}. {self._advice_on_missing(name)}")
+        if (index := self._rows.columns[name].first_gap()) is not None:
+            found = "nothing" if self._rows.read(index, [name])[name] is None else "NaN"
+            raise UsageError(f"{self._rows.describe(index)} has {found} in {name!r}. Fill it in, or take the row out.")
+        if self._rows.columns[name].has_unclear_points:
+            raise UsageError(
+                f"{self._where} has decimal commas, so a number like 1.200 in {name!r} could also mean 1200. "
+                f"{PLAIN_NUMBERS} Do so in every column."
+            )
+
+    def _warn_of_stray_text(self, names: Iterable[str]) -> None:
+        """Such a column may be meant as text, like the answers to sums, or not be used at all."""
+        strays = {name: index for name in names if (index := self._rows.columns[name].first_stray_text()) is not None}
+        for name, index in list(strays.items())[:_MOST_WARNINGS]:
+            value = self._rows.read(index, [name])[name]
+            logger.warning("%s has %r in %r, so that whole column is text.", self._rows.describe(index), value, name)
+
+    def _advice_on_missing(self, name: str) -> str:
+        names = list(self._rows.columns)
+        if not any(column.is_from_csv for column in self._rows.columns.values()):
+            return suggest(name, names)
+        for index in range(min(len(self), _MOST_TITLE_ROWS)):
+            if name in (str(cell).strip() for cell in self._rows.read(index, names).values()):
+                return f"{self._rows.describe(index)} has that name. Take out the lines above the names of the columns."
+        if len(names) == 1:
+            return (
+                f'Its only column is {names[0]!r}. If that should be several, give the "delimiter". '
+                "If it is a title, take it out."
+            )
+        if nearest(name, names):
+            return suggest(name, names)
+        return f'{suggest(name, names)} If its first line is a row like the others, list the names in "columns".'
+
+    def _check_has_numbers(self, name: str, fix: str) -> None:
+        if self._rows.columns[name].is_numeric:
+            return
+        for index, value in enumerate(self._rows.columns[name].values()):
+            if not (is_plain_number(value) if isinstance(value, str) else isinstance(value, int | float)):
+                found = f"the text {value[:80]!r}" if isinstance(value, str) else f"a {type(value).__name__}"
+                raise UsageError(f"{self._rows.describe(index)} has {found} in {name!r}. {fix}")
+
+    def _read_labels(self, name: str, classes: Sequence[Any] | None) -> Labels | None:
+        """None if the targets are used as they are."""
+        column = self._rows.columns[name]
+        are_names = isinstance(classes, list | tuple) and any(isinstance(label, str) for label in classes)
+        if column.is_mixed and isinstance(self._rows.read(0, [name])[name], str | int | float):
+            if classes is None:
+                self._check_has_numbers(name, f'{PLAIN_NUMBERS} If these are labels, list them in "classes".')
+        elif classes is None and not column.is_text:
+            return None
+        if column.is_text or column.is_mixed or (column.is_from_csv and are_names):
+            distinct: dict[str, str] = {}  # so that a row costs a pointer, and not a text of its own
+            texts = map(str, column.values(as_written=True))
+            stored = np.fromiter((distinct.setdefault(text, text) for text in texts), object, len(self))
+        else:
+            try:
+                stored = np.array(list(column.values()))
+            except ValueError:
+                raise UsageError(
+                    f'The lists in {name!r} of {self._where} are no labels. Leave out "classes".'
+                ) from None
+        where = f"the column {name!r} of {self._where}"
+        return read_labels(stored, classes, where, lambda index: f"{self._rows.describe(index)}, in {name!r},")
 
     def _source_files(self, chosen: Chosen) -> list[SourceFiles]:
         return [self._sources]
@@ -81,94 +137,50 @@ class Table(FieldDataset):
         return len(self._rows)
 
     def _read(self, index: int, names: Sequence[Columns] | None) -> list[Any]:
-        row = self._rows[index]
         if names is None:
-            return [{name: _as_tensor(value) for name, value in row.items()}]
-        values = [
-            _as_tensor(row[name])
-            if isinstance(name, str)
-            else torch.tensor([row[n] for n in name], dtype=torch.float32)
-            for name in names
-        ]
+            return [{name: _as_tensor(value) for name, value in self._rows.read(index, self._rows.columns).items()}]
         if self._labels is not None and len(names) == 2:
-            values[1] = _as_tensor(self._labels[index].item())
-        return values
+            return [self._field(index, names[0]), _as_tensor(self._labels[index].item())]
+        return [self._field(index, name) for name in names]
+
+    def _field(self, index: int, given: Columns) -> Any:
+        row = self._rows.read(index, _as_list(given))
+        if isinstance(given, str):
+            return _as_tensor(row[given])
+        values = [float(row[name]) if isinstance(row[name], str) else row[name] for name in given]
+        return torch.tensor(values, dtype=torch.float32)
 
     def _lengths_of(self, field: str) -> Any:
-        from pyarrow import compute
+        return self._rows.columns[field].lengths()
 
-        column = self._rows.data.column(field)
-        if self._is_text(field):
-            return compute.utf8_length(column).to_numpy()
-        return (compute.list_value_length(column) if "list" in str(column.type) else column).to_numpy()
+
+def _csv_options(delimiter: Any, quoted: Any, columns: Any) -> dict[str, Any]:
+    if delimiter == r"\t":  # as a shell passes it on
+        delimiter = "\t"
+    if delimiter is not None and (not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise UsageError(f'"delimiter" should be one character, such as ";" or "\\t", not {delimiter!r}.')
+    if not isinstance(quoted, bool | None):
+        raise UsageError(f'"quoted" should be True or False, not {quoted!r}.')
+    if columns is not None:
+        are_names = isinstance(columns, list | tuple) and all(isinstance(name, str) for name in columns)
+        if not are_names or not columns or len(set(columns)) < len(columns):
+            raise UsageError(f'"columns" should be a list with another name for each column, not {columns!r}.')
+        columns = list(columns)
+    return {"delimiter": delimiter, "quoted": quoted, "columns": columns}
+
+
+def _as_list(given: Columns | None) -> Sequence[str]:
+    return [given] if isinstance(given, str) else given or ()
 
 
 def _as_tensor(value: Any) -> Any:
     first = value
     while isinstance(first, list) and first:
         first = first[0]
-    if isinstance(first, int | float) or first == []:
+    is_empty = isinstance(first, list)
+    if is_empty or isinstance(first, int | float):
         try:
-            return torch.tensor(value, dtype=torch.int64 if first == [] else None)
-        except (ValueError, TypeError, RuntimeError):  # lists of uneven lengths, or with gaps
+            return torch.tensor(value, dtype=torch.int64 if is_empty else None)
+        except (ValueError, TypeError, RuntimeError, OverflowError):  # lists of uneven lengths, or with gaps
             pass
     return value
-
-
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """Every rank would draw one."""
-    datasets = import_extra("datasets", "datasets", "A table")
-    had_bars = not datasets.are_progress_bars_disabled()
-    datasets.disable_progress_bars()
-    try:
-        yield
-    finally:
-        if had_bars:
-            datasets.enable_progress_bars()
-
-
-def _tidied(rows: Any, content: str) -> Any:
-    """Without the spaces around a column's name and the empty rows that people and spreadsheets leave."""
-    names = {name: name.strip() for name in rows.column_names if name.strip() not in ("", *rows.column_names)}
-    rows = rows.rename_columns(names) if names else rows
-    if rows.num_columns > 1 and all(column.null_count for column in rows.data.columns):
-        is_empty = np.all([column.is_null().to_numpy() for column in rows.data.columns], axis=0)
-        if is_empty.any():
-            return rows.select(np.flatnonzero(~is_empty)).flatten_indices(new_fingerprint=content)
-    return rows
-
-
-def _load(files: Sequence[Path], delimiter: str | None, content: str) -> Any:
-    import datasets
-
-    suffixes = {(Path(file.stem) if file.suffix in _COMPRESSED else file).suffix.lower() for file in files}
-    if len(suffixes) > 1 or (suffix := suffixes.pop()) not in _FORMATS:
-        raise UsageError(f"{abridge(files, 2)} should be files of one of these kinds: {', '.join(_FORMATS)}.")
-    paths = [glob.escape(str(file.absolute())) for file in files]
-    cache = str(Path(datasets.config.HF_DATASETS_CACHE, "samerun", content))
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "Length of header")  # pandas would cut a row that is too long
-            if _FORMATS[suffix] == "arrow":
-                return datasets.concatenate_datasets([datasets.Dataset.from_file(str(file)) for file in files])
-            # Only an empty cell is missing: "NA" and "null" are text. Not load_dataset, which reports to a server.
-            of_csv = {"keep_default_na": False, "na_values": [""], "index_col": False, "float_precision": "round_trip"}
-            of_csv |= {"sep": delimiter or ("\t" if suffix == ".tsv" else ","), "chunksize": 10**6}
-            if _FORMATS[suffix] == "json":
-                return read_json_rows(paths, cache)
-            read = getattr(datasets.Dataset, f"from_{_FORMATS[suffix]}")
-            return read(paths, cache_dir=cache, **of_csv if _FORMATS[suffix] == "csv" else {})
-    except Exception as error:  # each reader has classes of its own
-        cause = " ".join(str(error.__cause__ or error).split())[:300] or "it has no rows"
-        hint = ' Its first line must name the columns, set apart by the "delimiter".' * (_FORMATS[suffix] == "csv")
-        problem = f"does not read as {suffix[1:].upper()} in UTF-8: {cause.rstrip('.!')}."
-        raise UsageError(f"{abridge(files, 2)} {problem}{hint or ' Correct it.'}") from None

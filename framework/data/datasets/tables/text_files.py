@@ -1,0 +1,48 @@
+"""Opening a text file that may be compressed."""
+
+import bz2
+import gzip
+import io
+import lzma
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow as pa
+
+from framework.distributed.watchdog import note_background_progress
+from framework.errors import UsageError
+
+_OPENERS: dict[str, Callable[[str], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_OPENERS[".zst"] = lambda name: pa.input_stream(name, compression="zstd")
+
+
+def suffix_of(file: Path) -> str:
+    """The one that tells the format, in lower case: `.csv` for `a.CSV.gz`."""
+    return (Path(file.stem) if file.suffix.lower() in _OPENERS else file).suffix.lower()
+
+
+def open_text(file: Path, newline: str | None) -> TextIO:
+    """Bytes that are not UTF-8 are let through, so that `check_utf8` can say on which line they are."""
+    opener = _OPENERS.get(file.suffix.lower())
+    stream = opener(str(file)) if opener else file.open("rb")
+    return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape", newline=newline)
+
+
+def check_utf8(text: str, file: Path, first_line: int) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        line = first_line + text.count("\n", 0, error.start)
+        raise UsageError(f"Line {line} of {file} is not UTF-8. Save the file in that encoding.") from None
+
+
+def read_lines(file: Path) -> Iterator[str]:
+    """Each has its line end as it is in the file."""
+    with open_text(file, newline="") as stream:
+        for number, line in enumerate(stream, start=1):
+            if not line.isascii():
+                check_utf8(line, file, number)
+            if number % 10_000 == 0:
+                note_background_progress()
+            yield line
