@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from framework.callbacks.callback import Callback
+    from framework.data.building import build
     from framework.errors import UsageError
     from framework.launching.notebook import launch
-    from framework.registry import build, register, register_task, task_to_trainer
+    from framework.registry import register, register_task, task_to_trainer
     from framework.report.frames import read_curves, read_runs
     from framework.search.studies.function_study import Study
     from framework.tracking.tracker import Tracker
@@ -35,6 +36,7 @@ _HOMES = {
     "Trainer": "trainer",
     "UsageError": "errors",
     "Tracker": "tracking.tracker",
+    "build": "data.building",
     "launch": "launching.notebook",
     "read_curves": "report.frames",
     "read_runs": "report.frames",

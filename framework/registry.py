@@ -4,13 +4,16 @@ import functools
 import importlib
 import inspect
 import logging
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, TypeVar
 
 from framework.errors import UsageError, suggest
+from framework.source.registration import Registration
 
 logger = logging.getLogger(__name__)
 
@@ -19,38 +22,55 @@ Factories = Mapping[str, Callable[..., Any]]
 
 task_to_trainer: dict[str, type] = {}
 _components: dict[str, Callable[..., Any]] = {}
+_registrations: dict[tuple[str, str], Registration] = {}  # by decorator and name
+_config_depth = ContextVar[int | None]("config_depth", default=None)
 
 
-def register_task(name: str) -> Callable[[Named], Named]:
-    """Class decorator: run the configs under `output/<name>/` with this trainer."""
-    return _registrar(task_to_trainer, name, "register_task")
+def register_task(name: str, *, replace: bool = False) -> Callable[[Named], Named]:
+    """Class decorator: run the configs under `output/<name>/` with this trainer.
+
+    Giving one name to two of your trainers is an error, unless a config does so or you pass `replace=True`.
+    """
+    return _registrar(task_to_trainer, name, "register_task", replace)
 
 
-def register(name: str) -> Callable[[Named], Named]:
-    """Decorator: let configs refer to this class or function as `{"name": name}`."""
-    return _registrar(_components, name, "register")
+def register(name: str, *, replace: bool = False) -> Callable[[Named], Named]:
+    """Decorator: let configs refer to this class or function as `{"name": name}`.
+
+    Giving one name to two of your classes or functions is an error, unless a config does so or you pass `replace=True`.
+    """
+    return _registrar(_components, name, "register", replace)
 
 
 def registered() -> dict[str, Callable[..., Any]]:
     return dict(_components)
 
 
-def _registrar(table: dict[str, Any], name: str, decorator: str) -> Callable[[Named], Named]:
+@contextmanager
+def running_config(depth: int) -> Iterator[None]:
+    """`depth` is 0 for the config that was asked for, 1 for the one that it extends, and so on."""
+    if depth == 0:  # what an earlier config registered has no claim against this one
+        for key in [key for key, earlier in _registrations.items() if earlier.is_by_config]:
+            del _registrations[key]
+    token = _config_depth.set(depth)
+    try:
+        yield
+    finally:
+        _config_depth.reset(token)
+
+
+def _registrar(table: dict[str, Any], name: str, decorator: str, replace: bool) -> Callable[[Named], Named]:
     if not isinstance(name, str):
         raise UsageError(f'@{decorator} needs a name. Write @{decorator}("my_name").')
 
     def add(target: Named) -> Named:
-        table[name] = target
+        new, old = Registration.of(target, sys._getframe(1), _config_depth.get()), _registrations.get((decorator, name))
+        is_taken = old is not None and table.get(name) is old.target  # `task_to_trainer` may have been edited by hand
+        if replace or old is None or not is_taken or new.takes_name_from(old, name, decorator):
+            table[name], _registrations[decorator, name] = target, new
         return target
 
     return add
-
-
-def build(spec: Any, *args: Any) -> Any:
-    """Build what a config entry describes, passing `args` before the entry's own keys. `torch.nn`'s names are known."""
-    from torch import nn
-
-    return build_entry(spec, "samerun.build", *args, known=subclasses_in(nn, nn.Module))
 
 
 def subclasses_in(module: ModuleType, *bases: type) -> dict[str, type]:

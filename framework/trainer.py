@@ -15,6 +15,7 @@ from torch.utils.data import default_collate
 from framework.config.intervals import parse_interval, parse_point
 from framework.config.settings import Settings
 from framework.config.validation import parse_settings
+from framework.data.building import data_root
 from framework.data.datasets import build_dataset
 from framework.data.datasets.chat_entries import chat_defaults
 from framework.data.datasets.classes import has_inferred_classes, shared_classes
@@ -106,7 +107,7 @@ class Trainer:
                 check_dataset(self.train_data, "The training set")
         run.seeder.seed_for("build", "eval_data")
         self.eval_data: Mapping[str, Any] = {}
-        with _optional_to_predict(settings, "The evaluation data"):
+        with _optional_to_predict(settings, "The evaluation data"), data_root(settings.data.root):
             self.eval_data = self.build_eval_data()
             check_splits(self.eval_data)
         datasets = {"the training set": vars(self).get("train_data"), **self.eval_data}
@@ -336,7 +337,7 @@ class Trainer:
     @cached_property
     def train_data(self) -> Any:
         """The training set."""
-        with self._run.seeder.aside("build", "train_data"):
+        with self._run.seeder.aside("build", "train_data"), data_root(self._run.settings.data.root):
             return self.build_train_data()
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 
 from framework.config.inheritance import extend
 from framework.errors import UsageError, nearest
-from framework.registry import task_to_trainer
+from framework.registry import running_config, task_to_trainer
 from framework.source.snapshot import read_source, source_exists
 
 MODULE_NAME = "samerun_config"
@@ -67,8 +67,9 @@ def _load(path: Path, extended_by: tuple[Path, ...]) -> Mapping[str, Any]:
     module = sys.modules[name] = ModuleType(name)  # listed there, for pickle and dataclasses
     module.__file__ = str(path)
     tasks_before = dict(task_to_trainer)
-    # Not through the import system, whose cache misses an edit made within the same second.
-    exec(compile(read_source(path), path, "exec"), vars(module))
+    with running_config(depth=len(extended_by)):
+        # Not through the import system, whose cache misses an edit made within the same second.
+        exec(compile(read_source(path), path, "exec"), vars(module))
     if not hasattr(module, "trainer_configs"):
         found = nearest("trainer_configs", vars(module))
         hint = f"Rename {found!r} to that." if found else "Add: trainer_configs = {...}"

@@ -81,7 +81,7 @@ def run_rank(scratch: str) -> int:
         function, args, device, registered, sources = pickle.loads(Path(scratch, "call").read_bytes())
         inherit_sources(sources)
         for name, component in registered.items():
-            registry.register(name)(component)
+            registry.register(name, replace=True)(component)
         is_main = join(device).is_main
         result = function(*args)
         if is_main:

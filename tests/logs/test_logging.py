@@ -142,7 +142,7 @@ def test_the_log_outlives_the_users_own_set_up(tmp_path, set_up):
 
 OWN_LOOP = """
 import logging
-@register_task("toy")
+@register_task("toy", replace=True)
 class OwnLoop:
     def __init__(self, configs): ...
     def train(self):

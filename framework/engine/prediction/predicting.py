@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 
 from framework.config.identity import canonical, deciding_keys
 from framework.config.settings import TrainSettings
+from framework.data.building import data_root
 from framework.data.evaluation import ALL, PredictionPass
 from framework.data.fingerprints import fingerprint_sample
 from framework.data.loading import Batch, check_dataset
@@ -41,7 +42,8 @@ _LOG_EVERY = 30  # seconds
 def predict(run: Run) -> dict[str, Path]:
     """Returns the file of each split."""
     run.seeder.seed_for("build", "predict_data")
-    check_splits(datasets := run.trainer.build_predict_data(), "build_predict_data")
+    with data_root(run.settings.data.root):
+        check_splits(datasets := run.trainer.build_predict_data(), "build_predict_data")
     if not datasets:
         raise UsageError("There is nothing to predict. Add data.predict to the config, or a split to data.evaluate.")
     with run.working(), FolderSession.hold(run.settings.out_dir, run.context) as session:
