@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from framework import device as devices
 from framework.engine.blocks import choose_blocks
 from framework.errors import UsageError
 from framework.seeding import own_generator_states, set_state
@@ -19,13 +20,17 @@ from framework.torch_compat import non_persistent_names, own_buffers
 _KEY = "train.activation_checkpointing"
 
 
-def checkpoint_activations(model: nn.Module, patterns: Sequence[str]) -> None:
-    """In place, and with no wrapper module, so that every name in the model stays as it is."""
+def checkpoint_activations(model: nn.Module, patterns: Sequence[str], device: torch.device | None = None) -> None:
+    """In place, and with no wrapper module, so that every name in the model stays as it is.
+
+    `device` is where the blocks compute. The default is this process's own.
+    """
+    device = device or devices.current()
     if not (blocks := choose_blocks(model, patterns, _KEY)):
         raise UsageError(f'{_KEY} found no repeated blocks in the model. Name the modules, like ["encoder", "Block"].')
     for block in blocks:
         # A partial, because a deep copy of the model then calls its own block.
-        forward = functools.partial(_checkpointed, block, block.forward)
+        forward = functools.partial(_checkpointed, block, block.forward, device)
         block.forward = functools.update_wrapper(forward, type(block).forward.__get__(block))
     for module in model.modules():
         if getattr(config := getattr(module, "config", None), "use_cache", False):
@@ -33,12 +38,23 @@ def checkpoint_activations(model: nn.Module, patterns: Sequence[str]) -> None:
             config.use_cache = False  # type: ignore[union-attr]
 
 
-def _checkpointed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(
+    block: nn.Module, forward: Callable[..., Any], device: torch.device, /, *args: Any, **kwargs: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    # torch gets every argument by position, because it would take keywords such as `debug` for itself.
+    count, names, values = len(args), list(kwargs), (*args, *kwargs.values())
+
+    def call(*given: Any) -> Any:
+        return forward(*given[:count], **{name: given[count + place] for place, name in enumerate(names)})
+
     if torch.compiler.is_compiling():  # a compiled graph has no side effects to repeat
-        return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, context_fn=lambda: _contexts(block), **kwargs)
+        return checkpoint(call, *values, use_reentrant=False)
+    # torch restores the generator and the autocast only of a device on which it sees an argument. The block's tensors
+    # may be inside an object, such as a graph, so an empty tensor at the end names the device.
+    on_device = torch.empty(0, device=device)
+    return checkpoint(call, *values, on_device, use_reentrant=False, context_fn=lambda: _contexts(block))
 
 
 def _contexts(block: nn.Module) -> tuple[AbstractContextManager[None], "_AsBefore"]:

@@ -85,7 +85,7 @@ class Parallelism:
 
     def _checkpoint_activations(self, model: nn.Module) -> None:
         if (patterns := self._settings.train.activation_checkpointing) is not None:
-            checkpoint_activations(model, patterns)
+            checkpoint_activations(model, patterns, self._context.device)
 
     def _compile(self, model: nn.Module) -> None:
         """A config that shards is compiled unit by unit even on one process, so that it has the same kernels on any."""
