@@ -16,6 +16,7 @@ from framework.device import numbers_on_device
 from framework.distributed.context import ProcessContext
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
 from framework.engine.parallel.reducer_protocol import Forward, with_inputs
+from framework.engine.parallel.sparse_gradients import average_sparse_gradient, sparse_weights
 from framework.engine.parallel.used_parameters import UsedParameters
 from framework.errors import UsageError
 from framework.torch_compat import ddp_without_buffer_sync, spare_hooks_absent_gradients
@@ -47,14 +48,12 @@ class DDPReducer:
             with self._ddp.no_sync():
                 self._backward(self._ddp(forward))
         loss = self._ddp(last)
-        late = [parameter for parameter in self._sparse if parameter.grad is None]
         # Sends the gradients, bucket by bucket as they become ready. The last bucket waits for the trailer.
-        self._backward(loss, self._dense + [parameter for parameter in self._sparse if parameter.grad is not None])
+        self._backward(loss, self._dense)
         used_here = [parameter.grad is not None for parameter in self._trainable]
-        for parameter in late:
-            if parameter.grad is None:
-                self._send_nothing_for(parameter)
         marks = self._send_trailer(used_here)
+        for parameter in self._sparse:
+            average_sparse_gradient(parameter, self._context)
         for parameter, is_used in zip(self._trainable, self._used.anywhere(used_here, marks, layout), strict=True):
             if not is_used:  # so that the optimizer passes over it, as in a plain loop
                 parameter.grad = None
@@ -72,7 +71,7 @@ class DDPReducer:
     def _build(self) -> None:
         vars(self).pop("_ddp", None)  # the old one's hooks must go first
         self._trainable = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-        sparse = {m.weight for m in self._model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse}
+        sparse = sparse_weights(self._model)
         self._sparse = [parameter for parameter in self._trainable if parameter in sparse]
         self._dense = [parameter for parameter in self._trainable if parameter not in sparse]
         device = self._context.device
@@ -80,8 +79,14 @@ class DDPReducer:
         self._all_used = torch.ones(len(self._trainable), dtype=torch.float32, device=device)
         # No weight. Its "gradient" is the last step's reports and this step's marks, which so need no message.
         self._trailer = nn.Parameter(torch.cat([self._no_reports, self._all_used]))
-        self._ddp = DistributedDataParallel(_Loss(self._model, self._trailer), **self._ddp_arguments)
-        self._lay_out_buckets()
+        for parameter in self._sparse:  # DDP passes over what is frozen when it is built
+            parameter.requires_grad_(False)
+        try:
+            self._ddp = DistributedDataParallel(_Loss(self._model, self._trailer), **self._ddp_arguments)
+            self._lay_out_buckets()
+        finally:
+            for parameter in self._sparse:
+                parameter.requires_grad_(True)
 
     def _lay_out_buckets(self) -> None:
         """DDP fills its buckets in the order in which the gradients of its first step arrive.
@@ -91,17 +96,10 @@ class DDPReducer:
         """
         self._ddp(self._zero)
         for parameter in [*reversed(self._trainable[1:]), self._trailer, *self._trainable[:1]]:
-            self._send_nothing_for(parameter)
+            if parameter.requires_grad:
+                self._backward(self._zero(), [parameter])
         for parameter in self._trainable:
             parameter.grad = None
-
-    def _send_nothing_for(self, parameter: nn.Parameter) -> None:
-        if any(parameter is sparse for sparse in self._sparse):  # DDP cannot make up a sparse gradient
-            rows = torch.empty(1, 0, dtype=torch.long, device=parameter.device)
-            parameter.grad = torch.sparse_coo_tensor(
-                rows, parameter.detach()[:0], parameter.shape, check_invariants=False
-            )
-        self._backward(self._zero(), [parameter])
 
     def _backward(self, loss: torch.Tensor, tied: Sequence[nn.Parameter] = ()) -> None:
         spare_hooks_absent_gradients(tied)

@@ -6,7 +6,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from framework import Trainer
+from framework.distributed.group import join
 from tests.support import files, toy
+from tests.support.gpus import REAL
 from tests.support.groups import in_group
 
 pytestmark = pytest.mark.oldest
@@ -82,6 +84,51 @@ def test_hooks_and_sparse_gradients_of_parameters_that_a_rank_leaves_out(tmp_pat
     torch.testing.assert_close(two["model"], one["model"])
     torch.testing.assert_close(two["optimizer"]["state"], one["optimizer"]["state"])
     assert 0 < one["optimizer"]["state"][1]["step"] < 12
+
+
+class Looking(Trainer):
+    """The table's rows are added to a layer's output, so the values of its gradient share that output's memory.
+
+    With `tied`, the table is also the head, and so its gradient is dense.
+    """
+
+    def build_model(self):
+        return nn.ModuleList([nn.Linear(6, 2), nn.Embedding(60, 2, sparse=True)])
+
+    def compute_loss(self, batch):
+        layer, table = self.model
+        rows = layer(batch["x"]) + table(batch["index"] % 7)
+        return (rows @ table.weight.T if self.configs["tied"] else rows).square().mean()
+
+
+def look_up(folder, tied):
+    changes = {"optim": {"name": "SGD", "lr": 0.1}, "train__batch_size": 4, "train__micro_batch_size": 2}
+    toy.train(folder, Looking, tied=tied, eval=False, **changes)
+
+
+def look_up_under_nccls_rule(folder, tied):
+    def refuse(*arguments):
+        raise RuntimeError("This back end takes no sparse tensor.")
+
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl("allreduce_", refuse, "SparseCPU")
+    with pytest.raises(RuntimeError, match="takes no sparse tensor"):
+        join().all_reduce_sum(torch.eye(2).to_sparse())
+    look_up(folder, tied)
+
+
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_sparse_gradients_are_summed_by_a_back_end_that_takes_no_sparse_tensor(tmp_path, tied):
+    look_up(tmp_path / "one", tied)
+    in_group(2, look_up_under_nccls_rule, tmp_path / "two", tied)
+    torch.testing.assert_close(*(files.load(tmp_path / name)["model"] for name in ("two", "one")))
+
+
+@pytest.mark.gpu
+def test_sparse_gradients_are_summed_by_nccl(tmp_path):
+    REAL.call(2, look_up, tmp_path / "two", False)
+    REAL.call(1, look_up, tmp_path / "one", False)
+    torch.testing.assert_close(*(files.load(tmp_path / name)["model"] for name in ("two", "one")))
 
 
 class Reentrant(toy.Toy):
