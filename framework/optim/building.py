@@ -13,13 +13,13 @@ from torch.optim import Optimizer, lr_scheduler
 from framework.config.settings import OptimSettings
 from framework.errors import UsageError, suggest
 from framework.optim.fusing import can_fuse, fused_by_us
-from framework.optim.groups import parameter_groups
+from framework.optim.groups import parameter_groups, refuse_unknown_options
 from framework.registry import blamed_on, build_entry, parse_entry, subclasses_in
 
 
 def cosine(optimizer: Optimizer, total_steps: int, min_lr: float = 0.0) -> lr_scheduler.LRScheduler:
     """Half a cosine, from the end of the warm-up to the end of the run. Groups keep the ratios of their rates."""
-    rate = optimizer.defaults["lr"]
+    rate = optimizer.defaults.get("lr", optimizer.param_groups[0]["lr"])
     if not min_lr or all(group["lr"] == rate for group in optimizer.param_groups):
         return lr_scheduler.CosineAnnealingLR(optimizer, total_steps, min_lr)
     floor = min_lr / rate  # torch's has one floor for all, to which a group with a lower rate would rise
@@ -46,10 +46,14 @@ def build_optimizers(settings: OptimSettings, model: nn.Module) -> Optimizer | d
 
 def _build_optimizer(settings: OptimSettings, where: str, model: nn.Module, part: nn.Module) -> Optimizer:
     entry, parameters = settings.optimizer, list[Any](part.parameters())
-    optimizer: Optimizer = build_entry(entry, where, parameters, known=OPTIMIZERS)
-    if settings.groups:  # the first has shown which options there are, and their defaults
-        parameters = parameter_groups(model, part, settings.groups, optimizer.defaults)
-        optimizer = build_entry(entry, where, [dict(group) for group in parameters], known=OPTIMIZERS)
+    if settings.groups:
+        groups = parameter_groups(model, part, settings.groups)
+        # A first optimizer shows which options there are, and which rate each group has before it is scaled.
+        first = build_entry(entry, where, [group.unscaled() for group in groups], known=OPTIMIZERS)
+        refuse_unknown_options(groups, settings.groups, first)
+        parameters = [group.scaled(first) for group in groups]
+    fresh = [dict(group) for group in parameters] if settings.groups else parameters  # an optimizer fills its groups in
+    optimizer: Optimizer = build_entry(entry, where, fresh, known=OPTIMIZERS)
     if can_fuse(optimizer, entry, part):
         optimizer = build_entry(entry | {"fused": True}, where, parameters, known=OPTIMIZERS)
         fused_by_us.add(optimizer)

@@ -48,7 +48,7 @@ def _has_kernel(kind: Any, device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def unfuse(optimizer: Optimizer) -> None:
-    """Undo our choice, once the checkpoint has shown that the run has not always had it.
+    """Undo our choice, where it turns out that the run cannot have it, or has not always had it.
 
     A fused kernel rounds the last few elements of a tensor differently, and a shard has other last elements.
     """

@@ -1,14 +1,18 @@
 """Choosing parameters by name pattern: groups with options of their own, and frozen parts."""
 
+import inspect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from types import CodeType
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from framework.config.settings import GroupSettings
-from framework.errors import UsageError, suggest
+from framework.errors import UsageError, nearest, suggest
 from framework.nested import plain_name
 from framework.torch_compat import class_name
 
@@ -48,9 +52,28 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
             part.requires_grad_(False)
 
 
-def parameter_groups(
-    model: nn.Module, part: nn.Module, rules: Sequence[GroupSettings], defaults: Mapping[str, Any]
-) -> list[dict[str, Any]]:
+@dataclass
+class Group:
+    """Parameters that the same rules of `optim.groups` match."""
+
+    parameters: list[nn.Parameter]
+    rules: tuple[int, ...]  # their numbers
+    options: dict[str, Any] = field(default_factory=dict)
+    lr_scale: float = 1.0
+
+    def unscaled(self) -> dict[str, Any]:
+        return self.options | {"params": list(self.parameters)}
+
+    def scaled(self, optimizer: Optimizer) -> dict[str, Any]:
+        """`optimizer` was built from the unscaled groups. If it has no default rate, it has given each group one."""
+        if self.lr_scale == 1:
+            return self.unscaled()
+        built = (group for group in optimizer.param_groups if self.parameters[0] in set(group["params"]))
+        rate = (optimizer.defaults | self.options).get("lr")
+        return self.unscaled() | {"lr": self.lr_scale * (next(built)["lr"] if rate is None else rate)}
+
+
+def parameter_groups(model: nn.Module, part: nn.Module, rules: Sequence[GroupSettings]) -> list[Group]:
     """The parameters of `part`, grouped by which rules match them. Of several rules that set one option, the last wins.
 
     Frozen parameters are included, so that they can thaw without changing the optimizer's shape.
@@ -60,17 +83,35 @@ def parameter_groups(
     for parameter in part.parameters():
         by_rules[tuple(number for number, chosen in enumerate(matched) if parameter in chosen)].append(parameter)
     groups = []
-    for numbers, parameters in sorted(
-        by_rules.items(), key=lambda group: bool(group[0])
-    ):  # otherwise in the model's order
-        options, scale = dict[str, Any](), 1.0
+    for numbers in sorted(by_rules, key=bool):  # those that no rule matches come first, then the model's order
+        group = Group(by_rules[numbers], numbers)
         for number in numbers:
-            for option in rules[number].model_extra or {}:
-                if option not in defaults:
-                    raise UsageError(f"Unknown option optim.groups.{number}.{option}. {suggest(option, defaults)}")
-            options |= rules[number].model_extra or {}
-            scale *= rules[number].lr_scale
-        if scale != 1:
-            options["lr"] = scale * options.get("lr", defaults["lr"])
-        groups.append({"params": parameters, **options})
+            group.options |= rules[number].model_extra or {}
+            group.lr_scale *= rules[number].lr_scale
+        groups.append(group)
     return groups
+
+
+def refuse_unknown_options(groups: Sequence[Group], rules: Sequence[GroupSettings], optimizer: Optimizer) -> None:
+    """An optimizer keeps any key that a group has, so a misspelt option would have no effect and give no error."""
+    known = {*optimizer.defaults, *_words_in_code_of(optimizer)} - {"params"}
+    for number in sorted({number for group in groups for number in group.rules}):
+        for option in rules[number].model_extra or {}:
+            if option not in known:
+                choices = known if nearest(option, known) else optimizer.defaults
+                raise UsageError(f"Unknown option optim.groups.{number}.{option}. {suggest(option, choices)}")
+
+
+def _words_in_code_of(optimizer: Optimizer) -> set[str]:
+    """An optimizer from outside torch may read keys that have no default, such as `group["use_muon"]`."""
+    classes = [kind for kind in type(optimizer).__mro__ if not kind.__module__.startswith("torch.")]
+    methods = [inspect.unwrap(member) for kind in classes for member in vars(kind).values()]
+    return {word for method in methods if inspect.isfunction(method) for word in _words_in(method.__code__)}
+
+
+def _words_in(constant: Any) -> Iterator[str]:
+    if isinstance(constant, str) and constant.isidentifier():
+        yield constant
+    elif isinstance(constant, CodeType | tuple | frozenset):
+        for inner in constant.co_consts if isinstance(constant, CodeType) else constant:
+            yield from _words_in(inner)

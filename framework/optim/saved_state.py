@@ -1,5 +1,6 @@
 """What torch's `Optimizer.load_state_dict` alters, and what an optimizer's `state_dict` leaves out."""
 
+from collections import deque
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from framework.nested import map_tensors
+from framework.optim.deques import deques_as_dicts, with_deques
 from framework.optim.fusing import match_layouts
 from framework.shards import Sharding, is_sharded, whole
 
@@ -22,8 +24,8 @@ def load_with_groups(
 ) -> None:
     """Load `saved` exactly, after putting these parameter groups into it."""
     if (part := _in_torchs_form(saved)) is None:
-        optimizer.load_state_dict(saved)
-        for group, wanted in zip(optimizer.param_groups, groups, strict=True):
+        optimizer.load_state_dict(with_deques(saved))
+        for group, wanted in zip(optimizer.param_groups, with_deques(groups), strict=True):
             group.update(wanted)
         return
     part["param_groups"] = groups
@@ -32,9 +34,12 @@ def load_with_groups(
             if is_sharded(parameter) and number in part["state"]:
                 part["state"][number] = _sharded_like(parameter, part["state"][number])
     is_torchs = part is saved and type(optimizer).load_state_dict is Optimizer.load_state_dict
-    optimizer.load_state_dict(saved | {"param_groups": list(map(_quick_to_search, groups))} if is_torchs else saved)
+    to_load = with_deques(saved)
+    if is_torchs:
+        to_load["param_groups"] = list(map(_quick_to_search, to_load["param_groups"]))
+    optimizer.load_state_dict(to_load)
     owner = optimizer if part is saved else next(iter(inner_optimizers(optimizer).values()), optimizer)
-    _undo_casts(owner, part, retyped)
+    _undo_casts(owner, with_deques(part), retyped)
     match_layouts(owner)
 
 
@@ -84,23 +89,22 @@ def _undo_casts(optimizer: Optimizer, saved: Mapping[str, Any], retyped: Collect
     """
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         for parameter, number in zip(group["params"], saved_group["params"], strict=True):
-            if parameter in optimizer.state and number in saved["state"] and parameter not in retyped:
-                optimizer.state[parameter].update(
-                    _uncast(optimizer.state[parameter], saved["state"][number], parameter)
-                )
+            if parameter in optimizer.state and number in saved["state"]:
+                state, cast_to = optimizer.state[parameter], None if parameter in retyped else parameter.dtype
+                state.update(_uncast(state, saved["state"][number], cast_to))
 
 
-def _uncast(loaded: Any, saved: Any, parameter: torch.Tensor) -> Any:
+def _uncast(loaded: Any, saved: Any, cast_to: torch.dtype | None) -> Any:
     if isinstance(loaded, torch.Tensor) and isinstance(saved, torch.Tensor):
-        was_cast = loaded.dtype == parameter.dtype != saved.dtype and loaded.shape == saved.shape
+        was_cast = loaded.dtype == cast_to != saved.dtype and loaded.shape == saved.shape
         return saved.to(loaded.device) if was_cast else loaded
     if isinstance(loaded, dict) and isinstance(saved, Mapping):
         # torch has a rule of its own for "step", which a fused kernel relies on.
-        return {
-            key: item if key == "step" else _uncast(item, saved.get(key), parameter) for key, item in loaded.items()
-        }
+        return {key: item if key == "step" else _uncast(item, saved.get(key), cast_to) for key, item in loaded.items()}
     if type(loaded) in (list, tuple) and type(saved) is type(loaded) and len(saved) == len(loaded):
-        return type(loaded)(_uncast(*pair, parameter) for pair in zip(loaded, saved, strict=True))
+        return type(loaded)(_uncast(*pair, cast_to) for pair in zip(loaded, saved, strict=True))
+    if isinstance(loaded, deque) and isinstance(saved, deque):  # torch builds it again without its maxlen
+        return deque(_uncast(list(loaded), list(saved), cast_to), saved.maxlen)
     return saved if isinstance(saved, str) else loaded  # torch takes a string for a list, and garbles it
 
 
@@ -118,7 +122,7 @@ def unsaved_inner_optimizers(optimizer: Optimizer) -> list[str]:
 
 def load_inner_optimizer(inner: Optimizer, saved: dict[str, Any]) -> None:
     """Its state alone. It keeps its very groups, which it often shares with the wrapper."""
-    groups = inner.param_groups
+    groups, saved = inner.param_groups, with_deques(saved)
     inner.load_state_dict(saved)
     _undo_casts(inner, saved, ())
     inner.param_groups = groups
@@ -127,5 +131,5 @@ def load_inner_optimizer(inner: Optimizer, saved: dict[str, Any]) -> None:
 def _tensor_kinds(state: Any) -> set[tuple[str, torch.Size]]:
     """By key and shape, and not by identity, because a `state_dict` may copy."""
     found = set()
-    map_tensors(state, lambda tensor, path: found.add((path.rpartition("[")[2], tensor.shape)))
+    map_tensors(deques_as_dicts(state), lambda tensor, path: found.add((path.rpartition("[")[2], tensor.shape)))
     return found

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from framework.config.plain import to_plain
 from framework.errors import UsageError
 from framework.nested import fingerprint, plain_name
+from framework.optim.deques import deques_as_dicts, with_deques
 from framework.optim.fusing import IMPLEMENTATION
 from framework.optim.saved_state import load_with_groups, saved_groups_of
 from framework.optim.step_counts import had_torchs_lengths
@@ -86,11 +87,13 @@ class Schedule:
     def _scheduler_state(self) -> dict[str, Any] | None:
         if self.scheduler is None:
             return None
-        return {key: value for key, value in self.scheduler.state_dict().items() if not callable(value)}
+        return {
+            key: deques_as_dicts(value) for key, value in self.scheduler.state_dict().items() if not callable(value)
+        }
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": deques_as_dicts(self.optimizer.state_dict()),
             "scheduler": self._scheduler_state(),
             "schedule": {"recipe": self._recipe, "scores": self._scores},
         }
@@ -122,7 +125,7 @@ class Schedule:
             # Groups saved by another version of torch may lack some of this one's keys.
             groups = [now | saved for now, saved in zip(_hyperparameters(self.optimizer), saved_groups, strict=True)]
             if self.scheduler is not None:
-                self.scheduler.load_state_dict(state["scheduler"])
+                self.scheduler.load_state_dict(with_deques(state["scheduler"]))
         else:
             logger.info("Replaying the config's schedule up to step %d, in place of the saved one.", steps)
             self._replay(steps, dict(scores))

@@ -12,6 +12,7 @@ from framework.data.batch_plan import BatchPlan
 from framework.engine.state.progress import Progress
 from framework.engine.state.weights import Weights
 from framework.engine.trainer_protocol import TrainerProtocol
+from framework.optim.deques import deques_as_dicts
 from framework.optim.saved_state import inner_optimizers, load_inner_optimizer, unsaved_inner_optimizers
 from framework.optim.schedules import Schedules, by_name, name_of
 from framework.run_folder.deviations import Deviations
@@ -53,6 +54,7 @@ class Optimizers:
             name: {part: inner_optimizers(optimizer)[part].state_dict() for part in unsaved_inner_optimizers(optimizer)}
             for name, optimizer in self.by_name.items()
         }
+        inner = deques_as_dicts(inner)
         return {**self.schedules.state_dict(), "scaler": self.scaler.state_dict(), "inner_optimizers": inner}
 
     def is_ours(self, value: Any) -> bool:
