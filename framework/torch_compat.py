@@ -10,6 +10,7 @@ import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from types import CodeType
 from typing import Any
 
@@ -192,6 +193,13 @@ def ddp_without_buffer_sync() -> dict[str, Any]:
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def extend_timeout(group: Any, timeout: timedelta) -> None:
+    """Let the collectives of a group that exists wait at least this long. Of torch's back ends, gloo and NCCL can."""
+    for backend in map(group._get_backend, group._device_types):
+        if hasattr(backend, "_set_default_timeout") and backend.options._timeout < timeout:
+            backend._set_default_timeout(timeout)
 
 
 @contextmanager

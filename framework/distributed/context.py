@@ -2,15 +2,17 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from framework.torch_compat import extend_timeout
 
 T = TypeVar("T")
 
@@ -26,7 +28,8 @@ class ProcessContext:
     dp_rank: int = 0
     dp_size: int = 1
     host_group: Any = None  # gloo beside NCCL, so that Python objects travel without waiting for the GPU
-    timeout: timedelta | None = None  # of a collective
+    timeout: timedelta | None = field(default=None, compare=False)  # of a collective. A later trainer may raise it.
+    groups: list[Any] = field(default_factory=list, compare=False)  # all that have that timeout and this rank
 
     @property
     def is_main(self) -> bool:
@@ -41,9 +44,22 @@ class ProcessContext:
         if self.world_size > 1:
             dist.barrier(self.host_group)
 
+    def new_group(self, ranks: Sequence[int] | None = None, backend: str | None = None) -> Any:
+        """A collective of all ranks. Left to itself, torch gives a new group a default timeout, and not the job's."""
+        group = dist.new_group(ranks, self.timeout, backend)
+        if ranks is None or self.rank in ranks:
+            self.groups.append(group)
+        return group
+
+    def adopt(self, group: Any) -> None:
+        """Give the job's timeout to a group that other code has made."""
+        self.groups.append(group)
+        if self.timeout is not None:
+            extend_timeout(group, self.timeout)
+
     def new_host_group(self) -> Any:
         """Another gloo group of all ranks, whose messages are independent of the others'. A collective."""
-        return dist.new_group(backend="gloo", timeout=self.timeout)
+        return self.new_group(backend="gloo")
 
     def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

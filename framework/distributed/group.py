@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import time
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -14,10 +15,11 @@ import torch.distributed as dist
 
 from framework import device as devices
 from framework.distributed.context import ProcessContext
-from framework.distributed.placement import placement
-from framework.distributed.rendezvous import check_host_names, shared_store
+from framework.distributed.placement import lacks_local_rank, note_ranks_on_this_host, placement
+from framework.distributed.rendezvous import check_host_names, ranks_on_this_host, shared_store
 from framework.distributed.signals import die_with_parent
 from framework.errors import UsageError
+from framework.torch_compat import extend_timeout
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +32,10 @@ def join_if_launched(
     timeout: float, backend: str | None, repeatable: bool, needs_group: bool = False
 ) -> ProcessContext:
     """The context for a new trainer. In a script under torchrun or srun, the first one's config makes the group."""
+    global _joined
     if _joined is None and placement().size == 1 and not (dist.is_initialized() or needs_group):
         return ProcessContext(devices.current())
-    context = _joined or join(None, timeout, backend, repeatable)
+    context = _joined = _waiting_at_least(_patience(timeout), _joined or join(None, timeout, backend, repeatable))
     may_use_nvls = context.world_size > 2 and dist.get_backend() == "nccl" and not _nvls_is_decided()
     if repeatable and may_use_nvls and context.is_main:
         logger.warning(
@@ -40,6 +43,21 @@ def join_if_launched(
             "all-reduce, which is not repeatable. Set NCCL_NVLS_ENABLE=0 before the script starts."
         )
     return context
+
+
+def _patience(timeout: float) -> timedelta:
+    """For a collective. It lies beyond the watchdog's limit, because the watchdog's report says far more."""
+    return timedelta(seconds=max(timeout + 60, 1800))
+
+
+def _waiting_at_least(patience: timedelta, context: ProcessContext) -> ProcessContext:
+    """The groups may be older than the config, as under `samerun.launch`, or in a script with several trainers."""
+    if context.timeout is None or context.timeout >= patience:
+        return context
+    shared_store().set_timeout(patience)
+    for group in context.groups:
+        extend_timeout(group, patience)
+    return replace(context, timeout=patience)
 
 
 def _nvls_is_decided() -> bool:
@@ -52,9 +70,7 @@ def join(
     """Take this rank's device and make the process group, even one of a single rank: user code may count on it."""
     global _joined
     place = placement()
-    # Beyond the watchdog's limit, because its report says far more than a collective's time-out.
-    patience = timedelta(seconds=max(timeout + 60, 1800))
-    store = shared_store()
+    patience, store = _patience(timeout), shared_store()
     if dist.is_initialized():
         device = devices.current()
         device = device if device.type != "cpu" and devices.backend(device) in dist.get_backend() else devices.CPU
@@ -63,7 +79,11 @@ def join(
             die_with_parent(os.getppid())
         store.set_timeout(patience)  # torch does that only for a store of its own making, and NCCL waits on it
         check_host_names(store)
+        if lacks_local_rank():
+            note_ranks_on_this_host(ranks_on_this_host(store))
         device = _take_device(device_type)
+        if lacks_local_rank():
+            os.environ.update(placement().as_environment())
         backend = "gloo" if device.type == "cpu" else backend or devices.backend(device)
         if repeatable and device.type != "cpu" and not _nvls_is_decided():
             # NVLink's switches add in no fixed order. torch turns them off only if it is already in deterministic mode.
@@ -75,8 +95,10 @@ def join(
         )
         atexit.register(_destroy_group)
     rank, size = dist.get_rank(), dist.get_world_size()
-    host_group = dist.new_group(backend="gloo", timeout=patience) if device.type != "cpu" and size > 1 else None
-    _joined = ProcessContext(device, rank, size, dp_rank=rank, dp_size=size, host_group=host_group, timeout=patience)
+    _joined = ProcessContext(device, rank, size, dp_rank=rank, dp_size=size, timeout=patience)
+    _joined.adopt(dist.group.WORLD)  # which a script may have made, with torch's default of ten minutes for NCCL
+    if device.type != "cpu" and size > 1:
+        _joined = replace(_joined, host_group=_joined.new_host_group())
     if place.launcher == "srun":
         os.environ.update(place.as_environment())
     _prepare_detectron2(_joined)
@@ -104,15 +126,16 @@ def _take_device(device_type: str | None) -> torch.device:
     if device_type == "cpu" or (device_type is None and not usable):
         return devices.CPU
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    bound_by_slurm = place.launcher == "srun" and usable == 1  # --gpus-per-task shows each task its own GPU alone
-    if usable < place.local_size and not bound_by_slurm:
+    # Slurm's --gpus-per-task shows each task its own GPU alone, and so does a pod with one GPU.
+    has_own_gpu = usable == 1 and (place.launcher == "srun" or lacks_local_rank())
+    if usable < place.local_size and not has_own_gpu:
         cause = f"torch can use {usable}" if devices.toolkit() else f"torch {torch.__version__} is built without CUDA"
         raise UsageError(
             f"This machine's processes need {place.local_size} GPU(s)"
             f"{f' (CUDA_VISIBLE_DEVICES={visible})' if visible else ''}, but {cause}. "
             "Name GPUs that torch can use, start fewer processes, or pass --device cpu."
         )
-    return devices.choose(0 if bound_by_slurm else place.local_rank)
+    return devices.choose(0 if has_own_gpu else place.local_rank)
 
 
 def _prepare_detectron2(context: ProcessContext) -> None:
@@ -120,7 +143,7 @@ def _prepare_detectron2(context: ProcessContext) -> None:
     if importlib.util.find_spec("detectron2") is None:
         return
     machines = context.all_gather_object(context.rank - placement().local_rank)  # each one's first rank
-    groups = {m: dist.new_group([r for r, on in enumerate(machines) if on == m]) for m in sorted(set(machines))}
+    groups = {m: context.new_group([r for r, on in enumerate(machines) if on == m]) for m in sorted(set(machines))}
     try:
         from detectron2.utils import comm
     except Exception as error:  # a build for another torch must not stop the runs that don't use it

@@ -4,12 +4,14 @@ import functools
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 # Set by our launcher for its ranks: the file through which they find each other. A file, so no port can collide.
 STORE_FILE = "SAMERUN_STORE_FILE"
+
+_ranks_on_this_host: list[int] = []  # once they have been counted, which is only done without LOCAL_RANK
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Placement:
         env = os.environ
         if "RANK" in env and "WORLD_SIZE" in env:
             rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-            local_rank = int(env.get("LOCAL_RANK", rank))
+            local_rank = int(env.get("LOCAL_RANK", rank))  # a guess, until the ranks have met and been counted
             local_size = int(env.get("LOCAL_WORLD_SIZE", local_rank + 1))
             return cls("samerun" if STORE_FILE in env else "torchrun", rank, size, local_rank, local_size)
         # A batch script has SLURM_PROCID too, and is in no group.
@@ -49,7 +51,20 @@ class Placement:
 @functools.cache
 def placement() -> Placement:
     """Read once, because joining the group goes on to set torchrun's variables for user code."""
-    return Placement.from_environment()
+    place = Placement.from_environment()
+    if _ranks_on_this_host:
+        return replace(place, local_rank=_ranks_on_this_host.index(place.rank), local_size=len(_ranks_on_this_host))
+    return place
+
+
+def lacks_local_rank() -> bool:
+    """Whether the launcher has set only RANK and WORLD_SIZE, as the training operators of Kubernetes do."""
+    return placement().launcher == "torchrun" and "LOCAL_RANK" not in os.environ
+
+
+def note_ranks_on_this_host(ranks: list[int]) -> None:
+    _ranks_on_this_host[:] = ranks
+    placement.cache_clear()
 
 
 def _count_is_an_interactive_shells() -> bool:

@@ -55,6 +55,13 @@ def check_host_names(store: dist.Store) -> None:
         )
 
 
+def ranks_on_this_host(store: dist.Store) -> list[int]:
+    """A collective. Each pod counts as a host, because it has a name and a network of its own."""
+    place, host = placement(), f"{socket.gethostname()} {_network_identity()}"
+    store.set(f"host_of/{place.rank}", host)
+    return [rank for rank in range(place.size) if store.get(f"host_of/{rank}").decode() == host]  # waits for every rank
+
+
 def _resolves_to_loopback() -> bool:
     """As gloo does, it takes the first address that can be bound, or else the loopback address."""
     with suppress(OSError):

@@ -19,6 +19,8 @@ from framework.shards import Sharding
 from framework.torch_compat import HAS_FP32_PRECISION, ddp_splits_graphs, set_ddp_splits_graphs
 
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# FlashAttention ignores torch's deterministic mode. With this variable, transformers asks it for repeatable kernels.
+_FLASH_ATTENTION_SWITCH = "FLASH_ATTENTION_DETERMINISTIC"
 
 # These are torch's settings for the whole process, and a script may have several trainers.
 _in_force: "Numerics | None" = None
@@ -44,6 +46,7 @@ class Numerics:
             torch.backends.cudnn.benchmark = settings.cudnn_benchmark and not deterministic
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is not repeatable without it
+            _set(_flash_attention_switch, _set_flash_attention_switch, "1")
             _set(_deterministic_mode, _set_deterministic_mode, (True, deterministic == "warn"))
         if settings.bitwise:  # a rank's share of the cores depends on the process count, and sums on the threads
             _set(torch.get_num_threads, torch.set_num_threads, 1)
@@ -116,6 +119,17 @@ def _deterministic_mode() -> tuple[bool, bool]:
 
 def _set_deterministic_mode(mode: tuple[bool, bool]) -> None:
     torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])
+
+
+def _flash_attention_switch() -> str | None:
+    return os.environ.get(_FLASH_ATTENTION_SWITCH)
+
+
+def _set_flash_attention_switch(value: str | None) -> None:
+    if value is None:
+        del os.environ[_FLASH_ATTENTION_SWITCH]
+    else:
+        os.environ[_FLASH_ATTENTION_SWITCH] = value
 
 
 def set_tf32(settings: TrainSettings) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from framework.distributed.context import ProcessContext
@@ -43,7 +42,7 @@ def results(evaluators: Mapping[str, Any], had_batch: bool, context: ProcessCont
 def _compute(metric: Any, fed: tuple[int, ...], context: ProcessContext) -> Any:
     """Among the ranks that had a batch: torchmetrics cannot gather from one whose state has no shape yet."""
     if isinstance(metric, nn.Module):
-        group = _group_of(fed) if len(fed) < context.world_size else None
+        group = _group_of(fed, context) if len(fed) < context.world_size else None
         if context.rank not in fed:
             return None
         for part in metric.modules():
@@ -53,8 +52,8 @@ def _compute(metric: Any, fed: tuple[int, ...], context: ProcessContext) -> Any:
 
 
 @functools.cache
-def _group_of(ranks: tuple[int, ...]) -> Any:
-    return dist.new_group(list(ranks))
+def _group_of(ranks: tuple[int, ...], context: ProcessContext) -> Any:
+    return context.new_group(list(ranks))
 
 
 def _flatten(name: str, result: Any) -> Iterator[tuple[str, float]]:

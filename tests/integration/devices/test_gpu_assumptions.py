@@ -2,7 +2,6 @@
 
 import os
 import sys
-from datetime import timedelta
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from framework.distributed import failures
 from framework.distributed.context import ProcessContext
 from framework.distributed.group import join
 from framework.distributed.placement import Placement
-from framework.distributed.rendezvous import shared_store
 from framework.engine.compiling import cuda_graphs_asked_by
 from framework.engine.numerics import Numerics, set_tf32
 from framework.errors import RunFailure
@@ -29,14 +27,16 @@ def train_settings(**train):
     return parse_settings({"train": {"batch_size": 8, "iters": 1, **train}}).train
 
 
-def timeout_of_store():
-    toy.Toy(toy.config(distributed__timeout=7200))
-    return shared_store().timeout
+def flash_attention_switches():
+    found = []
+    for train in ({}, {"deterministic": True}, {}):
+        toy.Toy(toy.config(train={"batch_size": 8, "iters": 1, **train}))
+        found.append(os.environ.get("FLASH_ATTENTION_DETERMINISTIC"))
+    return found
 
 
-@pytest.mark.oldest
-def test_the_store_waits_as_long_as_the_group():
-    assert in_group(2, timeout_of_store) == [timedelta(seconds=7260)] * 2
+def test_flash_attention_is_asked_to_be_repeatable_while_a_trainer_wants_that():
+    assert in_group(1, flash_attention_switches) == [[None, "1", None]]
 
 
 @pytest.mark.parametrize("where", ["environment", "config"])

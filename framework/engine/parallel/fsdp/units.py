@@ -68,9 +68,12 @@ def choose_sharding(settings: ShardSettings, context: ProcessContext) -> Shardin
 
 @functools.cache
 def _mesh(context: ProcessContext, size: int) -> Any:
-    if size == context.world_size:
-        return init_device_mesh(context.device.type, (size,), mesh_dim_names=("shard",))
-    return init_device_mesh(context.device.type, (context.world_size // size, size), mesh_dim_names=("copy", "shard"))
+    copies = context.world_size // size
+    shape = {"copy": copies, "shard": size} if copies > 1 else {"shard": size}
+    mesh = init_device_mesh(context.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+    for group in mesh.get_all_groups():
+        context.adopt(group)
+    return mesh
 
 
 def find_units(model: nn.Module, blocks: Blocks) -> tuple[list[Unit], list[list[Slot]]]:
