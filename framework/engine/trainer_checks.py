@@ -21,11 +21,12 @@ from framework.errors import UsageError, abridge, suggest
 from framework.optim.schedules import ONLY
 from framework.shards import is_sharded, local
 from framework.source.imported import is_users
-from framework.torch_compat import foreach_norm, is_normalisation
+from framework.torch_compat import NormModule, foreach_norm, is_normalisation
 
 logger = logging.getLogger(__name__)
 
 _WITHOUT_UPDATE = 100  # steps
+_DENSE_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.LayerNorm, nn.RNNBase, NormModule)
 
 
 def check_methods(run: Run) -> None:
@@ -63,6 +64,13 @@ def check_optimizers(run: Run) -> None:
                 "synced nor saved. Make each part of the module that build_model returns, and give it one optimizer."
             )
         unclaimed -= parameters
+        if type(optimizer) is torch.optim.SparseAdam and (
+            dense := _with_dense_gradients(run.trainer.model, parameters)
+        ):
+            raise UsageError(
+                f"SparseAdam takes only sparse gradients, and those of {abridge(dense, 4)} are dense. Give it only "
+                "embeddings with sparse=True, and the rest to another optimizer through optim.parts. Or choose Adam."
+            )
         if needs_closure(optimizer) and (run.settings.train.bitwise or run.optimizers.scaler.is_enabled()):
             raise UsageError(
                 f"{type(optimizer).__name__} evaluates the loss again within a step, which works with neither fp16 "
@@ -74,6 +82,17 @@ def check_optimizers(run: Run) -> None:
             f"No optimizer of optim.parts has {abridge(idle, 4)}, so they would never train. Add their module to "
             "optim.parts, or to optim.freeze. For other options on part of one optimizer, use optim.groups."
         )
+
+
+def _with_dense_gradients(model: nn.Module, parameters: set[nn.Parameter]) -> list[str]:
+    """Only those in torch's common layers, because a layer of the user's may make sparse gradients by itself."""
+    return [
+        name
+        for path, layer in model.named_modules()
+        if isinstance(layer, _DENSE_LAYERS) or (isinstance(layer, nn.Embedding | nn.EmbeddingBag) and not layer.sparse)
+        for name, parameter in layer.named_parameters(path, recurse=False)
+        if parameter.requires_grad and parameter in parameters
+    ]
 
 
 def check_ddp_arguments(settings: DistributedSettings) -> None:

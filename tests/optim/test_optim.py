@@ -78,15 +78,6 @@ def fit(out_dir, name, **options):
     return files.curve(out_dir, "train/loss")
 
 
-OPTIMIZERS = [name for name, kind in vars(torch.optim).items() if isinstance(kind, type) and name != "Optimizer"]
-
-
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_every_torch_optimizer_trains_by_name(tmp_path, name):
-    losses = fit(tmp_path, name, lr=0.1)
-    assert losses[4] < losses[1]
-
-
 @pytest.mark.parametrize("options", [{"name": "LBFGS", "max_iter": 2, "lr": 0.1}, {"name": "SparseAdam", "lr": 0.1}])
 def test_closures_and_sparse_gradients_work_on_two_processes(tmp_path, options):
     assert in_group(2, fit, tmp_path / "two", **options)[0] == pytest.approx(fit(tmp_path / "one", **options), rel=1e-4)

@@ -1,5 +1,7 @@
 """Ranks with different work, and code that a sharded model cannot run."""
 
+import gc
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -10,6 +12,7 @@ from torch import nn
 from framework import UsageError
 from tests.support import files, sharded
 from tests.support.groups import in_group
+from tests.support.project import wait_for
 from tests.support.sharded import Language, Transformer, train_on
 
 pytestmark = pytest.mark.slow
@@ -104,13 +107,15 @@ class KeepingAWeight(Language):
 
 
 class Waiting(Language):
-    def after_step(self):
-        from framework.engine.parallel.fsdp import lockstep
-
-        lockstep.PATIENCE = timedelta(seconds=1)
+    def before_training(self):
+        """Before the watchdog starts, which would end the run after the same time."""
         if self.rank == 0:
             self.model(torch.ones(1, 1, dtype=torch.long))
         dist.barrier()
+
+
+class OwnRprop(torch.optim.Rprop):
+    """Only its first step shows that it cannot be sharded."""
 
 
 def drawing_a_number():
@@ -147,16 +152,20 @@ MISTAKES = {
     "by hand": ({"trainer": ShardedByHand, "shard": False}, "Take out fully_shard"),
     "by hand, later": ({"trainer": ShardedLater, "shard": False}, "Take out fully_shard"),
     "a norm on one rank": ({"trainer": PrintingAlone}, "Compute it on every rank"),
-    "a call before a barrier": ({"trainer": Waiting}, "unless the others wait for it in a barrier"),
+    "a call before a barrier": (
+        {"trainer": Waiting, "distributed__timeout": 1},
+        "unless the others wait for it in a barrier",
+    ),
     "a stale parameter": ({"trainer": KeepingAWeight}, "self.table"),
     "a random attribute": ({"model": drawing_a_number}, "model.offset differs"),
     "a weight's value": ({"model": reading_a_weight}, "set distributed.shard.meta_init to false"),
-    "an unknown optimizer": ({"optim": {"name": "Adafactor"}}, "does not know that of Adafactor"),
+    "an unknown optimizer": ({"optim": {"name": OwnRprop}}, "does not know that of OwnRprop"),
     "an optimizer that cannot": (
-        {"optim": {"name": "Rprop"}, "train__bitwise": False},
+        {"optim": {"name": OwnRprop}, "train__bitwise": False},
         "Choose another, such as AdamW",
     ),
     "a fused optimizer": ({"optim__fused": True}, "Take fused out"),
+    "fused SGD": ({"optim": {"name": "SGD", "fused": True}, "train__bitwise": False}, "cannot run a fused SGD"),
     "a misspelt unit": ({"shard": {"modules": "Blok"}}, "Did you mean 'Block'"),
 }
 
@@ -168,6 +177,63 @@ def test_what_cannot_work_fails_with_its_fix_and_does_not_hang(tmp_path, name):
         in_group(2, refusal, tmp_path / "run", **changes)
     messages = [file.read_text() for file in tmp_path.glob("refusal-*")]
     assert messages and all(words in message for message in messages), messages
+
+
+class Late(Language):
+    """Rank 1 comes only once rank 0 has complained about the wait."""
+
+    def after_step(self):
+        if self.rank == 1:
+            wait_for(lambda: "If they are only slow" in files.log(self.configs["out_dir"]), "the warning")
+        self.log("norm", self.model.head.weight.norm().item())
+
+
+def train_with_little_patience(folder):
+    from framework.engine.parallel.fsdp import lockstep
+
+    lockstep.PATIENCE = timedelta(milliseconds=50)
+    sharded.train(folder, Late, train__iters=1, eval=False)
+
+
+def test_a_rank_that_is_only_slow_gets_a_warning_and_the_run_goes_on(tmp_path):
+    in_group(2, train_with_little_patience, tmp_path)
+    norm = files.load(tmp_path)["model"]["head.weight"].norm().item()
+    assert files.curve(tmp_path, "train/norm") == {1: pytest.approx(norm)}
+
+
+class Asking(Language):
+    """After an evaluation, rank 0 alone calls the model of another trainer. All ranks read a weight of each."""
+
+    other = None
+
+    def after_step(self):
+        self.log("norms", self.model.head.weight.norm().item() + Asking.other.model[0].weight.norm().item())
+
+    def after_evaluation(self, metrics):
+        if self.rank == 0:
+            self.log("answer", Asking.other.model(torch.ones(1, 6)).sum())
+
+
+def stack():
+    return nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
+
+
+def with_two_models(folder, shard):
+    trainer = Asking(sharded.config(folder, shard, train__iters=2, eval__every=1))
+    Asking.other = Language(sharded.config(None, shard, model=stack))
+    trainer.train()
+    last_built = weakref.ref(Asking.other.model)
+    Asking.other = None
+    gc.collect()
+    return last_built() is None, trainer.model.head.weight.norm().item()
+
+
+def test_two_sharded_models_work_side_by_side_and_a_deleted_one_is_freed(tmp_path):
+    [(_, norm)] = in_group(1, with_two_models, tmp_path / "plain", False)
+    assert in_group(2, with_two_models, tmp_path / "sharded", True) == [(True, pytest.approx(norm))] * 2
+    for name in ("train/norms", "train/answer"):
+        expected = files.curve(tmp_path / "plain", name)
+        assert expected and files.curve(tmp_path / "sharded", name) == pytest.approx(expected)
 
 
 # Building

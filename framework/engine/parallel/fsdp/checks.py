@@ -18,6 +18,12 @@ ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD),
 )
+NOT_FUSED_ON_SHARDS = (optim.SGD, optim.Adagrad)  # torch can run only Adam's and AdamW's fused kernels on shards
+# torch's optimizers that cannot step sharded weights, each with the reason. A subclass may have mended that.
+_NEED_WHOLE_WEIGHTS = {
+    optim.Adafactor: "averages over a weight's rows in a way that torch cannot do when they are on several processes",
+    optim.Rprop: "assigns through a mask, which torch cannot do with a sharded tensor",
+}
 _OUTSIDE_ITS_UNIT = (
     "A unit of the sharded model has its weights only while the unit itself is called, and this code uses them at "
     "another time, as by calling a part of it. Name smaller modules in distributed.shard.modules, or leave that one "
@@ -30,7 +36,8 @@ def check_model(model: nn.Module, trainer_attributes: Mapping[str, Any]) -> None
     for path, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and (module.sparse or module.max_norm is not None):
             raise UsageError(
-                f"{path} has sparse or max_norm, so it cannot be sharded. Drop that, or distributed.shard."
+                f"{path or 'The model'} has sparse or max_norm, so it cannot be sharded. Drop that option, or "
+                "distributed.shard."
             )
     parameters = set(model.parameters())
     for name, value in trainer_attributes.items():
@@ -54,13 +61,18 @@ def check_training(model: nn.Module, optimizers: Iterable[optim.Optimizer], bitw
             raise UsageError(
                 "LBFGS needs all weights as one vector. Choose another optimizer, or drop distributed.shard."
             )
+        if cause := _NEED_WHOLE_WEIGHTS.get(type(optimizer)):
+            raise UsageError(f"{name} {cause}. Choose another optimizer, such as AdamW, or drop distributed.shard.")
         if bitwise and type(optimizer) not in ELEMENTWISE:
             raise UsageError(
                 f"With train.bitwise and distributed.shard, an optimizer must update each element by itself, and "
                 f"Samerun does not know that of {name}. Turn one of them off, or choose one of torch's "
                 f"{', '.join(kind.__name__ for kind in ELEMENTWISE)}."
             )
-        if bitwise and any(group.get("fused") for group in optimizer.param_groups):
+        is_fused = any(group.get("fused") for group in optimizer.param_groups)
+        if is_fused and isinstance(optimizer, NOT_FUSED_ON_SHARDS):
+            raise UsageError(f"torch cannot run a fused {name} on a sharded model. Take fused out.")
+        if bitwise and is_fused:
             raise UsageError(
                 f"A fused {name} rounds differently on shards, which train.bitwise forbids. Take fused out."
             )

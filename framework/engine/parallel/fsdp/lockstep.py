@@ -3,9 +3,14 @@
 FSDP expects every rank to call the same units in the same order, and otherwise hangs, or mixes up their weights. Here a
 rank that has no work left joins the collectives of the others. That pads a step or an evaluation without running any of
 the user's code. The agreement is between the hosts, so nobody waits for a device.
+
+All sharded models of a process share one lockstep. A number that is computed from a weight does not tell which model it
+comes from, and one trainer's code may call another trainer's model.
 """
 
 import functools
+import logging
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -15,27 +20,48 @@ import torch.distributed as dist
 
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
+from framework.shards import is_sharded, whole
+
+logger = logging.getLogger(__name__)
 
 _MEET, GATHER, REDUCE = range(_ACTIONS := 3)
-PATIENCE = timedelta(seconds=20)
+PATIENCE = timedelta(seconds=20)  # before a warning
 _NOTHING = -(2**62)
+_ON_EVERY_RANK = (
+    "Use it on every rank. One rank alone may call it in a method such as after_evaluation, unless the others wait for "
+    "it in a barrier."
+)
 
 
 class Request(NamedTuple):
-    unit: int
+    unit: int  # counted through all models
     action: int
     parameters: Sequence[bool] = ()  # which of the unit's have a gradient
 
 
 class Lockstep:
-    def __init__(
-        self, context: ProcessContext, names: Sequence[str], most_parameters: int, join: Callable[[Request], None]
-    ) -> None:
-        """`names` are the units'. `join` takes part in another rank's collective."""
-        self._context, self._names, self._most_parameters, self._join = context, names, most_parameters, join
-        self._group = _own_group(context)
+    def __init__(self, context: ProcessContext) -> None:
+        self._context = context
+        self._group = context.new_host_group()  # so that no message of ours can be taken for one of the user's
+        self._names: list[str] = []
+        self._joins: list[weakref.WeakMethod[Callable[[Request], None]]] = []
+        self._most_parameters, self._timeout = 0, timedelta(0)
         self.is_training = False  # otherwise ranks that want different units take turns
         self.is_expected = False  # whether Samerun made this call of the model, and so knows that all ranks will come
+
+    def add_units(
+        self, names: Sequence[str], most_parameters: int, join: Callable[[Request], None], timeout: float
+    ) -> int:
+        """Takes in a model on every rank, and returns the number of its first unit.
+
+        `join` is the model's method that takes part in another rank's collective. It does not keep the model alive.
+        """
+        first = len(self._names)
+        self._names += names
+        self._joins += [weakref.WeakMethod(join)] * len(names)
+        self._most_parameters = max(self._most_parameters, most_parameters)
+        self._timeout = max(self._timeout, timedelta(seconds=timeout))
+        return first
 
     def agree(self, request: Request) -> Request:
         """Returns once it is this request's turn, with the parameters that any rank has named."""
@@ -49,9 +75,16 @@ class Lockstep:
         while (agreed := self._exchange(None)) is not None:
             self._join(agreed)
 
-    def meet(self) -> None:
-        """Before a collective that no rank can join without knowing its tensor."""
-        self.agree(Request(0, _MEET))
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        """For the user's code, which may not be asking on every rank. No rank can join without knowing the tensor."""
+        if is_sharded(tensor):
+            self.agree(Request(0, _MEET))
+        return whole(tensor)  # type: ignore[no-any-return]
+
+    def _join(self, request: Request) -> None:
+        if (join := self._joins[request.unit]()) is None:
+            raise UsageError("Another rank uses a sharded model that this rank has deleted. Keep it on every rank.")
+        join(request)
 
     def _exchange(self, mine: Request | None) -> Request | None:
         """The highest of the ranks' requests."""
@@ -64,7 +97,10 @@ class Lockstep:
             numbers = [code, -code, 0, *mine.parameters]
         message = torch.tensor(numbers + [0] * (3 + self._most_parameters - len(numbers)))
         work = dist.all_reduce(message, dist.ReduceOp.MAX, self._group, async_op=True)
-        self._wait(work, is_bounded=mine is not None and not self.is_expected)  # for every rank's next request
+        if mine is None or self.is_expected:
+            work.wait()  # for every rank's next request
+        else:
+            self._wait(work)
         highest, minus_lowest, any_has_finished, *parameters = message.tolist()
         if highest == _NOTHING:
             return None
@@ -88,22 +124,35 @@ class Lockstep:
         name = self._names[unit]
         return f"rank {rank} " + ("reads a weight", f"needs {name}", f"is in the backward pass of {name}")[action]
 
-    @staticmethod
-    def _wait(work: Any, is_bounded: bool) -> None:
-        if not is_bounded:
-            work.wait()
+    def _wait(self, work: Any) -> None:
+        """After a use of the model by the user's code. The others may be slow, or may never come."""
+        if _ends_within(work, min(PATIENCE, self._timeout)):
             return
-        try:
-            work.wait(PATIENCE)
-        except RuntimeError as error:
-            raise UsageError(
-                "This rank has used the sharded model, and the other ranks, which have the rest of its weights, have "
-                f"not come within {PATIENCE.seconds} s. Use it on every rank. One rank alone may call it in a method "
-                "such as after_evaluation, unless the others wait for it in a barrier."
-            ) from error
+        if self._timeout > PATIENCE:
+            logger.warning(
+                "This rank has used the sharded model, and has waited %.0f s for the other ranks. If they are only "
+                "slow, the run will go on. If not, it ends after distributed.timeout. %s",
+                *(PATIENCE.total_seconds(), _ON_EVERY_RANK),
+            )
+            if _ends_within(work, self._timeout - PATIENCE):
+                return
+        raise UsageError(
+            "This rank has used the sharded model, and the other ranks, which have the rest of its weights, have not "
+            f"come within distributed.timeout ({self._timeout.total_seconds():g} s). {_ON_EVERY_RANK}"
+        )
+
+
+def _ends_within(work: Any, limit: timedelta) -> bool:
+    try:
+        work.wait(max(limit, timedelta(milliseconds=1)))  # to torch, zero means no limit
+    except RuntimeError:
+        if not work.is_completed():
+            return False
+        work.wait()  # raises again if the collective itself has failed, as when a rank has died
+    return True
 
 
 @functools.cache
-def _own_group(context: ProcessContext) -> Any:
-    """So that no message of ours can be taken for one of the user's."""
-    return context.new_host_group()
+def lockstep_of(context: ProcessContext) -> Lockstep:
+    """The one of this process. A collective, the first time."""
+    return Lockstep(context)

@@ -21,10 +21,10 @@ from framework.engine.numerics import HALF_DTYPES
 from framework.engine.parallel.fsdp.checks import WriteCheck, explained, refuse_gradients_on_shards
 from framework.engine.parallel.fsdp.collectives import gather_shards
 from framework.engine.parallel.fsdp.dtensor_fixes import act_like_whole_tensors
-from framework.engine.parallel.fsdp.lockstep import GATHER, REDUCE, Lockstep, Request
+from framework.engine.parallel.fsdp.lockstep import GATHER, REDUCE, Lockstep, Request, lockstep_of
 from framework.engine.parallel.fsdp.units import Unit, find_units, shard, take_from_rank_zero
 from framework.engine.parallel.reducer_protocol import Forward, backward, with_inputs
-from framework.shards import Sharding, is_sharded, whole
+from framework.shards import Sharding
 from framework.torch_compat import fsdp_all_gather_input, fsdp_disown, fsdp_end_pass, map_nested_tensors
 
 T = TypeVar("T")
@@ -34,14 +34,21 @@ Reduce = Callable[[Sequence[nn.Parameter], Sequence[torch.Tensor | None]], None]
 
 class ShardedModel:
     def __init__(
-        self, model: nn.Module, blocks: Blocks, sharding: Sharding, settings: ShardSettings, context: ProcessContext
+        self,
+        model: nn.Module,
+        blocks: Blocks,
+        sharding: Sharding,
+        settings: ShardSettings,
+        context: ProcessContext,
+        timeout: float,
     ) -> None:
         """Shards the model in place, with rank 0's weights. A collective."""
         self._sharding, self._context = sharding, context
         self.units, replicated = find_units(model, blocks)
         self._root = self.units[-1].module
         most_parameters = max(len(unit.slots) for unit in self.units)
-        self._lockstep = Lockstep(context, [unit.name for unit in self.units], most_parameters, self._join)
+        self._lockstep = lockstep_of(context)
+        self._first = self._lockstep.add_units([u.name for u in self.units], most_parameters, self._join, timeout)
         self._param_dtype = HALF_DTYPES.get(settings.param_dtype or "")
         self._writes = WriteCheck(model, sharding)
         self._is_in_call = self._is_in_backward = False
@@ -51,7 +58,7 @@ class ShardedModel:
         self._inputs: list[Any] = []
         self._outside_call, self._depth = ExitStack(), 0
         take_from_rank_zero(replicated, context)
-        for number, unit in enumerate(self.units):
+        for number, unit in enumerate(self.units, self._first):
             self._shard(number, unit, settings)
         self._gather_once()
         inside = {module for unit in self.units[:-1] for module in unit.module.modules() if module is not unit.module}
@@ -61,7 +68,7 @@ class ShardedModel:
                 module.register_forward_hook(self._after_any_module, always_call=True)
         for module in set(model.modules()) - inside - {unit.module for unit in self.units}:
             fsdp_disown(module)  # or `generate` would wait for ranks that have no batch
-        act_like_whole_tensors(self.whole)
+        act_like_whole_tensors(self._lockstep.whole)
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # our marks do not mind that
 
     def _shard(self, number: int, unit: Unit, settings: ShardSettings) -> None:
@@ -101,9 +108,7 @@ class ShardedModel:
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """For the user's code, which may not be asking on every rank."""
-        if is_sharded(tensor):
-            self._lockstep.meet()
-        return whole(tensor)  # type: ignore[no-any-return]
+        return self._lockstep.whole(tensor)
 
     def forward_and_backward(self, forward: Forward | None, reduce: Reduce) -> None:
         """One micro-batch on each rank, or None on a rank that has none left. A collective."""
@@ -123,13 +128,14 @@ class ShardedModel:
 
     @contextmanager
     def _calling(self, is_expected: bool = True) -> Iterator[None]:
-        self._is_in_call, self._lockstep.is_expected = True, is_expected
+        was_expected = self._lockstep.is_expected  # this may be inside a call of another trainer's model
+        self._is_in_call, self._lockstep.is_expected = True, is_expected or was_expected
         try:
             # On one thread, autograd runs its nodes in exactly the reverse of their order. The marks rely on that.
             with explained(), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
-            self._is_in_call, self._lockstep.is_expected, self._inputs = False, False, []
+            self._is_in_call, self._lockstep.is_expected, self._inputs = False, was_expected, []
             fsdp_end_pass(self._root)
             for unit in self.units:
                 unit.module.reshard()
@@ -182,18 +188,19 @@ class ShardedModel:
     def _end_backward(self, unit: Unit) -> None:
         unit.module.reshard()
         if any(parameter.requires_grad for parameter in unit.parameters):
-            self._join(self._lockstep.agree(Request(self.units.index(unit), REDUCE, _has_gradients(unit))))
+            number = self._first + self.units.index(unit)
+            self._join(self._lockstep.agree(Request(number, REDUCE, _has_gradients(unit))))
 
     def _reduce_the_rest(self) -> None:
         flags = iter(
             self._context.all_reduce_max(*(int(has) for unit in self.units for has in _has_gradients(unit)), 0)
         )
-        for number, unit in enumerate(self.units):
+        for number, unit in enumerate(self.units, self._first):
             unit.module.reshard()
             self._join(Request(number, REDUCE, [bool(next(flags)) for _ in unit.parameters]))
 
     def _join(self, request: Request) -> None:
-        unit = self.units[request.unit]
+        unit = self.units[request.unit - self._first]
         if request.action == GATHER:
             mine = fsdp_all_gather_input(unit.module)
             gather_shards(mine.new_empty(len(mine) * self._sharding.count), mine, self._sharding.group)

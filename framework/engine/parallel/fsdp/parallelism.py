@@ -15,7 +15,13 @@ from framework.distributed.context import ProcessContext
 from framework.distributed.lagged_all_reduce import LaggedAllReduce
 from framework.engine.blocks import choose_blocks
 from framework.engine.parallel.buffers import StepBuffers
-from framework.engine.parallel.fsdp.checks import ELEMENTWISE, check_model, check_training, optimizer_explained
+from framework.engine.parallel.fsdp.checks import (
+    ELEMENTWISE,
+    NOT_FUSED_ON_SHARDS,
+    check_model,
+    check_training,
+    optimizer_explained,
+)
 from framework.engine.parallel.fsdp.meta_init import empty_parameters, take_rest_from_rank_zero
 from framework.engine.parallel.fsdp.model import ShardedModel
 from framework.engine.parallel.fsdp.reducers import ShardedReducer
@@ -25,6 +31,7 @@ from framework.engine.parallel.parallelism import Parallelism
 from framework.engine.parallel.reducer_protocol import GradientReducer
 from framework.engine.state.arithmetic import Arithmetic
 from framework.errors import UsageError
+from framework.optim.fusing import unfuse
 from framework.optim.saved_state import lay_out_as_if_loaded
 from framework.shards import Sharding, is_sharded
 
@@ -54,12 +61,16 @@ class FullySharded(Parallelism):
         take_rest_from_rank_zero(model, others, self._context, is_checked=self._shard.meta_init)
         blocks = choose_blocks(model, self._shard.modules, "distributed.shard.modules")
         self._checkpoint_activations(model)
-        self._sharded = ShardedModel(model, blocks, self.sharding, self._shard, self._context)
+        timeout = self._settings.distributed.timeout
+        self._sharded = ShardedModel(model, blocks, self.sharding, self._shard, self._context, timeout)
 
     def prepare(self, model: nn.Module) -> None:
         self._compile(model)
 
     def begin_training(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> StepBuffers:
+        for optimizer in optimizers:
+            if isinstance(optimizer, NOT_FUSED_ON_SHARDS):
+                unfuse(optimizer)
         check_training(model, optimizers, self._settings.train.bitwise)
         for optimizer in (optimizer for optimizer in optimizers if type(optimizer) not in ELEMENTWISE):
             optimizer.register_step_post_hook(lambda stepped, *_: lay_out_as_if_loaded(stepped))
