@@ -3,13 +3,14 @@
 import ctypes
 import re
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-from framework.device import synchronize
+from framework.checkpoint.pinned import pinned_like
+from framework.device import accelerator, synchronize
 from framework.nested import is_plain_tensor, map_tensors
 from framework.shards import Rows, Sharding, is_sharded, local, memory_of, whole
 
@@ -28,13 +29,36 @@ class Snapshot:
 
     def prepare(self, tensors: Iterable[torch.Tensor]) -> None:
         """Get buffers for tensors like these ahead of the first copy. A thread has the system hand their pages over."""
-        buffers = []
-        for tensor in tensors:
-            if is_plain_tensor(tensor) and tensor.nbytes >= _WORTH_PREPARING:
-                buffers.append(_buffer_for(tensor))
-                self._spare[_form_of(tensor)].append(buffers[-1])
+        buffers = self._add_spares(list(filter(_is_large, tensors)))
         self._preparing = threading.Thread(target=_touch, args=(buffers,), name="buffers", daemon=True)
         self._preparing.start()
+
+    def _add_spares(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        on_host, on_device = [t for t in tensors if t.is_cpu], [t for t in tensors if not t.is_cpu]
+        buffers = [*map(_buffer_for, on_host), *pinned_like(on_device)]
+        for tensor, buffer in zip(on_host + on_device, buffers, strict=True):
+            self._spare[_form_of(tensor)].append(buffer)
+        return buffers
+
+    def _pin_what_is_missing(self, state: Mapping[str, Any]) -> None:
+        """All at once, because only buffers that are made together can share their slabs."""
+        spares, seen, missing = Counter({form: len(spare) for form, spare in self._spare.items()}), set(), []
+
+        def note(tensor: torch.Tensor, path: str) -> None:
+            if tensor.is_cpu or not _is_large(values := local(tensor)) or memory_of(tensor) in seen:
+                return
+            seen.add(memory_of(tensor))
+            if not self._has_buffer(values, path):
+                spares[_form_of(values)] -= 1
+                if spares[_form_of(values)] < 0:
+                    missing.append(values)
+
+        map_tensors(state, note, "checkpoint")
+        self._add_spares(missing)
+
+    def _has_buffer(self, tensor: torch.Tensor, path: str) -> bool:
+        buffer = self._buffers.get(path)
+        return buffer is not None and (buffer.shape, buffer.dtype) == (tensor.shape, tensor.dtype)
 
     def take(self, state: Mapping[str, Any]) -> Any:
         """With this rank's rows in the place of a sharded tensor. The result is valid until the next call."""
@@ -43,6 +67,8 @@ class Snapshot:
         self.shards, self.keys = {}, {}
         if self._preparing is not None:
             self._preparing.join()
+        if accelerator() is not None:
+            self._pin_what_is_missing(state)
 
         def copy(tensor: torch.Tensor, path: str) -> torch.Tensor:
             if tensor.layout != torch.strided or tensor.is_quantized:
@@ -64,11 +90,10 @@ class Snapshot:
         return copied
 
     def _copy(self, tensor: torch.Tensor, path: str) -> torch.Tensor:
-        buffer = self._buffers.get(path)
-        if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+        if not self._has_buffer(tensor, path):
             spare = self._spare.get(_form_of(tensor))
-            buffer = self._buffers[path] = spare.pop() if spare else _buffer_for(tensor)
-        return buffer.copy_(tensor, non_blocking=True)
+            self._buffers[path] = spare.pop() if spare else _buffer_for(tensor)
+        return self._buffers[path].copy_(tensor, non_blocking=True)
 
     def _add_shard(self, path: str, tensor: torch.Tensor, values: torch.Tensor) -> str:
         key = ".".join(re.findall(r"\['?(.*?)'?\]", path))
@@ -76,6 +101,10 @@ class Snapshot:
             key += "'"
         self.shards[key] = Rows(values, Sharding.of(tensor).rows(len(tensor)).start, tensor.shape)
         return key
+
+
+def _is_large(tensor: torch.Tensor) -> bool:
+    return is_plain_tensor(tensor) and tensor.nbytes >= _WORTH_PREPARING
 
 
 def _form_of(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <cstring>
-#include <unordered_set>
+#include <map>
 
 #include "backend.h"
 
@@ -30,7 +30,8 @@ struct Block {
 
 int64_t total_memory = 0;
 std::array<Usage, 128> usages;
-auto& pinned_blocks = *new std::unordered_set<const void*>;  // tensors are still freed while the process exits
+// From the start of each block to its end. Never deleted, because tensors are still freed while the process exits.
+auto& pinned_blocks = *new std::map<const void*, const void*>;
 
 void free_block(void* context) {
   const std::unique_ptr<Block> block(static_cast<Block*>(context));
@@ -95,7 +96,7 @@ struct PinnedAllocator final : at::HostAllocator {
   c10::DataPtr allocate(size_t size) override {
     void* data = c10::alloc_cpu(std::max<size_t>(size, 1));
     const auto lock = lock_state();
-    pinned_blocks.insert(data);
+    pinned_blocks[data] = static_cast<char*>(data) + std::max<size_t>(size, 1);
     return {data, data, free_pinned, at::kCPU};
   }
   void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
@@ -181,9 +182,11 @@ void note_upload(const at::Tensor& tensor, Position position) {
 
 c10::Allocator* pinned_allocator() { return host_allocator; }
 
+// As for CUDA, any address inside a pinned block counts.
 bool is_pinned(const void* data) {
   const auto lock = lock_state();
-  return pinned_blocks.contains(data);
+  const auto after = pinned_blocks.upper_bound(data);
+  return after != pinned_blocks.begin() && data < std::prev(after)->second;
 }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
