@@ -94,7 +94,10 @@ class LossWeights:
         )
         for batch, count in zip(batches, counts, strict=True):
             for column, name in enumerate(self._names):
-                table[batch.number, column] = count[name]
+                if isinstance(items := count[name], torch.Tensor) and not items.is_cpu:
+                    table[batch.number, column] = items
+                else:  # assigning a number from the host would wait for the device
+                    table[batch.number, column].fill_(float(items))
         self._context.all_reduce_sum(table)  # waits for the other ranks' counts
         table = (table / table.sum(0)).nan_to_num(0)
         rows: Any = table.tolist() if table.is_cpu else table.float()

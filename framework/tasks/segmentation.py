@@ -4,7 +4,7 @@ import colorsys
 import math
 import statistics
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NoReturn
 
 import torch
 from pydantic import Field
@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from framework.config.settings import Natural, Section
 from framework.config.validation import parse_section
+from framework.device import HostCopy
 from framework.engine.loss_terms import loss_as_metrics
 from framework.errors import UsageError, import_extra
 from framework.tasks.predicting import files_of_batch, inputs_of
@@ -97,8 +98,12 @@ class SegmentationTrainer(Trainer):
 
     def _scores(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         (images, masks), classes = batch, len(self.options.classes)
-        self._check_masks(masks)
+        odd = self._counted(masks) & ((masks < 0) | (masks >= classes))
+        # The answer is read once the forward pass is queued, so that a GPU has work to do in the meantime.
+        has_odd = HostCopy(odd.any().view(1))
         scores: Tensor = self.model(images).float()
+        if any(has_odd.read()):
+            self._refuse_masks(masks, odd)
         if scores.shape != (wanted := (len(masks), classes, *masks.shape[1:])):
             raise UsageError(
                 f"The model's output has shape {tuple(scores.shape)}. For masks of this size and the {classes} "
@@ -106,15 +111,13 @@ class SegmentationTrainer(Trainer):
             )
         return scores
 
-    def _check_masks(self, masks: Tensor) -> None:
-        odd = self._counted(masks) & ((masks < 0) | (masks >= len(self.options.classes)))
-        if odd.any():
-            row = int(odd.flatten(1).any(1).nonzero()[0])
-            raise UsageError(
-                f"The mask of sample {self.batch_indices[row] if self.batch_indices else '?'} has the value "
-                f'{int(masks[odd][0])}, which is no class. Map it with the dataset\'s "values", or name it in '
-                "segmentation.ignore_index."
-            )
+    def _refuse_masks(self, masks: Tensor, odd: Tensor) -> NoReturn:
+        row = int(odd.flatten(1).any(1).nonzero()[0])
+        raise UsageError(
+            f"The mask of sample {self.batch_indices[row] if self.batch_indices else '?'} has the value "
+            f'{int(masks[odd][0])}, which is no class. Map it with the dataset\'s "values", or name it in '
+            "segmentation.ignore_index."
+        )
 
     def _counted(self, masks: Tensor) -> Tensor:
         ignored = self.options.ignore_index

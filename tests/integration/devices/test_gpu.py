@@ -17,6 +17,7 @@ from framework.errors import RunFailure
 from framework.launching.project import load_project
 from framework.launching.request import LaunchRequest
 from framework.tasks.classification import ClassificationTrainer
+from framework.tasks.segmentation import SegmentationTrainer
 from tests.support import files, parts, toy
 from tests.support.callbacks import Annealed, Swapping
 from tests.support.gpus import ON_GPUS, REAL, SIMULATED, Gpus
@@ -146,6 +147,43 @@ def steps_without_waiting(folder, workers=0, trainer=NeverWaiting, **train):
 @pytest.mark.slow
 def test_an_ordinary_step_never_waits_for_the_gpu(tmp_path, gpus, processes, changes):
     gpus.call(processes, steps_without_waiting, tmp_path, **changes)
+
+
+class CountingOnTheHost(NeverWaiting):
+    def loss_count(self, batch):
+        return len(batch[1]) if self.num_iterations % 2 else torch.tensor(len(batch[1]))
+
+
+class Segmenting(SegmentationTrainer):
+    after_step = NeverWaiting.after_step
+
+    def __init__(self, configs):
+        super().__init__(configs | {"segmentation": {"classes": ["a", "b"], "ignore_index": 2}})
+
+    def build_model(self):
+        return nn.Conv2d(3, 2, 1)
+
+    def build_train_data(self):
+        return TensorDataset(torch.randn(64, 3, 4, 4), torch.randint(self.configs["values"], (64, 4, 4)))
+
+
+def segment(folder, values):
+    Segmenting(config(folder) | {"values": values}).train()
+
+
+@ON_GPUS
+def test_nor_does_one_that_counts_its_items_on_the_host(tmp_path, gpus):
+    gpus.call(1, steps_without_waiting, tmp_path, trainer=CountingOnTheHost)
+
+
+@ON_GPUS
+def test_nor_does_segmentation(tmp_path, gpus):
+    gpus.call(1, segment, tmp_path, 3)
+
+
+def test_segmentation_still_refuses_a_mask_on_the_device(tmp_path):
+    with pytest.raises(AssertionError, match="has the value 3, which is no class"):
+        SIMULATED.call(1, segment, tmp_path, 4)
 
 
 class Branching(NeverWaiting):
