@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from framework.checkpoint.pruning import prune
 from framework.checkpoint.reading import read_checkpoint
 from framework.checkpoint.seal import save_sealed
 from framework.run_folder.checkpoints import FILE_NAME, SHARDS, CheckpointRef, shard_files
@@ -66,15 +67,9 @@ class CheckpointStore:
             self.complete(name, content)
 
     def prune(self, keep: int | None, saved: Saved) -> None:
-        checkpoints = self.list() if keep or saved.backups else []
-        kept = saved.kept([checkpoint.name for checkpoint in checkpoints], keep)
-        for checkpoint in checkpoints:
-            if checkpoint.name not in kept:
-                checkpoint.file.unlink()
-                checkpoint.file.with_name(JOURNAL).unlink(missing_ok=True)
-                _remove(shard_files(checkpoint.file))
-                with suppress(OSError):  # whatever else the user put in the folder stays
-                    checkpoint.file.parent.rmdir()
+        if keep or saved.backups:
+            with self._folder.opened() as run:
+                prune(run, keep, saved)
 
     def copy_in(self, origin: CheckpointRef, name: str, best_name: str | None) -> None:
         """A checkpoint from elsewhere, with its run's metrics and best checkpoint, so that this run stands alone."""

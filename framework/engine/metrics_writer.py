@@ -105,9 +105,9 @@ class MetricsWriter:
         """What the trainer has logged since the last row joins that row."""
         values = {f"train/{name}": value for name, value in averages_of_logged(self._run.current.take_logged()).items()}
         values.pop("train/loss", None)
-        if values and self._writes and self.folder.metrics.stat().st_size:
+        if values and self._writes and self.folder.despite_renames(lambda: self.folder.metrics.stat().st_size):
             self._run.evaluations.note_values(values)
-            extend_last_row(self.folder.metrics, values)
+            self.folder.despite_renames(lambda: extend_last_row(self.folder.metrics, values))
             self.summarize(self._status)
         self.write_images()
 
@@ -123,7 +123,7 @@ class MetricsWriter:
         run.evaluations.note_values(values)
         if self._writes:
             position = {"iter": run.progress.iteration, "samples": run.progress.samples, "epoch": run.progress.epoch}
-            append_row(self.folder.metrics, position | values | timings)
+            self.folder.despite_renames(lambda: append_row(self.folder.metrics, position | values | timings))
         if "time/eval" in timings or time.monotonic() - self._summarized > _SUMMARY_PAUSE:
             self.summarize("running")
 
@@ -155,7 +155,7 @@ class MetricsWriter:
         }
         if self._stop_was_requested:
             summary["stop_requested"] = True
-        write_json(self.folder.summary, summary, durable=status != "running")
+        self.folder.despite_renames(lambda: write_json(self.folder.summary, summary, durable=status != "running"))
 
     def end(self, status: Status) -> None:
         self.display.close()

@@ -3,7 +3,9 @@
 import hashlib
 import io
 import json
-from collections.abc import Collection, Iterator
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -13,39 +15,55 @@ from framework.errors import UsageError
 from framework.mirror.bucket import Bucket
 from framework.mirror.manifest import Manifest
 from framework.run_folder.folder import RunFolder
-from framework.run_folder.journal import JOURNAL
 
 _BLOCK = 2**20  # bytes
 
 
 class BlockWriter:
-    def __init__(self, bucket: Bucket, first: Manifest) -> None:
-        """`first` has this launch's version, and what its attempt holds so far."""
-        self._bucket, self._version = bucket, first.version
-        self._unchanged: dict[str, tuple[tuple[int, ...], list[str]]] = {}
-        self.forget_all_but(first)
+    def __init__(self, bucket: Bucket, listed: Manifest) -> None:
+        """`listed` has this launch's version, and what its attempt holds so far."""
+        self._bucket, self._version = bucket, listed.version
+        self._uses = Counter(block for blocks in listed.files.values() for block in set(blocks))  # by files
+        self._stored = {block.rpartition("/")[2]: block for block in self._uses}  # by digest
+        self._last_read: dict[str, tuple[os.stat_result, list[str]]] = {}
 
-    def forget_all_but(self, manifest: Manifest) -> None:
-        """The others are about to be deleted."""
-        self._stored = {block.rpartition("/")[2]: block for blocks in manifest.files.values() for block in blocks}
-        self._unchanged = {name: was for name, was in self._unchanged.items() if manifest.files.get(name) == was[1]}
-
-    def store_run(self, folder: RunFolder, summary: bytes, checkpoints: Collection[str]) -> dict[str, list[str]]:
+    def store_run(
+        self, folder: RunFolder, summary: bytes, journals: Iterable[str], with_code: bool
+    ) -> dict[str, list[str]]:
         """The blocks of each file. The record goes without its secrets, as a checkpoint does."""
         record = folder.read_record()
         record |= {"overrides": list(map(show_override, record["overrides"]))} if "overrides" in record else {}
         made = {folder.summary.name: summary, folder.record.name: json.dumps(record, indent=2).encode()}
         files = {name: list(self._store(io.BytesIO(content))) for name, content in made.items()}
-        root, code = folder.path, [path for path in folder.code.rglob("*") if path.is_file()]
-        journals = [root / name / JOURNAL for name in checkpoints]
-        for path in (folder.metrics, folder.train_config, folder.train_log, *code, *journals):
-            with suppress(FileNotFoundError), path.open("rb") as file:
-                name, stat = path.relative_to(root).as_posix(), path.stat()
-                state = stat.st_ino, stat.st_size, stat.st_mtime_ns
-                if name not in self._unchanged or self._unchanged[name][0] != state:
-                    self._unchanged[name] = state, list(self._store(file))
-                files[name] = self._unchanged[name][1]
+        root, logs = folder.path, (folder.metrics.name, folder.train_log.name)
+        code = [path for path in folder.code.rglob("*") if path.is_file()] if with_code else []
+        for name in (*logs, folder.train_config.name, *(path.relative_to(root).as_posix() for path in code), *journals):
+            with suppress(FileNotFoundError), (root / name).open("rb") as file:
+                files[name] = self._store_log(name, file) if name in logs else list(self._store(file))
         return files
+
+    def _store_log(self, name: str, file: BinaryIO) -> list[str]:
+        """A log changes only at its end, where its last row may be rewritten. That lies in its last two blocks."""
+        now = os.fstat(file.fileno())
+        then, blocks = self._last_read.get(name, (now, []))
+        settled = blocks[:-2] if os.path.samestat(now, then) and now.st_size >= then.st_size else []
+        file.seek(len(settled) * _BLOCK)
+        self._last_read[name] = now, [*settled, *self._store(file)]
+        return self._last_read[name][1]
+
+    def note_listed(self, before: Manifest, after: Manifest, changed: Collection[str]) -> set[str]:
+        """A manifest has replaced another, and differs in these files. Returns the blocks that can now be deleted."""
+        dropped = set[str]()
+        for name in changed:
+            old, new = set(before.files.get(name, ())), set(after.files.get(name, ()))
+            self._uses.update(new - old)
+            self._uses.subtract(old - new)
+            dropped |= old - new
+        unused = {block for block in dropped if not self._uses[block]}
+        for block in unused:
+            del self._uses[block]
+            self._stored.pop(block.rpartition("/")[2], None)
+        return unused
 
     def _store(self, file: BinaryIO) -> Iterator[str]:
         while data := file.read(_BLOCK):

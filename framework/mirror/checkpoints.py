@@ -32,6 +32,14 @@ def is_stored(folder: RunFolder, name: str, manifest: Manifest) -> bool:
     return False
 
 
+def size_here(folder: RunFolder, name: str) -> int:
+    """The bytes that this host has of a checkpoint. One that has been pruned has none."""
+    main = folder.path / name / FILE_NAME
+    with suppress(FileNotFoundError):
+        return sum(file.stat().st_size for file in (main, *shard_files(main)))
+    return 0
+
+
 def upload_checkpoints(
     bucket: Bucket, folder: RunFolder | None, names: Sequence[str], version: Version, hosts: ProcessContext
 ) -> dict[str, StoredCheckpoint]:

@@ -62,6 +62,9 @@ class StoredCheckpoint(BaseModel):
     files: list[Relative]
     digest: str  # of the main file
 
+    def objects(self) -> set[str]:
+        return {f"{self.folder}/{file}" for file in self.files}
+
 
 class Manifest(BaseModel):
     format: int = FORMAT
@@ -87,7 +90,7 @@ class Manifest(BaseModel):
     def objects(self) -> set[str]:
         """By their path from the attempt's folder."""
         blocks = {block for blocks in self.files.values() for block in blocks}
-        return blocks | {f"{stored.folder}/{file}" for stored in self.checkpoints.values() for file in stored.files}
+        return blocks.union(*(stored.objects() for stored in self.checkpoints.values()))
 
 
 def version_in(name: str) -> Version | None:

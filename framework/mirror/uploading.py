@@ -3,14 +3,16 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from framework.distributed.context import ProcessContext
 from framework.errors import RunFailure, UsageError
 from framework.mirror.bucket import Bucket, Unreachable
-from framework.mirror.checkpoints import upload_checkpoints
+from framework.mirror.checkpoints import size_here, upload_checkpoints
 from framework.mirror.manifest import Version
 from framework.mirror.publishing import Publisher
 from framework.run_folder.folder import RunFolder
@@ -20,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 _PAUSE = 60.0  # seconds between rounds, unless a checkpoint is saved
 _LONGEST_RETRY = 15.0
+# Older checkpoints join a round up to these limits, which keep the next new one from waiting long.
+_ROUND_BYTES, _ROUND_CHECKPOINTS = 2**24, 32
 
 
 class _Order(NamedTuple):
@@ -40,7 +44,7 @@ class Leader(threading.Thread):
     ) -> None:
         super().__init__(name="mirror", daemon=True)
         self._bucket, self._folder, self._hosts, self._connect = bucket, folder, hosts, connect
-        self._saved = saved
+        self._saved, self._saves = saved, deque[Saved]()  # the latest that a round has seen, and those since
         self._publisher: Publisher | None = None
         self._wake, self._is_closing = threading.Event(), False
         self._asked = self._answered = self._answered_in_full = 0
@@ -50,7 +54,7 @@ class Leader(threading.Thread):
         self.failure: Exception | None = None  # that no retry can mend
 
     def note_saved(self, saved: Saved) -> None:
-        self._saved = saved
+        self._saves.append(saved)
         self._wake.set()
 
     def ask(self) -> None:
@@ -100,18 +104,27 @@ class Leader(threading.Thread):
         return has_more
 
     def _round(self, is_last: bool) -> bool:
-        asked, summary = self._asked, self._folder.summary.read_bytes()
-        saved, publisher = self._saved, self._publisher or self._connect()
+        asked, summary = self._asked, self._folder.despite_renames(lambda: self._folder.summary.read_bytes())
+        saves = [self._saves.popleft() for _ in range(len(self._saves))]
+        saved = self._saved = saves[-1] if saves else self._saved
+        publisher = self._publisher or self._connect()
         self._publisher, uploaded = publisher, {}
         publisher.is_in_doubt |= asked > self._answered
-        needed, older = publisher.missing(saved)
-        if names := needed or ([] if is_last or asked > self._answered else older[:1]):
+        needed, older = publisher.missing(saved, [save.name for save in saves])
+        if names := needed if is_last or asked > self._answered else self._one_round_of(needed, older):
             self._hosts.all_gather_object(_Order(names, publisher.version))
             uploaded = upload_checkpoints(self._bucket, self._folder, names, publisher.version, self._hosts)
         publisher.publish(saved, summary, names, uploaded)
         has_more = bool(set(older) - set(names))
         self._answered, self._answered_in_full = asked, self._answered_in_full if has_more else asked
         return has_more
+
+    def _one_round_of(self, needed: list[str], older: list[str]) -> list[str]:
+        """Each round ends with a manifest, so small checkpoints that went one by one could never catch up."""
+        names = (needed + older)[:_ROUND_CHECKPOINTS]
+        totals = accumulate(size_here(self._folder, name) for name in names) if older else ()
+        fitting = len(list(takewhile(lambda total: total <= _ROUND_BYTES, totals)))
+        return (needed + older)[: max(fitting, len(needed), 1)]
 
 
 class Follower(threading.Thread):

@@ -8,6 +8,7 @@ from framework.errors import UsageError
 
 FILE_NAME = "ckpt.pth.tar"
 SHARDS, SHARD_METADATA = "shards", ".metadata"
+SHARD_PATTERNS = (SHARD_METADATA, "__*.distcp")
 # Hand-written launchers also wrote epc[1_25], and left the iteration out.
 _FOLDER_NAME = re.compile(r"epc\[[^\]]*\](?:_iter\[\d+\])?_sap\[(\d+)\]")
 
@@ -50,7 +51,12 @@ def samples_in_name(folder: Path) -> int | None:
 
 
 def samples_in(name: str) -> int:
-    return samples_in_name(Path(name)) or 0
+    match = _FOLDER_NAME.fullmatch(name)
+    return int(match[1]) if match else 0
+
+
+def is_checkpoint_name(name: str) -> bool:
+    return _FOLDER_NAME.fullmatch(name) is not None
 
 
 def list_checkpoints(run: Path) -> list[Path]:
@@ -61,7 +67,7 @@ def list_checkpoints(run: Path) -> list[Path]:
 
 def shard_files(checkpoint: Path) -> list[Path]:
     """Those beside a checkpoint's main file. A checkpoint that is saved again has them in `shards-2/`."""
-    patterns = (f"{SHARDS}*/{SHARD_METADATA}", f"{SHARDS}*/__*.distcp")
+    patterns = (f"{SHARDS}*/{pattern}" for pattern in SHARD_PATTERNS)
     return sorted(file for pattern in patterns for file in checkpoint.parent.glob(pattern))
 
 

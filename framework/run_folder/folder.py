@@ -5,17 +5,19 @@ import fcntl
 import logging
 import os
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from framework.errors import FolderLost, UsageError, is_disk_full
 from framework.run_folder.checkpoints import list_checkpoints, samples_in_name
-from framework.run_folder.json_files import Row, read_json, write_json
+from framework.run_folder.json_files import Row, overwrite_json, read_json, write_json
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 FORMAT = 2
 CODE_INDEX = "samerun-code.json"
@@ -63,7 +65,7 @@ class RunFolder:
         if self._descriptor is not None:
             if not _is_at(self._path, os.fstat(self._descriptor)):
                 self._path = self._find_again(self._descriptor)
-            if self._lock and (self._path / ".lock").exists() and not _is_at(self._path / ".lock", self._lock):
+            if self._lock and _has_other_lock(self._descriptor, self._lock):
                 raise FolderLost(f"Another launch has taken over {self._path}, so this one ends and leaves it alone.")
         return self._path
 
@@ -86,6 +88,26 @@ class RunFolder:
         finally:
             descriptor, self._descriptor = self._descriptor, None
             os.close(descriptor)
+
+    @contextmanager
+    def opened(self) -> Iterator[int]:
+        """A descriptor for `dir_fd`, which stays with the folder through any rename."""
+        path = self.path  # which raises if the folder is lost
+        descriptor = os.open(path, os.O_RDONLY) if self._descriptor is None else os.dup(self._descriptor)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def despite_renames(self, action: Callable[[], T]) -> T:
+        """Do it again if the folder was renamed while it used a path. The action must ask for its paths anew."""
+        while True:
+            path = self.path
+            try:
+                return action()
+            except FileNotFoundError:
+                if self.path == path:
+                    raise
 
     @property
     def code(self) -> Path:
@@ -154,8 +176,15 @@ class RunFolder:
             OSError, UsageError, FolderLost
         ):  # on an error path, where a full disk must not hide the first cause
             summary = read_json(self.summary)
-            if summary.get("status") == "running":
-                write_json(self.summary, summary | {"status": status} | ({"diverged": True} if diverged else {}))
+            if summary.get("status") != "running":
+                return
+            summary |= {"status": status} | ({"diverged": True} if diverged else {})
+            try:
+                write_json(self.summary, summary)
+            except OSError as error:
+                if not is_disk_full(error):
+                    raise
+                overwrite_json(self.summary, summary | {"disk_full": True})  # or the run would look killed
 
     def check_room(self, needed: int) -> None:
         """Before any file is moved. A quota shows only to a write, so a little is written too."""
@@ -231,6 +260,13 @@ class RunFolder:
             (moved := attempt / path.relative_to(self.path)).parent.mkdir(exist_ok=True)
             path.rename(moved)
         return attempt
+
+
+def _has_other_lock(folder: int, ours: os.stat_result) -> bool:
+    try:
+        return not os.path.samestat(os.stat(".lock", dir_fd=folder), ours)
+    except OSError:
+        return False
 
 
 def _is_at(path: Path, opened: os.stat_result) -> bool:

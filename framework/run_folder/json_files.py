@@ -40,6 +40,16 @@ def write_json(path: Path, content: Mapping[str, Any], durable: bool = True) -> 
     replace_text(path, json.dumps(strict(content), indent=2, allow_nan=False) + "\n", durable)
 
 
+def overwrite_json(path: Path, content: Mapping[str, Any]) -> None:
+    """For a disk with no room for a new file: in one write over the old text, and as short as JSON can be."""
+    with path.open("r+b", buffering=0) as file:
+        old, new = file.read(), json.dumps(strict(content), separators=(",", ":")).encode()
+        if len(new) > len(old):  # white space first, so that the old text stays valid if the file cannot grow
+            file.write(b" " * (len(new) - len(old)))
+        if file.tell() >= len(new):
+            os.pwrite(file.fileno(), new.ljust(len(old)), 0)
+
+
 def read_json(path: Path) -> Row:
     """The file's object, or an empty one if there is no file."""
     try:
