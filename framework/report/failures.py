@@ -1,6 +1,7 @@
 """Why a run failed, from its log, and what to do next."""
 
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ _LONGEST = 300  # characters of a cause
 _RECORD = re.compile(r"^(?:[\d-]{10} [\d:]{8} (?=[A-Z]+ )|(?=ERROR ))", re.MULTILINE)  # the launcher's has no time
 _ITERATION = re.compile(r" --iter (\d+)|(?:not finite at|After) iteration (\d+)")
 _KILLED = "It was killed with no time to save. Possible causes: kill -9, too little memory, or a machine failure."
+_DISK_FULL = "Its disk was full. Make room, and go on with --trainer_mode train_resume."
+_NO_ROOM = "Its disk is full, so it could not note why it ended. Make room, and go on with --trainer_mode train_resume."
 
 
 @dataclass(frozen=True)
@@ -27,16 +30,24 @@ class Failure:
 
 def failure_of(run: Run) -> Failure | None:
     if run.status == "dead":
-        return Failure(run.name, _KILLED)
+        return Failure(run.name, _NO_ROOM if run.url is None and _is_on_full_disk(run.folder.path) else _KILLED)
     if run.status != "failed":
         return None
     account = _last_error(run.folder.train_log)
     cause = gist(account) if account else (run.entry and run.entry.error) or "Its train.txt does not say why."
+    if run.summary.get("disk_full"):  # so its log may lack the error, or end in the middle of it
+        cause = _DISK_FULL + (f" Its train.txt says: {cause}" if account else "")
     found = _ITERATION.findall(account) if run.summary.get("diverged") else []
     iteration = int("".join(found[-1])) if found else None
     can_replay = iteration and run.url is None and run.record.get("config_file")
     replay = command("replay", near(run.folder.path), "--iter", iteration) if can_replay else None
     return Failure(run.name, cause, account, replay, iteration)
+
+
+def _is_on_full_disk(folder: Path) -> bool:
+    """A file system that copies on write, such as ZFS, then refuses even to overwrite the summary."""
+    usage = shutil.disk_usage(folder)
+    return usage.total > 0 and usage.free == 0  # a mounted bucket may give no figures
 
 
 def read_end(path: Path) -> str:

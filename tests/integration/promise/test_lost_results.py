@@ -3,24 +3,29 @@
 import itertools
 import json
 import os
+import re
 import resource
 import shutil
 import signal
 import subprocess
 import threading
-from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
 
 from framework import UsageError
+from framework.checkpoint.store import CheckpointStore
 from framework.errors import RunFailure
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.retention import Saved
 from framework.tracking.tensorboard import TensorBoardTracker
 from framework.tracking.tracker import TrackedRun
 from tests.support import files, toy
 from tests.support.groups import in_group
 from tests.support.parts import need_programs
 from tests.support.project import sets
+from tests.support.tracked import samerun
 
 RESUME = ("--trainer_mode", "train_resume")
 
@@ -90,6 +95,52 @@ def test_a_rename_in_the_middle_of_a_save_does_not_fail_it(tmp_path, monkeypatch
     files.assert_same_run(tmp_path / "old", tmp_path / "unbroken")
 
 
+@pytest.mark.parametrize(("method", "name"), [("open", "metrics.jsonl"), ("open", ".summary"), ("replace", ".summary")])
+def test_a_rename_in_the_middle_of_writing_metrics_still_ends_with_a_save(tmp_path, monkeypatch, method, name):
+    original = getattr(Path, method)
+
+    def renaming(path, *args, **kwargs):
+        if path.parent == tmp_path / "run" and path.name.startswith(name):
+            path.parent.rename(tmp_path / "old")
+        return original(path, *args, **kwargs)
+
+    class Renamed(toy.Toy):
+        def after_step(self):
+            super().after_step()
+            monkeypatch.setattr(Path, method, renaming)
+
+    with pytest.raises(RunFailure, match="folder has moved"):
+        toy.train(tmp_path / "run", Renamed)
+    summary = files.summary(tmp_path / "old")
+    assert summary["status"] == "stopped" and summary["iter"] == max(files.checkpoints(tmp_path / "old"))
+    assert list(files.curve(tmp_path / "old", "train/loss")) == list(range(1, summary["iter"] + 1))
+    assert not (tmp_path / "run").exists() and not list(tmp_path.glob("old/.*.tmp"))
+
+
+@pytest.mark.parametrize("call", ["listdir", "access", "unlink", "rmdir"])
+def test_pruning_stays_with_a_folder_that_is_renamed_and_replaced_meanwhile(tmp_path, monkeypatch, call):
+    names = [f"epc[0]_iter[{n}]_sap[{n}]" for n in (1, 2, 3)]
+    inside = ("ckpt.pth.tar", "journal.jsonl", "shards/.metadata", "shards/__0_0.distcp")
+    for file in [f"{name}/{file}" for name in names for file in inside] + [f"{names[0]}/notes.txt"]:
+        (path := tmp_path / "run" / file).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    shutil.copytree(tmp_path / "run", tmp_path / "successor")
+    original, before = getattr(os, call), files.contents(tmp_path / "successor")
+
+    def renaming(*args, **kwargs):
+        monkeypatch.undo()
+        (tmp_path / "run").rename(tmp_path / "old"), (tmp_path / "successor").rename(tmp_path / "run")
+        return original(*args, **kwargs)
+
+    with (folder := RunFolder(tmp_path / "run")).followed():
+        monkeypatch.setattr(os, call, renaming)
+        CheckpointStore(folder).prune(1, Saved(names[2], protected=()))
+    assert files.contents(tmp_path / "run") == before
+    assert sorted(path.name for path in (tmp_path / "old").iterdir()) == [names[0], names[2]]
+    assert [path.name for path in (tmp_path / "old" / names[0]).iterdir()] == ["notes.txt"]
+    assert files.contents(tmp_path / "old" / names[2]) == files.contents(tmp_path / "run" / names[2])
+
+
 def test_a_deleted_run_leaves_its_successor_alone(tmp_path):
     pytest.importorskip("tensorboard")
     toy.train(tmp_path / "other", seed=1)
@@ -112,20 +163,57 @@ def test_a_fresh_start_that_cannot_write_leaves_the_run_in_place(tmp_path, limit
     assert files.contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("free", [0, 200_000], ids=["full", "too small for a checkpoint"])
-def test_a_full_disk_at_launch_is_one_message(project, free):
+@pytest.fixture
+def disk(tmp_path):
     need_programs("mount", root=True)
-    with ExitStack() as undo:
-        (disk := project.root / "disk").mkdir()
-        if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk], check=False).returncode:
-            pytest.skip("cannot mount a tmpfs")
-        undo.callback(subprocess.run, ["umount", disk], check=True)
-        assert project.call("--out_dir", disk)[0] == 0
-        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - free))
-        before = files.contents(disk)
-        status, _, error = project.call("--out_dir", disk, *sets(model__width=10_000))
-        assert (status, len(error.splitlines()), "There is no room" in error) == (2, 1, True), error
-        assert files.contents(disk) == before
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk], check=False).returncode:
+        pytest.skip("cannot mount a tmpfs")
+    yield disk
+    subprocess.run(["umount", disk], check=True)
+
+
+def fill(disk, free=0):
+    (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - free))
+
+
+@pytest.mark.parametrize("free", [0, 200_000], ids=["full", "too small for a checkpoint"])
+def test_a_full_disk_at_launch_is_one_message(project, disk, free):
+    assert project.call("--out_dir", disk)[0] == 0
+    fill(disk, free)
+    before = files.contents(disk)
+    status, _, error = project.call("--out_dir", disk, *sets(model__width=10_000))
+    assert (status, len(error.splitlines()), "There is no room" in error) == (2, 1, True), error
+    assert files.contents(disk) == before
+
+
+@pytest.mark.parametrize("free", [0, 4096])
+def test_a_disk_that_fills_up_during_training_is_named_as_the_cause(tmp_path, disk, capsys, free):
+    class Filling(toy.Toy):
+        def after_step(self):
+            super().after_step()
+            if self.num_iterations == 7:
+                fill(disk, free)
+
+    mirror = {"checkpoint__mirror": f"file://{tmp_path}/mirror"}
+    toy.train(disk / "run", pause_at=6, **mirror)
+    with pytest.raises((RunFailure, OSError), match="No space left"):
+        toy.resume(disk / "run", Filling, **mirror)
+    (disk / "filler").unlink()
+    capsys.readouterr()
+    listing = samerun(capsys, "runs", disk)
+    assert "failed" in listing and re.search("disk was full|No space left", listing) and "kill" not in listing
+    toy.resume(disk / "run", **mirror), toy.train(tmp_path / "unbroken")
+    files.assert_same_run(disk / "run", tmp_path / "unbroken")
+    assert "disk_full" not in files.summary(disk / "run")
+
+
+def test_a_dead_run_on_a_full_disk_is_not_said_to_be_killed(disk, capsys):
+    (disk / "summary.json").write_text('{"status": "running"}')  # as where nothing can be overwritten any more
+    assert "It was killed" in samerun(capsys, "runs", disk)
+    fill(disk)
+    listing = samerun(capsys, "runs", disk)
+    assert "Its disk is full" in listing and "kill" not in listing
 
 
 def test_a_resume_with_no_checkpoint_points_to_the_earlier_attempt(tmp_path):
