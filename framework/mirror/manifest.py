@@ -17,7 +17,7 @@ from pydantic import AfterValidator, BaseModel, ValidationError
 
 from framework.errors import UsageError
 from framework.mirror.bucket import Bucket
-from framework.run_folder.checkpoints import samples_in
+from framework.run_folder.checkpoints import FILE_NAME, samples_in
 
 FORMAT = 1
 MANIFESTS = "manifests"
@@ -103,6 +103,12 @@ def versions(bucket: Bucket) -> list[Version]:
     return sorted(filter(None, map(version_in, bucket.names_in(MANIFESTS))))
 
 
+def _had_only_begun(bucket: Bucket, version: Version) -> bool:
+    """Whether this is the first manifest of its attempt, and there is no checkpoint that it could have listed."""
+    is_first = version.launch == version.attempt and version.serial == 1
+    return is_first and not any(name.endswith(f"/{FILE_NAME}") for name in bucket.names_below(version.folder))
+
+
 def read_latest(bucket: Bucket, attempt: int | None = None) -> Manifest | None:
     present = [version for version in versions(bucket) if attempt in (None, version.attempt)]
     while present:
@@ -113,8 +119,7 @@ def read_latest(bucket: Bucket, attempt: int | None = None) -> Manifest | None:
             return read_latest(bucket, attempt)
         except ValueError:
             # Where a write is not atomic, a kill can tear one. The one before it has not been deleted then.
-            is_first = version == Version(launch=version.attempt, serial=1, attempt=version.attempt)
-            if is_first or any(other.attempt == version.attempt for other in present):
+            if any(other.attempt == version.attempt for other in present) or _had_only_begun(bucket, version):
                 continue
             raise TornManifest(
                 f"{bucket.url}/{version.name} is damaged, so it is not known which files make up the mirror's run. "

@@ -52,14 +52,14 @@ def tear(tmp_path, attempt, serial=7):
     manifest.with_name(f"{attempt}-{attempt}-{serial}.json").touch()
 
 
-@pytest.mark.parametrize("attempt", [1, 2], ids=["the only run", "after an earlier attempt"])
-def test_a_torn_manifest_is_refused_on_an_empty_disk_unless_a_fresh_start_is_asked_for(tmp_path, url, attempt):
+@pytest.mark.parametrize(("attempt", "serial"), [(1, 1), (2, 7)], ids=["the first", "after an earlier attempt"])
+def test_a_torn_manifest_is_refused_on_an_empty_disk_unless_a_fresh_start_is_asked_for(tmp_path, url, attempt, serial):
     for _ in range(attempt):
         toy.train(tmp_path / "a", checkpoint__mirror=url, trainer_mode="train", pause_at=3)
-    tear(tmp_path, attempt)
+    tear(tmp_path, attempt, serial)
     before = files.contents(tmp_path / "mirror")
     for launch in (toy.train, toy.resume):
-        with pytest.raises(UsageError, match=f"manifests/{attempt}-{attempt}-7.json is damaged"):
+        with pytest.raises(UsageError, match=f"manifests/{attempt}-{attempt}-{serial}.json is damaged"):
             launch(tmp_path / "b", checkpoint__mirror=url)
     assert files.contents(tmp_path / "mirror") == before
     toy.train(tmp_path / "b", checkpoint__mirror=url, trainer_mode="train", pause_at=2)
