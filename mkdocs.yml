@@ -36,6 +36,7 @@ nav:
   - Models and data:
       - guides/fine-tuning.md
       - guides/language-models.md
+      - guides/chat-data.md
       - guides/hugging-face.md
       - guides/large-models.md
       - guides/large-data.md

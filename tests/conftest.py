@@ -13,6 +13,8 @@ os.environ.setdefault("HF_HOME", f"{os.environ.get('XDG_CACHE_HOME', '~/.cache')
 atexit.register(shutil.rmtree, cache := tempfile.mkdtemp(prefix="samerun-tests-"), ignore_errors=True)
 os.environ.update(XDG_CACHE_HOME=cache, HF_DATASETS_CACHE=cache, HF_DATASETS_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or its import would ask a server for its latest version
+# On some CPUs, importing bitsandbytes would ask the Hub for a kernel. It looks in this empty folder instead.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={cache}"
 os.environ["DGLBACKEND"] = "pytorch"  # or its first import writes a settings file, which another worker may read empty
 for name in [name for name in os.environ if name.startswith("SLURM_")] + ["RANK", "WORLD_SIZE", "NO_COLOR"]:
     os.environ.pop(name, None)

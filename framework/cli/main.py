@@ -37,7 +37,9 @@ def build_parser() -> Parser:
     add_config_flags(sub)
     sub.flag("steps", type=int, default=8, metavar="N", help="the length of each short run (default: 8)")
 
-    sub = command(check, "Read every sample of a config's datasets, and list those that are unreadable or not finite.")
+    sub = command(
+        check, "Read every sample of a config's datasets, list those with a fault, and show a few conversations."
+    )
     add_config_flags(sub, with_devices=False)
     sub.flag("workers", type=int, metavar="N", help="processes that read (default: one for each core)")
 

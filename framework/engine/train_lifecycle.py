@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.config.identity import changed_deciding_keys
+from framework.data.datasets.origins import trained_text
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
 from framework.engine import trainer_checks
@@ -180,6 +181,8 @@ def _open_folder(run: Run, session: FolderSession) -> None:
     if origin is not None and (forks or attempt is not None):
         _replace_pruned_best(run, session)
     log_model(run.trainer.model)
+    if run.context.is_main and (text := trained_text(run.trainer.train_data, 0)):
+        logger.info("The first sample: %s", text)
     run.parallelism.announce()
     layout, length = run.plan.layout_at(progress.samples), run.plan.epoch_length
     logger.info(

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 from tqdm import tqdm
 
+from framework.data.datasets.origins import trained_text
 from framework.data.dealing import deal
 from framework.data.loading import Batch, BatchRequest, IndexedSource, load
 from framework.errors import UsageError
@@ -36,6 +37,7 @@ def check_data(request: LaunchRequest, workers: int | None) -> Iterator[tuple[bo
     for name, dataset in {"train": trainer.train_data, **trainer.eval_data}.items():
         count = faults = 0
         is_stream = isinstance(dataset, IterableDataset)
+        yield from ((False, f"{name}: {text}") for text in _shown_samples(dataset))
         findings = (
             _of_stream(dataset)
             if is_stream
@@ -49,6 +51,13 @@ def check_data(request: LaunchRequest, workers: int | None) -> Iterator[tuple[bo
             False,
             f"{name}: read {count:,} samples, " + (f"of which {faults:,} have a fault." if faults else "all sound."),
         )
+
+
+def _shown_samples(dataset: Any) -> Iterator[str]:
+    """The first, the middle and the last, if they are conversations."""
+    count = 0 if isinstance(dataset, IterableDataset) else len(dataset)
+    places = sorted({0, count // 2, count - 1}) if count else []
+    return filter(None, (trained_text(dataset, index) for index in places))
 
 
 def _of_indexed(dataset: Any, workers: int) -> Iterator[str | None]:

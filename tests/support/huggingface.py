@@ -1,5 +1,6 @@
 """Tiny Hugging Face models and a tokenizer, made here and saved as a hub would have them."""
 
+import itertools
 import json
 
 import pytest
@@ -25,6 +26,33 @@ def tokenizer(template=CHATML):
     made = transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<|im_end|>")
     made.chat_template = template
     return made
+
+
+def byte_tokenizer(template=CHATML, tags=("<|im_start|>", "<|im_end|>")):
+    """One token for each byte and for each tag. Its end of text is not the end of a turn, as in a base model."""
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    core = Tokenizer(models.BPE({text: n for n, text in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(["<eos>", "<bos>", *sorted(set(tags))])
+    made = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>", bos_token="<bos>")
+    made.chat_template = template
+    return made
+
+
+def says(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def call_of(name, arguments):
+    return {"type": "function", "id": "call00001", "function": {"name": name, "arguments": arguments}}
+
+
+def trained_parts(dataset, index=0):
+    """The text of each stretch of targets in a sample of the chat dataset."""
+    runs = itertools.groupby(dataset[index]["labels"].tolist(), lambda label: label != -100)
+    return [dataset.tokenizer.decode(list(run)) for is_target, run in runs if is_target]
 
 
 def saved_model(folder, kind="llama"):

@@ -1,7 +1,10 @@
 """Conversations to fine-tune a language model on. They are tokenized once, and mapped from the user's cache."""
 
 import bisect
+import itertools
 import logging
+import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +17,7 @@ from torch.utils.data import Dataset
 
 from framework.data.datasets.cache import cache_file, write_to_cache
 from framework.data.datasets.chat_entries import chat_tokenizer
-from framework.data.datasets.conversations import read_conversations
+from framework.data.datasets.conversations import read_samples
 from framework.data.datasets.digests import file_digest
 from framework.data.datasets.fields import Paths, expand
 from framework.data.datasets.source_files import Chosen, SourceFiles, large_files
@@ -26,8 +29,9 @@ logger = logging.getLogger(__name__)
 
 NO_TARGET = -100
 PACKED = "conversation_lengths"  # the key of a sample that has several
-_FORMAT = 1
+_FORMAT = 2
 _TOO_LONG = ("error", "cut", "drop")
+_SHOWN = 300  # characters at each end of a long text
 
 
 class Chat(Dataset[dict[str, torch.Tensor]]):
@@ -103,6 +107,23 @@ class Chat(Dataset[dict[str, torch.Tensor]]):
     def file_of(self, index: int) -> str:
         return " ".join(f"{self._files[file].path.name}:{line}" for file, line, _, _ in self._rows_of(index).tolist())
 
+    def _trained_text(self, index: int) -> str:
+        """Of a pack, the first conversation."""
+        row, parts = self._rows_of(index)[0], []
+        for is_answer, tokens in itertools.groupby(self._tokens(row).tolist(), lambda token: token < 0):
+            ids = [~token if is_answer else token for token in tokens]
+            text = _printable(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+            parts.append(f"«{text}»" if is_answer else text)
+        where = f"Line {row[1]} of {self._files[row[0]].path.name}"
+        return f"{where}, with what is trained on between « and »:\n" + textwrap.indent("".join(parts), "    ")
+
+
+def _printable(text: str) -> str:
+    """Without the middle of a long text, and without characters that a terminal would act on."""
+    if len(text) > 2 * _SHOWN:
+        text = f"{text[:_SHOWN]} [{len(text) - 2 * _SHOWN:,} more characters] {text[-_SHOWN:]}"
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+
 
 def _best_fit(lengths: Indices, room: int) -> list[list[int]]:
     """From the longest down, each goes to the fullest pack that has room. This is part of the checkpoint format."""
@@ -135,7 +156,7 @@ class _Tokenized:
 
     def _pieces(self, tokenizer: Any, to_predict: bool) -> Iterator[Any]:
         table = []
-        for line, ids, is_answer in read_conversations(self.path, tokenizer, to_predict):
+        for line, (ids, is_answer) in read_samples(self.path, tokenizer, to_predict):
             table.append((line, len(ids)))
             yield np.where(is_answer, np.invert(ids), ids)
         yield from (table, [len(table)])

@@ -1,108 +1,67 @@
-"""Reading conversations from JSONL, as ids and as marks on the tokens to train on."""
+"""Reading a file of conversations, as ids and as marks on the tokens to train on."""
 
-import json
+import lzma
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from framework.data.datasets.chat_rows import Row, conversation_of, plain_texts
+from framework.data.datasets.json_rows import JsonRows
+from framework.data.datasets.text_files import open_text, suffix_of
 from framework.distributed.watchdog import note_background_progress
-from framework.errors import UsageError, abridge, suggest
-from framework.huggingface.answers import Message, Template
+from framework.errors import UsageError
+from framework.huggingface.answers import Answers, Sample, plain_sample
+from framework.huggingface.chat_template import ChatTemplate
+from framework.huggingface.markers import Message
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_LONGEST_LINE = 2**26  # characters
-_FORMS = 'Give it "messages", or "prompt" and "completion"'
-
-
-class Conversation(NamedTuple):
-    line: int
-    ids: list[int]
-    is_answer: list[bool]
+_NOT_JSON = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
 
 
-def read_conversations(file: Path, tokenizer: Any, to_predict: bool) -> Iterator[Conversation]:
-    """`to_predict` lets a row lack its answer, and marks only the last."""
-    template = Template(tokenizer)
-    for line, text in _lines(file):
+def read_samples(file: Path, tokenizer: Any, to_predict: bool) -> Iterator[tuple[int, Sample]]:
+    """Each with the line on which its row begins. `to_predict` lets a row lack its answer, and marks only the last."""
+    template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+    for line, row in _rows(file):
         note_background_progress()
         try:
-            ids, is_answer = _tokens(_parse(text), template, bool(tokenizer.chat_template), to_predict)
+            samples = _samples(row, tokenizer, template, to_predict)
         except ValueError as error:
             raise UsageError(f"Line {line} of {file}: {error}.") from None
-        yield Conversation(line, ids, is_answer)
+        for sample in samples:
+            yield line, sample
 
 
-def _lines(file: Path) -> Iterator[tuple[int, str]]:
+def _rows(file: Path) -> Iterator[tuple[int, Row]]:
+    if suffix_of(file) in _NOT_JSON:
+        raise UsageError(f"The chat dataset reads JSON and JSONL, and {file} is neither. Save its rows as JSONL.")
     try:
-        with file.open(encoding="utf-8-sig") as stream:
-            for number, text in enumerate(iter(lambda: stream.readline(_LONGEST_LINE), ""), start=1):
-                if len(text) == _LONGEST_LINE:
-                    raise UsageError(f"Line {number} of {file} is over {_LONGEST_LINE:,} characters. Split it.")
-                if text.strip():
-                    yield number, text
-    except (OSError, UnicodeDecodeError) as error:
-        raise UsageError(f"{file} does not read as text in UTF-8 ({error}). Save it so, uncompressed.") from None
+        with open_text(file, newline=None) as stream:
+            yield from JsonRows(stream, file).rows()
+    except (OSError, EOFError, RecursionError, lzma.LZMAError, zlib.error) as error:
+        raise UsageError(f"{file} does not read as JSON: {error}. Check that the file is complete.") from None
 
 
-def _parse(text: str) -> dict[str, Any]:
-    try:
-        row = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg}, at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise ValueError(f"it is not JSON ({cause}). Write each conversation as one object on one line") from None
-    if not isinstance(row, dict):
-        raise ValueError(f"it is a {type(row).__name__}, not an object. {_FORMS}")
-    return {key: value for key, value in row.items() if value is not None}
-
-
-def _tokens(
-    row: dict[str, Any], template: Template, has_template: bool, to_predict: bool
-) -> tuple[list[int], list[bool]]:
-    if "messages" not in row and "prompt" not in row:
-        raise ValueError(f"it has the keys {abridge(map(repr, row), 6) or 'none'}. {_FORMS}")
-    if "messages" in row and "completion" in row:
-        raise ValueError('it has both "messages" and "completion". Make the completion the last message')
-    prompt, completion = row.get("messages", row.get("prompt")), row.get("completion")
-    if not has_template and "messages" not in row and isinstance(prompt, str) and isinstance(completion, str | None):
-        ids, is_answer = template.plain_tokens(prompt, completion)
-    elif not has_template:
-        raise ValueError('it has messages, and the tokenizer has no chat template. Give the dataset a "template"')
+def _samples(row: Row, tokenizer: Any, template: ChatTemplate | None, to_predict: bool) -> list[Sample]:
+    row = {key: value for key, value in row.items() if value is not None}
+    if template is None and (texts := plain_texts(row)):
+        samples = [plain_sample(tokenizer, *texts)]
     else:
-        messages = _messages(prompt, None if "messages" in row else "user")
-        first = 0 if "messages" in row else len(messages)
-        messages += [] if completion is None else _messages(completion, "assistant")
-        answers = _answers(messages, first, to_predict)
-        tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
-        ids, is_answer = template.tokens(messages, answers, tools)
-    if not ids or not (to_predict or any(is_answer[1:])):
+        conversation, first = conversation_of(row)
+        if template is None:
+            raise ValueError('it has messages, and the tokenizer has no chat template. Give the dataset a "template"')
+        messages, answers = conversation.messages, Answers(template, conversation)
+        if to_predict:
+            samples = [answers.to_predict(has_answer=len(messages) > first and messages[-1]["role"] == "assistant")]
+        else:
+            samples = answers.to_train(_trained_places(messages, first))
+    if not (samples and all(sample.ids if to_predict else any(sample.is_answer[1:]) for sample in samples)):
         raise ValueError('it has no answer to train on. Add a "completion" or a message of the assistant, or remove it')
-    return ids, is_answer
+    return samples
 
 
-def _answers(messages: Sequence[Message], first: int, to_predict: bool) -> list[int]:
-    """Their places. As in OpenAI's files, one with the weight 0 is only context."""
+def _trained_places(messages: Sequence[Message], first: int) -> list[int]:
+    """As in OpenAI's files, an answer with the weight 0 is only context."""
     places = [n for n in range(first, len(messages)) if messages[n]["role"] == "assistant"]
-    if to_predict:
-        return [n for n in places if n == len(messages) - 1]
     if any(messages[n].get("weight", 1) not in (0, 1) for n in places):
         raise ValueError('the "weight" of a message should be 0 or 1')
     return [n for n in places if messages[n].get("weight", 1)]
-
-
-def _messages(given: Any, role_of_text: str | None) -> list[Message]:
-    if isinstance(given, str) and role_of_text:
-        return [{"role": role_of_text, "content": given}]
-    if not (isinstance(given, list) and given and all(isinstance(m, dict) and "role" in m for m in given)):
-        raise ValueError(f'{str(given)[:60]} should be a list like [{{"role": "user", "content": "Hi"}}]')
-    return [_checked({key: value for key, value in message.items() if value is not None}) for message in given]
-
-
-def _checked(message: Message) -> Message:
-    if message["role"] not in _ROLES:
-        raise ValueError(f"it has the role {message['role']!r}. {suggest(message['role'], _ROLES)}".rstrip("."))
-    content = message.get("content", "" if "tool_calls" in message else None)
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f'the "content" of a message should be text, not {str(content)[:60]}. Put it in quotes')
-    return message | {"content": content}

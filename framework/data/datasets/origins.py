@@ -11,15 +11,24 @@ from framework.data.datasets.sampling import Weighted
 
 def file_of(dataset: Any, index: int) -> str | None:
     """The sample's file, if its dataset has a `file_of(index)`."""
-    if hasattr(type(dataset), "file_of"):
-        return str(dataset.file_of(index))
+    return _ask("file_of", dataset, index)
+
+
+def trained_text(dataset: Any, index: int) -> str | None:
+    """The sample as text with the trained parts marked, if it is a conversation."""
+    return _ask("_trained_text", dataset, index)
+
+
+def _ask(method: str, dataset: Any, index: int) -> str | None:
+    if hasattr(type(dataset), method):
+        return str(getattr(dataset, method)(index))
     if isinstance(dataset, Subset):
-        return file_of(dataset.dataset, int(dataset.indices[index]))
+        return _ask(method, dataset.dataset, int(dataset.indices[index]))
     if isinstance(dataset, Weighted):
-        return file_of(dataset.dataset, index)
+        return _ask(method, dataset.dataset, index)
     if isinstance(dataset, ConcatDataset):
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
-        return file_of(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
+        return _ask(method, dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
     return None
 
 

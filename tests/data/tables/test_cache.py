@@ -14,8 +14,9 @@ from tests.support.groups import forkserver
 
 pa = pytest.importorskip("pyarrow")
 
+from framework.data.datasets import json_rows  # noqa: E402
 from framework.data.datasets.table import Table  # noqa: E402
-from framework.data.datasets.tables import chunks, conversion, json_chunks  # noqa: E402
+from framework.data.datasets.tables import chunks, conversion  # noqa: E402
 
 NUMBERS = "x\n" + "".join(f"{number}\n" for number in range(2000))
 
@@ -94,7 +95,7 @@ def test_a_disk_with_no_locks(table, tmp_path, monkeypatch):
 )
 def test_the_rows_are_never_all_in_memory(table, tmp_path, monkeypatch, name, start, row, end):
     monkeypatch.setattr(chunks, "MOST_CHARACTERS", 2**16)
-    monkeypatch.setattr(json_chunks, "_BLOCK", 2**14)
+    monkeypatch.setattr(json_rows, "_BLOCK", 2**14)
     size = (tmp_path / name).write_text(start + row.format("word " * 2000) * 2000 + end)
     table("first.csv", "x\n1\n")  # for what is imported on first use
     held_by_arrow = pa.total_allocated_bytes()

@@ -17,7 +17,7 @@ from framework.data.datasets.tables.arrow_chunks import arrow_chunks, map_in_pla
 from framework.data.datasets.tables.chunks import Chunk
 from framework.data.datasets.tables.csv_chunks import csv_chunks
 from framework.data.datasets.tables.json_chunks import json_chunks
-from framework.data.datasets.tables.text_files import suffix_of
+from framework.data.datasets.text_files import suffix_of
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from framework.data.datasets.tables.csv_records import BadRecord, Layout
-from framework.data.datasets.tables.text_files import read_lines, suffix_of
+from framework.data.datasets.text_files import read_lines, suffix_of
 from framework.errors import UsageError
 
 _DELIMITERS = ",\t;|"

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from framework.data.datasets.tables.text_files import read_lines
+from framework.data.datasets.text_files import read_lines
 from framework.errors import UsageError
 
 

@@ -11,7 +11,7 @@ from framework.data.datasets.tables.chunks import Chunk
 from framework.data.datasets.tables.columns import Column
 from framework.data.datasets.tables.conversion import FORMATS, read_chunks
 from framework.data.datasets.tables.csv_chunks import UNUSED
-from framework.data.datasets.tables.text_files import suffix_of
+from framework.data.datasets.text_files import suffix_of
 from framework.errors import UsageError, abridge
 
 

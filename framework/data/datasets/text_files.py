@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-import pyarrow as pa
-
 from framework.distributed.watchdog import note_background_progress
-from framework.errors import UsageError
+from framework.errors import UsageError, import_extra
 
 _OPENERS: dict[str, Callable[[str], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_OPENERS[".zst"] = lambda name: pa.input_stream(name, compression="zstd")
+_OPENERS[".zst"] = lambda name: import_extra("pyarrow", "pyarrow", "A .zst file").input_stream(name, compression="zstd")
 
 
 def suffix_of(file: Path) -> str:
