@@ -26,9 +26,9 @@ class FrozenWeights:
 
     def __init__(self, model: nn.Module) -> None:
         named = model.named_parameters(remove_duplicate=False)
-        self._as_built = {
-            plain_name(name): (fingerprint(whole(p)), _checksum(p)) for name, p in named if not p.requires_grad
-        }
+        frozen = {name: parameter for name, parameter in named if not parameter.requires_grad}
+        frozen |= quantization_state(model, model.state_dict())
+        self._as_built = {plain_name(name): (fingerprint(whole(t)), _checksum(t)) for name, t in frozen.items()}
 
     def split(self, weights: dict[str, Any]) -> dict[str, str]:
         """Take out of `weights` those that are still as built, and return their fingerprints.
@@ -41,6 +41,19 @@ class FrozenWeights:
                 left_out[name] = digest
                 del weights[name]
         return left_out
+
+
+def quantization_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of its state dict that belong to a parameter, like bitsandbytes' `weight.absmax`.
+
+    A layer writes these and cannot load them. They are made when the weight is quantized.
+    """
+    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    return {
+        key: value
+        for key, value in state.items()
+        if key not in parameters and any(key.rsplit(".", depth)[0] in parameters for depth in (1, 2))
+    }
 
 
 def _checksum(tensor: torch.Tensor) -> list[int]:

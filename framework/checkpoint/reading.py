@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from framework.checkpoint.frozen import quantization_state
 from framework.checkpoint.mapped import loading_into, note_mapped
 from framework.checkpoint.names import named_like, with_plain_names
 from framework.checkpoint.seal import check_seal
@@ -132,6 +133,9 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], path: Path, chang
     reshape_buffers(model, weights, changed_buffers)
     expected = model.state_dict()
     weights = named_like(weights, expected)
+    if quantization := quantization_state(model, expected):
+        weights = _without_quantization(weights, quantization, path)
+        expected = {key: value for key, value in expected.items() if key not in quantization}
     if any(map(is_sharded, expected.values())):
         weights = copy.copy(weights)
         weights.update({key: laid_out_like(expected.get(key), value) for key, value in weights.items()})  # type: ignore[attr-defined]
@@ -143,6 +147,19 @@ def load_weights(model: nn.Module, weights: Mapping[str, Any], path: Path, chang
             f"{path} is a checkpoint of another model: {describe_mismatch(expected, weights) or error}. "
             "Use the config and the --set values that it was trained with, or another checkpoint."
         ) from None
+
+
+def _without_quantization(weights: Mapping[str, Any], own: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
+    """The model keeps its own, so the checkpoint's quantized weights mean the same only if that is the same."""
+    if others := [key for key in own if key not in weights or not torch.equal(weights[key].cpu(), own[key].cpu())]:
+        raise UsageError(
+            f"{path} has weights that were quantized otherwise than this model's: {abridge(others, 3)}. Use the "
+            "pretrained model and the quantization_config that it was trained with."
+        )
+    kept = copy.copy(weights)  # with its modules' versions
+    for key in own:
+        del kept[key]  # type: ignore[attr-defined]
+    return kept
 
 
 def describe_mismatch(expected: Mapping[str, Any], weights: Mapping[str, Any], limit: int = 4) -> str:

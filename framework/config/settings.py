@@ -406,6 +406,11 @@ class HashSettings(Section):
     """Dotted keys or patterns that change no result, and so should not count."""
 
 
+def changes_frozen_weights(init_lora_weights: Any) -> bool:
+    """PiSSA and its kin take the first weights of a LoRA adapter out of the frozen ones, by a decomposition."""
+    return isinstance(init_lora_weights, str) and init_lora_weights.lower() not in ("gaussian", "eva", "orthogonal")
+
+
 class Settings(OpenSection):
     train: TrainSettings
     """The size of a step, the length of the run, and how steps are computed."""
@@ -462,10 +467,17 @@ class Settings(OpenSection):
 
     @property
     def saves_frozen(self) -> bool:
-        """Unless the config says, a model with LoRA leaves its frozen weights out."""
+        """Unless the config says, a model with LoRA leaves its frozen weights out, if loading it gives them again.
+
+        Those that PiSSA computes have other last bits on another machine, or with another number of threads.
+        """
+        if "save_frozen" in self.checkpoint.model_fields_set:
+            return self.checkpoint.save_frozen
         is_entry = isinstance(self.model, dict) and self.model.get("name") == "huggingface"
-        has_lora = is_entry and self.model.get("lora") not in (None, False)
-        return self.checkpoint.save_frozen if "save_frozen" in self.checkpoint.model_fields_set else not has_lora
+        lora = self.model.get("lora") if is_entry else None
+        return lora in (None, False) or (
+            isinstance(lora, dict) and changes_frozen_weights(lora.get("init_lora_weights"))
+        )
 
     @property
     def trains(self) -> bool:

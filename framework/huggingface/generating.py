@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from framework.errors import UsageError, abridge
-from framework.huggingface.loading import base_of
+from framework.huggingface.chat_template import stop_ids
+from framework.huggingface.kinds import base_of
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ def continuations(
     model: nn.Module, prompts: Sequence[Tensor], given: Mapping[str, Any], tokenizer: Any, window: int | None
 ) -> list[list[int]]:
     """What a causal model adds to each prompt. One of the user's own is given at most `window` tokens at a time."""
-    options = {"pad_token_id": getattr(tokenizer, "pad_token_id", None) or 0} | generation_options(given, tokenizer)
+    options = generation_options(given, tokenizer)
     count, positions = options.get("max_new_tokens", 0), most_positions(model)
     if not hasattr(model, "generate") or not hasattr(base_of(model), "generation_config"):
         if others := given.keys() - {"max_new_tokens"}:
@@ -50,6 +51,10 @@ def continuations(
                 "max_new_tokens, or override predict_step."
             )
         return [_greedy(model, prompt, count, window) for prompt in prompts]
+    if ends := stop_ids(tokenizer, base_of(model).generation_config):
+        options.setdefault("eos_token_id", ends)
+    pad = getattr(tokenizer, "pad_token_id", None)
+    options.setdefault("pad_token_id", next(iter(ends), 0) if pad is None else pad)
     if positions is None or max(map(len, prompts)) + count <= positions:
         return _continue(model, prompts, options)
     # A prompt that leaves too little room may take half of the positions, and the answer gets the rest.
@@ -74,9 +79,12 @@ def _continue(model: nn.Module, prompts: Sequence[Tensor], options: Mapping[str,
     ids = _padded_in_front(prompts, pad := options["pad_token_id"])
     mask = _padded_in_front([torch.ones_like(prompt) for prompt in prompts], 0)
     rows = generate(model, {"input_ids": ids, "attention_mask": mask}, options)[:, ids.shape[1] :]
-    ends = options.get("eos_token_id", base_of(model).generation_config.eos_token_id)
-    ends = [*(ends if isinstance(ends, list) else [ends]), *[pad] * ("stop_strings" in options)]
-    return [_up_to(row, ends) for row in rows.tolist()]
+    ends = options.get("eos_token_id")
+    answers = [_up_to(row, ends if isinstance(ends, list) else [ends]) for row in rows.tolist()]
+    for answer in answers:
+        while "stop_strings" in options and answer[-1:] == [pad]:  # such a row ends with no token for that
+            answer.pop()
+    return answers
 
 
 def _padded_in_front(rows: Sequence[Tensor], value: int) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 
 from framework.checkpoint.frozen import recover_frozen
 from framework.checkpoint.names import named_like
-from framework.checkpoint.reading import read_checkpoint
+from framework.checkpoint.reading import read_checkpoint, read_file
 from framework.config.overrides import with_values
 from framework.config.secrets import MASK
 from framework.errors import UsageError, abridge, import_extra
@@ -23,6 +23,7 @@ from framework.launching.trust import check_stored_config
 from framework.mirror.bucket import is_url
 from framework.mirror.manifest import Manifest
 from framework.mirror.reading import MirroredRun
+from framework.nested import fingerprint
 from framework.report.export_huggingface import earlier_export, write_folder
 from framework.run_folder.checkpoints import FILE_NAME, find_checkpoints, run_of
 from framework.run_folder.choosing import choose_checkpoints
@@ -167,7 +168,20 @@ def save_weights(weights: Weights, file: Path) -> None:
         if others := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:
             raise UsageError(f"safetensors holds tensors only, and {abridge(others, 4)} is none. Use --format pt.")
         safetensors.save_file(_untied(weights), draft)
-    draft.replace(file)
+    try:
+        _check_reads_back(weights, draft, is_pickle=file.suffix == ".pt")
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _check_reads_back(weights: Weights, file: Path, is_pickle: bool) -> None:
+    if is_pickle:
+        written = read_file(file, with_optimizer=False)
+    else:
+        written = import_extra("safetensors.torch", "safetensors", "--format safetensors").load_file(file)
+    if others := [key for key, value in weights.items() if fingerprint(written.get(key)) != fingerprint(value)]:
+        raise UsageError(f"The exported file reads back with other values for {abridge(others, 3)}. Check the disk.")
 
 
 def _untied(weights: Weights) -> Weights:

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.reading import load_weights
+from framework.data.datasets.chat import Chat
 from framework.data.datasets.chat_entries import trained_tokenizer
-from framework.data.datasets.origins import tokenizer_of
+from framework.data.datasets.origins import parts_of, tokenizer_of
 from framework.errors import UsageError, import_extra
+from framework.huggingface.chat_template import ChatTemplate, stop_ids
+from framework.huggingface.kinds import base_of
 from framework.huggingface.loading import hub_options
-from framework.huggingface.saving import find_network, save_network, save_preprocessors
+from framework.huggingface.saving import find_network, keep_first_adapter, save_adapter, save_model, save_preprocessors
 from framework.torch_compat import unwrapped
 
 # What makes a folder a model or an adapter, and so must not be left from an earlier export.
@@ -29,20 +32,51 @@ def write_folder(
     """Returns what the folder holds, in words. It is left as it was if the export is refused."""
     import_extra("transformers", "transformers", "--format huggingface").logging.disable_progress_bar()
     model = unwrapped(trainer.model).cpu()
-    load_weights(model, weights, source)
-    network, of_hub = find_network(model, module), hub_options(trainer.configs.get("model"))
-    with tempfile.TemporaryDirectory(prefix=".samerun-", dir=output) as scratch:
-        is_adapter = save_network(network, Path(scratch), merge, of_hub)
-        has_tokenizer = save_preprocessors(_preprocessors(trainer), network, Path(scratch), of_hub)
+    network, entry = find_network(model, module), trainer.configs.get("model")
+    is_adapter = base_of(network) is not network and not merge
+    with (
+        tempfile.TemporaryDirectory(prefix=".samerun-", dir=output) as scratch,
+        tempfile.TemporaryDirectory(prefix="samerun-") as aside,
+    ):
+        first_adapter = keep_first_adapter(network, Path(aside)) if is_adapter else None
+        load_weights(model, weights, source)
+        _set_stop_tokens(trainer, network, is_adapter)
+        has_tokenizer = save_preprocessors(_preprocessors(trainer), network, Path(scratch), hub_options(entry))
+        if is_adapter:
+            save_adapter(network, Path(scratch), entry, first_adapter)
+        else:
+            save_model(network, Path(scratch), merge, entry)
         for file in Path(scratch).glob("*.safetensors"):  # which that library lets only their owner read
             shutil.copymode(next(Path(scratch).glob("*config.json")), file)
         for file in earlier_export(output):
             file.unlink()
-        for entry in Path(scratch).iterdir():
-            shutil.rmtree(output / entry.name, ignore_errors=True)  # if it is a folder, as of further templates
-            entry.replace(output / entry.name)
+        for file in Path(scratch).iterdir():
+            shutil.rmtree(output / file.name, ignore_errors=True)  # if it is a folder, as of further templates
+            file.replace(output / file.name)
     kind = "an adapter for PeftModel.from_pretrained" if is_adapter else "a model for from_pretrained"
+    if is_adapter and getattr(base_of(network), "is_quantized", False):
+        kind += " on a model that is loaded with the run's quantization_config"
     return kind + (", with its tokenizer" if has_tokenizer else ", with no tokenizer, for the trainer has none")
+
+
+def _set_stop_tokens(trainer: Any, network: Any, is_adapter: bool) -> None:
+    """A model that was tuned on conversations must stop where it has learnt to end its turn."""
+    settings = getattr(base_of(network), "generation_config", None)
+    chats = (part.tokenizer for part in parts_of(vars(trainer).get("train_data")) if isinstance(part, Chat))
+    if settings is None or (tokenizer := trained_tokenizer(trainer.configs) or next(chats, None)) is None:
+        return
+    own, ends = stop_ids(None, settings), stop_ids(tokenizer, settings)
+    learnt = ChatTemplate(tokenizer).stop_ids if tokenizer.chat_template else []
+    learnt = learnt or [tokenizer.eos_token_id]
+    given = (trainer.configs.get("eval") or {}).get("generate", {})
+    if is_adapter and "eos_token_id" not in given and None not in learnt and not set(learnt) & set(own):
+        raise UsageError(
+            f"The model has learnt to end its turn with {tokenizer.convert_ids_to_tokens(learnt[0])}, but the model "
+            "beneath the adapter does not stop there, and an adapter cannot change that. Use --merge. Or, if you "
+            f"will pass eos_token_id={ends} to generate yourself, say so by adding it to eval.generate in the config."
+        )
+    if ends != own:
+        settings.eos_token_id = ends
 
 
 def _preprocessors(trainer: Any) -> list[Any]:

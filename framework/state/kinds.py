@@ -53,6 +53,7 @@ _TOOL_PACKAGES = {
     *("socket", "ssl", "http", "requests", "httpx", "botocore", "fsspec", "redis", "sqlite3", "sqlalchemy", "psutil"),
     *("tempfile", "csv", "_csv", "mmap", "zipfile", "tarfile", "shelve", "h5py", "lmdb", "contextlib", "re"),
     *("cProfile", "_lsprof", "functools", "cachetools", "diskcache", "tokenizers", "pytest", "_pytest"),
+    "bitsandbytes",  # its layers keep their quantized weights once more, in an object for the kernel
 }
 _WITH_BOTH = ("framework.trainer", "framework.callbacks.callback")  # whose state_dict adds to their attributes
 _TIMER = re.compile(r"(Timer|Stopwatch|StopWatch|Profiler|ProgressBar)$")

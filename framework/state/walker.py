@@ -16,6 +16,7 @@ from framework.torch_compat import BUFFERS, CHILDREN, PARAMETERS
 
 ABSENT: Any = type("Absent", (), {})()
 _DEEPEST_IN_LIBRARY = 3
+_OF_MODE = ("_kernels_mode",)  # transformers sets it in train() and eval(), as it swaps a model's kernels
 
 
 class Node(NamedTuple):
@@ -149,7 +150,7 @@ def set_items(container: Any, items: list[Any]) -> None:
 
 def is_transient(owner: Any, name: str) -> bool:
     """Whether its class, or any base of that, lists the name in `transient`."""
-    return name in _transient_names(type(owner))  # type: ignore[arg-type]
+    return name in _OF_MODE or name in _transient_names(type(owner))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=4096)

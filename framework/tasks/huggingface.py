@@ -23,6 +23,7 @@ from framework.tasks.huggingface_batches import (
     Collator,
     HuggingFaceSettings,
     Kind,
+    joins_words,
 )
 from framework.tasks.predicting import class_predictions, files_of_batch
 from framework.tasks.text_scores import GeneratedTexts, build_scores
@@ -52,9 +53,18 @@ class HuggingFaceTrainer(Trainer):
 
     @cached_property
     def tokenizer(self) -> Any:
+        tokenizer = self._load_tokenizer()
+        if self.options.inputs and self._kind.classifies and self._kind.is_by_token and joins_words(tokenizer):
+            # So that the exported tokenizer also gives each word of a list its space.
+            spacing, words = self._load_tokenizer(add_prefix_space=True), ["It's", "(a)", "test"]
+            if spacing(words, is_split_into_words=True).input_ids == tokenizer(" " + " ".join(words)).input_ids:
+                return spacing
+        return tokenizer
+
+    def _load_tokenizer(self, **options: Any) -> Any:
         if self.options.tokenizer:
-            return load_tokenizer(self.options.tokenizer)
-        if found := trained_tokenizer(self.configs) or tokenizer_of_model(self.configs.get("model")):
+            return load_tokenizer(self.options.tokenizer, **options)
+        if found := trained_tokenizer(self.configs) or tokenizer_of_model(self.configs.get("model"), **options):
             return found
         raise UsageError("The model is no huggingface entry, so name its tokenizer in huggingface.tokenizer.")
 

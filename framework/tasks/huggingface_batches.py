@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from inspect import signature
 from typing import Annotated, Any
 
@@ -14,13 +15,15 @@ from framework.config.plain import to_plain
 from framework.config.settings import Count, Patterns, Section
 from framework.data.datasets.chat import NO_TARGET, PACKED
 from framework.errors import UsageError, abridge, suggest
-from framework.huggingface.loading import CLASSIFIERS, base_of, is_for
+from framework.huggingface.kinds import CLASSIFIERS, base_of, is_for
 from framework.registry import build_entry, build_function, parse_entry
+from framework.tasks.token_batches import token_sample
 
 Batch = dict[str, Any]
 REFERENCES = "references"  # the targets as text
 WORD_STARTS = "word_starts"  # for a text that is given as words, the place of each one's first token
 NOT_FOR_MODEL = (REFERENCES, WORD_STARTS)
+_OF_TEXT = {"input_ids", "labels", "position_ids", "attention_mask"}
 
 
 class HuggingFaceSettings(Section):
@@ -89,7 +92,7 @@ class Collator:
             tokenizer().pad_token = tokenizer().eos_token
         if options.inputs and getattr(kind.config, "pad_token_id", None) is None:
             kind.config.pad_token_id = tokenizer().pad_token_id
-        self._join = self._pad if options.collator is None else self._of_user(options.collator, "huggingface.collator")
+        self._join = None if options.collator is None else self._of_user(options.collator, "huggingface.collator")
 
     def _of_user(self, entry: Any, where: str) -> Any:
         """One that takes a tokenizer, as those of transformers do, is given the model's."""
@@ -105,7 +108,7 @@ class Collator:
         for row, sample in zip(rows, samples, strict=True) if with_targets else ():
             row |= self._targets(sample, row)
         ours = {key: [row.pop(key) for row in rows] for key in NOT_FOR_MODEL if key in rows[0]}
-        return {**self._join(rows), **ours}
+        return {**(self._join(rows) if self._join else self._pad(rows, with_targets)), **ours}
 
     def _inputs(self, sample: Mapping[str, Any]) -> dict[str, Any]:
         """Columns that the model does not take are left out, unless a collator of the user's reads the samples."""
@@ -129,7 +132,8 @@ class Collator:
                 f"huggingface.inputs should name text, or lists of words with no prefix, not {str(texts[0])[:60]}. "
                 "If the samples are tokenized already, leave it out."
             )
-        found = self._tokenizer()(*texts, is_split_into_words=True, **cut)
+        spaced = [[f" {word}" if word else word for word in words] for words in texts]
+        found = self._tokenizer()(*(spaced if self._joins_words else texts), is_split_into_words=True, **cut)
         if not (self._kind.classifies and self._kind.is_by_token):
             return found  # type: ignore[no-any-return]
         starts = {word: place for place, word in reversed(list(enumerate(found.word_ids()))) if word is not None}
@@ -138,6 +142,10 @@ class Collator:
                 f"The word {word!r} gives no token, so it can get no class. Take it out of {texts[0][:8]}."
             )
         return {**found, WORD_STARTS: sorted(starts.values())}
+
+    @cached_property
+    def _joins_words(self) -> bool:
+        return joins_words(self._tokenizer())
 
     def _several_labels(self, target: Any, row: Mapping[str, Any]) -> Any:
         """A classifier's: one for each word or token, or several for the sample."""
@@ -193,8 +201,10 @@ class Collator:
             )
         return int(target)
 
-    def _pad(self, rows: list[dict[str, Any]]) -> Batch:
+    def _pad(self, rows: list[dict[str, Any]], with_targets: bool) -> Batch:
         """On the right, whatever the tokenizer prefers, so that no token's position depends on its batch."""
+        if self._kind.is_causal and with_targets and "position_ids" in rows[0] and rows[0].keys() <= _OF_TEXT:
+            return _in_one_row(rows)
         if "input_ids" in rows[0] and "attention_mask" not in rows[0] and "attention_mask" in self._kind.arguments:
             rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows]
         fill, batch = {"input_ids": getattr(self._kind.config, "pad_token_id", None) or 0, "labels": NO_TARGET}, {}
@@ -204,6 +214,24 @@ class Collator:
         if self._kind.is_causal and "labels" not in batch:
             batch["labels"] = batch["input_ids"].where(batch["attention_mask"].bool(), NO_TARGET)
         return batch
+
+
+def joins_words(tokenizer: Any) -> bool:
+    """Whether a list of words comes out with no spaces. A byte-level tokenizer makes a space part of the next word."""
+    if not tokenizer.is_fast:
+        return False
+    tokens = tokenizer.backend_tokenizer.encode(["a", "b"], is_pretokenized=True, add_special_tokens=False).ids
+    in_text = tokenizer.backend_tokenizer.encode("a b", add_special_tokens=False).ids
+    return bool(tokens != in_text)
+
+
+def _in_one_row(rows: list[dict[str, Any]]) -> Batch:
+    """transformers keeps the documents of a pack apart by their positions, but only if it is given no mask."""
+    samples = list(map(token_sample, rows))
+    positions = [torch.arange(len(s.ids)) if s.positions is None else s.positions for s in samples]
+    labels = [torch.cat([torch.tensor([NO_TARGET]), sample.labels[1:]]) for sample in samples]
+    joined = {"input_ids": [sample.ids for sample in samples], "labels": labels, "position_ids": positions}
+    return {key: torch.cat(values)[None] for key, values in joined.items()}
 
 
 def _column(sample: Mapping[str, Any], name: str, key: str) -> Any:

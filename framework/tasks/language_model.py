@@ -1,25 +1,31 @@
 """Next-token prediction."""
 
+import inspect
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import IterableDataset
 
-from framework.data.datasets.chat import NO_TARGET, PACKED
+from framework.data.datasets.chat import NO_TARGET, Chat
 from framework.data.datasets.chat_entries import trained_tokenizer
 from framework.data.datasets.origins import parts_of, tokenizer_of
 from framework.data.datasets.tokens import TokenWindows
 from framework.engine.evaluation.inference_batches import model_for_inference
 from framework.errors import UsageError
+from framework.huggingface.chat_template import ChatTemplate
 from framework.huggingface.generating import continuations, most_positions
+from framework.huggingface.kinds import base_of, text_config
 from framework.huggingface.loading import load_model, tokenizer_of_model
 from framework.huggingface.loading import load_tokenizer as load_tokenizer
 from framework.registry import Factories, build_entry, subclasses_in
 from framework.tasks.predicting import files_of_batch
+from framework.tasks.token_batches import inputs_and_targets, padded_positions, token_sample, with_labels
+from framework.torch_compat import unwrapped
 from framework.trainer import Trainer
 
 # The inputs and their targets. Packed samples add each input's position, and a prediction adds the list of prompts.
@@ -40,8 +46,12 @@ class LanguageModelTrainer(Trainer):
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         super().__init__(configs)
-        if any(getattr(part, "is_packed", False) for part in _datasets(self)):
-            _check_packs_stay_apart(self)
+        is_packed = any(getattr(part, "is_packed", False) for part in _datasets(self))
+        self._against_positions: str | None = "The model must take them, and each sample must have them."
+        if is_packed or any(_may_have_positions(self, part) for part in _datasets(self)):
+            self._against_positions = _why_packs_would_mix(self)
+        if is_packed and self._against_positions:
+            raise UsageError(f'{self._against_positions} Or set "pack" to False.')
 
     def build_model(self) -> nn.Module:
         spec = self.configs.get("model")
@@ -57,25 +67,33 @@ class LanguageModelTrainer(Trainer):
         return of_data or tokenizer_of_model(self.configs.get("model"))
 
     def collate(self, samples: list[Any]) -> Tokens:
-        sequences, labels = zip(*map(_ids_and_labels, samples), strict=True)
-        inputs, targets = _padded(sequences)[:, :-1].clamp(min=0), _padded(labels)[:, 1:]
+        tokens = list(map(token_sample, samples))
+        inputs, targets = inputs_and_targets(tokens)
         if (split := self._run.current.split) and split.predicted is not None:
-            return inputs, targets, list(map(_prompt, sequences, labels))
-        packs = [sample.get(PACKED) if isinstance(sample, Mapping) else None for sample in samples]
-        if all(lengths is None for lengths in packs):
+            return inputs, targets, [sample.prompt for sample in tokens]
+        if all(sample.positions is None for sample in tokens):
             return inputs, targets
-        return inputs, targets, torch.stack([_positions(lengths, inputs.shape[1]) for lengths in packs])
+        if self._against_positions:
+            raise UsageError(f"A sample has position_ids that cannot be honoured. {self._against_positions}")
+        return inputs, targets, padded_positions(tokens, inputs.shape[1])
 
     def compute_loss(self, batch: Tokens) -> Tensor:
-        logits, targets = _logits(self.model, batch[0], *batch[2:]).flatten(0, 1), batch[1].flatten()
-        total = nn.functional.cross_entropy(logits.float(), targets, ignore_index=NO_TARGET, reduction="sum")
-        return total / self.loss_count(batch).clamp(min=1)
+        count = self.loss_count(batch)
+        if not _adds_to_its_loss(self.model):
+            return _mean_cross_entropy(_logits(self.model, batch[0], *batch[2:]), batch[1], count)
+        arguments = with_labels(*batch)
+        outputs = self.model(**arguments)
+        entropy = _mean_cross_entropy(outputs.logits.detach()[:, :-1], arguments["labels"][:, 1:], count)
+        self.log("auxiliary_loss", (torch.where(count > 0, (outputs.loss.detach() - entropy) * count, 0), count))
+        return outputs.loss  # type: ignore[no-any-return]
 
     def loss_count(self, batch: Tokens) -> Tensor:
         return (batch[1] != NO_TARGET).sum()  # type: ignore[no-any-return]
 
     def derive_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
-        return {"perplexity": math.exp(min(metrics["loss"], 700))} if "loss" in metrics else {}
+        if "loss" not in metrics:
+            return {}
+        return {"perplexity": math.exp(min(metrics["loss"] - metrics.get("auxiliary_loss", 0), 700))}
 
     def predict_step(self, batch: Tokens) -> dict[str, Any]:
         """The model's own answer, or how it goes on. `loss` is that of the sample's targets, if it has any that fit."""
@@ -91,7 +109,10 @@ class LanguageModelTrainer(Trainer):
         answers = continuations(self.model, prompts, self._run.settings.eval.generate, self.tokenizer, window)
         if self.tokenizer is None:
             return values | {"tokens": answers}
-        return values | {"text": [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in answers]}
+        texts = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in answers]
+        if getattr(self.tokenizer, "chat_template", None):
+            texts = list(map(ChatTemplate(self.tokenizer).without_turn_end, texts))
+        return values | {"text": texts}
 
 
 def _datasets(trainer: Trainer) -> list[Any]:
@@ -102,75 +123,67 @@ def _datasets(trainer: Trainer) -> list[Any]:
 
 
 def _logits(model: nn.Module, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
-    outputs = model(inputs) if positions is None else model(inputs, position_ids=positions)
+    if positions is None:
+        outputs = model(inputs)
+    elif _has_flash_attention(model):  # which finds the documents of a pack only in a batch of one row
+        outputs = model(inputs.reshape(1, -1), position_ids=positions.reshape(1, -1))
+        return outputs.logits.reshape(*inputs.shape, -1)  # type: ignore[no-any-return]
+    else:
+        outputs = model(inputs, position_ids=positions)
     return getattr(outputs, "logits", outputs)  # type: ignore[no-any-return]
 
 
-def _check_packs_stay_apart(trainer: LanguageModelTrainer) -> None:
+def _mean_cross_entropy(logits: Tensor, targets: Tensor, count: Tensor) -> Tensor:
+    logits, targets = logits.flatten(0, 1).float(), targets.flatten()
+    return nn.functional.cross_entropy(logits, targets, ignore_index=NO_TARGET, reduction="sum") / count.clamp(min=1)
+
+
+def _has_flash_attention(model: nn.Module) -> bool:
+    return "flash" in str(getattr(text_config(model), "_attn_implementation", ""))
+
+
+def _adds_to_its_loss(model: nn.Module) -> bool:
+    """Whether its loss is more than the cross-entropy: a mixture of experts can add a term that balances them."""
+    return any(getattr(text_config(model), key, None) for key in ("output_router_logits", "z_loss_coefficient"))
+
+
+def _may_have_positions(trainer: Trainer, dataset: Any) -> bool:
+    """A stream cannot be asked, because reading it may use it up."""
+    if isinstance(dataset, IterableDataset):
+        return "position_ids" in inspect.signature(base_of(unwrapped(trainer.model)).forward).parameters
+    if dataset is None or isinstance(dataset, Chat | TokenWindows) or len(list(parts_of(dataset))) > 1:
+        return False
+    with suppress(Exception), trainer._run.seeder.aside("build", "positions"):  # the loader reports a bad sample
+        return isinstance(first := dataset[0], Mapping) and "position_ids" in first
+    return False
+
+
+def _why_packs_would_mix(trainer: LanguageModelTrainer) -> str | None:
     """Whether a position of 0 shuts out all before it is up to the model, and to the version of transformers."""
     for method in ("collate", "compute_loss") if not trainer.passes_positions else ():
         if getattr(type(trainer), method) is not getattr(LanguageModelTrainer, method):
-            raise UsageError(
+            return (
                 f"{type(trainer).__name__} has its own {method}. A packed batch is the inputs, the targets and the "
                 "positions, and the model must get those as position_ids, or conversations would see each other. If it "
-                'does, declare passes_positions = True in the class. Or set "pack" to False.'
+                "does, declare passes_positions = True in the class."
             )
     rows = torch.tensor([[1, 2, 3, 4, 5], [6, 7, 8, 4, 5]], device=trainer.device)
     positions = torch.tensor([[0, 1, 2, 0, 1]] * 2, device=trainer.device)
+    run, needs_half = trainer._run, _has_flash_attention(trainer.model)
 
     def are_apart() -> bool:
         try:
-            one, other = _logits(trainer.model, rows, positions)[:, 3:].float()
-        except TypeError:  # it takes no positions
+            with run.numerics.forward_pass() if needs_half else nullcontext():
+                one, other = _logits(trainer.model, rows, positions)[:, 3:].float()
+        except (TypeError, IndexError):  # it takes no positions, or not these ids
             return False
-        return bool((one - other).abs().max() <= 1e-5 * one.abs().max())
+        return bool((one - other).abs().max() <= (1e-2 if needs_half else 1e-5) * one.abs().max())
 
-    with model_for_inference(trainer._run), trainer._run.parallelism.uneven_calls():
-        is_fit = trainer._run.parallelism.call(are_apart)
-    if not is_fit:
-        raise UsageError(
-            "The model lets a conversation see those before it in its pack. It must take position_ids, and begin "
-            'anew where they do, as most do from transformers 4.54 on. Upgrade, or set "pack" to False.'
-        )
-
-
-def _ids_and_labels(sample: Any) -> tuple[Tensor, Tensor]:
-    """As in transformers, a label lies at the place of its own token. What `attention_mask` hides is taken out."""
-    fields = sample if isinstance(sample, Mapping) else {"input_ids": sample}
-    ids, given = torch.as_tensor(fields["input_ids"], dtype=torch.int64), fields.get("labels")
-    is_by_token = isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0  # or else a class, for another task
-    labels = torch.as_tensor(given, dtype=torch.int64) if is_by_token else ids
-    if labels.shape != ids.shape:
-        raise UsageError(
-            f"A sample has {len(labels)} labels for its {len(ids)} input_ids. Give one for each token, with -100 for "
-            "those not to train on."
-        )
-    if labels is not ids and not _agree(labels, ids) and _agree(labels[:-1], ids[1:]):  # they are shifted already
-        labels = torch.cat([ids[:1], labels[:-1]])
-    if (mask := fields.get("attention_mask")) is not None:
-        kept = torch.as_tensor(mask).bool()
-        return ids[kept], labels[kept]
-    return ids, labels
-
-
-def _agree(labels: Tensor, ids: Tensor) -> bool:
-    return bool(((labels == ids) | (labels == NO_TARGET)).all())
-
-
-def _padded(rows: tuple[Tensor, ...]) -> Tensor:
-    """With one more row meanwhile, of two places, so that a batch of single tokens still has an input."""
-    return pad_sequence([*rows, torch.full((2,), NO_TARGET)], batch_first=True, padding_value=NO_TARGET)[:-1]
-
-
-def _positions(lengths: Tensor | None, width: int) -> Tensor:
-    """They count from 0 in each conversation, and in the padding."""
-    return torch.cat([torch.arange(length) for length in [*([] if lengths is None else lengths.tolist()), width]])[
-        :width
-    ]
-
-
-def _prompt(ids: Tensor, labels: Tensor) -> Tensor:
-    """All before the last answer. If every token is a target, or none is, the whole sample."""
-    is_target = labels != NO_TARGET
-    starts = (is_target[1:] & ~is_target[:-1]).nonzero().flatten()
-    return ids[: int(starts[-1]) + 1] if len(starts) else ids
+    with model_for_inference(run), run.parallelism.uneven_calls():
+        is_fit = run.parallelism.call(are_apart)
+    if is_fit:
+        return None
+    return (
+        "The model lets a conversation see those before it in its pack. It must take position_ids, and begin anew "
+        "where they do, as most do from transformers 4.54 on."
+    )

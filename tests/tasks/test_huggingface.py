@@ -1,14 +1,12 @@
 """Fine-tuning Hugging Face models from a config, held against what their own libraries give."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from framework import UsageError
-from framework.cli.main import main
 from framework.tasks.huggingface import HuggingFaceTrainer
 from framework.tasks.language_model import LanguageModelTrainer
 from tests.support import files, huggingface
@@ -174,7 +172,9 @@ def test_words_get_their_classes_at_their_first_tokens(tmp_path, models):
     configs = config(tmp_path, model, rows, huggingface=options, checkpoint=False, eval=False)
     configs["train"] |= {"iters": 20, "micro_batch_size": 6}
     (trainer := HuggingFaceTrainer(configs)).train()
-    assert trainer.collate(rows[:1])["labels"][0, :4].tolist() == [1, -100, -100, 0]
+    batch = trainer.collate(rows[:1])
+    assert trainer.tokenizer.decode(batch["input_ids"][0]) == " Zoe met Xi"
+    assert batch["labels"][0, :5].tolist() == [1, -100, -100, -100, 0]
     assert [row["classes"] for row in predictions(trainer)] == [["name", "O", "name"], ["O"]] * 3
 
 
@@ -236,29 +236,6 @@ class Own(LanguageModelTrainer):
     def build_model(self):
         return Scaled()
 """
-
-
-@pytest.fixture
-def exported(project, capsys, monkeypatch):
-    """Trains a config in this process, as the launcher would, and exports it. Gives the trainer and what was said."""
-    from framework.launching.project import load_project
-    from framework.launching.request import LaunchRequest
-
-    monkeypatch.setattr("sys.path", [*sys.path])
-
-    def train(task, configs, code=""):
-        del configs["out_dir"]
-        project.write_config(f"{code}\ntrainer_configs = {configs!r}", task=task)
-        trainer_class, configs, _ = load_project(LaunchRequest(str(project.config)))
-        (trainer := trainer_class(configs)).train()
-        return trainer
-
-    def export(*flags):
-        where = ["--output", project.root / "out", "--config_file", project.config, "--checkpoint=last"]
-        status = main(list(map(str, ["export", project.folder, "--format=huggingface", *where, *flags])))
-        return status, "".join(capsys.readouterr())
-
-    return train, export, project.root / "out"
 
 
 IDS = torch.arange(3, 12)[None]

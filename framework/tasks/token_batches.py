@@ -1,0 +1,91 @@
+"""From sequences of token ids to the inputs and targets of next-token prediction."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from framework.data.datasets.chat import NO_TARGET, PACKED
+from framework.errors import UsageError
+
+
+class TokenSample(NamedTuple):
+    """As in transformers, a label lies at the place of its own token."""
+
+    ids: Tensor
+    labels: Tensor
+    positions: Tensor | None  # None if they just count up from 0, as the model assumes
+
+    @property
+    def prompt(self) -> Tensor:
+        """All before the last answer. If every token is a target, or none is, the whole sample."""
+        is_target = self.labels != NO_TARGET
+        starts = (is_target[1:] & ~is_target[:-1]).nonzero().flatten()
+        return self.ids[: int(starts[-1]) + 1] if len(starts) else self.ids
+
+
+def token_sample(sample: Any) -> TokenSample:
+    """What `attention_mask` hides is taken out."""
+    fields = sample if isinstance(sample, Mapping) else {"input_ids": sample}
+    ids, given = torch.as_tensor(fields["input_ids"], dtype=torch.int64), fields.get("labels")
+    has_labels = isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0  # or else a class, for another task
+    labels = _for_each_token(given, "labels", ids) if has_labels else ids
+    if has_labels and not _agree(labels, ids) and _agree(labels[:-1], ids[1:]):  # they are shifted already
+        labels = torch.cat([ids[:1], labels[:-1]])
+    kept = slice(None) if (mask := fields.get("attention_mask")) is None else torch.as_tensor(mask).bool()
+    if fields.get(PACKED) is not None:
+        return TokenSample(ids[kept], labels[kept], torch.cat([torch.arange(n) for n in fields[PACKED].tolist()]))
+    if fields.get("position_ids") is None:
+        return TokenSample(ids[kept], labels[kept], None)
+    positions = _for_each_token(fields["position_ids"], "position_ids", ids)
+    if not has_labels:  # a document's first token does not follow from the document before it
+        labels = labels.where(positions != 0, NO_TARGET)
+    positions = positions[kept]
+    return TokenSample(ids[kept], labels[kept], None if positions.equal(torch.arange(len(positions))) else positions)
+
+
+def _for_each_token(values: Any, name: str, ids: Tensor) -> Tensor:
+    tensor = torch.as_tensor(values, dtype=torch.int64)
+    if tensor.shape != ids.shape:
+        fix = ", with -100 for those not to train on" if name == "labels" else ""
+        raise UsageError(
+            f"A sample has {len(tensor)} {name} for its {len(ids)} input_ids. Give one for each token{fix}."
+        )
+    return tensor
+
+
+def _agree(labels: Tensor, ids: Tensor) -> bool:
+    return bool(((labels == ids) | (labels == NO_TARGET)).all())
+
+
+def inputs_and_targets(samples: Sequence[TokenSample]) -> tuple[Tensor, Tensor]:
+    """The inputs are padded with 0."""
+    return _padded([s.ids for s in samples])[:, :-1].clamp(min=0), _padded([s.labels for s in samples])[:, 1:]
+
+
+def _padded(rows: list[Tensor]) -> Tensor:
+    """With one more row meanwhile, of two places, so that a batch of single tokens still has an input."""
+    return pad_sequence([*rows, torch.full((2,), NO_TARGET)], batch_first=True, padding_value=NO_TARGET)[:-1]
+
+
+def padded_positions(samples: Sequence[TokenSample], width: int) -> Tensor:
+    """The padding of a pack counts from 0, as one more document."""
+    counting = torch.arange(width)
+    return torch.stack(
+        [counting if s.positions is None else torch.cat([s.positions, counting])[:width] for s in samples]
+    )
+
+
+def with_labels(inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> dict[str, Tensor]:
+    """A batch as the arguments of a Hugging Face model that computes its own loss, in which padding must not count."""
+    ids = torch.cat([inputs, targets[:, -1:].clamp(min=0)], dim=1)
+    labels = torch.cat([torch.full_like(targets[:, :1], NO_TARGET), targets], dim=1)
+    is_text = ((ids != 0) | (labels != NO_TARGET)).flip(1).cumsum(1).flip(1) > 0
+    is_text[:, 0] = True
+    if positions is None:
+        return {"input_ids": ids, "labels": labels, "attention_mask": is_text.long()}
+    # Given a mask, transformers would not keep the documents apart. So the rows are joined, without their padding.
+    positions = torch.cat([positions, positions[:, -1:] + 1], dim=1)
+    return {"input_ids": ids[is_text][None], "labels": labels[is_text][None], "position_ids": positions[is_text][None]}
