@@ -125,9 +125,11 @@ class SlurmQueue:
             srun_args=[f"--cpus-per-task={self._settings.cpus}"] if self._settings.cpus else [],  # not always inherited
         )
         try:
-            job_id = str(executor.submit(supervise, call, folder).job_id)
+            job = executor.submit(supervise, call, folder)
         except self._submitit.core.utils.FailedJobError as error:
             raise UsageError(f"Slurm refuses the job. Correct its settings.\n{str(error).strip()}") from None
+        job.paths.submitted_pickle.chmod(0o600)  # it holds the --set values, with any secret among them
+        job_id = str(job.job_id)
         self._listed[job_id] = name
         return job_id
 

@@ -19,12 +19,15 @@ _IGNORED = (
     *("data.root", "data.predict", "data.num_workers", "data.allow_length_change", "train.log_every", "train.profile"),
     *("train.on_deviation", "train.activation_checkpointing", "train.bitwise_arithmetic", "train.max_unreadable"),
 )
+_PARAM_DTYPE = "distributed.shard.param_dtype"  # the only key of its section that changes the arithmetic
 _CALLBACKS_WITHOUT_EFFECT = ("gradient_norms", "time_limit")
 
 
 def deciding_keys(plain: Mapping[str, Any], settings: HashSettings | None = None) -> dict[str, Any]:
     ignore, include = (settings.ignore, settings.include) if settings else ([], [])
     flat = flatten(plain)
+    if flat.get(_PARAM_DTYPE) and not _under(_PARAM_DTYPE, ignore):
+        include = [*include, _PARAM_DTYPE]
     if callbacks := flat.pop("train.callbacks", None):
         listed = callbacks if isinstance(callbacks, list) else [callbacks]
         if deciding := [entry for entry in listed if _name_of(entry) not in _CALLBACKS_WITHOUT_EFFECT]:

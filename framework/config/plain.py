@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from framework.config.secrets import masked
+from framework.config.secrets import MASK, could_have_been, masked, note_secrets
 from framework.errors import UsageError
 
 LAUNCH_KEYS = ("out_dir", "trainer_mode", "eval_ckpts", "pause_at", "accept_deviation")
@@ -77,7 +77,41 @@ def _particulars(variables: Mapping[str, Any]) -> str:
 
 def for_the_record(configs: Mapping[str, Any]) -> dict[str, Any]:
     """The config as logs, checkpoints and trackers get it."""
-    return masked(to_plain(configs))  # type: ignore[no-any-return]
+    plain = to_plain(configs)
+    unmask = value_at(("params_hash", "unmask"), plain)
+    paths = [str(key).split(".") for key in (unmask if isinstance(unmask, list) else [unmask]) if key is not MISSING]
+    shown = [(path, value) for path in paths if (value := value_at(path, plain)) is not MISSING]
+    for path, _ in shown:  # or its value would be taken for a secret elsewhere too
+        _put(plain, path, None)
+    note_secrets(plain)
+    record: dict[str, Any] = masked(plain)
+    for path, value in shown:
+        _put(record, path, value)
+    return record
+
+
+def _put(plain: dict[str, Any], path: list[str], value: Any) -> None:
+    if isinstance(parent := value_at(path[:-1], plain), dict):
+        parent[path[-1]] = value
+
+
+def masked_alike(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config, fit to compare with the record `now`, although another release or machine masked other values.
+
+    What was stored as a mask cannot be known, so it is taken to have been as it is now.
+    """
+    return _filled_in(for_the_record(stored), now)  # type: ignore[no-any-return]
+
+
+def _filled_in(stored: Any, now: Any) -> Any:
+    if isinstance(stored, Mapping) and isinstance(now, Mapping):
+        return {key: _filled_in(item, now[key]) if key in now else item for key, item in stored.items()}
+    if isinstance(stored, list) and isinstance(now, list) and len(stored) == len(now):
+        return list(map(_filled_in, stored, now))
+    is_masked_text = isinstance(stored, str) and MASK in stored and isinstance(now, str)
+    if (stored == MASK and now is not None) or (is_masked_text and could_have_been(stored, now)):
+        return now
+    return stored
 
 
 def _lambda_source(function: Callable[..., Any]) -> str | None:

@@ -404,6 +404,9 @@ class HashSettings(Section):
     """Dotted keys or patterns that count for the hash, although they are left out by default."""
     ignore: Patterns = []
     """Dotted keys or patterns that change no result, and so should not count."""
+    unmask: Patterns = []
+    """Dotted keys that look like secrets and are none. They are recorded, and count, like any other setting. See
+    docs/reference/configs.md#secrets."""
 
 
 def changes_frozen_weights(init_lora_weights: Any) -> bool:

@@ -259,6 +259,8 @@ class FolderSession:
         def write() -> None:
             code().write(self.folder, iteration)
             launches = [launch for launch in self._earlier.get("launches", []) if launch["iter"] < iteration]
+            for earlier in filter(lambda launch: launch.get("overrides"), launches):  # 0.2.0 knew fewer secrets
+                earlier["overrides"] = list(map(show_override, earlier["overrides"]))
             launch = {"iter": iteration, "processes": self.context.world_size, "overrides": self.overrides}
             if cut_for not in (None, self.context.world_size):
                 launch["cut_for"] = cut_for

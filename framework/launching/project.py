@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.config.overrides import added_keys, apply_overrides, merge_overrides, parse_override
-from framework.config.plain import check_depth
+from framework.config.plain import check_depth, for_the_record
 from framework.errors import UsageError, suggest
 from framework.launching.devices import set_allocator_default
 from framework.launching.request import LaunchRequest
@@ -48,6 +48,7 @@ class Project:
     def configs(self, request: LaunchRequest, overrides: list[str]) -> dict[str, Any]:
         configs = apply_overrides(self.as_written, overrides)
         check_depth(configs)
+        for_the_record(configs)  # which notes the secrets, before any traceback can show one
         configs = for_smoke_test(configs) if request.smoke else configs
         configs |= {**request.config.names, "out_dir": str(request.folder.path), "trainer_mode": request.trainer_mode}
         if request.pause_at is not None:

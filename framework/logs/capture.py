@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from framework.config.secrets import without_known_secrets
 from framework.logs.handlers import Console, LogFile
 from framework.logs.streams import forget_if_unread, reopen_closed_streams
 from framework.source.imported import LIBRARY_FOLDERS
@@ -134,6 +135,8 @@ def _replace_print(rank: int, undo: ExitStack) -> None:
     def print_on_rank_zero(*values: Any, force: bool = False, file: Any = None, **options: Any) -> None:
         # Only stdout is silenced: tracebacks are printed too, to stderr or into a string.
         if rank == 0 or force or file not in (None, sys.stdout):
+            if file in (None, sys.stdout, sys.stderr):  # which a study or Slurm keeps in a file
+                values = tuple(without_known_secrets(str(value)) for value in values)
             try:
                 original(*values, file=file, **options)
             except OSError as error:

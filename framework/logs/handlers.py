@@ -14,6 +14,7 @@ from pygments.lexers.data import YamlLexer
 from termcolor import colored
 from tqdm import tqdm
 
+from framework.config.secrets import masked_output
 from framework.logs.streams import forget_if_unread
 
 # For the `extra` argument of a logging call.
@@ -43,7 +44,7 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         try:
-            text = self.format(record).rstrip()
+            text = masked_output(self.format(record)).rstrip()
             if not wants_colour(stream):
                 text = _COLOUR_CODES.sub("", text)
             elif getattr(record, "as_yaml", False):
@@ -82,7 +83,7 @@ class LogFile(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self._held.append(_COLOUR_CODES.sub("", self.format(record)).rstrip() + "\n")
+            self._held.append(masked_output(_COLOUR_CODES.sub("", self.format(record))).rstrip() + "\n")
         except Exception:
             self.handleError(record)
         self._write_held()

@@ -10,7 +10,7 @@ import yaml
 
 from framework.config.files import loaded_project
 from framework.config.identity import deciding_keys
-from framework.config.plain import describe_changes, for_the_record
+from framework.config.plain import describe_changes, for_the_record, masked_alike
 from framework.config.settings import TrainSettings
 from framework.engine.run_parts import Run
 from framework.errors import UsageError, abridge
@@ -46,8 +46,9 @@ class Findings:
     def note_leg(self, leg: Leg, configs: dict[str, Any]) -> None:
         folder, project = self._history.folder, loaded_project()
         if leg.is_latest and folder.train_config.exists():
-            then = deciding_keys(yaml.safe_load(folder.train_config.read_bytes()))
-            if changes := describe_changes(then, deciding_keys(for_the_record(configs))):
+            now = for_the_record(configs)
+            then = masked_alike(yaml.safe_load(folder.train_config.read_bytes()), now)
+            if changes := describe_changes(deciding_keys(then), deciding_keys(now)):
                 self.doubt(f"The config is not the run's: {abridge(changes, 4)}.")
         if project and (files := edited_since(folder, project)):
             self.doubt(f"Code has changed since the run: {abridge(files, 6)}. The run's own is in {folder.code}.")

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from framework.config.plain import LAUNCH_KEYS, flatten, to_plain
-from framework.config.secrets import masked
+from framework.config.plain import LAUNCH_KEYS, flatten, for_the_record
 from framework.errors import UsageError
 from framework.mirror.bucket import is_url
 from framework.mirror.reading import RECORDS, MirroredRun, find_mirrors
@@ -64,7 +63,7 @@ class Run:
             if summary["status"] == "running" and not (is_alive or folder.is_held)():
                 summary = read_json(folder.summary)  # it may have ended since
                 summary["status"] = summary["status"].replace("running", "dead")
-            flat = flatten(masked(to_plain(config)))
+            flat = flatten(for_the_record(config))
             run = cls(folder, summary, {key: value for key, value in flat.items() if key not in _PLACE})
             _ = run.metrics, run.progress, run.deviations, str.lower(run.status)
         except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError) as error:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from framework.config.identity import canonical, deciding_keys, params_hash
-from framework.config.plain import describe_changes, for_the_record
+from framework.config.plain import describe_changes, for_the_record, masked_alike
 from framework.config.settings import HashSettings
 from framework.config.validation import parse_section
 from framework.errors import abridge
@@ -77,7 +77,8 @@ class EarlierRun:
         # Another release may have hashed other keys, so the hashes alone cannot say that the configs differ.
         settings = parse_section(HashSettings, now, "params_hash")
         before, after = (
-            canonical(deciding_keys(plain, settings) | {"seed": plain.get("seed", 0)}) for plain in (then, now)
+            canonical(deciding_keys(plain, settings) | {"seed": plain.get("seed", 0)})
+            for plain in (masked_alike(then, now), now)
         )
         return describe_changes(before, after)
 

@@ -162,7 +162,10 @@ class RunFolder:
 
     def read_record(self) -> Row:
         """What the latest training launch noted for the next: its `--set` values and its job."""
-        record = read_json(self.record)
+        try:
+            record = read_json(self.record)
+        except PermissionError:  # it holds another user's secret, and the rest of their run can still be read
+            return {}
         if record.get("format", FORMAT) > FORMAT:
             raise UsageError(f"{self.path} has format {record['format']}, from a newer Samerun. Upgrade to open it.")
         return record

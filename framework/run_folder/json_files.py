@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from framework.config.overrides import show_override
 from framework.errors import UsageError
 
 Row = dict[str, Any]
@@ -22,10 +23,16 @@ def strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def replace_text(path: Path, text: str, durable: bool = True) -> None:
-    """Readers see the old file or the new one, never a part. If `durable`, so does a reader after a power cut."""
+def replace_text(path: Path, text: str, durable: bool = True, private: bool = False) -> None:
+    """Readers see the old file or the new one, never a part. If `durable`, so does a reader after a power cut.
+
+    A `private` file is readable by its owner alone.
+    """
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
+        if private:
+            draft.unlink(missing_ok=True)
+            draft.touch(mode=0o600)
         with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
             if durable:
@@ -37,7 +44,9 @@ def replace_text(path: Path, text: str, durable: bool = True) -> None:
 
 
 def write_json(path: Path, content: Mapping[str, Any], durable: bool = True) -> None:
-    replace_text(path, json.dumps(strict(content), indent=2, allow_nan=False) + "\n", durable)
+    """A record whose "overrides", its `--set` values, hold a secret is readable by its owner alone."""
+    private = any(show_override(text) != text for text in content.get("overrides") or ())
+    replace_text(path, json.dumps(strict(content), indent=2, allow_nan=False) + "\n", durable, private)
 
 
 def overwrite_json(path: Path, content: Mapping[str, Any]) -> None:

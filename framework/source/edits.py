@@ -5,8 +5,9 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from framework.config.secrets import masked_source
+from framework.config.secrets import MASK, could_have_been, masked_source
 from framework.source.imported import digests
 from framework.source.late_imports import source_root
 from framework.source.record import sources_in_use
@@ -41,19 +42,33 @@ def _not_yet_imported(name: str) -> bytes | None:
 
 def _does_the_same(copy: bytes, source: bytes) -> bool:
     try:
-        # The copy was stored with its secrets masked.
-        return _behaviour(copy.decode()) == _behaviour(masked_source(source.decode()))
+        # The copy was stored with its secrets masked, perhaps by a release that masked other values.
+        then, now = (_behaviour(masked_source(text.decode())) for text in (copy, source))
+        return _is_same_code(then, now)
     except (SyntaxError, ValueError):
         return False
 
 
-def _behaviour(source: str) -> list[str]:
+def _is_same_code(then: Any, now: Any) -> bool:
+    """For two parts of syntax trees. A masked literal of the earlier one may have been anything."""
+    if isinstance(then, ast.Constant) and then.value == MASK:
+        return isinstance(now, ast.Constant | ast.JoinedStr)
+    if type(then) is not type(now):
+        return False
+    if isinstance(then, ast.AST):
+        return all(_is_same_code(part, getattr(now, name)) for name, part in ast.iter_fields(then))
+    if isinstance(then, list):
+        return len(then) == len(now) and all(map(_is_same_code, then, now))
+    return could_have_been(then, now) if isinstance(then, str) and MASK in then else bool(then == now)
+
+
+def _behaviour(source: str) -> list[ast.stmt]:
     """A config's plain values are left out, because they are compared as keys, of which some decide nothing."""
     statements = []
     for statement in ast.parse(source.removeprefix("\ufeff")).body:
         value = _assigned_to_config(statement)
         if value is None or _keep_only_code(value):
-            statements.append(ast.dump(statement))
+            statements.append(statement)
     return statements
 
 

@@ -17,6 +17,7 @@ from importlib import machinery
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from framework.config.secrets import masked_source
 from framework.errors import UsageError
 
 _MOST_LEVELS_WITHOUT_CODE = 2  # so that a data set inside the project is not searched
@@ -52,6 +53,8 @@ def take_snapshot(project: Path, config: Path, into: Path) -> Path:
             copied = draft / file.relative_to(project)
             copied.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, copied)  # with its permissions, because nothing in it is masked
+            if masked_source(text := copied.read_text(encoding="utf-8", errors="replace")) != text:
+                copied.chmod(0o600)
             digest.update(bytes(file.relative_to(project)) + hashlib.sha256(copied.read_bytes()).digest())
         folder = into / digest.hexdigest()[:12]
         return folder if folder.exists() else draft.rename(folder)

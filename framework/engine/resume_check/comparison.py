@@ -7,8 +7,10 @@ difference that a deliberate change explains is no deviation.
 import logging
 import math
 import re
+import zlib
 from collections.abc import Sequence
 
+from framework.config.secrets import MASK
 from framework.data.fingerprints import are_alike
 from framework.engine.state.attributes import Attributes
 from framework.errors import abridge
@@ -26,6 +28,7 @@ _CANNOT_CHANGE = {
     "loss": re.compile(r"(optim(?!\.freeze)|eval|ema|pretrained|data\.evaluate|train\.on_nonfinite)\b"),
     "rates": re.compile(r"(ema|pretrained|data\.evaluate)\b"),
 }
+_MASKED = zlib.crc32(repr(MASK).encode())  # as a journal has it
 _UNSAVED = "state that no checkpoint holds, such as a global or a file. Keep it in an attribute of the trainer"
 _CAUSES = {
     "samples": "the data has changed, or reading it changes the dataset or makes a generator with no seed",
@@ -49,7 +52,11 @@ class ResumeCheck:
         """`now` is what this launch would write as the journal's header."""
         then, self.has_begun = self._journal.header, True
         self._now = now
-        self._changed_keys = _differing(then["config"], now["config"])
+        self._changed_keys = [
+            key
+            for key in _differing(then["config"], now["config"])
+            if _MASKED not in (then["config"].get(key), now["config"].get(key))  # a secret excuses no difference
+        ]
         self._changed_conditions = _differing(then["conditions"], now["conditions"])
         self._is_exact = then["repeatable"] and now["repeatable"] and not self._changed_conditions
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from framework.checkpoint.store import Checkpoint
 from framework.config.identity import deciding_keys
-from framework.config.plain import describe_changes
+from framework.config.plain import describe_changes, masked_alike
 from framework.device import processor
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError, abridge
@@ -18,7 +18,8 @@ logger = logging.getLogger(__name__)
 
 # The keys, ours and our tasks', that only act through training steps. A user's own may be anything, such as a date.
 _SHAPES_TRAINING = re.compile(
-    r"(model|optim|train|data\.train|ema\.decay|criterion|gan|graph|segmentation\.losses)[.:]"
+    r"(model|optim|train|data\.train|ema\.decay|criterion|gan|graph|segmentation\.losses"
+    r"|distributed\.shard\.param_dtype)[.:]"
 )
 _LENGTHS = ("train.iters:", "train.epochs:")
 
@@ -102,3 +103,5 @@ class Provenance:
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         keys = ("config", "world_size", "code", "processor") if checkpoint.is_ours else ()
         self._loaded = {key: checkpoint.get(key) for key in keys}
+        if self._loaded.get("config"):
+            self._loaded["config"] = masked_alike(self._loaded["config"], self.config)
