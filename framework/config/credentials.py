@@ -98,7 +98,8 @@ def looks_random(text: str) -> bool:
     for piece in re.findall(r"[A-Za-z\d]{12,}", text):
         runs = re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", piece)
         has_numbers = sum(map(str.isdecimal, runs)) >= 2
-        if len(piece) / len(runs) < (3.6 if has_numbers else 2.6) or (has_numbers and len(piece) >= 28):
+        is_long = len(piece) >= 28
+        if len(piece) / len(runs) < (3.6 if has_numbers or is_long else 2.6) or (has_numbers and is_long):
             return True
     return bool(_UUID.search(text))
 

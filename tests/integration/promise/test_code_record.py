@@ -30,7 +30,7 @@ def test_each_launchs_source_is_kept_and_a_resume_names_what_changed(project):
     assert "These have changed too: lab/scale.py." in files.summary(project.folder)["deviations"][0]["message"]
     kept = {name: text.decode() for name, text in files.contents(project.folder / "code").items()}
     assert {name: kept[name] for name in kept if "lab/" in name} == {
-        "1/lab/scale.py": 'SCALE = 1\nAPI_KEY = "***"\n',
+        "1/lab/scale.py": "SCALE = 1\nAPI_KEY = '***'\n",
         "2/lab/scale.py": "SCALE = 20\n",
     }
     assert kept["1/output/toy/group/run/run.py"] == project.config.read_text()
