@@ -53,7 +53,7 @@ _FORMS = [
         r"(hooks\.slack\.com/(services|workflows)|discord(app)?\.com/api/webhooks)/(?P<secret>[\w/-]+)",
         r"api\.telegram\.org/bot(?P<secret>\d+:[\w-]+)",
         # A password may hold a slash. After digits, that is a port and a path, unless the URL is a database's.
-        r"://[^/:@\s]*:(?!\d+[/?#\"',])(?P<secret>[^\s\"']+)@",
+        r"://[^/:@\s]*:(?!\d+[/?#\"',])(?P<secret>[^\s\"]+)@",
         r"\b(postgres|mysql|mariadb|mssql|oracle|mongodb|redis|amqp)[\w+]*://[^/:@\s]*:(?P<secret>[^\s\"'?]+)@",
         r"https://(?P<secret>[^/:@\s\"']+)@",
     )

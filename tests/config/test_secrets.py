@@ -17,7 +17,9 @@ from framework.config.identity import changed_deciding_keys, params_hash
 from framework.config.overrides import show_override
 from framework.config.plain import for_the_record, masked_alike, to_plain
 from framework.config.secrets import MASK, masked, masked_output, masked_source
+from framework.run_folder.json_files import write_json
 from framework.source.edits import _does_the_same
+from framework.source.snapshot import take_snapshot
 
 RANDOM = "9fK2xQ7LmZ4pT8vB" + "3nR6wY1c"
 
@@ -35,6 +37,7 @@ SECRET_TEXTS = [
     "postgresql://me:{}@db/runs",
     "postgresql+psycopg://me:12/{}@db/runs",
     "redis://:{}@db:6379",
+    "redis://me:it's#{}?@db",
     "https://me:{}@host/data.tar",
     "https://{}@host/repository.git",
     "https://host/d.tar?sv=2024&se=2030-01-01&sig={}",
@@ -226,3 +229,15 @@ def test_the_hash_that_an_earlier_release_stored_can_be_computed():
     config = {"pool_token": "cls", "db_pass": "tulip", "url": "redis://me:a@db?token=b"}
     config["distributed"] = {"shard": {"param_dtype": "bf16"}}
     assert earlier_params_hash(config) == "b40b316ad8dc" != digest(config)
+
+
+def test_only_the_files_that_hold_a_secret_are_private(tmp_path):
+    for name, text in {"plain.py": "RATE = 0.1", "private.py": "DB_PASS = 'tulip'"}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o644)
+    copy = take_snapshot(tmp_path, tmp_path / "plain.py", tmp_path / ".snapshots")
+    assert [(copy / name).stat().st_mode & 0o777 for name in ("plain.py", "private.py")] == [0o644, 0o600]
+    (tmp_path / "usual").touch()
+    for override, mode in (("lr=1", (tmp_path / "usual").stat().st_mode & 0o777), ("db_pass=tulip", 0o600)):
+        write_json(tmp_path / "run.json", {"overrides": [override]})
+        assert (tmp_path / "run.json").stat().st_mode & 0o777 == mode
