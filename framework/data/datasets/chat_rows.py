@@ -79,7 +79,7 @@ def _message(given: Message) -> Message:
     if role == "function_call":  # ShareGPT has the call as the text of a message
         role, content, calls = "assistant", "", content
     if (role := _OTHER_NAMES.get(role, role)) not in _ROLES:
-        raise ValueError(f"it has the role {written!r}. {suggest(written, _ROLES)}".rstrip("."))
+        raise ValueError(f"it has the role {written!r}. {suggest(written, _ROLES)}".rstrip(".?"))
     if calls:
         calls = _parsed(calls, list | dict, "a tool call")
         message["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
@@ -87,8 +87,9 @@ def _message(given: Message) -> Message:
         message["reasoning_content"] = _text(reasoning[0], "the reasoning of a message")
     if role in ("tool", "ipython") and not (content is None or isinstance(content, str) or _is_text_parts(content)):
         content = json.dumps(content, ensure_ascii=False)
-    content = "" if content is None and calls else content
-    return {"role": role, "content": _text(content, 'the "content" of a message'), **message}
+    if content is None and not calls:
+        raise ValueError(f'a message with the role {role} has no "content". Fill it in, or remove the row')
+    return {"role": role, "content": _text("" if content is None else content, 'the "content" of a message'), **message}
 
 
 def _is_text_parts(content: Any) -> bool:
