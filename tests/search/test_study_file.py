@@ -131,7 +131,18 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         (RANDOM + "x: {distribution: loguniform, min: 1, max: 2}", "Did you mean 'log_uniform'?"),
         (RANDOM + "x: {min: 2, max: 1}", "min (2) above its max (1)"),
         (RANDOM + "x: {min: 1}", "needs a number for max"),
-        (RANDOM + "x:\n    min: 0,001\n    max: 1", "not '0,001'"),
+        (RANDOM + "x:\n    min: 0,001\n    max: 1", "line 4 has 0,001"),
+        (RANDOM + "x: {min: 0,001, max: 1}", "line 3 has 0,001"),
+        (GRID + "x: {value: 1,500}", "has 1,500"),
+        (GRID + "x:\n    values:\n    - 500\n    - 10 000", "line 6 has 10 000"),
+        (GRID + "x: {values: [1,000]}", "no thousands separator"),
+        (GRID + "x: {values: [1,000,2,500]}", "no thousands separator"),
+        (GRID + "x: {values: [500, 1,500]}", "has 1,500"),
+        (GRID + "x: {values: [0,5, 1,25]}", "has 0,5"),
+        ("experiments: [{x: [1,000, 2,500]}]", "has 1,000"),
+        ("```yaml\n" + GRID + "x: {value: 1}\n```", "Take out the lines with ```"),
+        ("method:\u00a0grid\nparameters: {x: {value: 1}}", "no-break spaces"),
+        (GRID + "x: {values: [1,\u00a02]}", "line 3 has a no-break space"),
         (RANDOM + "x: {distribution: log_uniform_values, min: 0, max: 1}", "Make it positive"),
         (RANDOM + "x: {distribution: log_uniform, min: 32, max: 1024}", "use log_uniform_values"),
         (RANDOM + "x: {distribution: q_uniform, min: 1, max: 3, q: 8}", "no multiple of q"),
@@ -229,6 +240,42 @@ def test_bounds_that_are_plainly_values_are_refused(tmp_path):
         parameter(tmp_path, "{distribution: log_uniform, min: 1e-4, max: 0.1}")
 
 
-def test_bounds_that_may_be_values_get_a_warning(tmp_path, caplog):
-    assert parameter(tmp_path, "{distribution: log_uniform, min: 0.2, max: 0.9}").low == pytest.approx(math.exp(0.2))
-    assert "use log_uniform_values" in caplog.text
+@pytest.mark.parametrize("kind", ["log_uniform", "q_log_uniform"])
+@pytest.mark.parametrize(("low", "high"), [(1e-5, 1e-2), (0.2, 0.9), (0, 0.1), (1e-3, 10), (1, 100), (16, 256)])
+def test_other_bounds_that_read_as_values_are_refused(tmp_path, kind, low, high):
+    with pytest.raises(UsageError, match=f"use {kind}_values"):
+        parameter(tmp_path, f"{{distribution: {kind}, min: {low}, max: {high}}}")
+
+
+def test_a_population_that_has_begun_keeps_such_bounds(tmp_path):
+    entry = "{distribution: log_uniform, min: 1e-5, max: 1e-2}"
+    (file := tmp_path / "pbt.yaml").write_text(
+        f"metric: {{name: a}}\npopulation: 2\ninterval: 1\nparameters:\n  x: {entry}"
+    )
+    with pytest.raises(UsageError, match="use log_uniform_values"):
+        read_pbt_file(file)
+    assert read_pbt_file(file, has_begun=True).parameters["x"].high == math.exp(0.01)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("[008, 010, 012, -07]", [8, 10, 12, -7]),
+        ("[008,010]", [8, 10]),
+        ("[1:1, 1:3, 1:30.5, 2024-01-05, =]", ["1:1", "1:3", "1:30.5", "2024-01-05", "="]),
+        ("[64,128,256]", [64, 128, 256]),
+        ("[16,32,\n    64,128]", [16, 32, 64, 128]),
+        ("[0,0.1,0.05]", [0, 0.1, 0.05]),
+        ("[[3,3], [64,128], [1,0]]", [[3, 3], [64, 128], [1, 0]]),
+        ("[1_000, 0x10, -.5, 2e3, 1.5e-3, 2.]", [1000, 16, -0.5, 2000.0, 0.0015, 2.0]),
+        ("[yes, no, null]", [True, False, None]),
+        ("[no, fp16, off, false]", ["no", "fp16", "off", False]),
+        ("['1,000', '010', v1.10]", ["1,000", "010", "v1.10"]),
+    ],
+)
+def test_values_are_what_their_writer_sees(tmp_path, written, meant):
+    assert repr(parameter(tmp_path, f"{{values: {written}}}").values) == repr(meant)
+
+
+def test_the_method_and_the_goal_may_have_capitals(tmp_path):
+    assert read(tmp_path, WANDB.replace("grid", "GRID").replace("minimize", "Minimize")) == read(tmp_path, WANDB)

@@ -74,10 +74,21 @@ def _check_key(configs: Mapping[str, Any], key: str, examples: Examples, ours: b
             meant = nearest(step, allowed | set(map(str, node if isinstance(node, Mapping) else ())))
             meant = ".".join([*steps[:depth], meant, *steps[depth + 1 :]]) if meant else nearest(key, present)
             meant = next((other for other in present if other.endswith(f".{key}")), meant)
+            if meant == key or any(f"{other}.".startswith(f"{key}.") for other in present):
+                raise UsageError(_out_of_reach(key, parent))
             hint = f"Did you mean {meant}? " if meant else ""
             raise UsageError(
                 f"The config has no key {key}. {hint}If your code reads it, give it a value in the config."
             )
+
+
+def _out_of_reach(key: str, parent: str) -> str:
+    """For a key that looks the same as one of the config's, once their steps are joined with dots."""
+    whole = f", or vary {parent} as a whole, with dicts as its values" if parent else ""
+    return (
+        f"{key} cannot be reached, because the config has it under a name that holds a dot or is not text. In a "
+        f"parameter's name, each dot leads one level down. Rename that key in the config{whole}."
+    )
 
 
 def _allowed(node: Any, parent: str, examples: Examples) -> set[str] | None:

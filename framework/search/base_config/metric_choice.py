@@ -1,7 +1,6 @@
 """Which of the runs' metrics a search follows, given its file's name for it, `--metric`, and earlier commands."""
 
 import logging
-import re
 
 from framework.errors import RunFailure, UsageError, abridge
 from framework.launching.request import LaunchRequest
@@ -12,13 +11,19 @@ from framework.search.specs.study_file import Goal, Metric
 
 logger = logging.getLogger(__name__)
 
-_MAY_BE_A_GAIN = re.compile(r"score|reward|return|success|corr|pearson|spearman|kappa|mcc|r2|likelihood", re.IGNORECASE)
-
 
 def baseline_with_metric(
-    request: LaunchRequest, examples: Examples, written: Metric | None, flag: str | None, earlier: str | None = None
+    request: LaunchRequest,
+    examples: Examples,
+    written: Metric | None,
+    flag: str | None,
+    earlier: str | None = None,
+    earlier_goal: Goal | None = None,
 ) -> Baseline:
-    """Its metric has the name that the runs log. `earlier` is what an earlier command made of the same question."""
+    """Its metric has the name that the runs log. `earlier` is what an earlier command made of the same question.
+
+    The `earlier_goal` stands where neither the file nor the name gives one.
+    """
     if (asked := earlier or flag or (written.name if written else None)) is None:
         return read_baseline(request, examples, None)
     metric = (written or Metric(name=asked)).renamed(asked)
@@ -37,7 +42,11 @@ def baseline_with_metric(
         logger.warning("The search will %s %s.", implied, metric.name)
         return read_baseline(request, examples, Metric(name=metric.name, goal=implied))
     if not written.has_goal:
-        if (goal := _goal_for(metric.name, implied)) != metric.goal:
+        if (goal := implied or earlier_goal) is None:  # W&B would minimize it, whatever it is
+            raise UsageError(
+                f"Is a higher or a lower {metric.name} better? Add 'goal: maximize' or 'goal: minimize' under metric."
+            )
+        if goal != metric.goal:
             baseline = read_baseline(request, examples, metric.with_goal(goal))
     elif flag not in (None, written.name) and implied not in (None, written.goal):
         raise UsageError(
@@ -48,17 +57,6 @@ def baseline_with_metric(
         why = "as in an earlier command" if earlier else "by --metric" if flag else "the only one that fits"
         logger.warning("The metric %s is taken as %s, %s.", written.name, metric.name, why)
     return baseline
-
-
-def _goal_for(name: str, implied: Goal | None) -> Goal:
-    """For a file that has none. W&B would minimize, even an accuracy."""
-    if implied is None and _MAY_BE_A_GAIN.search(name):
-        raise UsageError(
-            f"Is a higher or a lower {name} better? Add 'goal: maximize' or 'goal: minimize' under metric."
-        )
-    if implied is None:
-        logger.warning("The metric has no goal, so a lower %s is better. Add 'goal: maximize' if not.", name)
-    return implied or "minimize"
 
 
 def _match(request: LaunchRequest, examples: Examples, name: str, may_stand: bool) -> str:

@@ -41,6 +41,11 @@ class PbtFile:
     content: Row  # all that decides the result, as it was written
     seed: int = 0  # the config's
 
+    @property
+    def examples(self) -> dict[str, list[Any]]:
+        """For each key, values that stand for all that it may take."""
+        return {key: distribution.examples() for key, distribution in self.parameters.items()}
+
     def scored_by(self, name: str, goal: Goal) -> "PbtFile":
         metric = self.rules.metric.renamed(name).with_goal(goal)
         return replace(self, rules=self.rules.model_copy(update={"metric": metric}))
@@ -51,11 +56,11 @@ class PbtFile:
         return int(amount) if unit == "iter" else f"{Decimal(amount.numerator) / amount.denominator:f}{unit}"
 
 
-def read_pbt_file(path: Path) -> PbtFile:
+def read_pbt_file(path: Path, has_begun: bool = False) -> PbtFile:
     with blamed_on_file(path):
         raw = known_keys(read_yaml(path), *Rules.model_fields)  # Rules refuses those that only a study has
         rules = validate(Rules, raw, (), "study file")
-        parameters = parse_parameters(rules.parameters)
+        parameters = parse_parameters(rules.parameters, has_begun)
         for key, distribution in parameters.items():
             if json.loads(json.dumps(values := distribution.examples())) != values:  # best_schedule.json must hold them
                 raise UsageError(f"{key} has a dict whose keys are not text. Vary a single value instead.")

@@ -1,6 +1,5 @@
 """The `parameters` of a study file, in Weights & Biases' sweep format."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +11,6 @@ from framework.config.plain import LAUNCH_KEYS
 from framework.errors import UsageError, import_extra, suggest
 from framework.search.space.distributions import Choice, Distribution, Number
 from framework.search.space.groups import as_group, outer_first
-
-logger = logging.getLogger(__name__)
 
 _BOUNDS: dict[str, float | None] = {"min": None, "max": None}
 _BELL, _BETA, _STEP = {"mu": 0, "sigma": 1}, {"a": 1, "b": 1}, {"q": 1}
@@ -35,16 +32,17 @@ _KEYS = {
 _ALL_KEYS = {"distribution", "parameters", *(key for keys in _KEYS.values() for key in keys)}
 _SMALLEST_EXPONENT = 0.01  # a positive one below this is a value, such as a learning rate
 _LARGEST_EXPONENT = 700
+_LARGEST_LIKELY_EXPONENT = 25  # e to this power is 72 billion
 
 
-def parse_parameters(entries: Any) -> dict[str, Distribution]:
-    """By dotted key."""
+def parse_parameters(entries: Any, has_begun: bool = False) -> dict[str, Distribution]:
+    """By dotted key. A population that `has_begun` cannot change its bounds, so they are not doubted then."""
     given: dict[str, Any] = {}
     for key, entry in _by_dotted_key(entries, ""):
         if repr(given.setdefault(key, entry)) != repr(entry):
             raise UsageError(f"{key} is given twice, as {given[key]} and as {entry}. Keep one of them.")
     check_keys(given)
-    found = {key: _parse(key, entry) for key, entry in outer_first(given.items())}
+    found = {key: _parse(key, entry, has_begun) for key, entry in outer_first(given.items())}
     for key, choice in found.items():
         if isinstance(choice, Choice):
             found[key] = replace(choice, values=[as_group(key, value, found) for value in choice.values])
@@ -74,7 +72,7 @@ def check_keys(keys: Iterable[str]) -> None:
         earlier.add(key)
 
 
-def _parse(key: str, entry: Any) -> Distribution:
+def _parse(key: str, entry: Any, has_begun: bool) -> Distribution:
     if not isinstance(entry, Mapping) or not entry:
         form = "values" if isinstance(entry, list) else "value"
         raise UsageError(f"{key} needs value, values, or min and max. Write it like '{key}: {{{form}: {entry}}}'.")
@@ -91,6 +89,8 @@ def _parse(key: str, entry: Any) -> Distribution:
     if kind not in _NUMERIC:
         return _choice(key, entry.get("values"), entry.get("probabilities"))
     numbers = {name: _number(key, name, entry.get(name, default)) for name, default in _NUMERIC[kind].items()}
+    if kind.endswith("log_uniform") and not has_begun:
+        _check_exponents(key, kind, numbers["min"], numbers["max"])
     if (parsed := _numeric(key, kind, numbers)).size == 0:
         raise UsageError(f"{key} has no multiple of q from its min to its max. Lower q, or widen the range.")
     return parsed
@@ -149,12 +149,17 @@ def _from_exponents(key: str, kind: str, low: float, high: float) -> tuple[float
     meant = f"For values from {low} to {high}, use {kind}_values."
     if max(-low, high) > _LARGEST_EXPONENT:
         raise UsageError(f"{key} is {kind}, whose min and max are natural logarithms. {meant}")
-    bounds = (math.exp(-high), math.exp(-low)) if kind.startswith("inv") else (math.exp(low), math.exp(high))
-    if 0 < low <= _SMALLEST_EXPONENT and high <= 1:
+    return (math.exp(-high), math.exp(-low)) if kind.startswith("inv") else (math.exp(low), math.exp(high))
+
+
+def _check_exponents(key: str, kind: str, low: float, high: float) -> None:
+    """W&B's log_uniform takes logarithms, and is often given the values themselves."""
+    is_small = 0 < low <= _SMALLEST_EXPONENT or (0 <= low <= high <= 1 and (low, high) != (0, 1))
+    is_large = low >= 0 and high > _LARGEST_LIKELY_EXPONENT and not kind.startswith("inv")
+    if is_small or is_large:
+        least, most = _from_exponents(key, kind, low, high)
         raise UsageError(
-            f"{key} is {kind}, whose min and max are natural logarithms, so it would lie from {bounds[0]:.5g} to "
-            f"{bounds[1]:.5g}. {meant}"
+            f"{key} is {kind}, whose min and max are natural logarithms, so it would lie from {least:.5g} to "
+            f"{most:.5g}. For values from {low} to {high}, use {kind}_values. If you do want that other range, give "
+            f"it to {kind}_values too."
         )
-    if 0 < low <= high <= 1:
-        logger.warning("%s is %s, so it will lie from %.4g to %.4g. %s", key, kind, *bounds, meant)
-    return bounds

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from framework.config.settings import Count, Natural, Section
 from framework.config.validation import validate
@@ -25,11 +25,12 @@ LARGEST_GRID = 10**6
 _MOST_REPEATS = 1000
 
 Goal = Literal["minimize", "maximize"]
+_IN_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 class Metric(Section):
     name: str
-    goal: Goal = "minimize"
+    goal: Annotated[Goal, _IN_ANY_CASE] = "minimize"
     target: float | None = None
     impute: Any = None  # W&B's, and without effect here
     impute_while_running: Any = None
@@ -65,7 +66,7 @@ class Labels(Section):
 
 
 class _Content(Labels):
-    method: Method | None = None
+    method: Annotated[Method | None, _IN_ANY_CASE] = None
     metric: Metric | None = None
     parameters: Any = None
     early_terminate: Pruner | None = None

@@ -1,7 +1,6 @@
-"""YAML as people write it for a sweep: `1e-4` is a number, a date is text, and a repeated key is a mistake."""
+"""Reading the YAML of a study file, and naming the cause when that fails."""
 
 import math
-import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,12 +9,21 @@ from typing import Any
 import yaml
 
 from framework.errors import UsageError, nearest
+from framework.search.specs.yaml_values import ValueLoader
 
 _LARGEST_FILE = 2**20  # bytes
 _MOST_VALUES = 100_000  # once its aliases are written out
+_NO_BREAK_SPACE = "\u00a0"
+_RETYPE_SPACES = "Text that is copied from a web page often has no-break spaces. Replace them with ordinary ones."
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(ValueLoader):
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        if node.style is None and _NO_BREAK_SPACE in (node.value[:1], node.value[-1:]):
+            raise UsageError(f"line {node.start_mark.line + 1} has a no-break space. {_RETYPE_SPACES}")
+        return node
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
@@ -23,11 +31,6 @@ class _Loader(yaml.SafeLoader):
                 raise UsageError(f"line {key.start_mark.line + 1} repeats the key {key.value!r}. Keep one of them.")
             seen.add(str(key.value))
         return node
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)$"), None)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"None$"), ["N"])
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
@@ -46,8 +49,7 @@ def read_yaml(path: Path) -> dict[Any, Any]:
         raise UsageError(f"at byte {error.position} it is not text ({error.reason}). Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "it"
-        fix = "Indent with spaces." if r"'\t'" in str(error.problem) else "Check its indentation, colons and quotes."
-        raise UsageError(f"{line} is not YAML: {error.problem}. {fix}") from None
+        raise UsageError(f"{line} is not YAML: {error.problem}. {_fix_for(error)}") from None
     except RecursionError:
         raise UsageError("it is nested too deeply, or holds itself. Write its values out.") from None
     except ValueError as error:
@@ -55,6 +57,15 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     if not isinstance(content, dict):
         raise UsageError("it has no keys. Start it with lines like 'metric:' and 'parameters:'.")
     return content
+
+
+def _fix_for(error: yaml.MarkedYAMLError) -> str:
+    text = (error.problem_mark and error.problem_mark.buffer) or ""
+    if r"'\t'" in str(error.problem):
+        return "Indent with spaces."
+    if "```" in text:
+        return "Take out the lines with ```, which mark code in a chat or a README."
+    return _RETYPE_SPACES if _NO_BREAK_SPACE in text else "Check its indentation, colons and quotes."
 
 
 def _check_values(content: Any) -> None:
