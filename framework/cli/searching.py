@@ -1,6 +1,7 @@
 """The subcommands that search: `study` and `pbt`."""
 
 import signal
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,10 +10,13 @@ from framework.cli.parser import AddCommand, add_config_flags, take_request
 from framework.errors import UsageError
 
 if TYPE_CHECKING:
+    from framework.cluster.executors import Hardware
+    from framework.launching.request import LaunchRequest
     from framework.search.storage.folder import StudyFolder
 
 _STORAGE = "like postgresql://user@host/database, for workers on several machines (default: SQLite in the folder)"
 _METRIC = "a name in metrics.jsonl, like val/loss, in place of the file's. Later commands remember it"
+_ACCEPT = "go on although the code, the config or --set has changed, and rank all scores together"
 
 
 def _path(text: str) -> Path:
@@ -36,6 +40,7 @@ def add_commands(command: AddCommand) -> None:
     sub.flag("dry_run", action="store_true", help="print the size, what is done, and each trial's command")
     sub.flag("strict", action="store_true", help="stop at the first trial that fails")
     sub.flag("retry_failed", action="store_true", help="run the failed points once more, as new trials")
+    sub.flag("accept_deviation", action="store_true", help=_ACCEPT)
     sub.flag("best", action="store_true", help="from another terminal: print the best so far")
     sub.flag("halt", action="store_true", help="from another terminal: start no more trials")
     sub.flag("add_gpus", metavar="LIST", help="from another terminal: add these to the pool")
@@ -53,6 +58,7 @@ def add_commands(command: AddCommand) -> None:
     sub.flag("storage", metavar="URL", help=_STORAGE)
     lapse = "how long the claim of a worker that has died lasts (default: 30)"
     sub.flag("claim_seconds", type=positive(float), default=30, metavar="SECONDS", help=lapse)
+    sub.flag("accept_deviation", action="store_true", help="go on although the code has changed")
     sub.flag("exploiter", "-e", action="store_true", help="has no effect: any worker runs the exploit step")
     add_executor_flags(sub, "-g")
 
@@ -88,7 +94,7 @@ def study(
         return _instruct(
             study_folder(request, study_file.stem if study_file else sweep_name(str(wandb_sweep))), **orders
         )
-    with announcing():
+    with announcing(), nullcontext(request) if dry_run else _with_fixed_code(request, hardware) as request:
         search = (
             ConfigStudy(request, study_file, storage, retry_failed, metric)
             if study_file
@@ -101,6 +107,12 @@ def study(
         for line in search.dry_run(count):
             print(line)
     return 0
+
+
+def _with_fixed_code(request: "LaunchRequest", hardware: "Hardware") -> AbstractContextManager["LaunchRequest"]:
+    from framework.search.base_config.same_code import from_a_snapshot
+
+    return nullcontext(request) if request.snapshot else from_a_snapshot(request, hardware.executor != "local")
 
 
 def _instruct(folder: "StudyFolder", best: bool, halt: bool, add_gpus: str | None, remove_gpus: str | None) -> int:
@@ -136,7 +148,7 @@ def pbt(
     from framework.search.pbt import population
 
     hardware, request = take_hardware(arguments), take_request(arguments)
-    with announcing():
+    with announcing(), _with_fixed_code(request, hardware) as request:
         if replay is not None:
             population.replay(request, replay, hardware, metric)
         elif study_file is not None:

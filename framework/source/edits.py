@@ -29,6 +29,11 @@ def edited_code(recorded: Mapping[str, str], read_copy: Callable[[str], bytes | 
     return edited
 
 
+def copies_differ(earlier: bytes, later: bytes) -> bool:
+    """For two runs' copies of one file: whether they differ in more than comments, layout and a config's values."""
+    return earlier != later and not _does_the_same(earlier, later)
+
+
 def _not_yet_imported(name: str) -> bytes | None:
     """Such as one that the trainer imports by name. If it is gone, the file that imported it has changed too."""
     places = [source_root() / name]

@@ -20,15 +20,16 @@ class Members:
     threads: int
     metric: str
 
-    def job(self, folder: RunFolder, values: Row, pause_at: int | str, name: str) -> Job:
+    def request(self, folder: RunFolder, values: Row) -> LaunchRequest:
         # Key by key, so that the config's mirror stays.
         saving = {f"checkpoint.{key}": value for key, value in {"enabled": True, **self.fixed["checkpoint"]}.items()}
         fixed = {key: value for key, value in self.fixed.items() if key != "checkpoint"} | saving
         overrides = [*self.base.overrides, *as_overrides(fixed | values)]
-        request = replace(
-            self.base, trainer_mode="train_resume", overrides=overrides, out_dir=str(folder.path), pause_at=pause_at
-        )
-        request = replace(request, remembers=False)  # another worker's --set, such as its data.root, is not ours
+        request = replace(self.base, trainer_mode="train_resume", overrides=overrides, out_dir=str(folder.path))
+        return replace(request, remembers=False)  # another worker's --set, such as its data.root, is not ours
+
+    def job(self, folder: RunFolder, values: Row, pause_at: int | str, name: str) -> Job:
+        request = replace(self.request(folder, values), pause_at=pause_at)
         request = replace(request, mirror_part=f"{self.base.mirror_part}/{name}", mirror_is_copy=True)
         return Job(functools.partial(train, request), folder.path, self.threads)
 

@@ -4,13 +4,12 @@ import functools
 import logging
 import os
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from framework.cluster import fork_server
 from framework.cluster.executors import Executor, Hardware
-from framework.config.overrides import merge_overrides
 from framework.config.plain import describe_changes, to_plain
 from framework.config.settings import LATEST_ARITHMETIC
 from framework.errors import UsageError, abridge
@@ -19,13 +18,15 @@ from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.json_files import Row, read_json, write_json
 from framework.search.base_config.metric_choice import baseline_with_metric
 from framework.search.base_config.reading import read_baseline
+from framework.search.base_config.remembered import check_stored_values, to_remember, with_remembered
+from framework.search.base_config.same_code import first_difference
 from framework.search.dispatch import dispatch
-from framework.search.pbt.evolution import first_round
+from framework.search.pbt.evolution import Turn, first_round
 from framework.search.pbt.file import PbtFile, read_pbt_file
 from framework.search.pbt.folder import FORMAT, PopulationFolder
 from framework.search.pbt.members import Members
 from framework.search.pbt.table import Table
-from framework.search.pbt.winner import Replay, write_winner
+from framework.search.pbt.winner import Replay, read_schedule, write_winner
 from framework.search.pbt.worker import Worker, describe
 from framework.search.specs.study_file import blamed_on_file
 from framework.search.storage.databases import Database, database_failures
@@ -43,7 +44,7 @@ def evolve(
     metric: str | None = None,
 ) -> None:
     fork_server.start()
-    file = read_pbt_file(study_file)
+    file = read_pbt_file(study_file, has_begun=population is not None)
     if population is None:
         folder = _create(request, file, study_file, storage, hardware, metric)
     else:
@@ -63,11 +64,15 @@ def evolve(
     members, executor = _join(folder, request, hardware, check=population is not None)
     with ExitStack() as undo, database_failures():
         table = Table(_database(folder, storage), record["id"], undo)
-        if not table.turns():
+        if not (turns := table.turns()):
             raise UsageError(
                 f"This database does not know population {folder.number}, which began in "
                 f"{record['storage'] or folder.database}. Name that one, with --storage or the PG variables."
             )
+        if population is not None:
+            stored = [members.fixed, *(turn.values for turn in turns)]
+            check_stored_values(members.base, stored, file.examples, folder.path)
+            _check_code(folder, members, turns[-2 * file.rules.population :])
         logger.info(
             "Working on %s, %d member(s) at once. Others join with -p %d.", folder.path, executor.workers, folder.number
         )
@@ -85,7 +90,10 @@ def replay(request: LaunchRequest, population: str, hardware: Hardware, metric: 
     fork_server.start()
     folder = PopulationFolder.find(request.config.home, population)
     _check_metric(folder, metric)
-    Replay(folder, *_join(folder, request, hardware, check=True)).run()
+    members, executor = _join(folder, request, hardware, check=True)
+    stored = [members.fixed, *(interval["values"] for interval in read_schedule(folder))]
+    check_stored_values(members.base, stored, {}, folder.path)
+    Replay(folder, members, executor).run()
     print(f"\n{folder.replay} has ended with the winner's weights, bit for bit.")
 
 
@@ -95,6 +103,26 @@ def _check_metric(folder: PopulationFolder, flag: str | None) -> None:
         raise UsageError(
             f"Population {folder.number} is scored by {record['metric']}. Leave out --metric, or start a new "
             "population."
+        )
+
+
+def _check_code(folder: PopulationFolder, members: Members, turns: list[Turn]) -> None:
+    """Against the latest of these intervals that has saved. So a change that was accepted is not asked about again."""
+    if members.base.accept_deviation or folder.schedule.exists():
+        return
+    saved: dict[int, Turn] = {}
+    for turn in turns:
+        with suppress(FileNotFoundError):
+            if folder.of(turn).checkpoints():
+                saved[folder.of(turn).record.stat().st_mtime_ns] = turn
+    if not saved:
+        return
+    latest = saved[max(saved)]
+    found = first_difference([members.request(folder.of(latest), latest.values)])
+    if found and folder.of(latest).read_record():  # another worker may have ended a round, and removed the folder
+        raise UsageError(
+            f"The members of population {folder.number} ran {found[1]}, so new scores could not be compared with "
+            "theirs. Undo the change, or start a new population. To go on all the same, give --accept_deviation once."
         )
 
 
@@ -119,8 +147,7 @@ def _create(
         Database.choose(storage, Path()).check()
     nproc = hardware.build(request.nproc, request.device).nproc
     with blamed_on_file(path):
-        examples = {key: distribution.examples() for key, distribution in file.parameters.items()}
-        baseline = baseline_with_metric(request, examples, file.rules.metric, metric)
+        baseline = baseline_with_metric(request, file.examples, file.rules.metric, metric)
         assert baseline.metric is not None, "the file has one"
         file = replace(file.scored_by(baseline.metric.name, baseline.metric.goal), seed=baseline.seed)
         fixed = fork_server.call(functools.partial(_check, request, file))
@@ -132,7 +159,7 @@ def _create(
     record = {
         **{"format": FORMAT, "id": name, "storage": database.remembered, "file": _as_recorded(file)},
         **{"metric": file.rules.metric.name, "params_hash": baseline.params_hash, "seed": baseline.seed},
-        **{"overrides": request.overrides, "fixed": fixed | baseline.monitoring},
+        **{"overrides": to_remember(request), "fixed": fixed | baseline.monitoring},
         **{"processes": nproc, "threads": int(threads) if threads.isdecimal() else 1},
         "metric_flag": metric,
         "goal": file.rules.metric.goal,
@@ -147,8 +174,8 @@ def _join(
 ) -> tuple[Members, Executor]:
     """Everything that decides a bit of the result is as the population began."""
     record = folder.read()
-    overrides = merge_overrides(record["overrides"], request.overrides)
-    base = replace(request, config_file=str(request.config.path), overrides=overrides, nproc=record["processes"])
+    base = replace(request, config_file=str(request.config.path), nproc=record["processes"])
+    base = with_remembered(base, record["overrides"], folder.path)
     base = replace(base, mirror_part=f"{folder.path.name}-{record['id'][:8]}")
     executor = hardware.build(request.nproc or record["processes"] // hardware.slurm.nodes, request.device)
     if executor.nproc != base.nproc:

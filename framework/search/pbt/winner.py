@@ -62,7 +62,7 @@ class Replay:
     def __init__(self, folder: PopulationFolder, members: Members, executor: Executor) -> None:
         self._folder, self._run, self._members, self._executor = folder, RunFolder(folder.replay), members, executor
         done = max((samples_in_name(file.parent) or 0 for file in self._run.checkpoints()), default=0)
-        self._ahead, self._busy = [entry for entry in _read_schedule(folder) if entry["samples"] >= done], False
+        self._ahead, self._busy = [entry for entry in read_schedule(folder) if entry["samples"] >= done], False
 
     def run(self) -> None:
         if self._run.is_held():
@@ -100,7 +100,7 @@ class Replay:
             logger.info("Replayed round %d, up to iteration %d.", entry["round"], entry["iter"])
 
 
-def _read_schedule(folder: PopulationFolder) -> list[Row]:
+def read_schedule(folder: PopulationFolder) -> list[Row]:
     if not folder.schedule.exists():
         raise UsageError(f"Population {folder.number} has no winner yet. Finish it first, with -p {folder.number}.")
     return list(read_versioned(folder.schedule, FORMAT)["schedule"])

@@ -10,6 +10,7 @@ from framework.report.formats import show
 from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import read_json
+from framework.search.base_config.same_code import CodeWatch
 from framework.search.dispatch import MOST_RESTARTS, Pace, last_words
 from framework.search.pbt import evolution
 from framework.search.pbt.evolution import Turn
@@ -17,8 +18,6 @@ from framework.search.pbt.file import PbtFile
 from framework.search.pbt.folder import PopulationFolder
 from framework.search.pbt.members import Members
 from framework.search.pbt.table import Table
-from framework.source.imported import edited
-from framework.source.record import code_versions
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ class Worker:
         self.history: list[Turn] = []  # of the rounds that have ended
         self.winner: Turn | None = None
         self._round, self._restarts = 0, Counter[tuple[int, int]]()
-        self._first_code, self._warned_of = dict[str, str](), set[str]()
+        self._watch, self._warned_of = CodeWatch(), set[str]()
 
     def has_work(self) -> bool:
         self._catch_up()
@@ -97,7 +96,7 @@ class Worker:
         elif outcome is not None:
             score = "not finite" if outcome.score is None else f"{self.members.metric} {outcome.score:.5g}"
             logger.info("%s: %s at iteration %d, with %s.", name, score, outcome.iter, describe(turn))
-            self._warn_of_changes(name, folder)
+            self._check_for_changes(name, folder)
         elif not stopped:
             self._restarts[turn.round, turn.member] += 1
             if status < 128 or self._restarts[turn.round, turn.member] > MOST_RESTARTS:
@@ -106,17 +105,16 @@ class Worker:
                     f"See {folder.path / OUTPUT}. Once the cause is fixed, go on with -p {self.folder.number}."
                 )
 
-    def _warn_of_changes(self, name: str, folder: RunFolder) -> None:
+    def _check_for_changes(self, name: str, folder: RunFolder) -> None:
         """Once for each edited file and each kind of deviation. Either makes the members' scores hard to compare."""
-        for version in code_versions(folder):
-            self._first_code = version["files"] | self._first_code
-            if files := sorted(set(edited(self._first_code, version["files"])) - self._warned_of):
-                self._warned_of.update(files)
-                logger.warning(
-                    "%s ran other code than earlier members, because of changes to %s. With --snapshot, you can edit "
-                    "while one command runs.",
-                    *(name, abridge(files, 6)),
+        if files := self._watch.new_edits(folder):
+            edits = f"{name} ran other code than earlier members, because of changes to {abridge(files, 6)}."
+            if not self.members.base.accept_deviation:
+                raise RunFailure(
+                    f"{edits} Start a new population. To rank the members together all the same, go on with "
+                    f"-p {self.folder.number} --accept_deviation."
                 )
+            logger.warning("%s", edits)
         if kinds := sorted(set(deviation_kinds(read_json(folder.summary))) - self._warned_of):
             self._warned_of.update(kinds)
             logger.warning("%s has a deviation (%s). See its summary.json.", name, ", ".join(kinds))

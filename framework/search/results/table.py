@@ -101,7 +101,7 @@ class Results:
             return None
         return (
             f"The trials did not all run the same code, because of changes to {abridge(self.edits, 6)}. The column "
-            '"code" says which version each ran. With --snapshot, you can edit while one command runs.'
+            '"code" says which version each ran.'
         )
 
     def marks(self, trial: Trial) -> Row:

@@ -19,11 +19,14 @@ from framework.run_folder.json_files import Row
 from framework.search.algorithms.bayes import RANDOM_AT_FIRST
 from framework.search.algorithms.planning import Capped, Grid, Planner, Retrying, Sampling, Trial, Walk, over_seeds
 from framework.search.base_config.metric_choice import baseline_with_metric
+from framework.search.base_config.remembered import check_stored_values, to_remember, with_remembered
 from framework.search.results.table import Results
 from framework.search.specs.study_file import StudyFile, blamed_on_file, read_study_file
 from framework.search.storage.folder import StudyFolder
 from framework.search.storage.trial_store import TrialStore
-from framework.search.studies.config_trials import ConfigSearch, trial_request
+from framework.search.studies.comparable import Comparable, comparable_trials
+from framework.search.studies.config_trials import ConfigSearch
+from framework.search.studies.trial_request import trial_request
 from framework.search.studies.trials import Limits, began_badly
 from framework.source.record import edited_since
 
@@ -46,15 +49,24 @@ class ConfigStudy:
         metric: str | None = None,
     ) -> None:
         """Checks everything, and writes nothing."""
-        self._base = replace(request, config_file=str(request.config.path))
         self._storage, self._retry_failed, self.folder = storage, retry_failed, study_folder(request, study_file.stem)
         fork_server.start()
         file = read_study_file(study_file, has_metric_flag=metric is not None)
         self._asked = {"file": file.metric and file.metric.name, "flag": metric}
+        request = replace(request, config_file=str(request.config.path))
+        self._base = with_remembered(request, self._earlier_overrides(), self.folder.path)
+        self._taken_over = [text for text in self._base.overrides if text not in request.overrides]
         earlier = self._earlier_metric()
+        goal = self.folder.read()["metric"]["goal"] if earlier else None
         with blamed_on_file(study_file):
-            self._baseline = baseline_with_metric(self._base, file.examples, file.metric, metric, earlier)
+            self._baseline = baseline_with_metric(self._base, file.examples, file.metric, metric, earlier, goal)
         self._file = replace(file, metric=self._baseline.metric) if file.metric or metric or earlier else file
+
+    def _earlier_overrides(self) -> list[str]:
+        """They are forgotten if every trial has failed, because one of them may be the cause."""
+        record = self.folder.read()
+        states = {trial["state"] for trial in record.get("trials", ())}
+        return [] if states == {"failed"} else list(record.get("overrides", ()))
 
     def _earlier_metric(self) -> str | None:
         """The name that the study has settled on. It stands until the file's name or --metric is another."""
@@ -73,9 +85,12 @@ class ConfigStudy:
         base = replace(self._base, nproc=executor.nproc)
         with ExitStack() as undo:
             store = self._open(undo)
-            self._note_settings(store)
-            search = ConfigSearch(self.folder, store, self._planner(store.trials()), self._file, base, self._baseline)
+            self._check_stored_trials(store)
+            comparable, planner = self._note_settings(store), self._planner(store.trials())
+            search = ConfigSearch(self.folder, store, planner, self._file, base, self._baseline, comparable)
             logger.info("%s Up to %d at once, in %s", self._size(), executor.workers, self.folder.path)
+            if self._taken_over:
+                logger.info("As in an earlier command: --set %s", " --set ".join(self._taken_over))
             search.run(executor, limits)
             best = search.results(store.trials()).best
         print(f"Results: {self.folder.results}")
@@ -94,6 +109,8 @@ class ConfigStudy:
             trials = []
             if self.folder.record.exists():
                 self._check_metric(store := self._open(undo))
+                self._check_stored_trials(store)
+                comparable_trials(self.folder, store, self._base, self._baseline)
                 trials = store.trials()
         yield f"# {self._size()}"
         yield f"# So far: {Results(trials, None).tally()}."
@@ -141,18 +158,24 @@ class ConfigStudy:
                     "the file or with --metric, or copy the study file to another name for a new study."
                 )
 
-    def _note_settings(self, store: TrialStore) -> None:
+    def _check_stored_trials(self, store: TrialStore) -> None:
+        """Interrupted and failed trials may be run again, with the values that the database has for them."""
+        unfinished = [trial.values for trial in store.trials() if trial.state in ("running", "failed")]
+        check_stored_values(self._base, unfinished, self._file.examples, self.folder.path)
+
+    def _note_settings(self, store: TrialStore) -> Comparable:
         with store.exclusively():
             self._check_metric(store)
-            record, scored = self.folder.read(), any(trial.score is not None for trial in store.trials())
-            if scored and record["params_hash"] != self._baseline.params_hash:
-                logger.warning("The config or --set has changed since the earlier trials, which are not run again.")
+            comparable = comparable_trials(self.folder, store, self._base, self._baseline)
             self.folder.update(
                 metric=self._metric,
                 metric_asked=self._asked,
                 params_hash=self._baseline.params_hash,
                 group=self._file.group,
+                overrides=to_remember(self._base),
+                comparable_from=comparable.first,
             )
+        return comparable
 
     def _planner(self, trials: list[Trial]) -> Planner:
         planner = _planner_for(self._file, self._baseline.seed)

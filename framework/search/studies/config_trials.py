@@ -6,12 +6,11 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from framework.cluster.executors import Job
-from framework.config.overrides import as_overrides, parse_override
+from framework.config.overrides import parse_override
 from framework.config.secrets import MASK, masked
-from framework.errors import UsageError, suggest
+from framework.errors import RunFailure, UsageError, abridge, suggest
 from framework.launching.request import LaunchRequest
 from framework.run_folder.curves import POSITION, Tail
 from framework.run_folder.deviations import deviation_kinds
@@ -20,20 +19,18 @@ from framework.run_folder.json_files import Row, read_json, replace_text
 from framework.search.algorithms.planning import Planner, Trial
 from framework.search.algorithms.pruning import Curve
 from framework.search.base_config.baseline import Baseline
+from framework.search.base_config.same_code import CodeWatch
 from framework.search.dispatch import train
 from framework.search.results.table import Results
 from framework.search.specs.study_file import StudyFile
 from framework.search.storage.folder import StudyFolder
 from framework.search.storage.trial_store import TrialStore
+from framework.search.studies.comparable import Comparable
+from framework.search.studies.trial_request import trial_request
 from framework.search.studies.trials import Search
 from framework.source.record import code_versions
 
 logger = logging.getLogger(__name__)
-
-
-def trial_request(base: LaunchRequest, baseline: Baseline, values: Row, folder: Path) -> LaunchRequest:
-    overrides = [*base.overrides, *as_overrides(baseline.monitoring | values)]
-    return replace(base, trainer_mode="train_resume", overrides=overrides, out_dir=str(folder))
 
 
 def _kinds(summary: Row) -> str | None:
@@ -49,9 +46,11 @@ class ConfigSearch(Search):
         file: StudyFile,
         base: LaunchRequest,
         baseline: Baseline,
+        comparable: Comparable,
     ) -> None:
         super().__init__(folder, store, planner, baseline.metric)
         self._file, self._base, self._baseline = file, base, baseline
+        self._comparable, self._watch = comparable, CodeWatch()
         self._edits: list[str] = []  # that it has warned of
         self._tails: dict[int, Tail] = {}
         self._final_curves: dict[int, Curve] = {}
@@ -89,10 +88,24 @@ class ConfigSearch(Search):
 
     def _code(self, trial: Trial) -> list[Row]:
         """For each version that it has run: its files' digests, and that of the config with this command's --set."""
+        same = self._comparable.digests if trial.number >= self._comparable.first else {}
+        same = {name: digest for name, digest in same.items() if name not in self._watch.edited}
         with suppress(UsageError):
             versions = code_versions(RunFolder(self.folder.trial(trial.number)))
-            return [version["files"] | {"the config": self._baseline.params_hash} for version in versions]
+            digests = [version["files"] | {"the config": self._baseline.params_hash} for version in versions]
+            return [{name: same.get(name, digest) for name, digest in files.items()} for files in digests]
         return []
+
+    def conclude(self, trial: Trial, status: int, stopped: bool, pruned: bool) -> None:
+        is_ranked = status == 0 or pruned
+        edits = self._watch.new_edits(RunFolder(self.folder.trial(trial.number))) if is_ranked else []
+        super().conclude(trial, status, stopped, pruned)
+        if edits and not self._base.accept_deviation:
+            raise RunFailure(
+                f"Trial {trial.number} ran other code than the trials before it ({abridge(edits, 6)}), so their scores "
+                "cannot be compared. Copy the study file to another name for a new study. To rank them together all "
+                "the same, go on with --accept_deviation."
+            )
 
     def _curve(self, trial: Trial) -> Curve:
         assert self.metric is not None, "a study file's early_terminate needs one"

@@ -31,8 +31,8 @@ from framework.search.specs.metric_names import has_loose_words
 from framework.search.specs.study_file import Metric, dotted
 from framework.search.storage.control_file import ControlFile
 from framework.search.studies.config_study import study_folder
-from framework.search.studies.config_trials import trial_request
 from framework.search.studies.hosted_metric import with_wandb
+from framework.search.studies.trial_request import trial_request
 from framework.search.studies.trials import FIRST_FEW, Limits
 
 logger = logging.getLogger(__name__)
@@ -72,6 +72,8 @@ class HostedSweep:
                 raise UsageError(f"The sweep {self._path} has no metric for --metric to stand in for. Leave it out.")
             return read_baseline(self._base, examples, None)
         theirs = Metric(name=str(entry["name"]), goal="maximize" if entry.get("goal") == "maximize" else "minimize")
+        if not entry.get("goal"):
+            self._check_default_goal(examples, theirs)
         if not (flag or earlier):
             baseline = read_baseline(self._base, examples, None)
             if not theirs.name.startswith(("train/", *(f"{split}/" for split in baseline.splits))) or has_loose_words(
@@ -92,6 +94,13 @@ class HostedSweep:
             )
         self._renaming = {"ours": baseline.metric.name, "theirs": theirs.name}
         return baseline
+
+    def _check_default_goal(self, examples: Examples, theirs: Metric) -> None:
+        if read_baseline(self._base, examples, theirs, may_match=True).implied_goal == "maximize":
+            raise UsageError(
+                f"The sweep {self._path} gives its metric no goal, so W&B would look for the lowest {theirs.name}. "
+                "Create the sweep again, with 'goal: maximize' under metric."
+            )
 
     def dry_run(self, count: int | None) -> list[str]:
         return [f"# {self._size}"]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from framework.cluster.executors import OUTPUT, Executor, Job
+from framework.config.secrets import masked
 from framework.errors import RunFailure
 from framework.run_folder.json_files import Row
 from framework.search.algorithms.planning import Planner, State, Trial
@@ -172,7 +173,7 @@ class Search(ABC):
         score, facts = self.read(trial)
         error = last_words(self.folder.trial(trial.number), status) if state == "failed" else facts.get("error")
         state = "failed" if error else state
-        self.store.end(trial.number, state, score, facts | {"error": error})
+        self.store.end(trial.number, state, score, facts | {"error": masked(error)})
         self.trials = self.store.trials()
         self._ended.append(trial.number)
         self._display.ended(self.trials[trial.number], self.results(self.trials))

@@ -104,11 +104,13 @@ def test_a_snapshot_lets_the_project_be_edited_while_the_job_waits(project, caps
 def test_a_studys_jobs_outlive_its_command_and_are_found_again(project, capsys, ask):
     study = Search(project, capsys).write(LOSS + "method: grid\nparameters: {events: {values: [{}, {9: crash}]}}")
     hold = project.write("hold 7", "")
-    command = study.start("--executor=slurm", "--set=events={}")
+    command = study.start("--executor=slurm", "--set=events={}", "--set=api_key=hunter2")
     wait_for(lambda: len(study.held()) == 2, "both jobs")
     command.process.kill()
     hold.unlink()
-    study.run("--executor=auto", "--set=events={}")
+    study.run("--executor=auto", "--set=api_key=hunter2")
+    with_secret = [file for file in study.folder.glob("trial-*/slurm/*") if b"hunter2" in file.read_bytes()]
+    assert [file.stat().st_mode & 0o077 for file in with_secret] == [0, 0]
     assert study.column("state") == ["finished", "failed"] and "the user's own bug" in study.column("error")[1]
     assert ask("scontrol", "show", "jobs").count("JobId=") == 2
     toy.train(project.root / "unbroken")

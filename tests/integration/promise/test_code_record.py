@@ -1,14 +1,13 @@
 """Code is part of the run: `code/`, what a resume says of it, a study's marks, and `--snapshot`."""
 
 import ast
-import json
 
 import pytest
 import torch
 
 from framework.config.secrets import masked_source
 from tests.support import files
-from tests.support.project import TOY, wait_for
+from tests.support.project import TOY
 
 RESUME = ("--trainer_mode", "train_resume")
 SCALED = """
@@ -85,58 +84,3 @@ def test_a_secret_in_source_is_masked_and_the_source_still_parses(source):
 )
 def test_other_source_stays_as_it_is(source):
     assert masked_source(source) == source
-
-
-GRID = "metric: {name: val/loss, goal: minimize}\nmethod: grid\nparameters:\n  optim.lr: {values: [0.01, 0.02, 0.03]}\n"
-
-
-@pytest.fixture
-def study(project, capsys):
-    from tests.support.searches import HELD, Search
-
-    project.write_config(HELD + SCALED)
-    project.write("lab/scale.py", "SCALE = 1\n")
-    return Search(project, capsys).write(GRID)
-
-
-@pytest.mark.slow
-def test_a_study_marks_trials_of_other_code_or_another_config(study, project):
-    assert "same code" not in study.run("--count=1") and "code" not in study.rows()[0]
-    project.write("lab/scale.py", "SCALE = 20\n")
-    assert "did not all run the same code, because of changes to lab/scale.py." in study.run("--count=1")
-    assert "changes to lab/scale.py, the config." in study.run("--set=model.width=4")
-    assert study.column("code") == ["1", "2", "3"]
-    assert "same code" in study.run("--best")
-    assert [trial["code"] for trial in json.loads((study.folder / "study.json").read_text())["trials"]] == [
-        "1",
-        "2",
-        "3",
-    ]
-
-
-@pytest.mark.slow
-def test_a_snapshot_lets_the_project_be_edited_while_a_study_runs(study, project):
-    hold = project.write("hold 1", "")
-    job = study.start("--snapshot")
-    wait_for(study.held, "the first trial")
-    (project.root / "lab/scale.py").unlink()
-    project.config.write_text("half of an edit (")
-    hold.unlink()
-    assert "3 finished" in job.ends_with(0).out and "same code" not in job.out + job.err
-    assert "these have changed since trial" in job.err
-    assert (study.folder / "trial-2/code/1/lab/scale.py").read_text() == "SCALE = 1\n"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("flags", [[], ["--snapshot"]])
-def test_a_population_warns_of_edits_unless_it_has_a_snapshot(study, project, flags):
-    study.command = "pbt"
-    study.write(GRID.replace("method: grid", "population: 2\ninterval: 4").replace("0.01, 0.02, ", ""))
-    hold = project.write("hold 1", "")
-    job = study.start("--workers=1", *flags)
-    wait_for(study.held, "the first member")
-    project.write("lab/scale.py", "SCALE = 20\n")
-    hold.unlink()
-    assert ("ran other code than earlier members, because of changes to lab/scale.py" in job.ends_with(0).err) != bool(
-        flags
-    )

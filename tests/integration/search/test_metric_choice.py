@@ -38,7 +38,7 @@ def test_a_matched_name_scores_the_trials_and_is_kept(study, project):
     assert files.summary(study.folder / "trial-0")["monitor"] == "val/accuracy"
     assert float(study.column("val/accuracy")[0]) == max(files.curve(study.folder / "trial-0", "val/accuracy").values())
     subclass(project, "def derive_metrics(self, metrics): return {'acc': 0}")
-    assert "taken as val/accuracy, as in an earlier command" in said(study, "--dry_run").err
+    assert "taken as val/accuracy, as in an earlier command" in said(study, "--dry_run", "--accept_deviation").err
 
 
 @pytest.mark.slow
@@ -89,7 +89,8 @@ def test_without_a_goal_the_name_decides(study, project, capsys):
     study.write(without_goal % "val/accuracy").run("--count=1")
     assert json.loads((study.folder / "study.json").read_text())["metric"]["goal"] == "maximize"
     assert float(study.column("val/accuracy")[0]) == max(files.curve(study.folder / "trial-0", "val/accuracy").values())
-    assert "Add 'goal: maximize' or" in study.write(without_goal % "val/reward").run("--dry_run", status=2)
+    for name in ("val/reward", "val/exact_match"):
+        assert "Add 'goal: maximize' or" in study.write(without_goal % name).run("--dry_run", status=2)
 
     pbt = Search(project, capsys, "pbt")
     pbt.write("metric: {name: val/accuracy}\npopulation: 2\ninterval: 12\nparameters: {optim.lr: {values: [0, 0.05]}}")
@@ -97,3 +98,10 @@ def test_without_a_goal_the_name_decides(study, project, capsys):
     history = json.loads((pbt.folder / "history.json").read_text())
     best = max(history["turns"], key=lambda turn: turn["score"])
     assert (history["goal"], history["winner"]) == ("maximize", best["member"])
+
+
+def test_a_study_keeps_its_goal_where_the_file_and_the_name_give_none(study, project):
+    subclass(project, "def derive_metrics(self, metrics): return {'gap': metrics['loss']}")
+    study.write(SWEEP % ("val/gap", "minimize")).run("--count=1")
+    assert "eval.mode=" in study.write(SWEEP.replace(", goal: %s", "") % "val/gap").run("--dry_run")
+    assert json.loads((study.folder / "study.json").read_text())["metric"]["goal"] == "minimize"

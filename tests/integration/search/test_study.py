@@ -43,7 +43,8 @@ def test_each_trial_is_the_run_that_its_config_gives_and_the_best_is_ready_to_ru
     project.config, before = written, files.contents(study.folder / "trial-0")
     study.write(GRID.replace("[4, 8]", "[2, 4, 8.0]")).run("--set=api_key=hunter2")
     assert study.column("model.width")[4:] == ["2", "2"] and files.contents(study.folder / "trial-0") == before
-    assert "scored to minimize val/loss" in study.write(GRID.replace("val/loss", "train/loss")).run(status=2)
+    study.write(GRID.replace("val/loss", "train/loss"))
+    assert "scored to minimize val/loss" in study.run("--set=api_key=hunter2", status=2)
 
 
 def test_a_dry_run_writes_nothing_and_its_commands_are_the_trials(study, project):
@@ -81,6 +82,12 @@ def test_experiments_with_repeats_are_ranked_by_their_mean(study):
 def test_a_mistake_is_refused_before_any_trial(study, project, change, words):
     assert words in study.write(GRID.replace(*change)).run(status=2)
     assert not (project.folder / "studies").exists()
+
+
+def test_a_key_with_a_dot_in_its_name_is_not_called_a_misspelling_of_itself(study, project):
+    project.write_config(TOY + "trainer_configs['scales'] = {'body.0': 1}")
+    refusal = study.write(GRID.replace("model.width", "scales.body.0")).run(status=2)
+    assert "holds a dot" in refusal and "vary scales as a whole" in refusal and "Did you mean" not in refusal
 
 
 CRASHING = LOSS + "method: grid\nparameters:\n  events: {values: [{}, {2: crash}, {3: SIGKILL}, {99: crash}]}\n"
@@ -125,7 +132,7 @@ def test_the_best_follows_the_default_monitor_and_keeps_its_own_overrides(study)
     second = "- optim.scheduler: {name: StepLR, step_size: 3}\n  optim.lr: 1e-6\n"
     study.write(f"experiments:\n- optim.scheduler: cosine\n{second}")
     study.run("--count=1", "--set=eval.monitor=None", "--set=train.iters=15")
-    study.run("--set=eval.monitor=None")
+    study.run("--set=train.iters=12", "--accept_deviation")
     assert study.column("iter") == ["15", "12"] and "val/loss" in study.run("--best")
     assert "'train.iters': 15" in (study.folder / "best/best.py").read_text()
 
