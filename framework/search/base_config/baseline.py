@@ -23,3 +23,8 @@ class Baseline:
     splits: tuple[str, ...] = ()  # that the config evaluates
     doubt: Doubt | None = None  # only where the name may be matched, and then `monitoring` is yet to be found
     implied_goal: Goal | None = None  # by the name of the search's metric
+    earlier_params_hash: str | None = None  # as releases up to 0.2.0 computed it
+
+    def has_hash(self, stored: str) -> bool:
+        """Whether a search that stored this `params_hash` had the same config."""
+        return stored in (self.params_hash, self.earlier_params_hash)

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from torch import nn
 
+from framework.config.earlier_hash import earlier_params_hash
 from framework.config.identity import params_hash
 from framework.config.overrides import with_values
 from framework.config.plain import flatten, for_the_record, to_plain
@@ -52,7 +53,8 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, m
         monitoring = {"eval.monitor": metric.name, "eval.mode": metric.goal[:3]} if differs else {}
     identity = params_hash(for_the_record(configs)), configs.get("seed", 0)
     has_mirror, splits = settings.checkpoint.mirror is not None, tuple(settings.data.splits)
-    return Baseline(*identity, metric or own, monitoring, track, has_mirror, splits, doubt, implied)
+    earlier = earlier_params_hash(configs)
+    return Baseline(*identity, metric or own, monitoring, track, has_mirror, splits, doubt, implied, earlier)
 
 
 def _check_key(configs: Mapping[str, Any], key: str, examples: Examples, ours: bool) -> None:

@@ -184,7 +184,7 @@ def _join(
         )
     if check:
         baseline = read_baseline(base, {}, None)
-        if (baseline.params_hash, baseline.seed) != (record["params_hash"], record["seed"]):
+        if not baseline.has_hash(record["params_hash"]) or baseline.seed != record["seed"]:
             raise UsageError(
                 f"The config or --set has changed since population {folder.number} began. Change it back (a member's "
                 "config_train.yaml shows how it was), or start a new population."

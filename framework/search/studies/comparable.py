@@ -36,7 +36,7 @@ def comparable_trials(folder: StudyFolder, store: TrialStore, base: LaunchReques
     found = first_difference(
         [trial_request(base, baseline, t.values, folder.trial(t.number)) for t in examples.values()]
     )
-    if counting and not examples and record["params_hash"] != baseline.params_hash:  # their folders are gone
+    if counting and not examples and not baseline.has_hash(record["params_hash"]):  # their folders are gone
         found = folder.trial(counting[-1].number), "with another config or other --set values"
     if found is None:
         versions = [version for trial in counting for version in trial.facts.get("code", ())[-1:]]

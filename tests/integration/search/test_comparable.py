@@ -148,7 +148,7 @@ def test_a_population_goes_on_with_edited_code_only_if_that_is_accepted(pbt, pro
 def test_a_secret_is_not_stored_for_others_and_is_asked_for_again(project, capsys, command, first, later):
     running = search(project, capsys, command)
     assert "hunter2" not in running.run(*first, "--set=api_key=hunter2")
-    assert {file.name for file in readable_files_with("hunter2", project.folder)} <= {"run.json"}
+    assert readable_files_with("hunter2", project.folder) == []
     assert "Give them again: --set api_key=..." in running.run(*later, status=2)
     running.run(*later, "--set=api_key=hunter2")
 

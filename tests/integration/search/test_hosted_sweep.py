@@ -42,3 +42,10 @@ def test_agents_take_runs_report_them_and_obey_a_stop(project):
     assert sent == files.curve(folders["run0"], "val/loss") and sweep.runs["run0"]["sweep"] == "abc123"
     assert sent == {row["_step"]: row["val_loss"] for row in sweep.history["run0"] if "val_loss" in row}
     assert files.summary(folders["run1"])["status"] == "stopped"
+
+
+@pytest.mark.slow
+def test_a_sweep_that_would_minimize_an_accuracy_is_refused(project):
+    with serving(Sweep(CONFIG + "metric: {name: val/accuracy}\n", POINTS), project.root / "wandb") as env:
+        command = [*SAMERUN, "study", "--config_file", project.config, "--wandb_sweep", "lab/cells/abc123"]
+        assert "would look for the lowest val/accuracy" in project.spawn(command, env=env).ends_with(2).err

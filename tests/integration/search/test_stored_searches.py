@@ -5,7 +5,10 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from tests.support import files
+from tests.support.project import TOY
 from tests.support.searches import Search
 
 FIXTURES = files.FIXTURES / "format_1"
@@ -33,3 +36,14 @@ def test_a_population_keeps_its_members_and_goes_on(project, capsys):
     assert "The winner is" in population.run("-p", "1")
     turns = json.loads((population.folder / "history.json").read_text())["turns"]
     assert [turn["values"]["optim.lr"] for turn in turns[:2]] == [0.0566989013844, 0.0619689335211]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("command", "name", "flags"), [("study", "study", []), ("pbt", "population", ["-p", "1"])])
+def test_a_search_goes_on_although_its_release_masked_other_keys(project, capsys, command, name, flags):
+    project.write_config(TOY + "trainer_configs['pool_token'] = 'cls'")
+    search = restored(project, capsys, command, name)
+    assert "config or" in search.run(*flags, status=2)
+    record = json.loads((file := search.folder / f"{name}.json").read_text())
+    file.write_text(json.dumps(record | {"params_hash": "d8876e6c1ebe"}))  # of this config, with pool_token masked
+    search.run(*flags)
