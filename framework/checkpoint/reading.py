@@ -5,7 +5,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +52,11 @@ def _unpickle(path: Path, is_mapped: bool) -> Any:
         check_seal(path)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from None
+    if _is_torchscript(path):  # torch 2.3 would run it in spite of weights_only
+        raise UsageError(
+            f"{path} is a TorchScript program, and opening it could run code. If you trust the file, load it yourself "
+            "and save its state dict."
+        )
     try:
         is_mapped = is_mapped and _can_be_mapped(path)
         with _numpy_allowed():
@@ -70,6 +75,12 @@ def _unpickle(path: Path, is_mapped: bool) -> Any:
             f"{path} holds a {refused[1]}, and unpickling that could run code, so it stays closed.{upgrade} If you "
             "trust the file, load it yourself and save it again with only tensors, numbers, strings, lists and dicts."
         ) from None
+
+
+def _is_torchscript(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile, OSError, ValueError, NotImplementedError), zipfile.ZipFile(path) as archive:
+        return any(name.lower().endswith("/constants.pkl") for name in archive.namelist())
+    return False
 
 
 def _can_be_mapped(path: Path) -> bool:
@@ -96,6 +107,8 @@ def peek_at_checkpoint(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             archive.read(next(name for name in archive.namelist() if name.endswith("/data.pkl")))  # checks its CRC
+        if _is_torchscript(path):
+            return {}
         return dict(torch.load(str(path), map_location="cpu", weights_only=True, mmap=True))
     except Exception:  # whoever loads it in full says what is wrong
         return {}

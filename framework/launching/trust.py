@@ -63,6 +63,20 @@ def check_stored_config(file: Path, run: Path) -> None:
         )
 
 
+def note_given_storage(url: str) -> None:
+    """Note that the user has named this database for a study."""
+    _write_note("--storage", url)
+
+
+def check_stored_storage(url: str, study: Path) -> None:
+    """PGPASSWORD goes to whichever server asks for it, so it must not go to one that only a study's folder names."""
+    if url.startswith("postgresql") and os.environ.get("PGPASSWORD") and not _has_note("--storage", url):
+        raise UsageError(
+            f"The study {study} names a database that you have not used on this machine, and PGPASSWORD would be sent "
+            f"to it. If you trust it, give it once: {shlex.join(['--storage', url])}"
+        )
+
+
 def _write_note(*what: object) -> None:
     with suppress(OSError, RuntimeError):  # with a read-only home, or none, the user is asked to give it again
         note = _note(*what)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from framework import UsageError
-from framework.checkpoint.reading import read_checkpoint
+from framework.checkpoint.reading import peek_at_checkpoint, read_checkpoint, read_file
 from framework.checkpoint.snapshot import Snapshot
 from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.writing import CheckpointWriter
@@ -103,6 +103,14 @@ class Touches:
 
 
 @pytest.mark.oldest
+@pytest.mark.oldest
+def test_a_torchscript_program_is_not_opened(tmp_path):
+    torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)), tmp_path / "model.pt")
+    with pytest.raises(UsageError, match="is a TorchScript program"):
+        read_file(tmp_path / "model.pt")
+    assert peek_at_checkpoint(tmp_path / "model.pt") == {}
+
+
 def test_a_checkpoint_never_runs_code(tmp_path):
     torch.save({"model": {}, "metrics": Touches(tmp_path / "ran")}, tmp_path / "ckpt")
     with pytest.raises(UsageError, match="could run code"):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import UsageError
+from framework.launching.trust import check_stored_storage, note_given_storage
 from framework.run_folder.json_files import Row, read_json, write_json
 from framework.search.storage.databases import Database
 from framework.search.storage.trial_store import TrialStore
@@ -53,6 +54,10 @@ class StudyFolder:
             self._create({"format": FORMAT, "id": uuid.uuid4().hex, "name": name, "storage": chosen.remembered})
         record = self.read()
         database = Database.choose(storage or record["storage"], self.path / "study.db")
+        if database.remembered and storage:
+            note_given_storage(database.remembered)
+        elif database.remembered:
+            check_stored_storage(database.remembered, self.path)
         where = f"in {record['storage']}" if record["storage"] else "in its own study.db"
         if (database.remembered is None) != (record["storage"] is None):
             raise UsageError(f"The study {self.path} keeps its trials {where}. Leave out --storage.")

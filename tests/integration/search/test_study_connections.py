@@ -9,6 +9,7 @@ from framework import UsageError
 from framework.search.pbt.table import Table
 from framework.search.storage import claims
 from framework.search.storage.databases import Database
+from framework.search.storage.folder import StudyFolder
 from framework.search.storage.trial_store import TrialStore
 from tests.support.project import have_ended, wait_for
 from tests.support.servers import Link, pgbouncer, postgresql
@@ -202,3 +203,17 @@ def test_behind_pgbouncer_a_trial_has_one_holder(url, command, tmp_path, undo):
         assert [table.unclaimed() for table in tables * 10] == [[]] * 20
     with pgbouncer(url, "statement") as pooled, pytest.raises(UsageError, match="statement pooling mode"):
         command(pooled, "c")
+
+
+def test_the_password_goes_to_no_database_that_only_the_folder_names(url, tmp_path, monkeypatch):
+    def count_trials(storage):
+        with ExitStack() as undo:
+            return len(StudyFolder(tmp_path).open_store(storage, "theirs", "minimize", undo).trials())
+
+    assert count_trials(url) == 0
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "of another user"))
+    assert count_trials(None) == 0
+    monkeypatch.setenv("PGPASSWORD", "made-up")
+    with pytest.raises(UsageError, match="PGPASSWORD would be sent"):
+        count_trials(None)
+    assert count_trials(url) == count_trials(None) == 0
