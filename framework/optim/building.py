@@ -14,7 +14,7 @@ from framework.config.settings import OptimSettings
 from framework.errors import UsageError, suggest
 from framework.optim.fusing import can_fuse, fused_by_us
 from framework.optim.groups import parameter_groups, refuse_unknown_options
-from framework.registry import blamed_on, build_entry, parse_entry, subclasses_in
+from framework.registry import argument_names, blamed_on, build_entry, parse_entry, subclasses_in
 
 
 def cosine(optimizer: Optimizer, total_steps: int, min_lr: float = 0.0) -> lr_scheduler.LRScheduler:
@@ -54,7 +54,8 @@ def _build_optimizer(settings: OptimSettings, where: str, model: nn.Module, part
         parameters = [group.scaled(first) for group in groups]
     fresh = [dict(group) for group in parameters] if settings.groups else parameters  # an optimizer fills its groups in
     optimizer: Optimizer = build_entry(entry, where, fresh, known=OPTIMIZERS)
-    if can_fuse(optimizer, entry, part):
+    takes = argument_names(parse_entry(entry, where, OPTIMIZERS)[0])  # it may be a function that returns one
+    if (takes is None or "fused" in takes) and can_fuse(optimizer, entry, part):
         optimizer = build_entry(entry | {"fused": True}, where, parameters, known=OPTIMIZERS)
         fused_by_us.add(optimizer)
     return optimizer

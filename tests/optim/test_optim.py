@@ -165,3 +165,12 @@ def test_a_run_that_began_with_torchs_lengths_keeps_them(tmp_path, monkeypatch, 
     for events in ({7: "SIGTERM"}, {}):
         rates(tmp_path / "stored", scheduler, events=events, trainer_mode="train_resume", train__on_deviation="stop")
     files.assert_same_run(tmp_path / "stored", tmp_path / "unbroken")
+
+
+def test_a_function_that_returns_one_of_torchs_optimizers(tmp_path):
+    def plain(parameters, lr):
+        return torch.optim.SGD(parameters, lr=lr)
+
+    toy.train(tmp_path / "function", optim={"name": plain, "lr": 0.1})
+    toy.train(tmp_path / "class", optim={"name": "SGD", "lr": 0.1, "fused": False})
+    files.assert_same_bits(files.load(tmp_path / "function")["model"], files.load(tmp_path / "class")["model"])
