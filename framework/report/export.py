@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from framework.checkpoint.frozen import recover_frozen
+from framework.checkpoint.mapped import release
 from framework.checkpoint.names import named_like
 from framework.checkpoint.reading import read_checkpoint, read_file
 from framework.config.overrides import with_values
@@ -176,12 +177,16 @@ def save_weights(weights: Weights, file: Path) -> None:
 
 
 def _check_reads_back(weights: Weights, file: Path, is_pickle: bool) -> None:
+    """One tensor at a time, so that the export needs no second copy of the model."""
     if is_pickle:
-        written = read_file(file, with_optimizer=False)
+        read = read_file(file, with_optimizer=False).get
     else:
-        written = import_extra("safetensors.torch", "safetensors", "--format safetensors").load_file(file)
-    if others := [key for key, value in weights.items() if fingerprint(written.get(key)) != fingerprint(value)]:
-        raise UsageError(f"The exported file reads back with other values for {abridge(others, 3)}. Check the disk.")
+        read = import_extra("safetensors", "safetensors", "--format safetensors").safe_open(file, "pt").get_tensor
+    for key, value in weights.items():
+        if fingerprint(written := read(key)) != fingerprint(value):
+            raise UsageError(f"The exported file reads back with other values for {key}. Check the disk.")
+        if isinstance(written, torch.Tensor):
+            release(written)
 
 
 def _untied(weights: Weights) -> Weights:
