@@ -48,15 +48,11 @@ class Answers:
         self._markers = Markers(self._conversation)
 
     def to_predict(self, has_answer: bool) -> Sample:
-        """The prompt as it is at inference, and then the last message if that is an answer to score."""
-        place = len(self._conversation.messages) - has_answer
-        prompt = _tokenized(self._template.tokenizer, self._prompt(place, is_used=True).text, [])
-        if not has_answer:
-            return prompt
-        whole = self._after_its_own_prompt(place)
-        # Its first token may reach back into the prompt, which must be the same with an answer as without.
-        answer = [token for token, is_answer in zip(*whole, strict=True) if is_answer]
-        return Sample(prompt.ids + answer, prompt.is_answer + [True] * len(answer))
+        """The last message is the only target, if that is an answer. Otherwise the sample awaits one."""
+        count = len(self._conversation.messages)
+        if has_answer:
+            return self.to_train([count - 1])[0]
+        return _tokenized(self._template.tokenizer, self._prompt(count, is_used=True).text, [])
 
     def to_train(self, places: Sequence[int]) -> list[Sample]:
         """One sample for the answers at these places, if the template allows that.
@@ -162,7 +158,8 @@ class Answers:
         if ends_with is None:
             return _tokenized(self._template.tokenizer, text, spans)
         closing, (last, *earlier) = self._ends(ends_with)[0], spans
-        if closing not in text[last.start :]:
+        in_own_words = self._conversation.messages[ends_with]["content"].count(closing)
+        if text.count(closing, last.start) <= in_own_words and not text.endswith(closing):
             text += closing
             last = range(last.start, len(text))
         sample = _tokenized(self._template.tokenizer, text, [last, *earlier])

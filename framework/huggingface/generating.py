@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from framework.errors import UsageError, abridge
 from framework.huggingface.chat_template import stop_ids
-from framework.huggingface.kinds import base_of
+from framework.huggingface.kinds import base_of, text_config
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +28,16 @@ def generation_options(given: Mapping[str, Any], tokenizer: Any) -> dict[str, An
 
 
 def generate(model: Any, inputs: Mapping[str, Any], options: Mapping[str, Any]) -> Tensor:
+    config = text_config(model)
+    if balances := getattr(config, "output_router_logits", False):
+        config.output_router_logits = False  # that loss fails on a mask that is longer than the new tokens
     try:
         return model.generate(**inputs, **options)  # type: ignore[no-any-return]
     except ValueError as error:
         raise UsageError(f"eval.generate: transformers refuses this: {error}") from error
+    finally:
+        if balances:
+            config.output_router_logits = balances
 
 
 def most_positions(model: nn.Module) -> int | None:

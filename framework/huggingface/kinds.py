@@ -1,5 +1,6 @@
 """What kind of Hugging Face model a module is."""
 
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -19,6 +20,16 @@ def text_config(model: nn.Module) -> Any:
     network = base_of(unwrapped(model))
     config = getattr(network, "config", None) if hasattr(network, "save_pretrained") else None
     return getattr(config, "text_config", None) or config
+
+
+def vocabulary_size(model: nn.Module) -> int | None:
+    """The number of tokens that a Hugging Face model has embeddings for, if it is a model of text alone."""
+    network = base_of(unwrapped(model))
+    if text_config(model) is None or text_config(model) is not network.config:
+        return None
+    with suppress(NotImplementedError, AttributeError):
+        return len(network.get_input_embeddings().weight)
+    return None
 
 
 def is_for(model: nn.Module, *kinds: str) -> bool:

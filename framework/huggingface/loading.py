@@ -1,15 +1,16 @@
 """The model entry `huggingface`, with or without LoRA, and tokenizers."""
 
+import copy
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from framework.errors import UsageError, import_extra, suggest
-from framework.huggingface.kinds import CLASSIFIERS
-from framework.huggingface.lora import with_lora
+from framework.huggingface.lora import new_layers, with_lora
 from framework.huggingface.precision import autocast_experts
 
 _OF_HUB = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
@@ -23,6 +24,11 @@ def load_model(model: str, auto_class: str | None = None, lora: Any = None, **op
     precision = precision_options(options if has_lora else {})
     others = {key: value for key, value in options.items() if key not in _OF_PRECISION}
     network, report = _from_pretrained(auto_class, model, **others | precision | {"output_loading_info": True})
+    _refuse_adapter(str(model), options, is_adapter=getattr(network, "_hf_peft_config_loaded", False))
+    if has_lora and (sparing := _sparing_new_layers(network, report)):
+        del network
+        precision["quantization_config"] = sparing
+        network, report = _from_pretrained(auto_class, model, **others | precision | {"output_loading_info": True})
     if hasattr(network.config, "use_cache"):
         network.config.use_cache = False
     if not has_lora and ("quantization_config" in options or getattr(network, "is_quantized", False)):
@@ -32,6 +38,20 @@ def load_model(model: str, auto_class: str | None = None, lora: Any = None, **op
         network = with_lora(network, lora, report, options.get("revision"))
     autocast_experts(network)
     return network  # type: ignore[no-any-return]
+
+
+def _sparing_new_layers(network: Any, report: Mapping[str, Any]) -> Any:
+    """A quantization config that leaves the new layers as they are, if this model's has not. They must train."""
+    settings, new = getattr(network.config, "quantization_config", None), new_layers(network, report)
+    layers = {name: module for name, module in network.named_modules() if isinstance(module, nn.Linear)}
+    plain = [name for name, layer in layers.items() if type(layer) is nn.Linear]
+    if not hasattr(settings, "llm_int8_skip_modules") or not (
+        quantized := [n for n in new if n in layers.keys() - plain]
+    ):
+        return None
+    sparing = copy.deepcopy(settings)
+    sparing.llm_int8_skip_modules = plain + quantized  # type: ignore[union-attr]
+    return sparing
 
 
 def keep_trainable_kernels(network: nn.Module) -> None:
@@ -67,14 +87,24 @@ def hub_options(entry: Any) -> dict[str, Any]:
     return {key: entry[key] for key in _OF_HUB if key in entry} if isinstance(entry, Mapping) else {}
 
 
-def classifier_class(entry: Mapping[str, Any]) -> str:
-    """The kind of classifier that the model is already, or else the first that it can be."""
-    saved = _from_pretrained("AutoConfig", str(entry["model"]), **hub_options(entry))
-    own = [kind for kind in CLASSIFIERS if "".join(saved.architectures or ()).endswith(f"For{kind}")]
-    for name in (f"AutoModelFor{kind}" for kind in own or CLASSIFIERS):
-        if type(saved) in getattr(sys.modules["transformers"], name)._model_mapping:
-            return name
-    raise UsageError(f"transformers has no classifier for {entry['model']}. Give model.auto_class, or another model.")
+def saved_config(entry: Mapping[str, Any]) -> Any:
+    """That of the pretrained model, without what the entry changes."""
+    return _saved_config(str(entry["model"]), entry)
+
+
+def _saved_config(name: str, options: Mapping[str, Any]) -> Any:
+    _refuse_adapter(name, options)
+    return _from_pretrained("AutoConfig", name, **hub_options(options))
+
+
+def _refuse_adapter(name: str, options: Mapping[str, Any], is_adapter: bool = False) -> None:
+    """transformers would open it frozen on the model beneath it, and a new adapter would take its place."""
+    folder = Path(name, options.get("subfolder", ""))
+    if is_adapter or ((folder / "adapter_config.json").exists() and not (folder / "config.json").exists()):
+        raise UsageError(
+            f"model.model: {name} is an adapter, and not a whole model. To train on from it, name a model into which "
+            "it is merged, as `samerun export --merge` writes one."
+        )
 
 
 def model_name(entry: Any) -> str | None:
@@ -84,7 +114,7 @@ def model_name(entry: Any) -> str | None:
 
 
 def _saved_class(name: str, options: Mapping[str, Any]) -> str:
-    saved = _from_pretrained("AutoConfig", name, **hub_options(options))
+    saved = _saved_config(name, options)
     if not (saved.architectures and hasattr(sys.modules["transformers"], saved.architectures[0])):
         raise UsageError(f'{name} does not say what it is for. Give model.auto_class, like "AutoModelForCausalLM".')
     return str(saved.architectures[0])

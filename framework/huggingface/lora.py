@@ -31,13 +31,14 @@ def with_lora(network: nn.Module, lora: Any, report: Mapping[str, Any], revision
         raise UsageError(f"model.lora.{name}: LoraConfig takes no such argument. {suggest(name, known)}")
     options.setdefault("task_type", next((task for kind, task in _PEFT_TASKS.items() if is_for(network, kind)), None))
     # What the pretrained files lack is random, so it must train, and be a part of the adapter.
-    lacking = {*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}
-    new = {name: p for name, p in network.named_parameters() if name in lacking}
-    given = options.get("modules_to_save") or []
+    lacking = _lacking(report)
+    new_weights = [parameter for name, parameter in network.named_parameters() if name in lacking]
+    listed = options.get("modules_to_save", new_layers(network, report)) or []
     # peft trains these heads in full, and fails if it has put an adapter on them before it finds that out.
     heads = [name for name, _ in network.named_children() if name in _HEADS.get(options["task_type"], ())]
-    chosen = [*([given] if isinstance(given, str) else given), *heads]
-    options["modules_to_save"] = _modules_to_save(network, list(dict.fromkeys(chosen)), sorted(new)) or None
+    options["modules_to_save"] = (
+        list(dict.fromkeys([*([listed] if isinstance(listed, str) else listed), *heads])) or None
+    )
     if type(network).__module__.endswith("modeling_gpt2"):  # peft would find that out, with a warning
         options.setdefault("fan_in_fan_out", True)
     try:
@@ -45,29 +46,23 @@ def with_lora(network: nn.Module, lora: Any, report: Mapping[str, Any], revision
     except (ValueError, TypeError) as error:
         fix = 'Correct it. "target_modules": "all-linear" fits most models.'
         raise UsageError(f"model.lora: peft refuses this: {str(error).splitlines()[0].rstrip('.')}. {fix}") from None
-    _train_new_weights(adapted, list(new.values()))
+    _train_new_weights(adapted, new_weights)
     train_in_float32(adapted)
     return adapted
 
 
-def _modules_to_save(network: nn.Module, chosen: list[str], new_weights: list[str]) -> list[str]:
-    """The user's, and the layers with new weights. peft takes a module whose name ends with an item of the list."""
-    for owner in sorted({name.rpartition(".")[0] for name in new_weights}):
-        parts = owner.split(".")
-        is_covered = any(".".join(parts[: n + 1]).endswith(tuple(chosen)) for n in range(len(parts)))
-        # A layer that holds others would train in full, with all of them.
-        holds_others = any(f"{owner}.{n}" not in new_weights for n, _ in _inner_weights(network.get_submodule(owner)))
-        if owner and not is_covered and not holds_others:
-            chosen.append(owner)
-    return chosen
+def _lacking(report: Mapping[str, Any]) -> set[str]:
+    return {*report["missing_keys"], *(key[0] for key in report["mismatched_keys"])}
 
 
-def _inner_weights(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
-    return [(name, parameter) for name, parameter in module.named_parameters() if "." in name]
+def new_layers(network: nn.Module, report: Mapping[str, Any]) -> list[str]:
+    """Those with weights that the pretrained files lack."""
+    lacking = _lacking(report)
+    return sorted({name.rpartition(".")[0] for name, _ in network.named_parameters() if name in lacking} - {""})
 
 
 def _train_new_weights(adapted: nn.Module, new: list[nn.Parameter]) -> None:
-    """Those that peft has not replaced with a copy that trains, such as a new token that a whole encoder holds."""
+    """Those that peft has not replaced with a copy that trains, because the config has its own modules_to_save."""
     in_use = {parameter for name, parameter in adapted.named_parameters() if ".original_module." not in name}
     for parameter in new:
         if parameter in in_use and parameter.is_floating_point():

@@ -1,7 +1,5 @@
 """A folder that `from_pretrained` opens, with the weights that the model has now."""
 
-import copy
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,13 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from framework.config.settings import changes_frozen_weights
 from framework.errors import UsageError, abridge, suggest
+from framework.huggingface.adapters import dequantized, merged, with_all_that_trains
 from framework.huggingface.comparing import differing_weights, example_outputs, output_error
-from framework.huggingface.kinds import base_of, text_config
+from framework.huggingface.kinds import base_of, vocabulary_size
 from framework.huggingface.loading import hub_options, keep_trainable_kernels, precision_options
 from framework.huggingface.precision import to_float32
 from framework.nested import plain_name
+
+_OF_HEAD = ("id2label", "label2id", "problem_type", "pad_token_id")
+_OF_ANOTHER_PRECISION = 0.25  # a tolerance: the rounding of a deep model in 8 or 16 bits adds up
 
 
 def find_network(model: nn.Module, path: str | None) -> Any:
@@ -42,64 +43,58 @@ def find_network(model: nn.Module, path: str | None) -> Any:
     return network
 
 
-def keep_first_adapter(network: Any, folder: Path) -> Path | None:
-    """Call this before the trained weights are loaded. It saves the adapter if that was cut out of the frozen weights.
-
-    The difference between the trained adapter and this one is an ordinary adapter for the pretrained model.
-    """
-    if base_of(network) is network:
-        return None
-    config = network.active_peft_config
-    if not changes_frozen_weights(method := getattr(config, "init_lora_weights", None)):
-        return None
-    config.init_lora_weights = True  # or loading it would cut the frozen weights once more
-    network.save_pretrained(folder)
-    config.init_lora_weights = method
-    return folder
-
-
 def save_model(network: Any, folder: Path, merge: bool, entry: Any) -> None:
     """`entry` is the config's model. The folder is opened again, and refused if that gives another model."""
     if merge and base_of(network) is network:
         raise UsageError("--merge is for a model with an adapter, and this has none. Leave it out.")
+    as_trained, is_coarse = example_outputs(network), _is_coarse(network)
     if merge:  # in a coarser type, the adapter's small changes would be rounded away
-        network = _dequantized(network) if getattr(base_of(network), "is_quantized", False) else network
+        network = dequantized(network) if getattr(base_of(network), "is_quantized", False) else network
         to_float32(network)
-    expected = example_outputs(network)
-    network = _merged(network) if merge else network
+    expected = example_outputs(network) if merge and is_coarse else as_trained
+    network = merged(network) if merge else network
     _switch_cache_on(network)
-    network.save_pretrained(folder)
     fix = "Export its adapter without --merge, or use --format safetensors." if merge else "Use --format safetensors."
     options = hub_options(entry).keys() & {"trust_remote_code"}
     try:
+        network.save_pretrained(folder)
         opened = type(network).from_pretrained(
             folder, **precision_options({"dtype": network.dtype}), **{key: entry[key] for key in options}
         )
+    except OSError:
+        raise
     except Exception as error:  # a class of the user's may raise anything
-        raise UsageError(f"The exported folder would not open ({_first_line(error)}). {fix}") from None
+        raise UsageError(
+            f"transformers cannot save this model and open it again ({_first_line(error)}). {fix}"
+        ) from None
     if others := differing_weights(network, opened, lambda key: False):
         raise UsageError(f"The exported folder would open with other weights for {abridge(others, 3)}. {fix}")
-    _check_outputs(expected, opened, "The exported folder", fix)
+    _check_outputs(expected, opened, _tolerance(opened), "The exported folder", fix)
+    if expected is not as_trained:
+        _check_outputs(as_trained, opened, _OF_ANOTHER_PRECISION, "The exported folder", fix)
 
 
 def save_adapter(network: Any, folder: Path, entry: Any, first_adapter: Path | None) -> None:
     """It is checked by opening it as its user will. The run may have changed the model beneath it."""
     import peft
 
-    base, name = base_of(network), network.active_peft_config.base_model_name_or_path
-    expected, own_keys = example_outputs(network), set(network.state_dict())
-    _switch_cache_on(base)
-    config = copy.deepcopy(base.config)
-    options = hub_options(entry) | precision_options(entry)
-    if "quantization_config" in options:  # in the config, it would say that the files are quantized already
-        vars(config).pop("quantization_config", None)
+    name, expected = network.active_peft_config.base_model_name_or_path, example_outputs(network)
+    network = with_all_that_trains(network)
+    base = base_of(network)
+    # Only what its user must pass anyway. Any other change that the run made to the model's config is lost.
+    options = {key: getattr(base.config, key) for key in _OF_HEAD if hasattr(base.config, key)}
+    options |= hub_options(entry) | precision_options(entry)
+    if "quantization_config" in options:
+        options["quantization_config"] = base.config.quantization_config
     converted = {"path_initial_model_for_weight_conversion": str(first_adapter)} if first_adapter else {}
     try:
         network.save_pretrained(folder, **converted)
-        fresh = type(base).from_pretrained(name, config=config, ignore_mismatched_sizes=True, **options)
+        fresh = type(base).from_pretrained(name, ignore_mismatched_sizes=True, **options)
+        if (size := vocabulary_size(base)) != vocabulary_size(fresh):  # as peft does for a larger tokenizer
+            fresh.resize_token_embeddings(size)
         keep_trainable_kernels(fresh)
         opened = peft.PeftModel.from_pretrained(fresh, folder)
-    except (OSError, ValueError, TypeError, RuntimeError) as error:
+    except (OSError, ValueError, TypeError, RuntimeError, KeyError) as error:
         raise UsageError(
             f"The adapter does not open on {name!r}, the model beneath it ({_first_line(error)}). Use --merge."
         ) from None
@@ -107,23 +102,30 @@ def save_adapter(network: Any, folder: Path, entry: Any, first_adapter: Path | N
     def is_ignored(key: str) -> bool:
         # peft keeps, unused, the first weights of each module that the adapter replaces.
         is_converted = bool(first_adapter) and (".lora_" in key or ".base_layer." in key)
-        return ".original_module." in key or is_converted or key not in own_keys
+        return ".original_module." in key or is_converted
 
     if others := differing_weights(network, opened, is_ignored):
         raise UsageError(
             f"The adapter alone would give another model, because these weights are not those of {name}: "
             f"{abridge(others, 3)}. Use --merge."
         )
-    _check_outputs(expected, opened, "The adapter alone", "Use --merge.")
+    _check_outputs(expected, opened, _tolerance(opened), "The adapter alone", "Use --merge.")
 
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def _check_outputs(expected: list[torch.Tensor] | None, opened: Any, what: str, fix: str) -> None:
-    is_coarse = any(parameter.element_size() < 4 for parameter in opened.parameters())
-    if expected and (error := output_error(expected, example_outputs(opened))) > (0.05 if is_coarse else 1e-3):
+def _is_coarse(network: nn.Module) -> bool:
+    return any(parameter.element_size() < 4 for parameter in network.parameters())
+
+
+def _tolerance(opened: nn.Module) -> float:
+    return 0.05 if _is_coarse(opened) else 1e-3
+
+
+def _check_outputs(expected: list[torch.Tensor] | None, opened: Any, tolerance: float, what: str, fix: str) -> None:
+    if expected and (error := output_error(expected, example_outputs(opened))) > tolerance:
         raise UsageError(f"{what} would give another model: its outputs differ from the run's by {error:.1%}. {fix}")
 
 
@@ -132,35 +134,6 @@ def _switch_cache_on(network: Any) -> None:
     for settings in (network.config, getattr(network, "generation_config", None)):
         if settings is not None and getattr(settings, "use_cache", None) is False:
             settings.use_cache = True
-
-
-def _dequantized(network: Any) -> Any:
-    """The same adapter, on ordinary layers that have the very values of the quantized ones."""
-    import peft
-
-    config = copy.deepcopy(network.active_peft_config)
-    config.init_lora_weights = True
-    adapter = {key: value for key, value in network.state_dict().items() if ".lora_" in key}
-    try:
-        network = peft.get_peft_model(network.unload().dequantize(), config)
-    except NotImplementedError:
-        raise UsageError("transformers cannot undo this kind of quantization. Leave out --merge.") from None
-    network.load_state_dict(adapter, strict=False)
-    return network
-
-
-def _merged(network: Any) -> Any:
-    """A layer that shares its weight gets a copy first, or its adapter would change the other layer too."""
-    uses = Counter(parameter for _, parameter in network.named_parameters(remove_duplicate=False))
-    for name, module in network.named_modules():
-        if name.endswith(".base_layer") and uses[getattr(module, "weight", None)] > 1:
-            module.weight = nn.Parameter(module.weight.detach().clone(), requires_grad=False)
-    merged = network.merge_and_unload()
-    head = getattr(merged.get_output_embeddings(), "weight", None)
-    if head is not None and not torch.equal(head, merged.get_input_embeddings().weight):
-        for config in (merged.config, text_config(merged)):
-            config.tie_word_embeddings = False
-    return merged
 
 
 def save_preprocessors(given: Iterable[Any], network: Any, folder: Path, of_hub: Mapping[str, Any]) -> bool:

@@ -12,10 +12,11 @@ from framework.data.datasets.chat import Chat
 from framework.data.datasets.chat_entries import trained_tokenizer
 from framework.data.datasets.origins import parts_of, tokenizer_of
 from framework.errors import UsageError, import_extra
+from framework.huggingface.adapters import keep_first_adapter
 from framework.huggingface.chat_template import ChatTemplate, stop_ids
 from framework.huggingface.kinds import base_of
 from framework.huggingface.loading import hub_options
-from framework.huggingface.saving import find_network, keep_first_adapter, save_adapter, save_model, save_preprocessors
+from framework.huggingface.saving import find_network, save_adapter, save_model, save_preprocessors
 from framework.torch_compat import unwrapped
 
 # What makes a folder a model or an adapter, and so must not be left from an earlier export.

@@ -1,6 +1,6 @@
 """Any Hugging Face model that returns a loss."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,10 +10,13 @@ from torch import Tensor, nn
 from framework.config.validation import parse_section
 from framework.data.datasets.chat import NO_TARGET
 from framework.data.datasets.chat_entries import trained_tokenizer
+from framework.data.datasets.origins import parts_of
+from framework.data.datasets.table import Table
 from framework.engine.loss_terms import loss_as_metrics
 from framework.errors import UsageError
 from framework.huggingface.generating import generate, generation_options
-from framework.huggingface.loading import classifier_class, load_model, load_tokenizer, model_name, tokenizer_of_model
+from framework.huggingface.heads import classifier_class, reorder_head, saved_classes
+from framework.huggingface.loading import load_model, load_tokenizer, model_name, tokenizer_of_model
 from framework.registry import build_entry
 from framework.tasks.huggingface_batches import (
     NOT_FOR_MODEL,
@@ -42,6 +45,20 @@ class HuggingFaceTrainer(Trainer):
         if options.metrics and not kind.generates:
             raise UsageError("huggingface.metrics scores generated text. For others, override build_evaluators.")
         self._scores = build_scores(options.metrics or ["exact_match"], "huggingface.metrics")
+        self._keep_texts([vars(self).get("train_data"), *self.eval_data.values()])
+
+    def _keep_texts(self, datasets: Iterable[Any]) -> None:
+        """A text to read or to write may look like a number."""
+        names = [
+            *self.options.inputs,
+            *([self.options.targets] if self._kind.generates and self.options.targets else ()),
+        ]
+        for part in (part for dataset in datasets for part in parts_of(dataset) if isinstance(part, Table)):
+            part.keep_as_text(names)
+
+    def build_predict_data(self) -> Mapping[str, Any]:
+        self._keep_texts((splits := super().build_predict_data()).values())
+        return splits
 
     def build_model(self) -> nn.Module:
         entry, classes = self.configs.get("model"), self.options.classes
@@ -49,7 +66,9 @@ class HuggingFaceTrainer(Trainer):
             return super().build_model()
         head = {"auto_class": entry.get("auto_class") or classifier_class(entry), "ignore_mismatched_sizes": True}  # type: ignore[union-attr,arg-type]
         names = {"id2label": dict(enumerate(map(str, classes))), "label2id": {str(c): n for n, c in enumerate(classes)}}
-        return build_entry(head | names | entry, "model", known={"huggingface": load_model})  # type: ignore[no-any-return,operator]
+        model: nn.Module = build_entry(head | names | entry, "model", known={"huggingface": load_model})  # type: ignore[operator]
+        reorder_head(model, saved_classes(entry), list(map(str, classes)))  # type: ignore[arg-type]
+        return model
 
     @cached_property
     def tokenizer(self) -> Any:

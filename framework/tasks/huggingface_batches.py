@@ -63,6 +63,7 @@ class Kind:
     generates: bool  # from an encoder's input
     is_causal: bool  # so that it shifts the labels itself
     is_by_token: bool  # its loss is a mean over the labels that count, and not over samples
+    reads_last_token: bool  # a decoder that classifies a whole text
 
     @classmethod
     def of(cls, model: nn.Module) -> "Kind":
@@ -75,8 +76,9 @@ class Kind:
         generates = bool(getattr(network.config, "is_encoder_decoder", False) and network.can_generate())
         is_causal = not generates and is_for(model, "CausalLM", "ImageTextToText")
         is_by_token = generates or is_causal or is_for(model, "MaskedLM", "TokenClassification")
+        reads_last_token = classifies and not is_by_token and hasattr(network, "score")
         arguments = set(signature(network.forward).parameters)
-        return cls(network.config, arguments, classifies, generates, is_causal, is_by_token)
+        return cls(network.config, arguments, classifies, generates, is_causal, is_by_token, reads_last_token)
 
 
 class Collator:
@@ -92,6 +94,15 @@ class Collator:
             tokenizer().pad_token = tokenizer().eos_token
         if options.inputs and getattr(kind.config, "pad_token_id", None) is None:
             kind.config.pad_token_id = tokenizer().pad_token_id
+        pad = getattr(kind.config, "pad_token_id", None)
+        if (
+            options.inputs
+            and kind.reads_last_token
+            and pad != tokenizer().pad_token_id
+            and pad in range(len(tokenizer()))
+        ):
+            # The model finds the last token by its own pad id, so the exported tokenizer must pad with that.
+            tokenizer().pad_token = tokenizer().convert_ids_to_tokens(pad)
         self._join = None if options.collator is None else self._of_user(options.collator, "huggingface.collator")
 
     def _of_user(self, entry: Any, where: str) -> Any:
@@ -192,6 +203,8 @@ class Collator:
             return float(target)
         names = {str(name): int(number) for number, name in config.id2label.items()}
         target = int(target) if isinstance(target, float) and target.is_integer() else target
+        if isinstance(target, bool):  # a file's true or TRUE, which as a number would be the second class
+            names = {name.title(): number for name, number in names.items()}
         if str(target) in names:
             return names[str(target)]
         if any(name.lstrip("-").isdecimal() for name in names) or target not in range(config.num_labels):

@@ -19,12 +19,12 @@ from framework.engine.evaluation.inference_batches import model_for_inference
 from framework.errors import UsageError
 from framework.huggingface.chat_template import ChatTemplate
 from framework.huggingface.generating import continuations, most_positions
-from framework.huggingface.kinds import base_of, text_config
+from framework.huggingface.kinds import base_of, text_config, vocabulary_size
 from framework.huggingface.loading import load_model, tokenizer_of_model
 from framework.huggingface.loading import load_tokenizer as load_tokenizer
 from framework.registry import Factories, build_entry, subclasses_in
 from framework.tasks.predicting import files_of_batch
-from framework.tasks.token_batches import inputs_and_targets, padded_positions, token_sample, with_labels
+from framework.tasks.token_batches import POSITION_KEYS, inputs_and_targets, padded_positions, token_sample, with_labels
 from framework.torch_compat import unwrapped
 from framework.trainer import Trainer
 
@@ -46,6 +46,7 @@ class LanguageModelTrainer(Trainer):
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         super().__init__(configs)
+        self._vocabulary = vocabulary_size(self.model)
         is_packed = any(getattr(part, "is_packed", False) for part in _datasets(self))
         self._against_positions: str | None = "The model must take them, and each sample must have them."
         if is_packed or any(_may_have_positions(self, part) for part in _datasets(self)):
@@ -69,6 +70,11 @@ class LanguageModelTrainer(Trainer):
     def collate(self, samples: list[Any]) -> Tokens:
         tokens = list(map(token_sample, samples))
         inputs, targets = inputs_and_targets(tokens)
+        if self._vocabulary and (largest := int(max(inputs.max(), targets.max()))) >= self._vocabulary:
+            raise UsageError(
+                f"A sample has the token {largest}, and the model has only {self._vocabulary}. Use the model's own "
+                "tokenizer. If you have added tokens to it, call resize_token_embeddings in build_model."
+            )
         if (split := self._run.current.split) and split.predicted is not None:
             return inputs, targets, [sample.prompt for sample in tokens]
         if all(sample.positions is None for sample in tokens):
@@ -154,7 +160,7 @@ def _may_have_positions(trainer: Trainer, dataset: Any) -> bool:
     if dataset is None or isinstance(dataset, Chat | TokenWindows) or len(list(parts_of(dataset))) > 1:
         return False
     with suppress(Exception), trainer._run.seeder.aside("build", "positions"):  # the loader reports a bad sample
-        return isinstance(first := dataset[0], Mapping) and "position_ids" in first
+        return isinstance(first := dataset[0], Mapping) and any(key in first for key in POSITION_KEYS)
     return False
 
 

@@ -10,6 +10,9 @@ from torch.nn.utils.rnn import pad_sequence
 from framework.data.datasets.chat import NO_TARGET, PACKED
 from framework.errors import UsageError
 
+POSITION_KEYS = ("position_ids", PACKED, "seq_lengths")  # the others have the lengths of the documents, TRL's the last
+_MASKS_OF_TRL = ("completion_mask", "assistant_masks")  # 1 for the tokens to train on
+
 
 class TokenSample(NamedTuple):
     """As in transformers, a label lies at the place of its own token."""
@@ -34,16 +37,26 @@ def token_sample(sample: Any) -> TokenSample:
     labels = _for_each_token(given, "labels", ids) if has_labels else ids
     if has_labels and not _agree(labels, ids) and _agree(labels[:-1], ids[1:]):  # they are shifted already
         labels = torch.cat([ids[:1], labels[:-1]])
+    for key in _MASKS_OF_TRL:
+        if fields.get(key) is not None:
+            labels = labels.where(_for_each_token(fields[key], key, ids).bool(), NO_TARGET)
     kept = slice(None) if (mask := fields.get("attention_mask")) is None else torch.as_tensor(mask).bool()
-    if fields.get(PACKED) is not None:
-        return TokenSample(ids[kept], labels[kept], torch.cat([torch.arange(n) for n in fields[PACKED].tolist()]))
-    if fields.get("position_ids") is None:
+    if (positions := _positions(fields, ids)) is None:
         return TokenSample(ids[kept], labels[kept], None)
-    positions = _for_each_token(fields["position_ids"], "position_ids", ids)
     if not has_labels:  # a document's first token does not follow from the document before it
         labels = labels.where(positions != 0, NO_TARGET)
     positions = positions[kept]
-    return TokenSample(ids[kept], labels[kept], None if positions.equal(torch.arange(len(positions))) else positions)
+    counts_up = PACKED not in fields and positions.equal(torch.arange(len(positions)))
+    return TokenSample(ids[kept], labels[kept], None if counts_up else positions)
+
+
+def _positions(fields: Mapping[str, Any], ids: Tensor) -> Tensor | None:
+    key = next((key for key in POSITION_KEYS if fields.get(key) is not None), None)
+    if key is None:
+        return None
+    values = torch.as_tensor(fields[key])
+    positions = values if key == "position_ids" else torch.cat([torch.arange(length) for length in values.tolist()])
+    return _for_each_token(positions, "positions", ids)
 
 
 def _for_each_token(values: Any, name: str, ids: Tensor) -> Tensor:

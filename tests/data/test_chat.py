@@ -165,6 +165,7 @@ def test_a_stop_token_is_a_target_even_if_the_template_closes_no_turn(tmp_path):
         "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
     )
     assert marked(tmp_path, jinja, *talk, tags=by_role) == ["<user>a<assistant>«b<user>»a<assistant>«b<user>»"]
+    assert marked(tmp_path, jinja, talk[0], says("assistant", "<user>b"), tags=by_role)[0].endswith("«<user>b<user>»")
     jinja = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }} {% endfor %}{{ 'a:' if add_generation_prompt }}"
     assert marked(tmp_path, jinja, *talk) == ["u:a a:«b <eos>»", "u:a a:b u:a a:«b <eos>»"]
 

@@ -63,6 +63,26 @@ def test_the_positions_of_a_sample_keep_its_documents_apart(tmp_path, task, form
     assert trainer.evaluate()["val/loss"] == pytest.approx(loss_apart(model), rel=1e-5)
 
 
+def test_the_masks_and_lengths_of_a_dataset_that_trl_has_prepared(tmp_path):
+    model, entry = saved(tmp_path)
+    ids, lengths = [token for document in DOCUMENTS for token in document], list(map(len, DOCUMENTS))
+    trainer = LanguageModelTrainer(config(tmp_path, entry, [{"input_ids": ids, "seq_lengths": lengths}]))
+    assert trainer.evaluate()["val/loss"] == pytest.approx(loss_apart(model), rel=1e-5)
+    _, targets = trainer.collate([{"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]}])
+    assert targets.tolist() == [[-100, 7, 8]]
+    with pytest.raises(UsageError, match="the token 300, and the model has only 300"):
+        trainer.collate([[5, 300]])
+
+
+def test_a_mixture_with_a_balancing_loss_generates(tmp_path):
+    model, entry = saved(tmp_path, "mixtral", **EXPERTS)
+    trainer = LanguageModelTrainer(config(tmp_path, entry, DOCUMENTS) | {"eval": {"generate": {"max_new_tokens": 3}}})
+    file, model.config.output_router_logits = trainer.write_predictions()["val"], False
+    expected = model.generate(torch.tensor(DOCUMENTS[:1]), max_new_tokens=3)[0, 4:]
+    assert files.rows(file.parent, file.name)[0]["text"] == trainer.tokenizer.decode(expected)
+    assert trainer.model.config.output_router_logits
+
+
 def test_positions_that_a_model_cannot_take_are_refused_unless_they_only_count_up(tmp_path):
     entry = {"name": "huggingface", "model": huggingface.saved_model(tmp_path, "bloom")}
     assert LanguageModelTrainer(config(tmp_path, entry, [pack([ids]) for ids in DOCUMENTS])).evaluate()["val/loss"] > 0

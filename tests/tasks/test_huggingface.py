@@ -154,6 +154,53 @@ def test_sequence_to_sequence_is_scored_over_the_whole_split(tmp_path, models):
     assert last["val/wer"] == 1 and last["val/exact_match"] == 0
 
 
+def test_texts_that_look_like_numbers_stay_as_they_are_written(tmp_path, models):
+    pytest.importorskip("pyarrow")
+    (tmp_path / "rows.csv").write_text("asked,price\n+4915,19.99\n1,1234567.89\n2,5\n")
+    data, options = {"name": "table", "path": str(tmp_path / "rows.csv")}, {"inputs": "asked", "targets": "price"}
+    trainer = HuggingFaceTrainer(config(tmp_path, {"model": models["t5"]}, data, huggingface=options))
+    batch = trainer.collate(list(trainer.train_data))
+    assert batch["references"] == ["19.99", "1234567.89", "5"]
+    assert trainer.tokenizer.batch_decode(batch["input_ids"], skip_special_tokens=True) == ["+4915", "1", "2"]
+
+
+@pytest.mark.parametrize(("classes", "labels"), [(["true", "false"], [0, 1]), (["no", "yes"], [1, 0])])
+def test_a_truth_value_is_the_class_of_its_name(tmp_path, models, classes, labels):
+    rows, options = (
+        [{"text": "a", "label": True}, {"text": "b", "label": False}],
+        {"inputs": "text", "classes": classes},
+    )
+    trainer = HuggingFaceTrainer(config(tmp_path, {"model": models["bert"]}, rows, huggingface=options))
+    assert trainer.collate(rows)["labels"].tolist() == labels
+
+
+@pytest.mark.parametrize("lora", [None, True])
+def test_a_pretrained_head_keeps_its_classes_in_any_order(tmp_path, models, lora):
+    import transformers
+
+    pytest.importorskip("peft")
+    names = {0: "SAD", 1: "CALM", 2: "GLAD"}
+    tuned = transformers.AutoModelForSequenceClassification.from_pretrained(models["bert"], id2label=names)
+    tuned.save_pretrained(tmp_path / "tuned")
+    model, options = {"model": str(tmp_path / "tuned"), "lora": lora}, {"classes": ["glad", "sad", "calm"]}
+    trainer = HuggingFaceTrainer(config(tmp_path, model, [{"input_ids": [3], "label": 0}], huggingface=options))
+    torch.testing.assert_close(trainer.model.eval()(IDS).logits, tuned(IDS).logits[:, [2, 0, 1]], rtol=0, atol=1e-7)
+
+
+def test_an_exported_decoder_classifies_a_padded_batch_as_it_does_each_text(tmp_path, models, exported):
+    import transformers
+
+    (train, export, out), rows = (
+        exported,
+        [{"text": "We met.", "label": "a"}, {"text": "We met on Monday.", "label": "b"}],
+    )
+    model, options = {"model": models["llama"], "pad_token_id": 2}, {"inputs": "text", "classes": ["a", "b"]}
+    train("huggingface", config(tmp_path, model, rows, huggingface=options))
+    assert export()[0] == 0
+    classify, texts = transformers.pipeline("text-classification", str(out)), [row["text"] for row in rows]
+    assert classify(texts, batch_size=2)[0]["score"] == pytest.approx(classify(texts[0])[0]["score"], abs=1e-6)
+
+
 def test_several_classes_for_a_sample_must_be_declared(tmp_path, models):
     rows = [{"text": "We met.", "labels": [1, 0, 1]}, {"text": "due", "labels": ["b"]}] * 3
     options, model = {"inputs": "text", "classes": ["a", "b", "c"]}, {"model": models["bert"]}
@@ -274,17 +321,34 @@ def test_the_template_of_training_goes_with_the_model_when_the_data_is_gone(tmp_
     assert export()[0] == 0 and transformers.AutoTokenizer.from_pretrained(out).chat_template.startswith("Hi")
 
 
+ALTERED = """
+import samerun
+from samerun.tasks.language_model import LanguageModelTrainer
+
+@samerun.register_task("altered")
+class Altered(LanguageModelTrainer):
+    def build_model(self):
+        model = super().build_model()
+        model.model.model.norm.weight.data += 1
+        model.model.model.norm.requires_grad_({trains})
+        return model
+"""
+
+
 def test_an_adapter_that_is_not_the_whole_change_is_refused(tmp_path, models, exported):
     pytest.importorskip("peft")
     train, export, out = exported
-    thaws = "from samerun.tasks.language_model import LanguageModelTrainer as T\nimport samerun\n"
-    thaws += "@samerun.register_task('thaws')\nclass Thaws(T):\n    def build_model(self):\n"
-    thaws += (
-        "        model = super().build_model()\n        model.model.model.norm.requires_grad_()\n        return model"
-    )
-    train("thaws", config(tmp_path, {"model": models["llama"], "lora": True}, CHAT), thaws)
+    train("altered", config(tmp_path, {"model": models["llama"], "lora": True}, CHAT), ALTERED.format(trains=False))
     status, said = export()
     assert (status, "model.norm.weight. Use --merge" in said, list(out.iterdir())) == (2, True, [])
+
+
+def test_a_layer_that_the_user_thaws_goes_into_the_adapter(tmp_path, models, exported):
+    peft, (train, export, out) = pytest.importorskip("peft"), exported
+    configs = config(tmp_path, {"model": models["llama"], "lora": True}, CHAT)
+    trained = train("altered", configs, ALTERED.format(trains=True)).model.eval()
+    assert export()[0] == 0
+    torch.testing.assert_close(peft.AutoPeftModelForCausalLM.from_pretrained(out)(IDS).logits, trained(IDS).logits)
 
 
 def test_a_trainer_of_the_users_own_exports_the_weights_that_it_evaluated(tmp_path, models, exported):

@@ -170,3 +170,47 @@ def test_a_run_goes_on_with_another_number_of_processes_and_threads(project, lla
     assert project.call("--out_dir", project.root / "whole")[0] == 0
     curves = [list(files.curve(folder, "train/loss").values()) for folder in (project.folder, project.root / "whole")]
     assert curves[0] == pytest.approx(curves[1], rel=1e-4) and len(curves[0]) == 6
+
+
+@pytest.mark.parametrize(
+    ("kind", "entry"),
+    [
+        ("roberta", {"lora": True}),
+        ("bert", {"lora": {"modules_to_save": ["LayerNorm"], "target_modules": "all-linear"}}),
+        ("bert", {"lora": True, "quantization_config": FOUR_BITS}),
+    ],
+    ids=["a head of several layers", "other modules to save", "quantized"],
+)
+def test_a_new_head_trains_and_is_exported(tmp_path, exported, kind, entry):
+    pytest.importorskip("bitsandbytes")
+    (train, export, out), base = exported, tmp_path / "base"
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.AutoModelForMaskedLM.from_config(
+        transformers.AutoConfig.for_model(kind, vocab_size=20, **sizes)
+    ).save_pretrained(base)
+    configs = config(str(base), **entry) | {"huggingface": {"classes": ["a", "b", "c"]}}
+    trained = train(
+        "huggingface", configs | {"data": {"train": [{"input_ids": [3, 4], "label": "a"}] * 4}, "eval": False}
+    ).model
+    for flags in ([], ["--merge", "--overwrite"]):
+        status, said = export(*flags)
+        assert status == 0, said.splitlines()[-1]
+        if not flags and "quantization_config" not in entry:
+            assert_same_logits(peft.AutoPeftModelForSequenceClassification.from_pretrained(out, num_labels=3), trained)
+    assert_same_logits(transformers.AutoModelForSequenceClassification.from_pretrained(out), trained)
+
+
+def test_an_adapter_is_refused_if_it_needs_a_change_to_the_models_config(llama, exported):
+    train, export, out = exported
+    trained = train("language_model", config(llama, True, iters=2, rms_norm_eps=0.1)).model
+    status, said = export()
+    assert status == 2 and "The adapter alone would give another model" in said
+    assert export("--merge")[0] == 0
+    assert_same_logits(opened(out), trained)
+
+
+@pytest.mark.parametrize("lora", [None, True])
+def test_an_adapter_is_not_taken_for_a_model(tmp_path, llama, lora):
+    peft.get_peft_model(opened(llama), peft.LoraConfig()).save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match="is an adapter, and not a whole model"):
+        LanguageModelTrainer(config(str(tmp_path), lora) | {"out_dir": tmp_path / "run", "data": {"train": [[3, 4]]}})

@@ -55,6 +55,13 @@ class Column:
         stored = chunk.columns.get(self._name)
         return None if stored is None else self._decoded(stored[row].as_py(), chunk)
 
+    def as_written(self, chunk: Chunk, row: int) -> Any:
+        """A number or a truth value as the text that the file has for it. Anything else is as `value` gives it."""
+        value = self.value(chunk, row)
+        if not isinstance(value, int | float):
+            return value
+        return chunk.columns[self._name][row].as_py() if self.is_from_csv else json.dumps(value)
+
     def values(self, as_written: bool = False) -> Iterator[Any]:
         """Of a column with no gaps. `as_written` gives a CSV file's cells as text, whatever they look like."""
         for chunk, array in self._arrays():

@@ -1,7 +1,7 @@
 """The rows of a table's files, as one sequence."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -45,9 +45,12 @@ class Rows:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def read(self, index: int, names: Iterable[str]) -> dict[str, Any]:
+    def read(self, index: int, names: Iterable[str], as_text: Container[str] = ()) -> dict[str, Any]:
         chunk, row = self._find(index)
-        return {name: self.columns[name].value(chunk, row) for name in names}
+        readers = {
+            name: self.columns[name].as_written if name in as_text else self.columns[name].value for name in names
+        }
+        return {name: read(chunk, row) for name, read in readers.items()}
 
     def describe(self, index: int) -> str:
         """For the start of a message, such as "Sample 7 of train.csv (line 9)"."""

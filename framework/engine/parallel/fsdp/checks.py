@@ -146,9 +146,12 @@ class WriteCheck:
             if version_of(gathered) != version or (self._compares_values and self._differ(shard, gathered)):
                 module, name = slots[0]
                 path = next(path for path, other in self._model.named_modules() if other is module)
+                fix = "Make it a buffer, or change it in after_step."
+                if path.endswith(".base_layer"):  # as peft does for the experts and the router of a mixture
+                    fix = 'Name only linear layers in the "target_modules" of LoRA, like ["q_proj", "v_proj"].'
                 raise UsageError(
                     f"The forward pass writes to {plain_name(f'{path}.{name}').lstrip('.')}, and a sharded model would "
-                    "lose that. Make it a buffer, or change it in after_step."
+                    f"lose that. {fix}"
                 )
 
     def end_pass(self) -> None:
