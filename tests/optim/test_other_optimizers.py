@@ -104,3 +104,24 @@ def test_a_librarys_optimizer_with_a_deque_resumes(tmp_path):
     for pause_at in (3, None):
         train(tmp_path, {"name": shift, "keep_num": 2}, pause_at=pause_at)
     torch.testing.assert_close(files.load(tmp_path)["model"], stepped(model, shift(model.parameters(), keep_num=2)))
+
+
+class Fourier(Fit):
+    def build_model(self):
+        return torch.nn.Linear(3, 3, dtype=torch.cfloat)
+
+    def compute_loss(self, indices):
+        return self.model(torch.ones(len(indices), 3, dtype=torch.cfloat)).abs().mean()
+
+
+def with_complex_weights(folder):
+    with pytest.raises(UsageError, match="AdamW would update only a copy of a complex weight"):
+        train(folder / "AdamW", {"name": "AdamW"}, Fourier, distributed={"shard": True})
+    for shard in (False, True):
+        train(folder / str(shard), {"name": "SGD", "lr": 0.01}, Fourier, distributed={"shard": shard})
+
+
+@pytest.mark.slow
+def test_sharded_complex_weights_train_or_are_refused(tmp_path):
+    in_group(2, with_complex_weights, tmp_path)
+    torch.testing.assert_close(files.load(tmp_path / "True")["model"], files.load(tmp_path / "False")["model"])

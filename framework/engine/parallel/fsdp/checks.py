@@ -63,6 +63,12 @@ def check_training(model: nn.Module, optimizers: Iterable[optim.Optimizer], bitw
             )
         if cause := _NEED_WHOLE_WEIGHTS.get(type(optimizer)):
             raise UsageError(f"{name} {cause}. Choose another optimizer, such as AdamW, or drop distributed.shard.")
+        has_complex = any(p.is_complex() and is_sharded(p) for group in optimizer.param_groups for p in group["params"])
+        if has_complex and type(optimizer) is not optim.SGD:
+            raise UsageError(
+                f"{name} would update only a copy of a complex weight that is sharded. Keep the weight as real numbers "
+                "and call torch.view_as_complex on it in forward, or drop distributed.shard."
+            )
         if bitwise and type(optimizer) not in ELEMENTWISE:
             raise UsageError(
                 f"With train.bitwise and distributed.shard, an optimizer must update each element by itself, and "
