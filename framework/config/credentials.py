@@ -22,7 +22,7 @@ _PASSWORD = re.compile(
     rf"|(^|_)({_SERVICES}|db|database|sql|mail|email|user|admin|root|login|auth)_?(pass|pwd)$"
 )
 _SECRET = re.compile(
-    r"(^|_)(secrets?|credentials?|creds|authorization|webhook(_url)?|access_?key_?id|shared_access_signature)$"
+    r"(^|_)(secrets?|credentials?|creds|authorization|jwt|webhook(_url)?|access_?key_?id|shared_access_signature)$"
     r"|(client|api|app|jwt)secret$|^(set_)?cookies?$|(api|access|secret|private)_?keys?$"
     rf"|(^|_)({_SERVICES}|account|app|auth|license|licence|master|encryption|signing|subscription|consumer)_?(key|pat)$"
 )
@@ -30,6 +30,13 @@ _TOKEN = re.compile(
     rf"^token$|(^|_)({_SERVICES}|access|auth|oauth|api|bearer|refresh|sas|session|security|secret|private|jwt|csrf)_?token$"
 )
 _AMBIGUOUS = re.compile(r"(^|_)(key|token|pass|pat|pw|auth|sig|signature|bearer|jwt|sas)s?$")
+# A key that picks something out. Its value may well be a digest.
+_KEY_OF_A_THING = re.compile(
+    r"(^|_)(model|weights|checkpoint|data|dataset|split|cache|run|experiment|commit|object|blob|file|label|column|"
+    r"feature|image|input|output|target|state|sort|group|partition)_keys?$"
+)
+_KEY_IN_A_BUCKET = re.compile(r"(^|_)(s3|gcs|r2|minio|azure|aws|gcp)_?key$")
+_FILE_NAME = re.compile(r"[\w./=@+ -]+\.[a-z][a-z\d]{1,10}")
 _PASS_OF_A_PROGRAM = re.compile(r"(^|_)(forward|backward|first|second|last|single|multi|low|high|band|one|two)_pass$")
 
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]")
@@ -82,6 +89,8 @@ def is_secret(name: str, value: Any) -> bool:
         return is_certain or is_login
     if not value or (words in ("pwd", "oldpwd") and value.startswith(("/", "~", "."))):  # the working directory
         return False
+    if _KEY_OF_A_THING.search(words) or _is_path_under_key(words, value, is_certain):
+        return False
     if is_certain or _SPECIAL_TOKEN.fullmatch(value):
         return is_certain
     if _TOKEN.search(words) or looks_random(value):
@@ -89,6 +98,13 @@ def is_secret(name: str, value: Any) -> bool:
     if words.endswith("_pass"):
         return not (_PASS_OF_A_PROGRAM.search(words) or re.fullmatch(r"[a-z_]+|.{0,5}", value))
     return len(value) >= 8 and not _WORDS.fullmatch(value) and value[0] != "/" and value in os.environ.values()
+
+
+def _is_path_under_key(words: str, value: str, is_certain: bool) -> bool:
+    """Object storage calls the path of a file its key. A secret key may have slashes too, but no suffix."""
+    if not (_KEY_IN_A_BUCKET.search(words) if is_certain else words.endswith("key")):
+        return False
+    return bool(_FILE_NAME.fullmatch(value)) or ("/" in value and not looks_random(value))
 
 
 def looks_random(text: str) -> bool:

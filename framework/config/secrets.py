@@ -11,8 +11,9 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, quote_plus, unquote
 
+from framework.config.assigned_secrets import with_assigned_secrets_masked
 from framework.config.credentials import is_secret, looks_random, secret_spans
 
 MASK = "***"
@@ -55,6 +56,7 @@ def without_known_secrets(text: str) -> str:
 
 def masked_source(source: str) -> str:
     """Python source, with a mask for each secret in its literals and comments."""
+    source = with_assigned_secrets_masked(source, MASK)
     pieces, done, known = [], 0, _known(unmistakable=True)
     for match in _LITERAL_FOR_NAME.finditer(source):
         value = int(match[3][:20]) if match[3].isdecimal() else match[3].lstrip("bfru").strip("\"'")
@@ -130,6 +132,8 @@ def _secrets_in(value: Any, key: str = "", is_in_secret: bool = False) -> Iterat
         for name, item in _named_items(value):
             is_password = is_whole and isinstance(value, list | tuple) and item is value[-1]
             yield from _secrets_in(item, "password" if is_password else name, is_in_secret or is_whole)
+    elif type(value) is int and is_secret(key, value):
+        yield from _secrets_in(str(value), key)
     elif isinstance(value, str):
         parts = [value[start:end] for start, end in secret_spans(value) if not _is_date_of_url(value, start)]
         is_whole = is_secret(key, value) or (is_in_secret and looks_random(value))
@@ -162,7 +166,13 @@ def _pattern_for(
     forms = {
         form
         for text in values
-        for form in (text, quote(text, safe="", errors="ignore"), unquote(text), repr(text)[1:-1])
+        for form in (
+            text,
+            quote(text, safe="", errors="ignore"),
+            quote_plus(text, errors="ignore"),
+            unquote(text),
+            repr(text)[1:-1],
+        )
     }
     patterns = [
         re.escape(form) if len(form) >= 12 else rf"(?<![^\W_]){re.escape(form)}(?![^\W_])"

@@ -31,7 +31,7 @@ NAMES = """
     account_key AccountKey azure_key license_key encryption_key master_key Ocp-Apim-Subscription-Key token hf_token
     HF_TOKEN HUGGING_FACE_HUB_TOKEN hub_token use_auth_token access_token accessToken refresh_token sas_token
     api_token GITHUB_TOKEN github_pat NEPTUNE_API_TOKEN MLFLOW_TRACKING_PASSWORD credentials creds Authorization
-    Cookie slack_webhook webhook_url data.source.db_pass
+    jwt s3_key Cookie slack_webhook webhook_url data.source.db_pass
 """
 SECRET_TEXTS = [
     "postgresql://me:{}@db/runs",
@@ -77,6 +77,8 @@ SETTINGS = {
     },
     **{"state_key": "Llama3ForCausalLM", "cache_key": "imagenet-1k-224px-v2", "obs_key": "X_pca", "keys": ["a", "b"]},
     **{"forward_pass": "fp16-mixed", "low_pass": 4000, "second_pass": "beam4", "render_pass": "depth", "passes": 2},
+    **{"s3_key": "data/train_a.csv", "gcs_key": "data/train/", "model_key": "a" + "1b2c3" * 7},
+    **{"export_key": "exports/123e4567-e89b-12d3-a456-426614174000.parquet", "r2_key": "val.jsonl"},
     **{"bypass": "layer1", "compass": "north", "pass_at_k": 10, "pwd": "/home/me", "secret_size": 100, "secret": 32},
     **{"max_tokens": 4096, "tokenizer": "gpt2", "pad_token_id": 50256, "author": "me", "auth": "none", "sig": 0.5},
     **{"signature": "serving_default", "password_file": "pw.txt", "use_auth_token": True, "api_key": None, "pw": 0.5},
@@ -127,6 +129,26 @@ def test_a_generated_key_is_masked_under_a_name_that_could_be_a_setting():
 def test_secrets_that_are_known_by_their_company():
     config = {"s3": {"key": "tulip", "secret": "tulip"}, "auth": ("me", "tulip"), "argv": ["--password", "tulip"]}
     assert "tulip" not in str(for_the_record(config)) + masked_source("get(url, auth=('me', 'tulip'))")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "USER, PASSWORD = 'é', 'tulip'",
+        "TOKEN = os.getenv('X') or 'tulip'",
+        "db_password = 'daisy' if live else 'tulip'",
+        "connect(pwd=given or 'tulip')",
+        "settings = {'api_key': os.getenv('X') or 'tulip'}",
+    ],
+)
+def test_a_secret_in_code_need_not_stand_right_behind_its_name(source):
+    assert "tulip" not in masked_source(source) and ("'X'" in source) == ("'X'" in masked_source(source))
+    assert ast.parse(masked_source(source)) and masked_source(masked_source(source)) == masked_source(source)
+
+
+def test_a_password_of_digits_and_one_that_is_escaped_for_a_form_are_masked_in_output():
+    for_the_record({"password": 918273645, "pwd": "two words/77"})
+    assert masked_output("Using 918273645 and two+words%2F77") == f"Using {MASK} and {MASK}"
 
 
 def test_real_settings_stay():
