@@ -153,6 +153,8 @@ class MetricsWriter:
             "best": best,
             "deviations": run.deviations.found,
         }
+        if run.data_check.digests:
+            summary["data_digests"] = run.data_check.digests
         if self._stop_was_requested:
             summary["stop_requested"] = True
         self.folder.despite_renames(lambda: write_json(self.folder.summary, summary, durable=status != "running"))

@@ -135,6 +135,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
         (RANDOM + "x: {min: 0,001, max: 1}", "line 3 has 0,001"),
         (GRID + "x: {value: 1,500}", "has 1,500"),
         (GRID + "x:\n    values:\n    - 500\n    - 10 000", "line 6 has 10 000"),
+        (GRID + "x: {values: [(64,64), (128, 128)]}", "between round brackets"),
         (GRID + "x: {values: [1,000]}", "no thousands separator"),
         (GRID + "x: {values: [1,000,2,500]}", "no thousands separator"),
         (GRID + "x: {values: [500, 1,500]}", "has 1,500"),

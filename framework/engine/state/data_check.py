@@ -150,6 +150,11 @@ class DataCheck:
                     raise UsageError(message)
                 self._deviations.add(checkpoint.iteration, "data", message)
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of the content of each built-in dataset's files."""
+        return {name: found["files"][0]["digest"] for name, found in self._now.items() if found.get("files")}
+
     def state_dict(self) -> dict[str, Any]:
         return {"datasets": self._now}
 

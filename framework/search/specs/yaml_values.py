@@ -38,6 +38,7 @@ class ValueLoader(yaml.SafeLoader):
         node = super().compose_sequence_node(anchor)
         if node.flow_style:
             _check_commas(node)
+            _check_round_brackets(node)
         if any(item.tag == _TAG + "str" for item in node.value):
             for item in node.value:  # in [no, fp16] or [on, off, auto], these are words like the others
                 if item.tag == _TAG + "bool" and item.value.lower() not in ("true", "false"):
@@ -70,6 +71,16 @@ def _check_commas(node: yaml.SequenceNode) -> None:
     for text in _joined_by_commas(node.value):
         if _ZEROS_AFTER_COMMA.fullmatch(text) or (has_spaced_commas and _may_be_one_number(text)):
             raise _unclear_number(node, text, "If it is several, put a space after each comma.")
+
+
+def _check_round_brackets(node: yaml.SequenceNode) -> None:
+    """YAML has no tuples, so it would read [(1, 2)] as the texts "(1" and "2)"."""
+    texts = [item.value for item in node.value if isinstance(item, yaml.ScalarNode) and _is_plain(item)]
+    if any(text.count("(") != text.count(")") for text in texts):
+        raise UsageError(
+            f"line {node.start_mark.line + 1} has a comma between round brackets, at which YAML cuts the value in "
+            "two. Write a tuple with square brackets, like [[64, 64], [128, 128]], and put a text in quotes."
+        )
 
 
 def _joined_by_commas(items: list[yaml.Node]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from framework.search.base_config.baseline import Baseline
 from framework.search.base_config.same_code import first_difference
 from framework.search.storage.folder import StudyFolder
 from framework.search.storage.trial_store import TrialStore
+from framework.search.studies.same_data import changed_data
 from framework.search.studies.trial_request import trial_request
 
 
@@ -23,7 +24,7 @@ class Comparable:
 
 
 def comparable_trials(folder: StudyFolder, store: TrialStore, base: LaunchRequest, baseline: Baseline) -> Comparable:
-    """Refuses a change of the code, the config or `--set`, unless the request accepts it."""
+    """Refuses a change of the code, the config, `--set` or the data, unless the request accepts it."""
     record, trials = folder.read(), store.trials()
     first = record.get("comparable_from", 0)
     counting = [trial for trial in trials[first:] if _counts(trial, folder, store)]
@@ -38,10 +39,13 @@ def comparable_trials(folder: StudyFolder, store: TrialStore, base: LaunchReques
     )
     if counting and not examples and not baseline.has_hash(record["params_hash"]):  # their folders are gone
         found = folder.trial(counting[-1].number), "with another config or other --set values"
-    if found is None:
+    if found is None and (change := changed_data(trials[first:])):
+        if not base.accept_deviation:
+            raise UsageError(change)
+    elif found is None:
         versions = [version for trial in counting for version in trial.facts.get("code", ())[-1:]]
         return Comparable(first, {name: digest for version in versions for name, digest in version.items()})
-    if base.accept_deviation:
+    if found is None or base.accept_deviation:
         return Comparable(len(trials), {})
     raise UsageError(
         f"{found[0]} ran {found[1]}, so new trials could not be compared with it. Undo the change, or copy the study "

@@ -26,6 +26,7 @@ from framework.search.specs.study_file import StudyFile
 from framework.search.storage.folder import StudyFolder
 from framework.search.storage.trial_store import TrialStore
 from framework.search.studies.comparable import Comparable
+from framework.search.studies.same_data import changed_data
 from framework.search.studies.trial_request import trial_request
 from framework.search.studies.trials import Search
 from framework.source.record import code_versions
@@ -74,7 +75,7 @@ class ConfigSearch(Search):
         summary: Row = {}
         with suppress(UsageError):
             summary = read_json(RunFolder(self.folder.trial(trial.number)).summary)
-        facts = {key: summary.get(key) for key in ("params_hash", "parameter_count", "iter")}
+        facts = {key: summary.get(key) for key in ("params_hash", "parameter_count", "iter", "data_digests")}
         row, score = (summary.get("best") or {}).get("metrics") or summary.get("last") or {}, None
         if (metric := self.metric) and (rows := self._rows(trial)):
             row = min(rows, key=lambda row: metric.cost(row[metric.name]))
@@ -106,6 +107,8 @@ class ConfigSearch(Search):
                 "cannot be compared. Copy the study file to another name for a new study. To rank them together all "
                 "the same, go on with --accept_deviation."
             )
+        if not self._base.accept_deviation and (change := changed_data(self.trials[self._comparable.first :])):
+            raise RunFailure(change)
 
     def _curve(self, trial: Trial) -> Curve:
         assert self.metric is not None, "a study file's early_terminate needs one"
@@ -149,7 +152,7 @@ class ConfigSearch(Search):
         request = trial_request(self._base, self._baseline, trial.values, self.folder.path)
         record = RunFolder(self.folder.trial(trial.number)).read_record()  # it may be from a command with other --set
         values = dict(map(parse_override, record.get("overrides", request.overrides)))
-        secrets = [key for key, value in values.items() if MASK in str(masked(value, key))]
+        secrets = [key for key, value in values.items() if key not in trial.values and MASK in str(masked(value, key))]
         extends = os.path.relpath(self._base.config.path, self.folder.best.parent)
         config = {"extends": extends} | {key: value for key, value in values.items() if key not in secrets}
         return (

@@ -193,3 +193,20 @@ def test_ones_own_study_remembers_an_override_that_names_code(study, project):
     study.run("--count=1", "--set=optim={'name': 'lab.optimizers.Plain', 'lr': 1}")
     study.run("--count=1")
     assert files.load(study.folder / "trial-1")["config"]["optim"]["name"] == "lab.optimizers.Plain"
+
+
+@pytest.mark.slow
+def test_a_study_stops_at_changed_files_until_that_is_accepted(project, capsys):
+    pytest.importorskip("pyarrow")
+    rows = project.write("rows.csv", "x,y\n1,0\n2,1\n")
+    table = {"name": "table", "path": str(rows), "inputs": ["x"], "targets": "y"}
+    configs = {"model": {"name": "Linear", "in_features": 1, "out_features": 2}, "train": {"batch_size": 2, "iters": 1}}
+    configs["data"] = {"train": table, "evaluate": {"val": table}}
+    project.write_config(f"trainer_configs = {configs!r}", task="classification")
+    study = Search(project, capsys, "study").write(GRID)
+    study.run("--count=2")
+    rows.write_text("x,y\n1,1\n2,0\n")
+    assert "changed between trials 0 and 2" in study.run(status=1)
+    assert "changed between trials 0 and 2" in study.run(status=2)
+    study.run("--accept_deviation")
+    assert study.column("state") == ["finished"] * 4
