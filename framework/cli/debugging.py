@@ -1,5 +1,6 @@
 """The subcommands that find out why a run went wrong: `replay` and `diff`."""
 
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ def diff(first: str, second: str) -> int:
     from framework.report.diff import Difference
 
     difference = Difference(first, second)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
     for line in difference.lines():
         print(line, flush=True)
     return int(difference.results_differ)

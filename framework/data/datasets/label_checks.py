@@ -11,6 +11,7 @@ Describe = Callable[[int], str]  # where the sample with this index is, for the 
 
 # As R, pandas, spreadsheets and databases write a missing value. "None" and "?" are too often real classes.
 _MISSING = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N"}
+_MISSING |= {"#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}  # a formula that failed
 _MANY = 10
 
 

@@ -8,6 +8,7 @@ import string
 import pytest
 
 from framework import UsageError
+from framework.data.datasets.table import Table
 from tests.data.tables.samples import assert_same, plain
 
 CLEAN = 'x,text,y\n1.5,"a, b",0\n-2.0,c,1\n'
@@ -51,6 +52,7 @@ def test_compressed_files(table):
         ("a.csv", "Sales,,\n,,\n" + CLEAN, "Line 1 .* looks like a title"),
         ("a.csv", "```csv\n" + CLEAN, "code fence"),
         ("a.csv", "5.1,3.5,0\n4.9,3.0,1\n", 'Line 1 .* holds numbers.*"columns"'),
+        ("a.csv", "weight, kg;y\n1,5;0\n2,5;1\n", "commas or by semicolons"),
         ("a.csv", CLEAN + CLEAN, "Line 4 .* repeats the names"),
         ("a.csv", CLEAN + '\ufeff"y","x","text"\n', "Line 4 .* repeats the names"),
         ("a.csv", 'x,y\n"two\nlines",1\n2\n', "Line 4 .* has 1 cell, but"),
@@ -148,6 +150,7 @@ def labelled(table, labels, **options):
         (["cat", "dog", "Cat", "cat"], "line 4.* 'Cat', and others have 'cat'"),
         (["m", "f", "M", "F"], "'M', and others have 'm'"),
         (["New York", "New\N{NO-BREAK SPACE}York."], "Spell them alike"),
+        (["up", "#DIV/0!"], "stands for a missing value"),
         (["EU", "NA"], "line 3.* 'NA', which usually stands for a missing value"),
         (["01", "1", "1.1", "1.10"], "'1', and another has '01'"),
     ],
@@ -207,3 +210,10 @@ def test_a_gap_does_no_harm_in_a_column_that_is_not_used(table):
 def test_a_bad_argument(table, options):
     with pytest.raises(UsageError, match=f'"{next(iter(options))}" should be'):
         table("a.csv", CLEAN, **options)
+
+
+def test_a_header_does_not_become_a_row_under_other_names(tmp_path):
+    pytest.importorskip("pyarrow")
+    (tmp_path / "a.csv").write_text("Sentence,Label\ngood,pos\n")
+    with pytest.raises(UsageError, match=r"Line 1 .* names the columns"):
+        Table(tmp_path / "a.csv", columns=["text", "label"])

@@ -45,6 +45,11 @@ def csv_chunks(
         return
     if not columns:
         _check_is_header(header, first, file)
+    elif any(_name(cell).casefold() == name.casefold() for cell, name in zip(first.cells, columns, strict=True)):
+        raise UsageError(
+            f'Line {first.line} of {file} names the columns, and with "columns" it would be a row. Leave that out, and '
+            "use the names in the file."
+        )
     names = set(map(_name, header.cells))
     rows: list[Record] = []
     characters = 0

@@ -1,5 +1,6 @@
 """Finding out how a CSV or TSV file is written: its delimiter, and whether it puts cells in quotation marks."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from framework.data.datasets.text_files import read_lines, suffix_of
 from framework.errors import UsageError
 
 _DELIMITERS = ",\t;|"
+_ROWS_TO_TRY = 100
 
 
 def find_layout(file: Path, delimiter: str | None, quoted: bool | None, columns: Sequence[str] | None) -> Layout:
@@ -26,6 +28,12 @@ def find_layout(file: Path, delimiter: str | None, quoted: bool | None, columns:
         usual = "\t" if suffix_of(file) == ".tsv" else ","
         has_one_column = columns is not None and len(columns) == 1
         delimiter = usual if usual in first or has_one_column else max(usual + _DELIMITERS, key=first.count)
+        rest = [line for _, line in itertools.islice(lines, _ROWS_TO_TRY)]
+        fits_semicolons = ";" in first and all(line.count(";") == first.count(";") for line in rest)
+        if delimiter == "," and fits_semicolons and not has_one_column:
+            raise UsageError(
+                f'The cells of {file} could be set apart by commas or by semicolons. Give the "delimiter", "," or ";".'
+            )
     later_names = [name for name in first.split(delimiter)[1:] if name]
     is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
     layout = Layout(delimiter, True, is_spaced, skipped_lines, columns)
