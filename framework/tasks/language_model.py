@@ -46,7 +46,6 @@ class LanguageModelTrainer(Trainer):
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         super().__init__(configs)
-        self._vocabulary = vocabulary_size(self.model)
         is_packed = any(getattr(part, "is_packed", False) for part in _datasets(self))
         self._against_positions: str | None = "The model must take them, and each sample must have them."
         if is_packed or any(_may_have_positions(self, part) for part in _datasets(self)):
@@ -70,11 +69,8 @@ class LanguageModelTrainer(Trainer):
     def collate(self, samples: list[Any]) -> Tokens:
         tokens = list(map(token_sample, samples))
         inputs, targets = inputs_and_targets(tokens)
-        if self._vocabulary and (largest := int(max(inputs.max(), targets.max()))) >= self._vocabulary:
-            raise UsageError(
-                f"A sample has the token {largest}, and the model has only {self._vocabulary}. Use the model's own "
-                "tokenizer. If you have added tokens to it, call resize_token_embeddings in build_model."
-            )
+        if type(self).compute_loss is LanguageModelTrainer.compute_loss:  # another may have tokens of its own
+            _check_tokens_exist(self.model, int(max(inputs.max(), targets.max())))
         if (split := self._run.current.split) and split.predicted is not None:
             return inputs, targets, [sample.prompt for sample in tokens]
         if all(sample.positions is None for sample in tokens):
@@ -137,6 +133,15 @@ def _logits(model: nn.Module, inputs: Tensor, positions: Tensor | None = None) -
     else:
         outputs = model(inputs, position_ids=positions)
     return getattr(outputs, "logits", outputs)  # type: ignore[no-any-return]
+
+
+def _check_tokens_exist(model: nn.Module, largest: int) -> None:
+    """On a GPU, the embedding would fail with no word of the cause."""
+    if (size := vocabulary_size(model)) and largest >= size:
+        raise UsageError(
+            f"A sample has the token {largest}, and the model has only {size}. Use the model's own tokenizer. If you "
+            "have added tokens to it, call resize_token_embeddings in build_model."
+        )
 
 
 def _mean_cross_entropy(logits: Tensor, targets: Tensor, count: Tensor) -> Tensor:

@@ -129,18 +129,6 @@ CSV = 'x,y,text,label\n0.1,2,"NA, ""said"" ü",dog\n-3.5,0,null,cat\n1e3,7,"two\
 JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
 
 
-@pytest.fixture
-def table(tmp_path):
-    pytest.importorskip("pyarrow")
-
-    def read(name, content=None, **options):
-        if content is not None:
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return build_dataset({"name": "table", "path": name, **options}, "data.train", tmp_path)
-
-    return read
-
-
 def test_each_format_gives_the_same_samples(table, tmp_path):
     datasets = pytest.importorskip("datasets")
 

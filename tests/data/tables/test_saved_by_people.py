@@ -8,7 +8,6 @@ import string
 import pytest
 
 from framework import UsageError
-from framework.data.datasets.table import Table
 from tests.data.tables.samples import assert_same, plain
 
 CLEAN = 'x,text,y\n1.5,"a, b",0\n-2.0,c,1\n'
@@ -212,8 +211,6 @@ def test_a_bad_argument(table, options):
         table("a.csv", CLEAN, **options)
 
 
-def test_a_header_does_not_become_a_row_under_other_names(tmp_path):
-    pytest.importorskip("pyarrow")
-    (tmp_path / "a.csv").write_text("Sentence,Label\ngood,pos\n")
+def test_a_header_does_not_become_a_row_under_other_names(table):
     with pytest.raises(UsageError, match=r"Line 1 .* names the columns"):
-        Table(tmp_path / "a.csv", columns=["text", "label"])
+        table("a.csv", "Sentence,Label\ngood,pos\n", columns=["text", "label"])
