@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from framework.huggingface.kinds import base_of, text_config
-from framework.nested import leaves
 
 _TOKENS = 16
 
@@ -15,13 +14,14 @@ _TOKENS = 16
 def example_outputs(network: nn.Module) -> list[Tensor] | None:
     """What it gives for a made-up input that is always the same. None if no input can be made from its config."""
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # a masked autoencoder draws even in eval mode
             outputs = network.eval()(**_example_inputs(base_of(network)))
     except Exception:  # it needs other inputs, or a kernel that a CPU lacks
         return None
     outputs = getattr(outputs, "logits", outputs)
-    outputs = list(outputs.values()) if isinstance(outputs, dict) else outputs
-    return [leaf.float() for leaf in leaves(outputs) if torch.is_tensor(leaf) and leaf.is_floating_point()] or None
+    parts = outputs.values() if isinstance(outputs, dict) else outputs if isinstance(outputs, tuple) else [outputs]
+    return [part.float() for part in parts if torch.is_tensor(part) and part.is_floating_point()] or None
 
 
 def _example_inputs(network: Any) -> dict[str, Tensor]:

@@ -45,9 +45,8 @@ def _sparing_new_layers(network: Any, report: Mapping[str, Any]) -> Any:
     settings, new = getattr(network.config, "quantization_config", None), new_layers(network, report)
     layers = {name: module for name, module in network.named_modules() if isinstance(module, nn.Linear)}
     plain = [name for name, layer in layers.items() if type(layer) is nn.Linear]
-    if not hasattr(settings, "llm_int8_skip_modules") or not (
-        quantized := [n for n in new if n in layers.keys() - plain]
-    ):
+    quantized = [name for name in new if name in layers and name not in plain]
+    if not (quantized and hasattr(settings, "llm_int8_skip_modules")):
         return None
     sparing = copy.deepcopy(settings)
     sparing.llm_int8_skip_modules = plain + quantized  # type: ignore[union-attr]

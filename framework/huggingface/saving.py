@@ -55,12 +55,10 @@ def save_model(network: Any, folder: Path, merge: bool, entry: Any) -> None:
     network = merged(network) if merge else network
     _switch_cache_on(network)
     fix = "Export its adapter without --merge, or use --format safetensors." if merge else "Use --format safetensors."
-    options = hub_options(entry).keys() & {"trust_remote_code"}
+    options = {key: value for key, value in hub_options(entry).items() if key == "trust_remote_code"}
     try:
         network.save_pretrained(folder)
-        opened = type(network).from_pretrained(
-            folder, **precision_options({"dtype": network.dtype}), **{key: entry[key] for key in options}
-        )
+        opened = type(network).from_pretrained(folder, **precision_options({"dtype": network.dtype}), **options)
     except OSError:
         raise
     except Exception as error:  # a class of the user's may raise anything
@@ -83,8 +81,9 @@ def save_adapter(network: Any, folder: Path, entry: Any, first_adapter: Path | N
     base = base_of(network)
     # Only what its user must pass anyway. Any other change that the run made to the model's config is lost.
     options = {key: getattr(base.config, key) for key in _OF_HEAD if hasattr(base.config, key)}
-    options |= hub_options(entry) | precision_options(entry)
-    if "quantization_config" in options:
+    frozen = (p.dtype for p in base.parameters() if p.is_floating_point() and not p.requires_grad)
+    options |= hub_options(entry) | precision_options({"dtype": next(frozen, torch.float32)})
+    if getattr(base, "is_quantized", False):
         options["quantization_config"] = base.config.quantization_config
     converted = {"path_initial_model_for_weight_conversion": str(first_adapter)} if first_adapter else {}
     try:

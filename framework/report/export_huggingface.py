@@ -69,7 +69,7 @@ def _set_stop_tokens(trainer: Any, network: Any, is_adapter: bool) -> None:
     own, ends = stop_ids(None, settings), stop_ids(tokenizer, settings)
     learnt = ChatTemplate(tokenizer).stop_ids if tokenizer.chat_template else []
     learnt = learnt or [tokenizer.eos_token_id]
-    given = (trainer.configs.get("eval") or {}).get("generate", {})
+    given = section.get("generate", {}) if isinstance(section := trainer.configs.get("eval"), Mapping) else {}
     if is_adapter and "eos_token_id" not in given and None not in learnt and not set(learnt) & set(own):
         raise UsageError(
             f"The model has learnt to end its turn with {tokenizer.convert_ids_to_tokens(learnt[0])}, but the model "

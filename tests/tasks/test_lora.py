@@ -214,3 +214,40 @@ def test_an_adapter_is_not_taken_for_a_model(tmp_path, llama, lora):
     peft.get_peft_model(opened(llama), peft.LoraConfig()).save_pretrained(tmp_path)
     with pytest.raises(UsageError, match="is an adapter, and not a whole model"):
         LanguageModelTrainer(config(str(tmp_path), lora) | {"out_dir": tmp_path / "run", "data": {"train": [[3, 4]]}})
+
+
+OWN_MODEL = """
+import peft, samerun, torch, transformers
+
+@samerun.register_task("own")
+class Own(samerun.Trainer):
+    def build_model(self):
+        return {model}
+
+    def build_train_data(self):
+        return [{sample}] * 2
+
+    def compute_loss(self, batch):
+        return self.model(batch)[0].float().square().mean()
+"""
+MASKED = "image_size=8, patch_size=2, hidden_size=8, num_hidden_layers=1, num_attention_heads=1"
+
+
+@pytest.mark.parametrize(
+    ("model", "sample"),
+    [
+        ("transformers.AutoModel.from_pretrained(LLAMA, use_cache=False)", "torch.arange(4)"),
+        (f"transformers.ViTMAEModel(transformers.ViTMAEConfig({MASKED}))", "torch.rand(3, 8, 8)"),
+        (
+            "peft.get_peft_model(transformers.AutoModel.from_pretrained(LLAMA, dtype='bfloat16'), peft.LoraConfig())",
+            "torch.arange(4)",
+        ),
+    ],
+    ids=["with no head", "that draws in eval mode", "in half precision"],
+)
+def test_a_sound_model_that_the_user_has_built_passes_the_check(llama, exported, model, sample):
+    train, export, _ = exported
+    code = OWN_MODEL.format(model=model.replace("LLAMA", repr(llama)), sample=sample)
+    train("own", {"train": {"batch_size": 2, "iters": 1}}, code)
+    status, said = export()
+    assert status == 0, said.splitlines()[-1]

@@ -39,14 +39,14 @@ def comparable_trials(folder: StudyFolder, store: TrialStore, base: LaunchReques
     )
     if counting and not examples and not baseline.has_hash(record["params_hash"]):  # their folders are gone
         found = folder.trial(counting[-1].number), "with another config or other --set values"
-    if found is None and (change := changed_data(trials[first:])):
-        if not base.accept_deviation:
-            raise UsageError(change)
-    elif found is None:
+    other_data = changed_data(trials[first:])
+    if found is None and other_data is None:
         versions = [version for trial in counting for version in trial.facts.get("code", ())[-1:]]
         return Comparable(first, {name: digest for version in versions for name, digest in version.items()})
-    if found is None or base.accept_deviation:
+    if base.accept_deviation:
         return Comparable(len(trials), {})
+    if found is None:
+        raise UsageError(other_data)
     raise UsageError(
         f"{found[0]} ran {found[1]}, so new trials could not be compared with it. Undo the change, or copy the study "
         "file to another name for a new study. To rank them together all the same, give --accept_deviation once."
