@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import IterableDataset
 
 from framework.data.datasets.chat import NO_TARGET, Chat
 from framework.data.datasets.chat_entries import trained_tokenizer
@@ -46,12 +45,14 @@ class LanguageModelTrainer(Trainer):
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         super().__init__(configs)
-        is_packed = any(getattr(part, "is_packed", False) for part in _datasets(self))
-        self._against_positions: str | None = "The model must take them, and each sample must have them."
-        if is_packed or any(_may_have_positions(self, part) for part in _datasets(self)):
+        datasets = _datasets(self)
+        self._against_positions = _why_positions_fail(self)
+        if any(getattr(part, "is_packed", False) for part in datasets):
+            if reason := _why_overrides_drop_positions(self) or _why_packs_would_mix(self):
+                raise UsageError(f'{reason} Or set "pack" to False.')
+            self._against_positions = None
+        elif not self._against_positions and text_config(self.model) and any(map(_may_have_positions, datasets)):
             self._against_positions = _why_packs_would_mix(self)
-        if is_packed and self._against_positions:
-            raise UsageError(f'{self._against_positions} Or set "pack" to False.')
 
     def build_model(self) -> nn.Module:
         spec = self.configs.get("model")
@@ -158,19 +159,23 @@ def _adds_to_its_loss(model: nn.Module) -> bool:
     return any(getattr(text_config(model), key, None) for key in ("output_router_logits", "z_loss_coefficient"))
 
 
-def _may_have_positions(trainer: Trainer, dataset: Any) -> bool:
-    """A stream cannot be asked, because reading it may use it up."""
-    if isinstance(dataset, IterableDataset):
-        return "position_ids" in inspect.signature(base_of(unwrapped(trainer.model)).forward).parameters
-    if dataset is None or isinstance(dataset, Chat | TokenWindows) or len(list(parts_of(dataset))) > 1:
-        return False
-    with suppress(Exception), trainer._run.seeder.aside("build", "positions"):  # the loader reports a bad sample
-        return isinstance(first := dataset[0], Mapping) and any(key in first for key in POSITION_KEYS)
-    return False
+def _may_have_positions(dataset: Any) -> bool:
+    """It is not read to find out. That could use up a stream, or open a file before the loader's workers are forked."""
+    if isinstance(dataset, list | tuple):
+        return any(isinstance(sample, Mapping) and not sample.keys().isdisjoint(POSITION_KEYS) for sample in dataset)
+    return not (dataset is None or isinstance(dataset, Chat | TokenWindows) or len(list(parts_of(dataset))) > 1)
 
 
-def _why_packs_would_mix(trainer: LanguageModelTrainer) -> str | None:
-    """Whether a position of 0 shuts out all before it is up to the model, and to the version of transformers."""
+def _why_positions_fail(trainer: LanguageModelTrainer) -> str | None:
+    takes_positions = False
+    with suppress(ValueError):  # a scripted model has no signature
+        takes_positions = "position_ids" in inspect.signature(base_of(unwrapped(trainer.model)).forward).parameters
+    if trainer.passes_positions or takes_positions:
+        return _why_overrides_drop_positions(trainer)
+    return "The model takes none. Choose one that does, or give each document a sample of its own."
+
+
+def _why_overrides_drop_positions(trainer: LanguageModelTrainer) -> str | None:
     for method in ("collate", "compute_loss") if not trainer.passes_positions else ():
         if getattr(type(trainer), method) is not getattr(LanguageModelTrainer, method):
             return (
@@ -178,6 +183,11 @@ def _why_packs_would_mix(trainer: LanguageModelTrainer) -> str | None:
                 "positions, and the model must get those as position_ids, or conversations would see each other. If it "
                 "does, declare passes_positions = True in the class."
             )
+    return None
+
+
+def _why_packs_would_mix(trainer: LanguageModelTrainer) -> str | None:
+    """Whether a position of 0 shuts out all before it is up to the model, and to the version of transformers."""
     rows = torch.tensor([[1, 2, 3, 4, 5], [6, 7, 8, 4, 5]], device=trainer.device)
     positions = torch.tensor([[0, 1, 2, 0, 1]] * 2, device=trainer.device)
     run, needs_half = trainer._run, _has_flash_attention(trainer.model)

@@ -86,8 +86,21 @@ def test_a_mixture_with_a_balancing_loss_generates(tmp_path):
 def test_positions_that_a_model_cannot_take_are_refused_unless_they_only_count_up(tmp_path):
     entry = {"name": "huggingface", "model": huggingface.saved_model(tmp_path, "bloom")}
     assert LanguageModelTrainer(config(tmp_path, entry, [pack([ids]) for ids in DOCUMENTS])).evaluate()["val/loss"] > 0
-    with pytest.raises(UsageError, match=r"position_ids that cannot be honoured\. The model lets"):
+    with pytest.raises(UsageError, match=r"position_ids that cannot be honoured\. The model takes none"):
         LanguageModelTrainer(config(tmp_path, entry, list(Stream()))).evaluate()
+
+
+class Unread(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        pytest.fail("a file that this opens would be shared by the loader's workers")
+
+
+def test_no_sample_is_read_to_find_out_whether_it_has_positions(tmp_path):
+    trainer = LanguageModelTrainer(config(tmp_path, saved(tmp_path)[1], {"name": Unread}))
+    assert trainer.collate([pack(DOCUMENTS[:2])])[2].tolist() == [[0, 1, 2, 3, 0, 1]]
 
 
 def test_flash_attention_gets_packs_in_the_one_row_in_which_it_finds_them(tmp_path):
