@@ -184,7 +184,7 @@ def test_no_setting_of_transformers_or_peft_is_masked():
     )
     found = {pair for text in texts for pair in assignment.findall(text)}
     settings = [(name, value) for name, text in found for value in (text.strip('"'), "mean", 4096)]
-    assert len({name for name, _ in settings}) > 1500
+    assert len({name for name, _ in settings}) > 1000  # the oldest transformers that we support has about 1,300
     assert {name for name, value in settings if masked(value, name) != value} <= {"token"}  # the Hub's credential
 
 
