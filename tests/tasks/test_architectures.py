@@ -93,7 +93,8 @@ def test_steps_are_those_of_a_plain_loop_and_the_export_is_that_model(tmp_path, 
     plain = opener(kind).from_pretrained(folder, dtype=torch.float32)
     if with_lora:
         task = trainer.model.active_peft_config.task_type
-        plain = peft.get_peft_model(plain, peft.LoraConfig(**copy.deepcopy(lora), task_type=task))
+        head = ["classifier"] if kind == "TokenClassification" else None  # without which peft fails on "all-linear"
+        plain = peft.get_peft_model(plain, peft.LoraConfig(**copy.deepcopy(lora), task_type=task, modules_to_save=head))
         first = type(trainer)(trainer.configs).model.state_dict()  # the adapter starts at random
         plain.load_state_dict({key: value for key, value in first.items() if ".lora_" in key}, strict=False)
     optimizer, losses = torch.optim.AdamW(plain.train().parameters()), []
