@@ -56,8 +56,13 @@ def without_known_secrets(text: str) -> str:
 
 def masked_source(source: str) -> str:
     """Python source, with a mask for each secret in its literals and comments."""
+    return _masked_source(source, _known(unmistakable=True))
+
+
+@functools.lru_cache(1024)  # a script that trains many times records the same files each time
+def _masked_source(source: str, known: re.Pattern[str] | None) -> str:
     source = with_assigned_secrets_masked(source, MASK)
-    pieces, done, known = [], 0, _known(unmistakable=True)
+    pieces, done = [], 0
     for match in _LITERAL_FOR_NAME.finditer(source):
         value = int(match[3][:20]) if match[3].isdecimal() else match[3].lstrip("bfru").strip("\"'")
         if match.start(3) >= done and is_secret(match[1] or match[2], value):
