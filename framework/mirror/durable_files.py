@@ -10,22 +10,16 @@ import uuid
 from pathlib import Path
 from typing import BinaryIO
 
+from framework.run_folder.drafts import replacing
+
 _CHUNK = 2**20  # bytes
 
 
 def replace(path: Path, content: BinaryIO, durable: bool = True) -> None:
-    """Readers see the old file or the new one, never a part. If `durable`, so does a reader after a power cut."""
+    """If `durable`, the new name is synced too, so the file is there after a power cut."""
     _make_folder(path.parent)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("wb") as file:
-            shutil.copyfileobj(content, file, _CHUNK)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path, path.with_name(f".{uuid.uuid4().hex}.tmp"), durable) as file:
+        shutil.copyfileobj(content, file, _CHUNK)
     if durable:
         _sync_folder(path.parent)
 

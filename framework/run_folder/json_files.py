@@ -10,6 +10,7 @@ from typing import Any
 
 from framework.config.overrides import show_override
 from framework.errors import UsageError
+from framework.run_folder.drafts import replacing
 
 Row = dict[str, Any]
 
@@ -24,23 +25,8 @@ def strict(value: Any) -> Any:
 
 
 def replace_text(path: Path, text: str, durable: bool = True, private: bool = False) -> None:
-    """Readers see the old file or the new one, never a part. If `durable`, so does a reader after a power cut.
-
-    A `private` file is readable by its owner alone.
-    """
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        if private:
-            draft.unlink(missing_ok=True)
-            draft.touch(mode=0o600)
-        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path, path.with_name(f".{path.name}.{os.getpid()}.tmp"), durable, private) as file:
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, content: Mapping[str, Any], durable: bool = True) -> None:
