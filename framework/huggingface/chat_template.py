@@ -47,9 +47,9 @@ class ChatTemplate:
         self._unit = re.compile(f"{self._tag.pattern}|.", re.DOTALL)
 
         self._wants_parts, self._wants_json, self._roles = False, False, dict[str, str]()
-        self._wants_parts = "zqxjQ" not in self._try(_QUESTION, _ANSWER)
-        if self._wants_parts and "zqxjQ" not in self._try(_QUESTION, _ANSWER):
-            self._wants_parts = False
+        if "zqxjQ" not in self._try(_QUESTION, _ANSWER):
+            self._wants_parts = True  # for the next try, and for good only if the text then comes through
+            self._wants_parts = "zqxjQ" in self._try(_QUESTION, _ANSWER)
         with_dict = self._try(_QUESTION, _CALL)
         self._wants_json = "zqxjA" not in with_dict or "{'at'" in with_dict
         for role, usual in _USUAL_ROLE.items():

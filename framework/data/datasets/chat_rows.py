@@ -118,9 +118,8 @@ def _call(given: Any) -> dict[str, Any]:
 def _function(given: Any, what: str) -> dict[str, Any]:
     """A tool or a call, with the `function` around it that some files leave out."""
     if isinstance(given, dict) and "function" not in given:
-        given = {"type": "function", "function": {k: v for k, v in given.items() if k not in ("id", "type")}} | {
-            key: given[key] for key in given.keys() & {"id"}
-        }
+        inner = {key: value for key, value in given.items() if key not in ("id", "type")}
+        given = {"type": "function", "function": inner} | ({"id": given["id"]} if "id" in given else {})
     function = given.get("function") if isinstance(given, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise ValueError(f'a {what} should be like {{"function": {{"name": "add", ...}}}}, not {str(given)[:60]}')
