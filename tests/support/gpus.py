@@ -25,11 +25,11 @@ class Gpus:
             pytest.skip(f"needs {count} GPU(s)")
 
     def call(self, processes, function, *args, **kwargs):
-        """As `in_group` does, with a device for each rank. In new processes, because ours has hidden the GPUs."""
-        self.need(processes)
+        """As `in_group` does, on devices. In new processes, because ours has hidden the GPUs."""
+        self.need(1)
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "call").write_bytes(pickle.dumps((function, args, kwargs)))
-            code = f"from {__name__} import start_ranks; start_ranks({processes}, {scratch!r})"
+            code = f"from {__name__} import start_ranks; start_ranks({processes}, {scratch!r}, {self.count})"
             subprocess.run([sys.executable, "-c", code], env=environment(**self.env), check=True, timeout=3 * PATIENCE)
             return [pickle.loads(Path(scratch, str(rank)).read_bytes()) for rank in range(processes)]
 
@@ -64,10 +64,18 @@ def _with_simulated(function, args, kwargs):
     return function(*args, **kwargs)
 
 
-def start_ranks(processes, scratch):
+def start_ranks(processes, scratch, gpus):
     from framework.launching.processes import python_command, run_ranks
 
-    sys.exit(run_ranks(python_command(f"{__name__}:_rank", scratch), processes).status)
+    entry = "_rank" if processes <= gpus else "_rank_on_a_shared_card"
+    sys.exit(run_ranks(python_command(f"{__name__}:{entry}", scratch), processes).status)
+
+
+def _rank_on_a_shared_card(scratch):
+    """NCCL refuses two ranks of a host on one card. So each rank is a host of its own, and they talk over loopback."""
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=f"rank{os.environ['RANK']}")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    _rank(scratch)
 
 
 def _rank(scratch):
