@@ -22,15 +22,13 @@ from framework.data.datasets.classes import has_inferred_classes, shared_classes
 from framework.data.loading import check_dataset
 from framework.data.stacking import only_stacks
 from framework.distributed.group import join_if_launched
-from framework.engine.evaluation.split_metrics import check_splits
-from framework.engine.evaluation.standalone import evaluate
-from framework.engine.loss_terms import loss_as_metrics
-from framework.engine.prediction.predicting import predict
-from framework.engine.remeasure_batch_norm import measure_batch_norm
-from framework.engine.run_parts import Run
-from framework.engine.state.checkpointer import LoadSwitches
-from framework.engine.train_lifecycle import train
-from framework.engine.trainer_protocol import does_nothing
+from framework.engine.batch_norm import measure_batch_norm
+from framework.engine.evaluation import evaluate
+from framework.engine.evaluator import check_splits
+from framework.engine.losses import loss_as_metrics
+from framework.engine.prediction import predict
+from framework.engine.run import Run
+from framework.engine.training import train
 from framework.errors import UsageError
 from framework.huggingface.loading import load_model
 from framework.optim.building import build_optimizers, build_scheduler
@@ -38,7 +36,9 @@ from framework.optim.schedules import name_of
 from framework.optim.step_counts import in_steps
 from framework.registry import Factories, build_entry, subclasses_in
 from framework.run_folder.checkpoints import CheckpointRef, followed
+from framework.state.run_state import LoadSwitches
 from framework.tracking.pictures import file_stem, to_png, write_png
+from framework.trainer_protocol import does_nothing
 
 logger = logging.getLogger(__name__)
 

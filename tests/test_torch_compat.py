@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from framework import torch_compat as compat
-from framework.engine.parallel.reducer_protocol import with_inputs
+from framework.parallel.reducer import with_inputs
 from tests.support.groups import in_group
 
 pytestmark = pytest.mark.oldest

@@ -1,1 +1,1 @@
-"""Runs a trainer. The loop is in loop.py."""
+"""What happens when? The loop, the step, evaluation and prediction."""

@@ -9,12 +9,12 @@ import torch
 
 from framework import device as devices
 from framework.data.transfer import to_device
-from framework.engine.loss_terms import named_terms
-from framework.engine.parallel.buffers import Buffers
-from framework.engine.parallel.reducer_protocol import backward
-from framework.engine.run_parts import Run
-from framework.engine.undo.side_effects import no_side_effects
+from framework.engine.losses import named_terms
+from framework.engine.run import Run
 from framework.errors import RunFailure, is_out_of_memory
+from framework.parallel.buffers import Buffers
+from framework.parallel.reducer import backward
+from framework.state.rollback import no_side_effects
 from framework.torch_compat import uncompiled
 
 logger = logging.getLogger(__name__)

@@ -1,8 +1,8 @@
 """Ending a launch that has found a deviation."""
 
-from framework.engine.folder_session import FolderSession
-from framework.engine.run_parts import Run
+from framework.engine.run import Run
 from framework.errors import RunFailure
+from framework.session.folder import FolderSession
 
 
 def stop_if_deviated(run: Run, session: FolderSession) -> None:

@@ -10,24 +10,24 @@ from typing import NoReturn
 from framework.checkpoint.sharded_writing import ShardedWriter
 from framework.checkpoint.store import CheckpointStore
 from framework.checkpoint.writing import CheckpointWriter
+from framework.checks.journal import Journaling
+from framework.checks.nonfinite import NonFiniteGuard
+from framework.checks.ranks import check_micro_batches_are_apart, check_rank_state
+from framework.checks.trainer import NoUpdateCheck, check_first_step, check_ranks_agree, check_resumable
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
-from framework.engine.compiling import warn_if_nothing_ran_compiled
 from framework.engine.deviation_stop import stop_if_deviated
-from framework.engine.evaluation.inference_batches import EvaluationInterrupted
-from framework.engine.evaluation.split_metrics import evaluate_splits
-from framework.engine.folder_session import FolderSession
-from framework.engine.metrics_writer import MetricsWriter
-from framework.engine.nonfinite import NonFiniteGuard
-from framework.engine.resume_check.journaling import Journaling
-from framework.engine.resume_check.rank_state import check_micro_batches_are_apart, check_rank_state
-from framework.engine.run_parts import Run
+from framework.engine.evaluator import evaluate_splits
+from framework.engine.inference import EvaluationInterrupted
+from framework.engine.run import Run
 from framework.engine.step import Step
-from framework.engine.step_result import StepResult
-from framework.engine.trainer_checks import NoUpdateCheck, check_first_step, check_ranks_agree, check_resumable
 from framework.engine.triggers import Due, Triggers
-from framework.engine.undo.side_effects import UserStateSnapshot, user_state_kept
 from framework.errors import FolderLost, Interrupted, RunFailure
+from framework.metrics.step_result import StepResult
+from framework.metrics.writer import MetricsWriter
+from framework.parallel.compiling import warn_if_nothing_ran_compiled
+from framework.session.folder import FolderSession
+from framework.state.rollback import UserStateSnapshot, user_state_kept
 from framework.tracking.profiling import Profiler
 
 logger = logging.getLogger(__name__)

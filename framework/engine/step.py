@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from framework.checks.losses import LossChecks
 from framework.data.loading import Batch
 from framework.data.transfer import to_device
-from framework.distributed.lagged_all_reduce import LaggedAllReduce
-from framework.engine.compiling import check_accumulation
-from framework.engine.loss_checks import LossChecks
-from framework.engine.loss_terms import LossWeights, Shares, named_terms
-from framework.engine.parallel.buffers import StepBuffers
-from framework.engine.run_parts import Run
+from framework.engine.losses import LossWeights, Shares, named_terms
+from framework.engine.run import Run
 from framework.engine.step_all_reduce_slots import StepReport
-from framework.engine.step_result import MicroBatchResult, StepResult, total
 from framework.errors import UsageError, abridge, suggest
+from framework.metrics.step_result import MicroBatchResult, StepResult, total
 from framework.optim.fusing import prepare_fused
 from framework.optim.schedules import ONLY
+from framework.parallel.buffers import StepBuffers
+from framework.parallel.compiling import check_accumulation
+from framework.parallel.lagged_all_reduce import LaggedAllReduce
 from framework.torch_compat import unwrapped
 
 

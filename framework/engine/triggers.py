@@ -4,17 +4,17 @@ import time
 from dataclasses import dataclass
 from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, Signals
 
+from framework.checks.nonfinite import NonFiniteGuard
 from framework.config.intervals import Interval
-from framework.distributed.lagged_all_reduce import LAG
 from framework.distributed.signals import StopRequest
-from framework.engine.nonfinite import NonFiniteGuard
-from framework.engine.run_parts import Run
-from framework.engine.state.progress import Progress
+from framework.engine.run import Run
 from framework.engine.step import Step
 from framework.engine.step_all_reduce_slots import StepReport
-from framework.engine.step_result import StepResult
 from framework.errors import abridge
+from framework.metrics.step_result import StepResult
+from framework.parallel.lagged_all_reduce import LAG
 from framework.run_folder.folder import RunFolder
+from framework.state.progress import Progress
 
 
 @dataclass

@@ -7,9 +7,9 @@ import torch
 from framework.config.overrides import show_override
 from framework.config.secrets import masked
 from framework.distributed.placement import placement
-from framework.engine.launch_command import LaunchCommand
 from framework.launching.request import LaunchRequest
 from framework.mirror.bucket import is_url
+from framework.session.command import LaunchCommand
 
 
 def command_of(request: LaunchRequest) -> LaunchCommand:

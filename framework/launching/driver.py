@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from framework.checks.config import check_config
 from framework.config.overrides import show_override
 from framework.config.plain import for_the_record
 from framework.config.secrets import masked
@@ -13,9 +14,6 @@ from framework.config.unread_keys import KeyPath
 from framework.config.validation import group_settings, mirror_url, wants_repeatable_sums
 from framework.distributed.group import join, leave
 from framework.distributed.job import describe_job, is_restart, torchrun_identity
-from framework.engine.config_check import check_config
-from framework.engine.folder_session import FolderSession
-from framework.engine.starting_point import WHOLE_STATE, StartingPoint
 from framework.errors import UsageError
 from framework.launching.commands import command_of
 from framework.launching.fetching import with_local_paths
@@ -28,6 +26,8 @@ from framework.logs.capture import show_debug_records
 from framework.mirror.bucket import is_url
 from framework.mirror.mirror import MirrorTarget
 from framework.run_folder.earlier_run import EarlierRun, asked_for
+from framework.session.folder import FolderSession
+from framework.session.starting_point import WHOLE_STATE, StartingPoint
 from framework.source.record import Code
 from framework.trainer import Trainer
 

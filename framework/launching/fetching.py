@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from framework.engine.folder_session import FolderSession
 from framework.errors import UsageError
 from framework.launching.request import LaunchRequest
 from framework.mirror.manifest import Manifest
 from framework.mirror.reading import MirroredRun
 from framework.run_folder.checkpoints import FILE_NAME
+from framework.session.folder import FolderSession
 
 _FETCHED = ".fetched"
 

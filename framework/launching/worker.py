@@ -83,7 +83,7 @@ def lasting_imports() -> Iterator[None]:
 
 def _quit(number: int, _: FrameType | None) -> None:
     """Outside the training loop there is nothing to save."""
-    if session := getattr(sys.modules.get("framework.engine.folder_session"), "FolderSession", None):
+    if session := getattr(sys.modules.get("framework.session.folder"), "FolderSession", None):
         session.note_stopped()
     _exit_now(128 + number)
 

@@ -12,7 +12,7 @@ from framework.config.files import loaded_project
 from framework.config.identity import deciding_keys
 from framework.config.plain import describe_changes, for_the_record, masked_alike
 from framework.config.settings import TrainSettings
-from framework.engine.run_parts import Run
+from framework.engine.run import Run
 from framework.errors import UsageError, abridge
 from framework.replay.history import History, Leg
 from framework.replay.samples import Sample

@@ -13,13 +13,12 @@ from typing import Any
 
 import torch
 
+from framework.checks.trainer import why_loss_spans_batch
 from framework.config.overrides import parse_override, with_values
 from framework.data.loading import Batch
 from framework.distributed.group import join
 from framework.engine.loop import Loop
-from framework.engine.starting_point import WHOLE_STATE
-from framework.engine.train_lifecycle import train
-from framework.engine.trainer_checks import why_loss_spans_batch
+from framework.engine.training import train
 from framework.errors import Diverged, UsageError
 from framework.launching.devices import available_cores
 from framework.launching.launcher import set_environment
@@ -32,6 +31,7 @@ from framework.replay.samples import describe, rank_samples
 from framework.replay.streams import read_stream_as_on
 from framework.replay.watching import StepWatch
 from framework.run_folder.curves import read_rows
+from framework.session.starting_point import WHOLE_STATE
 from framework.torch_compat import uncompiled, unwrapped
 from framework.trainer import Trainer
 

@@ -10,13 +10,13 @@ import torch
 
 from framework.data.datasets.origins import file_of, tokenizer_of
 from framework.data.loading import Batch
-from framework.engine.run_parts import Run
-from framework.engine.state.train_flags import in_eval_mode
+from framework.engine.run import Run
 from framework.engine.step import Step
-from framework.engine.undo.side_effects import no_side_effects
 from framework.errors import UsageError
 from framework.nested import leaves
 from framework.replay.watching import worst_first
+from framework.state.rollback import no_side_effects
+from framework.state.train_flags import in_eval_mode
 from framework.torch_compat import is_dropout, is_normalisation
 from framework.tracking.pictures import to_png
 

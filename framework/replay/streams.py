@@ -10,7 +10,7 @@ from framework.data.loading import Batch
 from framework.data.stream_adapters import adapted
 from framework.data.training import Deviate
 from framework.data.training_streams import IterableLoader
-from framework.engine.run_parts import Run
+from framework.engine.run import Run
 from framework.errors import UsageError
 
 

@@ -1,1 +1,1 @@
-"""The state of users' own objects: finding it, saving it, restoring it and undoing changes to it."""
+"""What is a run at this step? The parts that a checkpoint holds, and putting them back."""

@@ -12,7 +12,7 @@ from framework.data.datasets.class_numbers import as_class_numbers, count_as_cla
 from framework.data.datasets.classes import has_inferred_classes, shared_classes, sorted_labels
 from framework.data.datasets.elementwise import call_matched, differ_by_ones, is_elementwise, is_regression, shaped_like
 from framework.device import HostCopy
-from framework.engine.loss_terms import loss_as_metrics
+from framework.engine.losses import loss_as_metrics
 from framework.errors import UsageError, abridge
 from framework.registry import build_function, subclasses_in
 from framework.tasks.predicting import class_predictions, files_of_batch, inputs_of, trained_classes

@@ -12,7 +12,7 @@ from framework.data.datasets.chat import NO_TARGET
 from framework.data.datasets.chat_entries import trained_tokenizer
 from framework.data.datasets.origins import parts_of
 from framework.data.datasets.table import Table
-from framework.engine.loss_terms import loss_as_metrics
+from framework.engine.losses import loss_as_metrics
 from framework.errors import UsageError
 from framework.huggingface.generating import generate, generation_options
 from framework.huggingface.heads import classifier_class, reorder_head, saved_classes

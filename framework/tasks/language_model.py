@@ -14,7 +14,7 @@ from framework.data.datasets.chat import NO_TARGET, Chat
 from framework.data.datasets.chat_entries import trained_tokenizer
 from framework.data.datasets.origins import parts_of, tokenizer_of
 from framework.data.datasets.tokens import TokenWindows
-from framework.engine.evaluation.inference_batches import model_for_inference
+from framework.engine.inference import model_for_inference
 from framework.errors import UsageError
 from framework.huggingface.chat_template import ChatTemplate
 from framework.huggingface.generating import continuations, most_positions

@@ -11,9 +11,9 @@ import pytest
 import torch
 from torch import nn
 
+from framework.checks.config import check_config
 from framework.config.overrides import added_keys, apply_overrides
-from framework.engine import train_lifecycle
-from framework.engine.config_check import check_config
+from framework.engine import training
 from samerun import Callback, Trainer, UsageError
 from tests.support import files, toy
 from tests.support.project import TOY, sets
@@ -213,7 +213,7 @@ def test_a_script_may_read_its_own_key(tmp_path):
 
 def test_a_run_that_was_trained_with_an_unread_key_goes_on(tmp_path, monkeypatch):
     with monkeypatch.context() as as_in_0_2_0:
-        as_in_0_2_0.setattr(train_lifecycle, "check_config", lambda run: None)
+        as_in_0_2_0.setattr(training, "check_config", lambda run: None)
         toy.train(tmp_path, mixup=0.2, pause_at=4)
     with pytest.raises(UsageError, match="mixup"):
         toy.resume(tmp_path, mixup=0.3)

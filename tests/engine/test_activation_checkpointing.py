@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from framework import device as devices
-from framework.engine.activation_checkpointing import checkpoint_activations
+from framework.parallel.activation_checkpointing import checkpoint_activations
 from tests.support.gpus import ON_GPUS
 
 

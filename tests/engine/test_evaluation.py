@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from framework import UsageError
-from framework.engine.state.best_metric import infer_mode
+from framework.state.best_metric import infer_mode
 from tests.support import files, toy
 from tests.support.groups import in_group
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from framework.engine.parallel.gradient_norm import exact_norm
+from framework.parallel.gradient_norm import exact_norm
 
 CPU = torch.device("cpu")
 

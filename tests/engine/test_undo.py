@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from framework.state import tensor_snapshot
+from framework.state.objects import tensor_snapshot
 from samerun import Callback
 from tests.support import files, toy
 from tests.support.groups import in_group

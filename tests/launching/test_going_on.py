@@ -44,7 +44,7 @@ trainer_configs = {
 # Each failure of training shows the command that the session offers.
 OFFERING = """
 import os
-from framework.engine.folder_session import FolderSession
+from framework.session.folder import FolderSession
 
 
 @register_task("toy")

@@ -10,7 +10,7 @@ import torch
 
 from framework.launching.trust import check_stored_overrides, note_given_overrides
 from framework.seeding import OwnGenerators
-from framework.state.decoding import Decoder, NotThere
+from framework.state.objects.decoding import Decoder, NotThere
 from samerun import UsageError
 from tests.support.project import TOY, Project
 

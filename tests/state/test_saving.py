@@ -21,7 +21,7 @@ from torch import nn
 from torch.nn import functional
 
 from framework.errors import RunFailure
-from framework.state.definitions import find_definition
+from framework.state.objects.definitions import find_definition
 from samerun import UsageError
 from tests.support import files
 from tests.support.groups import in_group

@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 forkserver = multiprocessing.get_context("forkserver")
-_FOR_SHARDING = ["framework.engine.parallel.fsdp.parallelism", "framework.checkpoint.shard_files"]  # if torch can
+_FOR_SHARDING = ["framework.parallel.fsdp.parallelism", "framework.checkpoint.shard_files"]  # if torch can
 forkserver.set_forkserver_preload(
     ["torch._dynamo", "framework.launching.driver", "tests.support.toy", "pytest", *_FOR_SHARDING]
 )

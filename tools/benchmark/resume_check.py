@@ -15,7 +15,7 @@ _STEPS = {"mlp, whole batches": 800, "mlp": 800, "cnn": 60}  # within the journa
 
 def _share_of_a_step(name: str) -> tuple[float, float]:
     """The seconds that rank 0 spends in the journal for each step after a checkpoint, and those of a whole step."""
-    from framework.engine.resume_check.journaling import Journaling
+    from framework.checks.journal import Journaling
 
     spent, steps = [], _STEPS[name]
 

@@ -5,9 +5,9 @@ import copy
 import torch
 from torch import nn
 
-from framework.engine.parallel.buffers import Buffers, BufferSnapshot
 from framework.nested import plain_name
-from framework.state.tensor_snapshot import TensorSnapshot
+from framework.parallel.buffers import Buffers, BufferSnapshot
+from framework.state.objects.tensor_snapshot import TensorSnapshot
 from framework.torch_compat import foreach_norm
 
 

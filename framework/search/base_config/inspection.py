@@ -14,7 +14,6 @@ from framework.config.plain import flatten, for_the_record, to_plain
 from framework.config.settings import DataSettings, OptimSettings, Settings
 from framework.config.validation import validate
 from framework.data.datasets import DATASETS
-from framework.engine.state.best_metric import DEFAULT_MONITOR, BestMetric, infer_mode
 from framework.errors import UsageError, nearest, suggest
 from framework.launching.project import load_project
 from framework.launching.request import LaunchRequest
@@ -23,6 +22,7 @@ from framework.registry import argument_names, parse_entry, subclasses_in
 from framework.search.base_config.baseline import Baseline, Doubt, Examples
 from framework.search.specs.metric_names import has_loose_words
 from framework.search.specs.study_file import Goal, Metric
+from framework.state.best_metric import DEFAULT_MONITOR, BestMetric, infer_mode
 from framework.trainer import Trainer
 
 _OPEN: dict[str, type[BaseModel]] = {"": Settings, "data": DataSettings, "optim": OptimSettings}

@@ -10,12 +10,12 @@ from torch.utils.data import TensorDataset
 
 from framework import device as devices
 from framework.distributed.group import join
-from framework.distributed.lagged_all_reduce import LaggedAllReduce
-from framework.engine.parallel.ddp_reducer import DDPReducer
-from framework.engine.parallel.used_parameters import UsedParameters
 from framework.errors import RunFailure
 from framework.launching.project import load_project
 from framework.launching.request import LaunchRequest
+from framework.parallel.ddp import DDPReducer
+from framework.parallel.lagged_all_reduce import LaggedAllReduce
+from framework.parallel.used_parameters import UsedParameters
 from framework.tasks.classification import ClassificationTrainer
 from framework.tasks.segmentation import SegmentationTrainer
 from tests.support import files, parts, toy

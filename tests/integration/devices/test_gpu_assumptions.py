@@ -13,10 +13,10 @@ from framework.distributed import failures
 from framework.distributed.context import ProcessContext
 from framework.distributed.group import join
 from framework.distributed.placement import Placement
-from framework.engine.compiling import cuda_graphs_asked_by
-from framework.engine.numerics import Numerics, set_tf32
 from framework.errors import RunFailure
 from framework.launching.devices import plan_processes
+from framework.parallel.compiling import cuda_graphs_asked_by
+from framework.parallel.numerics import Numerics, set_tf32
 from tests.support import files, toy
 from tests.support.groups import in_group
 from tests.support.parts import two_hosts

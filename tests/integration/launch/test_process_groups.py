@@ -12,7 +12,7 @@ import torch.distributed as dist
 from framework.distributed.group import join
 from framework.distributed.placement import STORE_FILE, placement
 from framework.distributed.rendezvous import shared_store
-from framework.engine.evaluation.metric_objects import _group_of
+from framework.metrics.evaluators import _group_of
 from framework.torch_compat import extend_timeout
 from tests.support import accelerator, parts, toy
 from tests.support.gpus import SIMULATED

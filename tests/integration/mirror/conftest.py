@@ -1,6 +1,6 @@
 import pytest
 
-from framework.engine import mirroring
+from framework.mirror import mirroring
 from tests.support.project import PATIENCE
 
 

@@ -9,9 +9,8 @@ import torch
 
 import samerun
 from framework.cli.main import main
-from framework.engine import mirroring
 from framework.errors import RunFailure, UsageError
-from framework.mirror import blocks, claim
+from framework.mirror import blocks, claim, mirroring
 from framework.mirror.bucket import Bucket
 from framework.mirror.mirror import MirrorTarget
 from tests.support import files, toy

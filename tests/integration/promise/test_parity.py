@@ -11,9 +11,9 @@ from torch.optim import lr_scheduler
 from framework import Trainer
 from framework.data.batch_plan import StepLayout
 from framework.distributed.group import join
-from framework.distributed.lagged_all_reduce import LaggedAllReduce
-from framework.engine.parallel.ddp_reducer import DDPReducer
-from framework.engine.parallel.used_parameters import UsedParameters
+from framework.parallel.ddp import DDPReducer
+from framework.parallel.lagged_all_reduce import LaggedAllReduce
+from framework.parallel.used_parameters import UsedParameters
 from tests.support import files, toy
 from tests.support.groups import in_group
 

@@ -189,7 +189,7 @@ class Late(Language):
 
 
 def train_with_little_patience(folder):
-    from framework.engine.parallel.fsdp import lockstep
+    from framework.parallel.fsdp import lockstep
 
     lockstep.PATIENCE = timedelta(milliseconds=50)
     sharded.train(folder, Late, train__iters=1, eval=False)

@@ -1,0 +1,142 @@
+"""Losses that would train without an error, and not as their author meant. Seen on the first batches of a launch."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from framework.data.loading import Batch
+from framework.errors import abridge, nearest
+from framework.nested import leaves
+from framework.source.imported import is_users
+from framework.source.usage import own_methods, usage_of
+from framework.trainer_protocol import TrainerProtocol
+
+# Autograd's nodes by name: those that add up, those that scale, and those between an error and its loss.
+_ADDS = re.compile(r"(Add|Stack|Sum|Mean|ToCopy|Clone|Squeeze)Backward")
+_SCALES = re.compile(r"(Mul|Div)Backward")
+_MAKES_A_LOSS = re.compile(r"(Mul|Div|Pow|Abs|Sqrt|Neg|Where|MseLoss|SmoothL1Loss|HuberLoss|Sub|Rsub)Backward")
+_TOTAL = re.compile(r"loss|total|total_?loss|loss_?total", re.IGNORECASE)
+_MOST_NODES = 200
+
+
+class LossChecks:
+    """For one optimizer's turns."""
+
+    def __init__(self, trainer: TrainerProtocol, has_several_optimizers: bool, refuse: Callable[[str], None]) -> None:
+        self._trainer, self._has_several_optimizers, self._refuse = trainer, has_several_optimizers, refuse
+        self._seen: set[tuple[Any, ...]] = set()
+        self._broadcast: str | None = None
+
+    def after_forward(self, terms: Mapping[str, torch.Tensor], counted: Iterable[str], batch: Batch) -> None:
+        """`counted` are the terms that `loss_count` has named, with "*" for all. Looks at each set of terms once."""
+        if (kind := (batch.size > 1, *terms)) in self._seen:
+            return
+        self._seen.add(kind)
+        for message in (*_total_among(terms), *self._wrong_counts(terms, set(counted))):
+            self._refuse(message)
+        if batch.size > 1:
+            self._watch_shapes(terms, batch)
+
+    def after_backward(self) -> None:
+        message, self._broadcast = self._broadcast, None
+        if message:
+            self._refuse(message)
+
+    def _wrong_counts(self, terms: Mapping[str, torch.Tensor], counted: set[str]) -> Iterator[str]:
+        if counted and (task := _task_whose_count_is_inherited(type(self._trainer))):
+            yield (
+                f"{type(self._trainer).__name__} has its own compute_loss, and inherits {task.__name__}.loss_count, "
+                "which says what the mean of the task's own loss is taken over. Define loss_count too: return None if "
+                "your loss is a mean over the samples, or super().loss_count(batch) if it is over the same items."
+            )
+        none_fits = not self._has_several_optimizers and counted.isdisjoint(terms)
+        for name in sorted(counted - terms.keys() - {"*"}):  # a term may also be one that only some steps have
+            if none_fits or nearest(name, terms.keys() - counted, cutoff=0.8):
+                yield f"loss_count counts {name!r}, and compute_loss gave {abridge(terms, 6)}. Use the same names."
+
+    def _watch_shapes(self, terms: Mapping[str, torch.Tensor], batch: Batch) -> None:
+        """Outputs of shape (N, 1) less targets of shape (N,) give N by N errors. The backward pass shows the shapes."""
+        targets = {tuple(leaf.shape) for leaf in leaves(batch.data) if isinstance(leaf, torch.Tensor)}
+
+        def look(of_inputs: tuple[Any, ...], of_outputs: tuple[Any, ...]) -> None:
+            gradients = [gradient for gradient in of_inputs if gradient is not None]
+            if len(gradients) != 1 or of_outputs[0] is None:
+                return
+            output, errors, size = tuple(gradients[0].shape), tuple(of_outputs[0].shape), batch.size
+            pair = {(size, 1, *errors[2:]), (size, *errors[2:])}
+            if errors[:2] == (size, size) and output in pair and targets & pair:
+                shapes = (str(("N", *shape[1:])).replace("'", "") for shape in (output, *(pair - {output})))
+                self._broadcast = (
+                    "The loss compares outputs of shape {} with targets of shape {}. These broadcast, so each output "
+                    "is compared with every target of the batch. Give both one shape, as with "
+                    "targets.view_as(outputs).".format(*shapes)
+                )
+
+        for node in _nodes_behind(terms.values(), lambda node: _is(_ADDS, node) or _is(_MAKES_A_LOSS, node)):
+            is_meant = any(inner is not None and "Unsqueeze" in inner.name() for inner, _ in node.next_functions)
+            if node.name().startswith("Expand") or (node.name().startswith(("Sub", "Rsub")) and not is_meant):
+                node.register_hook(look)
+
+
+def _total_among(terms: Mapping[str, torch.Tensor]) -> Iterator[str]:
+    for name, term in terms.items() if len(terms) > 1 else ():
+        others = {other: value for other, value in terms.items() if other != name}
+        if parts := _parts_of(term, others):
+            problem = f"{name!r} already includes {abridge(parts, 4)}"
+        elif _TOTAL.fullmatch(name) and (parts := _only_for_the_log(term, others)):
+            problem = f"{abridge(parts, 4)} would be added to {name!r}"
+        else:
+            continue
+        yield (
+            f"Samerun optimises the sum of all the terms that compute_loss returns, and {problem}. Return either the "
+            "total alone or its parts alone, and record other values with self.log."
+        )
+        return
+
+
+def _parts_of(total: torch.Tensor, others: Mapping[str, torch.Tensor]) -> list[str]:
+    def only_adds(node: Any) -> bool:
+        inputs = [inner for inner, _ in node.next_functions if inner is not None]
+        return _is(_ADDS, node) or (_is(_SCALES, node) and len(inputs) == 1)
+
+    added = {edge for node in _nodes_behind([total], only_adds) if only_adds(node) for edge in node.next_functions}
+    added.add((total.grad_fn, total.output_nr))
+    return [repr(name) for name, term in others.items() if term.grad_fn and (term.grad_fn, term.output_nr) in added]
+
+
+def _only_for_the_log(total: torch.Tensor, others: Mapping[str, torch.Tensor]) -> list[str]:
+    """Those with no gradient, or all if they add up to the total. A constant 0 stands for a term with no items."""
+    values = {name: term.item() for name, term in others.items()}
+    if len(others) > 1 and total.item() and math.isclose(sum(values.values()), total.item(), rel_tol=1e-6):
+        return list(map(repr, others))
+    return [
+        repr(name) for name, term in others.items() if total.requires_grad and not term.requires_grad and values[name]
+    ]
+
+
+def _nodes_behind(tensors: Iterable[torch.Tensor], passes: Callable[[Any], bool]) -> list[Any]:
+    """The autograd nodes that lead to them through none but those that pass."""
+    found: list[Any] = list(dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None))
+    for node in found:  # which grows meanwhile
+        if len(found) < _MOST_NODES and passes(node):
+            found += {inner for inner, _ in node.next_functions if inner is not None and inner not in found}
+    return found
+
+
+def _is(kind: re.Pattern[str], node: Any) -> bool:
+    return kind.match(node.name()) is not None
+
+
+def _task_whose_count_is_inherited(trainer: type) -> type | None:
+    """A built-in one, if the user's loss takes the place of its loss, and builds neither on that nor on its count."""
+    of_loss, of_count = (
+        next(base for base in trainer.__mro__ if name in vars(base)) for name in ("compute_loss", "loss_count")
+    )
+    if not is_users(of_loss) or is_users(of_count):
+        return None
+    own = [base for base in trainer.__mro__ if is_users(base)]
+    last = own_methods(trainer, "compute_loss")[-1:]  # the one next to the task's
+    return None if usage_of(last, own).attributes & {"compute_loss", "loss_count"} else of_count

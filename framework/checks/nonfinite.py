@@ -1,0 +1,118 @@
+"""Keeping NaN and infinity out of checkpoints, and saying where they came from."""
+
+import logging
+import math
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from framework.checkpoint.names import with_plain_names
+from framework.engine.run import Run
+from framework.errors import Diverged, abridge
+from framework.metrics.step_result import StepResult
+from framework.optim.schedules import ONLY
+from framework.shards import local
+
+logger = logging.getLogger(__name__)
+
+_MOST_SKIPS_IN_A_ROW = 100
+_SMALLEST_LOSS_SCALE = 2.0**-24  # fp16's smallest number
+
+
+class NonFiniteGuard:
+    """Every rank sees the same sums, so all of them raise together. Of a sharded state, each checks its own rows."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._skips_in_a_row = 0
+        names = run.weights.parameter_names()
+        self._parameter_names = {  # in the order in which each optimizer's state dict numbers them
+            part: [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+            for part, optimizer in run.optimizers.by_name.items()
+        }
+        # An attention mask may hold -inf on purpose.
+        self._exempt = set(_not_finite(with_plain_names(run.trainer.model.state_dict())))
+
+    def check_step(self, result: StepResult, loss: float, grad_norm: float) -> None:
+        """`loss` and `grad_norm` are sums over the ranks."""
+        self._skips_in_a_row = self._skips_in_a_row + 1 if result.skipped else 0
+        overflow_is_routine = self._run.optimizers.scaler.is_enabled()
+        if not result.skipped and abs(loss + (0 if overflow_is_routine else grad_norm)) < float("inf"):
+            return
+        account = self._explain(result)
+        if not result.skipped:
+            raise Diverged(
+                f"{account} No checkpoint holds this step. Look at those samples and the learning rate, or skip "
+                f"such steps with --set train.on_nonfinite=skip.{self._how_to_replay(result.iteration)}"
+            )
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            replay = self._how_to_replay(result.iteration - self._skips_in_a_row + 1)
+            raise Diverged(
+                f"{account} That makes {self._skips_in_a_row} steps in a row, so the run has diverged.{replay}"
+            )
+        if self._run.context.is_main and result.updated:
+            stepped = abridge(dict.fromkeys(result.updated), 8)
+            logger.warning(
+                "%s The update of %s came before that and stays, and the rest was skipped.", account, stepped
+            )
+        elif self._run.context.is_main:
+            logger.warning("%s The step was skipped.", account)
+
+    def check_state(self) -> None:
+        """Before an evaluation. Waits for the device."""
+        run = self._run
+        parts = {
+            "model": with_plain_names(run.trainer.model.state_dict()),
+            "scaler": run.optimizers.scaler.state_dict(),
+        }
+        self.check_saved({**parts, **run.optimizers.schedules.state_dict(), "num_iterations": run.progress.iteration})
+
+    def check_saved(self, content: Mapping[str, Any]) -> None:
+        """For a checkpoint's copy of the state. The thread that writes it calls this, so training need not wait."""
+        tensors, saved = dict(content["model"]), content["optimizer"]
+        for part, names in self._parameter_names.items():
+            for number, moments in (saved if part == ONLY else saved[part]).get("state", {}).items():
+                if isinstance(number, int):  # some optimizers keep more there
+                    tensors |= {f"the optimizer's {key} for {names[number]}": value for key, value in moments.items()}
+        broken = [name for name in _not_finite(tensors) if name not in self._exempt]
+        if content["scaler"].get("scale", 1) < _SMALLEST_LOSS_SCALE:
+            broken.append("the gradient, at any loss scale,")
+        if broken:
+            raise Diverged(
+                f"After iteration {content['num_iterations']}, {abridge(broken, 4)} is not finite. No checkpoint "
+                "holds this state. Look at the learning rate and the range of the inputs."
+                + self._how_to_replay(content["num_iterations"])
+            )
+
+    def _how_to_replay(self, iteration: int) -> str:
+        if not (self._run.provenance.is_from_config_file and iteration):
+            return ""
+        return f" To look into it:\n  samerun replay {shlex.quote(str(self._run.settings.out_dir))} --iter {iteration}"
+
+    def _explain(self, result: StepResult) -> str:
+        mine = {micro.number: names for micro in result.micro_batches if (names := list(_not_finite(micro.terms)))}
+        by_rank = self._run.context.all_gather_object(mine)  # waits for every rank's look
+        culprits = {number: names for theirs in by_rank for number, names in theirs.items()}
+        layout = result.layout
+        spans = [layout.micro_batches[number] for number in sorted(culprits)] or [range(layout.batch_size)]
+        start = 0 if self._run.settings.train.overfit_batch else result.position
+        indices = [
+            self._run.data.loader.indices_in_step(result.iteration, start + s.start, start + s.stop) for s in spans
+        ]
+        if indices[0] is None:
+            samples = "positions in the stream: " + abridge((result.position + i for s in spans for i in s), 512)
+        else:
+            samples = "dataset indices: " + abridge((index for part in indices for index in part), 512)  # type: ignore[union-attr]
+        terms = sorted({name for names in culprits.values() for name in names} - {"loss"})
+        what = f"loss{f' ({abridge(terms, 8)})' if terms else ''}" if culprits else "gradient"
+        return f"The {what} is not finite at iteration {result.iteration}. The samples involved, by {samples}."
+
+
+def _not_finite(values: dict[str, Any]) -> Iterator[str]:
+    tensors = {name: local(v) for name, v in values.items() if isinstance(v, torch.Tensor) and v.is_floating_point()}
+    tensors = {name: t.coalesce().values() if t.is_sparse else t for name, t in tensors.items()}
+    # A sum is one quick pass, and finite only if its terms are. All are queued first, so a GPU is waited for once.
+    sums = {name: tensor.sum() for name, tensor in tensors.items()}
+    return (name for name, total in sums.items() if not (math.isfinite(total.item()) or tensors[name].isfinite().all()))

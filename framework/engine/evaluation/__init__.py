@@ -1,1 +1,0 @@
-"""Running the model over the evaluation splits."""

@@ -1,1 +1,0 @@
-"""Spreading a step over processes: the model, its gradients and its buffers."""

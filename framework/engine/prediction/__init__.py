@@ -1,1 +1,0 @@
-"""Writing what a model says of each sample."""

@@ -1,1 +1,0 @@
-"""Proving, at each resume, that the run is the one that was stopped."""

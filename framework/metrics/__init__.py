@@ -1,0 +1,1 @@
+"""What a run measures and writes down: losses, metrics, the summary and predictions."""
