@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from framework.callbacks.callback import Callback
     from framework.data.building import build
+    from framework.engine.step import Step
     from framework.errors import UsageError
     from framework.launching.notebook import launch
     from framework.registry import register, register_task, task_to_trainer
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.3.0"
 __all__ = [
     "Callback",
+    "Step",
     "Study",
     "Tracker",
     "Trainer",
@@ -32,6 +34,7 @@ __all__ = [
 
 _HOMES = {
     "Callback": "callbacks.callback",
+    "Step": "engine.step",
     "Study": "search.studies.function_study",
     "Trainer": "trainer",
     "UsageError": "errors",

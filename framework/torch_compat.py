@@ -108,9 +108,9 @@ def after_loading(module: nn.Module, missing: list[str], unexpected: list[str]) 
         hook(module, nn.modules.module._IncompatibleKeys(missing, unexpected))
 
 
-def compile_in_place(model: nn.Module, arguments: Mapping[str, Any]) -> None:
+def compile_in_place(model: nn.Module, arguments: Mapping[str, Any], name: str = "the model") -> None:
     """Through a function of ours: `model.compile()` starts in torch's own code, and passes over a Sequential."""
-    model._compiled_call_impl = CompiledForward(lambda *a, **k: model._call_impl(*a, **k), arguments, "the model")
+    model._compiled_call_impl = CompiledForward(lambda *a, **k: model._call_impl(*a, **k), arguments, name)
 
 
 class CompiledForward:
@@ -149,7 +149,10 @@ def compiled_parts(model: nn.Module) -> list[CompiledForward]:
 @contextmanager
 def uncompiled(model: nn.Module) -> Iterator[None]:
     """torch picks its kernels by the shapes that it has seen, so other compiled calls would change training's."""
-    compiled = vars(model).pop("_compiled_call_impl", None)  # which leaves the class's None
+    # Taking the attribute away leaves the class's None.
+    compiled = {
+        m: vars(m).pop("_compiled_call_impl") for m in (model, *model.children()) if "_compiled_call_impl" in vars(m)
+    }
     blocks = {m: forward for m in model.modules() if isinstance(forward := vars(m).get("forward"), CompiledForward)}
     for block, forward in blocks.items():
         block.forward = forward.__wrapped__
@@ -158,8 +161,8 @@ def uncompiled(model: nn.Module) -> Iterator[None]:
     finally:
         for block, forward in blocks.items():
             block.forward = forward
-        if compiled is not None:
-            model._compiled_call_impl = compiled
+        for module, call in compiled.items():
+            module._compiled_call_impl = call
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -295,11 +298,29 @@ def sharded_like(parameter: Any, rows: torch.Tensor) -> torch.Tensor:
     return type(parameter)(rows, parameter._spec, requires_grad=False)  # type: ignore[no-any-return]
 
 
-def override_for_dtensors(handlers: Mapping[Any, Callable[[Any, Any, Any], Any]]) -> None:
-    """By operation. Each takes that, its arguments and its keyword arguments."""
+def override_for_dtensors(
+    handlers: Mapping[Any, Callable[[Any, Any, Any], Any]], applies: Callable[[Any], bool]
+) -> None:
+    """By operation. Each takes that, its arguments and its keyword arguments.
+
+    A call whose first argument `applies` does not accept is left to torch.
+    """
     from torch.distributed.tensor import DTensor
 
-    DTensor._op_dispatcher._custom_op_handlers.update(handlers)
+    table = DTensor._op_dispatcher._custom_op_handlers
+
+    def dispatch(torchs: Any, operation: Any, args: Any, kwargs: Any) -> Any:
+        if applies(args[0]):
+            return handlers[operation](operation, args, kwargs)
+        if torchs is not None:
+            return torchs(operation, args, kwargs)
+        ours = table.pop(operation)
+        try:
+            return operation(*args, **kwargs)
+        finally:
+            table[operation] = ours
+
+    table.update({operation: functools.partial(dispatch, table.get(operation)) for operation in handlers})
 
 
 def fsdp_all_gather_input(unit: Any) -> torch.Tensor:

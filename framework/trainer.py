@@ -1,58 +1,47 @@
 """What a researcher subclasses."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
+from framework.checks.before_training import check_splits
 from framework.config.intervals import parse_interval, parse_point
 from framework.config.settings import Settings
 from framework.config.validation import parse_settings
 from framework.data.building import data_root
 from framework.data.datasets import build_dataset
 from framework.data.datasets.chat_entries import chat_defaults
-from framework.data.datasets.classes import has_inferred_classes, shared_classes
+from framework.data.datasets.classes import class_names, has_inferred_classes, shared_classes
 from framework.data.loading import check_dataset
 from framework.data.stacking import only_stacks
-from framework.distributed.group import join_if_launched
 from framework.engine.batch_norm import measure_batch_norm
 from framework.engine.evaluation import evaluate
-from framework.engine.evaluator import check_splits
-from framework.engine.losses import loss_as_metrics
 from framework.engine.prediction import predict
 from framework.engine.run import Run
+from framework.engine.step import Step
 from framework.engine.training import train
 from framework.errors import UsageError
 from framework.huggingface.loading import load_model
+from framework.metrics.losses import loss_as_metrics
 from framework.optim.building import build_optimizers, build_scheduler
 from framework.optim.schedules import name_of
 from framework.optim.step_counts import in_steps
 from framework.registry import Factories, build_entry, subclasses_in
 from framework.run_folder.checkpoints import CheckpointRef, followed
+from framework.state.auxiliary_models import AuxiliaryModels, build_auxiliary_model, freeze_auxiliary_models
 from framework.state.run_state import LoadSwitches
 from framework.tracking.pictures import file_stem, to_png, write_png
-from framework.trainer_protocol import does_nothing
+from framework.trainer_protocol import as_default
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-
-class _assignable_property(Generic[T]):
-    """A property whose name a subclass may have used for an attribute of its own, which then stands."""
-
-    def __init__(self, read: Callable[[Any], T]) -> None:
-        self._read, self.__doc__ = read, read.__doc__
-
-    def __get__(self, trainer: Any, owner: type) -> T:
-        return self._read(trainer) if trainer is not None else self  # type: ignore[return-value]
 
 
 @contextmanager
@@ -66,14 +55,20 @@ def _optional_to_predict(settings: Settings, name: str) -> Iterator[None]:
         logger.info("%s cannot be built here, and is left out. %s", name, error)
 
 
+def _model_of_entry(entry: Any, where: str) -> nn.Module:
+    known: Factories = {**subclasses_in(nn, nn.Module), "huggingface": load_model}
+    return entry if isinstance(entry, nn.Module) else build_entry(entry, where, known=known)
+
+
 class Trainer:
     """Subclass this, and override `compute_loss` and whatever else the config cannot say.
 
-    The constructor builds the training data, the evaluation data, the model and the optimizer, in that order. Each is
-    built under a seed of its own, which is the same on every rank. After that you can read:
+    The constructor builds the training data, the evaluation data, the model, the auxiliary models and the optimizer, in
+    that order. Each is built under a seed of its own, which is the same on every rank. After that you can read:
 
     - `configs`: the config, as a dict.
     - `model`: your own module, never a wrapper. You may call any part of it.
+    - `auxiliary_models`: what `build_auxiliary_models` returned, by name.
     - `optimizer`: what `build_optimizer` returned.
     - `eval_data`: the evaluation datasets, by split.
     - `device` and `rank`: those of this process.
@@ -87,20 +82,12 @@ class Trainer:
 
     loss_spans_batch = False
     transient: Collection[str] = ()
+    auxiliary_models: Mapping[str, nn.Module] = AuxiliaryModels()
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self.configs = configs
-        settings = parse_settings(configs)
-        group = settings.distributed
-        context = join_if_launched(
-            group.timeout,
-            group.backend,
-            settings.train.is_deterministic,
-            needs_group=bool(group.shard and (group.shard.cpu_offload or group.shard.param_dtype)),
-        )
-        self.device, self.rank = context.device, context.rank
-        self._run = run = Run(self, configs, settings, context)
-        run.numerics.apply()
+        self._run = run = Run(self, settings := parse_settings(configs))
+        self.device, self.rank = run.context.device, run.context.rank
         # To evaluate, training data that the config describes need not be there. An override may set attributes.
         if settings.trains or type(self).build_train_data is not Trainer.build_train_data:
             with _optional_to_predict(settings, "The training set"):
@@ -115,64 +102,89 @@ class Trainer:
         run.seeder.seed_for("build", "model")
         with run.parallelism.building():
             self.model: nn.Module = self.build_model()
-        if not isinstance(self.model, nn.Module):
-            raise UsageError(f"The model is a {type(self.model).__name__}. Make it a torch.nn.Module.")
-        if any(map(nn.parameter.is_lazy, (*self.model.parameters(), *self.model.buffers()))):
-            raise UsageError("The model has lazy layers with no shape yet. Call it once in build_model, on a sample.")
-        run.take_model()
+        run.take_model(self.model)
+        auxiliary = AuxiliaryModels()
+        with _optional_to_predict(settings, "An auxiliary model"), run.seeder.aside("build", "auxiliary_models"):
+            with run.parallelism.building():
+                built = self.build_auxiliary_models()
+            auxiliary = freeze_auxiliary_models(built, settings.train.auxiliary_entries, self.model)
+        if auxiliary:  # a subclass that has none may use the name for something else
+            self.auxiliary_models = auxiliary
+        run.place_models(auxiliary)
         self.optimizer: Any = self.build_optimizer()
-        run.callbacks.setup()
+        run.callbacks.call("setup")
 
     # Building. Each defaults to the config.
 
     def build_model(self) -> nn.Module:
         """Return the network. By default it is built from the config's `model`. Samerun moves it to the device."""
-        spec = self._run.settings.model
+        spec = self.settings.model
         if spec is None:
             raise UsageError('There is no model. Add "model": {"name": ...} to the config, or override build_model.')
-        known: Factories = {**subclasses_in(nn, nn.Module), "huggingface": load_model}
-        return spec if isinstance(spec, nn.Module) else build_entry(spec, "model", known=known)
+        return _model_of_entry(spec, "model")
+
+    def build_auxiliary_models(self) -> Mapping[str, nn.Module]:
+        """Return models that no optimizer trains, by name: a teacher, a reference. The default is the config's.
+
+        `self.model` has its `pretrained` weights by now, so you may copy it. Samerun freezes these models, puts them in
+        eval mode, and places and shards them like the model. See docs/guides/auxiliary-models.md.
+        """
+        loads = self._run.parallelism.loads_pretrained
+        return {
+            name: build_auxiliary_model(entry, f"train.auxiliary_models.{name}", self.model, _model_of_entry, loads)
+            for name, entry in self.settings.train.auxiliary_entries.items()
+        }
 
     def build_train_data(self) -> Any:
         """Return a dataset with `__getitem__` and `__len__`, or an `IterableDataset`. The default is `data.train`."""
-        data = self._run.settings.data
+        data = self.settings.data
         if data.train is None:
             raise UsageError("There is no training set. Add data.train to the config, or override build_train_data.")
         return self._dataset_of_entry(data.train, "data.train")
 
     def build_eval_data(self) -> Mapping[str, Any]:
         """Return a dataset for each split, like `{"val": dataset}`. The default is `data.evaluate`."""
-        splits = self._run.settings.data.splits
+        splits = self.settings.data.splits
         return {split: self._dataset_of_entry(spec, f"data.evaluate.{split}") for split, spec in splits.items()}
 
     def build_predict_data(self) -> Mapping[str, Any]:
         """Return a dataset for each split to predict. The default is `data.predict`, or else the evaluation splits."""
-        if not (entries := self._run.settings.data.predicted_splits):
+        if not (entries := self.settings.data.predicted_splits):
             return self.eval_data or self.build_eval_data()  # which says why, if it could not be built
         return {split: self._dataset_of_entry(spec, f"data.predict.{split}") for split, spec in entries.items()}
 
     def _dataset_of_entry(self, spec: Any, where: str) -> Any:
-        settings = self._run.settings
+        settings = self.settings
         to_predict = settings.trainer_mode == "predict" or where.startswith("data.predict")
         for_chat = chat_defaults(settings.model, settings.data.train) | {"to_predict": to_predict}
         return build_dataset(spec, where, settings.data.root, for_chat=for_chat)
 
     def build_optimizer(self) -> Optimizer | Mapping[str, Optimizer]:
         """Return an optimizer for `self.model`, or a dict of several by name. The default is the config's `optim`."""
-        return build_optimizers(self._run.settings.optim, self.model)
+        return build_optimizers(self.settings.optim, self.model)
 
     def build_scheduler(self, optimizer: Optimizer) -> Any:
         """Return a scheduler, or None. The default is `optim.scheduler`.
 
         It steps once in every iteration, from the end of the warm-up. This method may be called more than once.
         """
-        run = self._run
-        settings = run.settings.optim.part(name_of(optimizer, self.optimizer))
-        warmup = run.plan.in_iterations(settings.warmup)
-        entry = in_steps(
-            settings.scheduler, lambda length: run.plan.in_iterations(length, after=warmup), "optim.scheduler"
-        )
-        return build_scheduler(entry, optimizer, max(run.progress.total_iterations - warmup, 1), lambda: run.best.mode)
+        plan, best = self._run.state.plan, self._run.state.best
+        settings = self.settings.optim.part(name_of(optimizer, self.optimizer))
+        warmup = plan.in_iterations(settings.warmup)
+        entry = in_steps(settings.scheduler, lambda length: plan.in_iterations(length, after=warmup), "optim.scheduler")
+        return build_scheduler(entry, optimizer, max(self.total_iterations - warmup, 1), lambda: best.mode)
+
+    def train_criterion(self, criterion: nn.Module) -> None:
+        """Train the parameters of a loss module too, such as a temperature. Call this at the end of your constructor.
+
+        They form the last group of the one optimizer, and are saved beside the model, so that an export has none.
+        """
+        if not isinstance(self.optimizer, Optimizer) or self._run.state.weights.criterion is not None:
+            raise UsageError("train_criterion is for one criterion and one optimizer. Make it a part of the model.")
+        of_model = set(self.model.parameters())
+        if own := [p for p in criterion.to(self.device).parameters() if p.requires_grad and p not in of_model]:
+            self.optimizer.add_param_group({"params": own})
+            self._run.state.weights.criterion = criterion
 
     def build_evaluators(self, split: str) -> Mapping[str, Any]:
         """Return metrics over a whole split, by name: torchmetrics objects or detectron2 evaluators.
@@ -199,6 +211,19 @@ class Trainer:
 
     # The maths. A batch arrives on the device.
 
+    @as_default
+    def take_step(self, step: Step) -> None:
+        """Do one iteration. By default that is `step.update()`, or with several optimizers one for each of `phases`.
+
+        Your own runs on every rank, without gradients. Saves, evaluations and stops fall between iterations. See
+        docs/guides/custom-steps.md.
+        """
+        if not isinstance(self.optimizer, Mapping):
+            step.update()
+            return
+        for phase in list(self.phases()):
+            step.update(phase=phase)
+
     def phases(self) -> list[str]:
         """With several optimizers: return the names of those to step in this iteration, in order."""
         return list(self.optimizer)
@@ -211,7 +236,7 @@ class Trainer:
         """
         raise UsageError(f"{type(self).__name__} has no loss. Give it a compute_loss(self, batch) method.")
 
-    @does_nothing
+    @as_default
     def loss_count(self, batch: Any) -> Any:
         """Return how many items, such as tokens, the loss is a mean over: a number, or a dict with one for each term.
 
@@ -242,18 +267,18 @@ class Trainer:
         """Join the rows of this tensor from all ranks, with gradients. In an evaluation, it returns its argument."""
         if not self.loss_spans_batch:
             raise UsageError(f"To use all_gather, declare loss_spans_batch = True on {type(self).__name__}.")
-        return tensor if self._run.current.split else self._run.context.all_gather_with_grad(tensor)
+        return tensor if self._run.state.current.split else self._run.context.all_gather_with_grad(tensor)
 
     def log(self, name: str, value: Any) -> None:
         """Record a value without optimising it, in any form that `eval_step` may give.
 
         It appears as "train/<name>" if the step is logged, or from within an evaluation as "<split>/<name>".
         """
-        self._run.current.logged[name] = self._run.parallelism.to_keep(value) if torch.is_tensor(value) else value
+        self._run.state.current.logged[name] = self._run.parallelism.to_keep(value) if torch.is_tensor(value) else value
 
     def log_image(self, name: str, image: Any) -> None:
         """Record a picture: a tensor or an array, a batch of them, a PIL image or a matplotlib figure."""
-        current, stem = self._run.current, file_stem(name)
+        current, stem = self._run.state.current, file_stem(name)
         # Of several batches that log one name, the first has the last word, on any number of processes.
         replaces = current.batch.number == 0 if current.batch else True
         if current.split is not None:
@@ -266,39 +291,39 @@ class Trainer:
 
     def request_stop(self) -> None:
         """Pause the run, as `--pause_at` does: evaluate, save and exit. Any one rank may call this."""
-        self._run.current.requests.stop = True
+        self._run.state.current.requests.stop = True
 
     def request_save(self) -> None:
         """Save a checkpoint, at most three steps from now. Any one rank may call this."""
-        self._run.current.requests.save = True
+        self._run.state.current.requests.save = True
 
     def request_evaluation(self) -> None:
         """Evaluate two steps from now. The result may become the best, but does not count for patience or plateaus."""
-        self._run.current.requests.evaluation = True
+        self._run.state.current.requests.evaluation = True
 
     # For callbacks.
 
     def is_due(self, every: int | str) -> bool:
-        """Whether the step that has just finished reached a mark of an interval, like 100 or "0.5ep".
+        """Whether the step that has just finished reached a point of an interval, like 100 or "0.5ep".
 
         If so, what is logged in `after_step` is written, whatever `train.log_every` says.
         """
-        is_due = self._run.progress.is_due(parse_interval(every))
-        self._run.current.is_at_mark |= is_due
+        is_due = self._run.state.progress.is_due(parse_interval(every))
+        self._run.state.current.has_row |= is_due
         return is_due
 
     def has_reached(self, point: int | str) -> bool:
         """Whether the run has come this far. The point is an iteration, or like `"2ep"`."""
-        return not point or self._run.progress.has_reached(parse_point(point))
+        return not point or self._run.state.progress.has_reached(parse_point(point))
+
+    def iterations_in(self, length: int | str) -> int:
+        """The number of steps that a length like `"2ep"` takes, from the start of the run."""
+        return self._run.state.plan.in_iterations(parse_point(length)) if length else 0
 
     def measure_batch_norm(self, weights: Mapping[str, torch.Tensor], steps: int) -> dict[str, torch.Tensor]:
         """Return BatchNorm's statistics for these weights, from the run's first steps. Call it on every rank."""
-        return measure_batch_norm(self._run, weights, steps)
-
-    def _train_criterion(self, criterion: nn.Module, parameters: list[nn.Parameter]) -> None:
-        """For a task whose loss has parameters. They form the optimizer's last group, saved beside the model."""
-        self.optimizer.add_param_group({"params": parameters})
-        self._run.weights.set_criterion(criterion)
+        run = self._run
+        return measure_batch_norm(weights, steps, run.state, run.stepper, run.forward, run.rollback)
 
     # State of your own that is more than attributes.
 
@@ -312,23 +337,23 @@ class Trainer:
 
     # Callback points. Each runs on every rank.
 
-    @does_nothing
+    @as_default
     def before_training(self) -> None:
         """Called at every launch, after a checkpoint has been loaded."""
 
-    @does_nothing
+    @as_default
     def before_update(self) -> None:
         """Called before the optimizer steps. The gradients are summed over the ranks, unscaled and clipped."""
 
-    @does_nothing
+    @as_default
     def after_step(self) -> None:
         """Called after the update, and before logging, evaluating and saving. `num_iterations` counts the step."""
 
-    @does_nothing
+    @as_default
     def after_evaluation(self, metrics: dict[str, float]) -> None:
         """Called after each evaluation during training, before the save. Not after the evaluation of a pause."""
 
-    @does_nothing
+    @as_default
     def after_training(self) -> None:
         """Called when the run has finished, and its last checkpoint is on disk."""
 
@@ -337,13 +362,13 @@ class Trainer:
     @cached_property
     def train_data(self) -> Any:
         """The training set."""
-        with self._run.seeder.aside("build", "train_data"), data_root(self._run.settings.data.root):
+        with self._run.seeder.aside("build", "train_data"), data_root(self.settings.data.root):
             return self.build_train_data()
 
     @property
     def scheduler(self) -> Any:
         """The scheduler, or with several optimizers a dict of them. You cannot assign it: see `build_scheduler`."""
-        schedules = self._run.optimizers.schedules
+        schedules = self._run.state.optimizers.schedules
         return schedules.shaped({name: schedule.scheduler for name, schedule in schedules.items()})
 
     @scheduler.setter
@@ -353,53 +378,71 @@ class Trainer:
             "resume changes the run's length. Return yours from build_scheduler(self, optimizer) instead."
         )
 
-    @_assignable_property
+    @property
     def settings(self) -> Settings:
         """The config's keys that Samerun reads, typed and with their defaults, like `settings.train.precision`."""
         return self._run.settings
 
-    @_assignable_property
+    @property
     def split(self) -> str | None:
         """The name of the split that is being evaluated or predicted. At other times it is None."""
-        split = self._run.current.split
+        split = self._run.state.current.split
         return split.name if split else None
 
     @property
     def phase(self) -> str | None:
         """With several optimizers, the name of the one whose loss is being asked for."""
-        return self._run.current.phase
+        return self._run.state.current.phase
 
     @property
     def batch_indices(self) -> list[int] | None:
         """The dataset indices of the batch in `compute_loss` or `eval_step`. None for an `IterableDataset`."""
-        batch = self._run.current.batch
+        batch = self._run.state.current.batch
         return None if batch is None or batch.indices is None else batch.indices.tolist()
+
+    def sample_numbers(self) -> list[int]:
+        """Return a number for each sample in `eval_step` or `predict_step`: its index, or its place in a stream."""
+        batch, split = self._run.state.current.batch, self._run.state.current.split
+        if batch is None or split is None:
+            raise UsageError("sample_numbers is for eval_step and predict_step. In training, use self.batch_indices.")
+        first = batch.number * (split.batch_size or 0)
+        return self.batch_indices or list(range(first, first + batch.size))
+
+    def predicted_dataset(self) -> Any:
+        """Return the dataset that is being predicted, whose samples may have no targets. At other times it is None."""
+        split = self._run.state.current.split
+        return split.predicted if split else None
+
+    def trained_classes(self) -> list[Any] | None:
+        """Return the names of the classes by number, as the loaded checkpoint or else the datasets have them."""
+        known = map(class_names, (vars(self).get("train_data"), *self.eval_data.values()))
+        return self._run.state.data.saved_classes or next(filter(None, known), None)
 
     @property
     def evaluators(self) -> Mapping[str, Any]:
         """During an evaluation, what `build_evaluators` returned for its split."""
-        split = self._run.current.split
+        split = self._run.state.current.split
         return split.evaluators if split else {}
 
     @property
     def num_iterations(self) -> int:
         """The number of finished steps. It is 0 during the first."""
-        return self._run.progress.iteration
+        return self._run.state.progress.iteration
 
     @property
     def num_samples(self) -> int:
         """The number of samples in the finished steps, over all processes."""
-        return self._run.progress.samples
+        return self._run.state.progress.samples
 
     @property
     def total_iterations(self) -> int:
         """The length of the run, in steps."""
-        return self._run.progress.total_iterations
+        return self._run.state.progress.total_iterations
 
     @property
     def eval_dir(self) -> Path:
         """A folder for the files of this evaluation and split, shared by the ranks."""
-        if (split := self._run.current.split) is None:
+        if (split := self._run.state.current.split) is None:
             raise UsageError("self.eval_dir exists only during an evaluation. Use it in eval_step.")
         (folder := split.folder()).mkdir(parents=True, exist_ok=True)
         return folder

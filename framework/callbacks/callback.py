@@ -2,14 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from framework.data.loading import Batch
-
-if TYPE_CHECKING:
-    from framework.trainer import Trainer
 
 
 class Callback:
@@ -25,25 +22,25 @@ class Callback:
     _draws_random_numbers = True
     _state_follows_batches = True  # so that it may differ by rank, and any forward pass may change it
 
-    def setup(self, trainer: "Trainer") -> None:
+    def setup(self, trainer: Any) -> None:
         """Called once the model and the optimizer are built, before a checkpoint is loaded. Also for `eval`."""
 
-    def before_training(self, trainer: "Trainer") -> None:
+    def before_training(self, trainer: Any) -> None:
         """Called at every launch, after a checkpoint has been loaded."""
 
-    def before_update(self, trainer: "Trainer") -> None:
+    def before_update(self, trainer: Any) -> None:
         """Called before the optimizer steps. The gradients are summed over the ranks, unscaled and clipped."""
 
-    def after_step(self, trainer: "Trainer") -> None:
+    def after_step(self, trainer: Any) -> None:
         """Called after the update, and before logging, evaluating and saving."""
 
-    def before_evaluation(self, trainer: "Trainer") -> None:
+    def before_evaluation(self, trainer: Any) -> None:
         """Called before every evaluation. If no `after_evaluation` follows, the weights and the state are put back."""
 
-    def after_evaluation(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+    def after_evaluation(self, trainer: Any, metrics: dict[str, float]) -> None:
         """Called after each evaluation during training, before the save. Not after the evaluation of a pause."""
 
-    def after_training(self, trainer: "Trainer") -> None:
+    def after_training(self, trainer: Any) -> None:
         """Called when the run has finished, and its last checkpoint is on disk."""
 
     def evaluation_weights(self) -> Mapping[str, torch.Tensor]:

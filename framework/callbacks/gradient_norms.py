@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
 
 from framework.callbacks.callback import Callback
 from framework.errors import UsageError, suggest
 from framework.nested import plain_name
-
-if TYPE_CHECKING:
-    from framework.trainer import Trainer
+from framework.parallel.gradient_norm import gradient_norm
+from framework.trainer_protocol import TrainerProtocol
 
 
 class GradientNorms(Callback):
@@ -20,7 +18,7 @@ class GradientNorms(Callback):
     def __init__(self, modules: str | Sequence[str] = ()) -> None:
         self._patterns = [modules] if isinstance(modules, str) else list(modules)
 
-    def before_training(self, trainer: "Trainer") -> None:
+    def before_training(self, trainer: TrainerProtocol) -> None:
         modules = {plain_name(path) or "model": module for path, module in trainer.model.named_modules()}
         for pattern in self._patterns:
             if not any(fnmatchcase(name, str(pattern)) for name in modules):
@@ -31,8 +29,9 @@ class GradientNorms(Callback):
             if not self._patterns or any(fnmatchcase(name, str(pattern)) for pattern in self._patterns)
         }
 
-    def before_update(self, trainer: "Trainer") -> None:
+    def before_update(self, trainer: TrainerProtocol) -> None:
         for name, parameters in self._layers.items():
             gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
             if gradients:
-                trainer.log(f"layer_grad_norm/{name}", trainer._run.parallelism.norm(gradients))
+                norm = gradient_norm(gradients, trainer.device, exact=trainer.settings.train.bitwise)
+                trainer.log(f"layer_grad_norm/{name}", norm)

@@ -1,7 +1,7 @@
 """`gradual_unfreezing`: parts of the model start to train one after another (Howard and Ruder, 2018)."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
@@ -10,9 +10,7 @@ from framework.config.settings import Length, Patterns, Section
 from framework.config.validation import validate
 from framework.errors import UsageError
 from framework.optim.groups import frozen_by
-
-if TYPE_CHECKING:
-    from framework.trainer import Trainer
+from framework.trainer_protocol import TrainerProtocol
 
 
 class _Stage(Section):
@@ -33,7 +31,7 @@ class GradualUnfreezing(Callback):
             for number, stage in enumerate(stages)
         ]
 
-    def before_training(self, trainer: "Trainer") -> None:
+    def before_training(self, trainer: TrainerProtocol) -> None:
         for_good, self._waiting = frozen_by(trainer.model, trainer.settings.optim.freeze), []
         for patterns, at in self._stages:
             parts = frozen_by(trainer.model, patterns, "gradual_unfreezing.stages") - for_good
@@ -46,7 +44,7 @@ class GradualUnfreezing(Callback):
             self._waiting.append((at, parts))
         self.after_step(trainer)
 
-    def after_step(self, trainer: "Trainer") -> None:
+    def after_step(self, trainer: TrainerProtocol) -> None:
         for at, parts in self._waiting:
             if trainer.has_reached(at):
                 _set_training(parts, True)

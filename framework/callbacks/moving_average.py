@@ -1,7 +1,7 @@
 """`ema`: an exponential moving average of the weights."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,9 +13,7 @@ from framework.config.settings import EmaSettings
 from framework.nested import plain_name
 from framework.shards import local
 from framework.torch_compat import foreach_lerp_
-
-if TYPE_CHECKING:
-    from framework.trainer import Trainer
+from framework.trainer_protocol import TrainerProtocol
 
 
 class MovingAverage(Callback):
@@ -31,7 +29,7 @@ class MovingAverage(Callback):
         self._updates = 0
 
     @torch.no_grad()
-    def after_step(self, trainer: "Trainer") -> None:
+    def after_step(self, trainer: TrainerProtocol) -> None:
         """A parameter's average starts from its value after its first step."""
         if self._step_was_skipped():
             return

@@ -3,14 +3,11 @@
 import logging
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from framework.callbacks.callback import Callback
 from framework.config.intervals import Interval
 from framework.errors import UsageError
-
-if TYPE_CHECKING:
-    from framework.trainer import Trainer
+from framework.trainer_protocol import TrainerProtocol
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +21,7 @@ class TimeLimit(Callback):
         self._limit, self._deadline = limit, time.monotonic() + _seconds(limit)
         self._has_said = False
 
-    def after_step(self, trainer: "Trainer") -> None:
+    def after_step(self, trainer: TrainerProtocol) -> None:
         if time.monotonic() >= self._deadline:
             if trainer.rank == 0 and not self._has_said:
                 self._has_said = True

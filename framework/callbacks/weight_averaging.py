@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,9 +13,7 @@ from framework.config.settings import Every, Length, Natural, Section
 from framework.config.validation import validate
 from framework.errors import UsageError
 from framework.nested import plain_name
-
-if TYPE_CHECKING:
-    from framework.trainer import Trainer
+from framework.trainer_protocol import TrainerProtocol
 
 logger = logging.getLogger(__name__)
 
@@ -45,30 +43,30 @@ class StochasticWeightAveraging(Callback):
         self._counts: dict[str, int] = {}  # by parameter, because one may thaw later
         self._statistics: Mapping[str, torch.Tensor] = {}
 
-    def before_training(self, trainer: "Trainer") -> None:
+    def before_training(self, trainer: TrainerProtocol) -> None:
         """Whatever cannot work fails now, and not most of the way through the run."""
         trainer.has_reached(self._start)
         trainer.is_due(self._every)
         self._has_tried = False
         # `samerun verify` and a replay shorten a run on purpose, and let it deviate.
-        is_strict = trainer._run.settings.train.on_deviation == "stop"
+        is_strict = trainer.settings.train.on_deviation == "stop"
         if is_strict and not trainer.num_iterations and self._earliest_mark(trainer) > trainer.total_iterations:
             raise UsageError(
                 f"swa would average nothing: the run ends at iteration {trainer.total_iterations}, before its first "
                 "mark. Lower swa.start or swa.every, or make the run longer."
             )
 
-    def _earliest_mark(self, trainer: "Trainer") -> float:
+    def _earliest_mark(self, trainer: TrainerProtocol) -> float:
         """The first iteration that is averaged. For marks in epochs or samples, it may be later still."""
-        plan, every = trainer._run.plan, self._options.every
+        every = self._options.every
         assert every is not None, "the constructor refuses this"
-        start = max(plan.in_iterations(self._options.start), 1)
+        start = max(trainer.iterations_in(self._start), 1)
         if every.unit == "list":
             return min((mark for mark in every.iterations if mark >= start), default=math.inf)
-        period = plan.in_iterations(every)
+        period = trainer.iterations_in(self._every)
         return math.ceil(start / period) * period if every.unit == "iter" else max(start, period)
 
-    def after_step(self, trainer: "Trainer") -> None:
+    def after_step(self, trainer: TrainerProtocol) -> None:
         if not self._has_tried:  # not before, when a micro-batch size of "auto" has yet to be found
             self._has_tried = True
             trainer.measure_batch_norm({}, min(self._batch_norm_steps, 1))
@@ -83,7 +81,7 @@ class StochasticWeightAveraging(Callback):
                 self._averages[name], self._counts[name] = value.clone(), 1
         self._statistics = trainer.measure_batch_norm(self._averages, self._batch_norm_steps)
 
-    def after_training(self, trainer: "Trainer") -> None:
+    def after_training(self, trainer: TrainerProtocol) -> None:
         if not self._averages and trainer.rank == 0:
             logger.warning("swa has averaged nothing: the run ended too early. Lower swa.start or swa.every.")
 

@@ -15,12 +15,11 @@ from torch import nn
 
 from framework.checkpoint.frozen import quantization_state
 from framework.checkpoint.mapped import loading_into, note_mapped
-from framework.checkpoint.names import named_like, with_plain_names
+from framework.checkpoint.names import named_like
 from framework.checkpoint.seal import check_seal
 from framework.checkpoint.structure import reshape_buffers
 from framework.checkpoint.wide_models import load_state_dict
 from framework.errors import DamagedCheckpoint, UsageError, abridge
-from framework.nested import plain_name
 from framework.run_folder.checkpoints import iteration_in_name
 from framework.shards import Sharding, is_sharded, laid_out_like
 from framework.torch_compat import CAN_ALLOW_NUMPY, CAN_SHARD, TORCH_FOR_SHARDING, unwrapped
@@ -99,7 +98,7 @@ def read_checkpoint(path: Path, sharding: Sharding | None = None, with_optimizer
         raise UsageError(f"{path} has format {content['format']!r}, and this Samerun reads up to {FORMAT}. Upgrade it.")
     if not with_optimizer and sharding is None:  # the user's code keeps these for longer than the file may last
         content |= {key: copy.deepcopy(content[key]) for key in ("extra", "callbacks") if key in content}
-    return _with_plain_keys(content) if content.get("format") == 1 else content
+    return content
 
 
 def peek_at_checkpoint(path: Path) -> dict[str, Any]:
@@ -117,14 +116,6 @@ def peek_at_checkpoint(path: Path) -> dict[str, Any]:
 def iteration_of(checkpoint: Path) -> int:
     named = iteration_in_name(checkpoint.parent)
     return int(peek_at_checkpoint(checkpoint).get("num_iterations", 0)) if named is None else named
-
-
-def _with_plain_keys(content: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 has the wrappers of compiled submodules in its keys."""
-    content |= {key: with_plain_names(content[key]) for key in ("model", "ema", "frozen") if key in content}
-    if "ema_state" in content:
-        content["ema_state"]["names"] = list(map(plain_name, content["ema_state"]["names"]))
-    return content
 
 
 def _numpy_allowed() -> AbstractContextManager[Any]:

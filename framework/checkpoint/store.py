@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.pruning import prune
-from framework.checkpoint.reading import read_checkpoint
 from framework.checkpoint.seal import save_sealed
 from framework.run_folder.checkpoints import FILE_NAME, SHARDS, CheckpointRef, shard_files
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.journal import JOURNAL
 from framework.run_folder.retention import Saved
-from framework.shards import Sharding
 
 _DRAFT = ".saving"  # always the same name, so that kills leave one draft at most
 
@@ -30,11 +28,6 @@ class Checkpoint(dict[str, Any]):
     @property
     def iteration(self) -> int:
         return int(self.get("num_iterations") or 0)
-
-    @property
-    def is_ours(self) -> bool:
-        """One from a hand-written launcher has only weights, an optimizer and counters."""
-        return "format" in self
 
 
 class CheckpointStore:
@@ -57,10 +50,6 @@ class CheckpointStore:
     def list(self) -> list[CheckpointRef]:
         """Oldest first."""
         return [CheckpointRef(file) for file in self._folder.checkpoints()]
-
-    @staticmethod
-    def load(checkpoint: CheckpointRef, sharding: Sharding | None = None, with_optimizer: bool = True) -> Checkpoint:
-        return Checkpoint(read_checkpoint(checkpoint.file, sharding, with_optimizer), checkpoint)
 
     def save(self, name: str, content: Mapping[str, Any]) -> None:
         with self.draft():

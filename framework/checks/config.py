@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable
 
+from framework.callbacks.runner import CallbackRunner
 from framework.config.unread_keys import KeyPath, refuse_unread_keys
 from framework.config.users_code import mentions_in_reach
-from framework.engine.run import Run
 from framework.optim.step_counts import refuse_unclear_lengths
+from framework.state.provenance import Provenance
+from framework.trainer_protocol import TrainerProtocol
 
 
-def check_config(run: Run, added: Iterable[KeyPath] = ()) -> None:
+def check_config(
+    trainer: TrainerProtocol, callbacks: CallbackRunner, provenance: Provenance, added: Iterable[KeyPath] = ()
+) -> None:
     """Once the checkpoint has been loaded. `added` are the keys that --set has added to the config."""
-    trainer, settings = run.trainer, run.settings
-    config, stored = run.provenance.config, run.provenance.saved_config
-    owners, values = [trainer, *run.callbacks.by_key.values()], [dict(settings), dict(settings.data)]
+    settings, config, stored = trainer.settings, provenance.config, provenance.saved_config
+    owners, values = [trainer, *callbacks.by_key.values()], [dict(settings), dict(settings.data)]
     refuse_unread_keys(
         type(trainer), config, added, stored, lambda: mentions_in_reach(owners, values), only_added=not settings.trains
     )

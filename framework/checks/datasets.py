@@ -15,11 +15,11 @@ from framework.data.datasets.source_files import is_all_files
 from framework.data.dealing import deal
 from framework.data.probing import differing_samples, probe
 from framework.distributed.context import ProcessContext
-from framework.errors import UsageError, abridge
-from framework.run_folder.deviations import Deviations
+from framework.errors import abridge
 from framework.seeding import generators_kept
 from framework.source.usage import own_methods, usage_of
 from framework.state.attributes import Attributes
+from framework.state.deviations import Deviations
 from framework.state.objects.changes import is_opaque_iterator
 from framework.state.objects.snapshot import Undo
 from framework.state.objects.walker import Node
@@ -82,18 +82,18 @@ class DataCheck:
         splits_itself = is_stream and deal(dataset, 1).way == "itself"
         return {"samples": samples, "processes": self._context.world_size if splits_itself else None}
 
-    def compare(self, edited: list[str], is_elsewhere: bool, iteration: int) -> None:
+    def compare(self, edited: list[str], is_elsewhere: bool) -> None:
         """Before training, with the config's keys that have changed since the checkpoint. A collective."""
         self.probe()
         for name, dataset in self._datasets.items():
             self._now[name] |= {"files": fingerprint_files(dataset, self._context), "classes": class_names(dataset)}
         tolerance = _ROUNDING_ELSEWHERE if is_elsewhere else _ROUNDING
         if _TRAIN in self._then and self._context.is_main:
-            self._compare_training_set(edited, tolerance, iteration)
+            self._compare_training_set(edited, tolerance)
         self.changed_splits = self._context.on_main(lambda: set(self._changed_splits(edited, tolerance)))
         self._then = {}
 
-    def _compare_training_set(self, edited: list[str], tolerance: float, iteration: int) -> None:
+    def _compare_training_set(self, edited: list[str], tolerance: float) -> None:
         then, now = self._then[_TRAIN], self._now[_TRAIN]
         if then["length"] != now["length"]:  # which the loader refuses, with its own way out
             return
@@ -104,9 +104,11 @@ class DataCheck:
             logger.info("The training set has changed with %s: %s.", abridge(keys, 4), difference)
         else:
             message = f"The training set is not the one that the checkpoint was saved with: {difference}."
-            self._deviations.add(iteration, "data", f"{message} Restore the data, or the code that reads it.")
+            self._deviations.add("data", f"{message} Restore the data, or the code that reads it.")
 
     def _changed_splits(self, edited: list[str], tolerance: float) -> Iterator[str]:
+        if self._is_cut_otherwise(edited):
+            yield from self._trainer.eval_data
         for split in self._trainer.eval_data.keys() & self._now.keys():
             then, now = self._then.get(split), self._now[split]
             # A path may change while the content stays, which only the fingerprints of files can show.
@@ -115,6 +117,15 @@ class DataCheck:
                 yield split
             if then and (then["length"] != now["length"] or _difference(then, now, tolerance)[0]):
                 yield split
+
+    def _is_cut_otherwise(self, edited: list[str]) -> bool:
+        """Whether `eval.max_batches` now ends each split at another sample."""
+        settings, keys = self._settings.eval, {"eval.max_batches"}
+        if settings.max_batches:
+            keys.add("eval.batch_size")
+        if settings.max_batches and not settings.batch_size:
+            keys |= {"train.batch_size", "train.micro_batch_size"}
+        return not keys.isdisjoint(edited)
 
     def _keys_that_shape(self, section: str, builder: str, edited: list[str]) -> list[str]:
         """Those of the dataset's entry, and those that the code which builds it names."""
@@ -146,9 +157,7 @@ class DataCheck:
                     'Restore the labels, or give the dataset "classes" in the order of the checkpoint. If they were '
                     "only renamed and keep their numbers, give --accept_deviation."
                 )
-                if not self._settings.accept_deviation:
-                    raise UsageError(message)
-                self._deviations.add(checkpoint.iteration, "data", message)
+                self._deviations.require_acceptance("data", message, checkpoint.iteration)
 
     @property
     def digests(self) -> dict[str, str]:
@@ -159,8 +168,8 @@ class DataCheck:
         return {"datasets": self._now}
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
-        self._then = checkpoint.get("datasets", {}) if checkpoint.is_ours else {}
-        if checkpoint.is_ours and self._settings.trainer_mode != "predict":  # which names classes by the checkpoint's
+        self._then = checkpoint["datasets"]
+        if self._settings.trainer_mode != "predict":  # which names classes by the checkpoint's
             self._check_classes(checkpoint)
 
 

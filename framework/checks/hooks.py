@@ -12,6 +12,7 @@ from framework.source.usage import Usage
 _OF_OTHERS = {  # Lightning's and the Hugging Face Trainer's, with ours
     "training_step": "compute_loss",
     **dict.fromkeys(("validation_step", "test_step"), "eval_step"),
+    "optimizer_step": "take_step",
     "configure_optimizers": "build_optimizer",
     "configure_gradient_clipping": "before_update",
     "train_dataloader": "build_train_data",

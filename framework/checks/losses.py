@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from framework.data.loading import Batch
 from framework.errors import abridge, nearest
 from framework.nested import leaves
 from framework.source.imported import is_users
@@ -23,22 +22,25 @@ _MOST_NODES = 200
 
 
 class LossChecks:
-    """For one optimizer's turns."""
+    """Looks once at each set of terms that a loss gives."""
 
     def __init__(self, trainer: TrainerProtocol, has_several_optimizers: bool, refuse: Callable[[str], None]) -> None:
         self._trainer, self._has_several_optimizers, self._refuse = trainer, has_several_optimizers, refuse
         self._seen: set[tuple[Any, ...]] = set()
         self._broadcast: str | None = None
 
-    def after_forward(self, terms: Mapping[str, torch.Tensor], counted: Iterable[str], batch: Batch) -> None:
-        """`counted` are the terms that `loss_count` has named, with "*" for all. Looks at each set of terms once."""
-        if (kind := (batch.size > 1, *terms)) in self._seen:
+    def before_backward(self, loss: Callable[[Any], Any], count: Callable[[Any], Any], counted: Iterable[str]) -> None:
+        """`counted` are the terms that `count` has named, with "*" for all."""
+        self._loss, self._count, self._counted = loss, count, counted
+
+    def after_forward(self, terms: Mapping[str, torch.Tensor], phase: str, size: int, batch: Any) -> None:
+        if (kind := (phase, getattr(self._loss, "__code__", None), size > 1, *terms)) in self._seen:
             return
         self._seen.add(kind)
-        for message in (*_total_among(terms), *self._wrong_counts(terms, set(counted))):
+        for message in (*_total_among(terms), *self._wrong_counts(terms, set(self._counted))):
             self._refuse(message)
-        if batch.size > 1:
-            self._watch_shapes(terms, batch)
+        if size > 1:
+            self._watch_shapes(terms, size, batch)
 
     def after_backward(self) -> None:
         message, self._broadcast = self._broadcast, None
@@ -46,9 +48,14 @@ class LossChecks:
             self._refuse(message)
 
     def _wrong_counts(self, terms: Mapping[str, torch.Tensor], counted: set[str]) -> Iterator[str]:
-        if counted and (task := _task_whose_count_is_inherited(type(self._trainer))):
+        trainer = self._trainer
+        if (
+            counted
+            and self._count == trainer.loss_count
+            and (task := _task_whose_count_is_inherited(trainer, self._loss))
+        ):
             yield (
-                f"{type(self._trainer).__name__} has its own compute_loss, and inherits {task.__name__}.loss_count, "
+                f"{type(trainer).__name__} has its own loss, and inherits {task.__name__}.loss_count, "
                 "which says what the mean of the task's own loss is taken over. Define loss_count too: return None if "
                 "your loss is a mean over the samples, or super().loss_count(batch) if it is over the same items."
             )
@@ -57,15 +64,15 @@ class LossChecks:
             if none_fits or nearest(name, terms.keys() - counted, cutoff=0.8):
                 yield f"loss_count counts {name!r}, and compute_loss gave {abridge(terms, 6)}. Use the same names."
 
-    def _watch_shapes(self, terms: Mapping[str, torch.Tensor], batch: Batch) -> None:
+    def _watch_shapes(self, terms: Mapping[str, torch.Tensor], size: int, batch: Any) -> None:
         """Outputs of shape (N, 1) less targets of shape (N,) give N by N errors. The backward pass shows the shapes."""
-        targets = {tuple(leaf.shape) for leaf in leaves(batch.data) if isinstance(leaf, torch.Tensor)}
+        targets = {tuple(leaf.shape) for leaf in leaves(batch) if isinstance(leaf, torch.Tensor)}
 
         def look(of_inputs: tuple[Any, ...], of_outputs: tuple[Any, ...]) -> None:
             gradients = [gradient for gradient in of_inputs if gradient is not None]
             if len(gradients) != 1 or of_outputs[0] is None:
                 return
-            output, errors, size = tuple(gradients[0].shape), tuple(of_outputs[0].shape), batch.size
+            output, errors = tuple(gradients[0].shape), tuple(of_outputs[0].shape)
             pair = {(size, 1, *errors[2:]), (size, *errors[2:])}
             if errors[:2] == (size, size) and output in pair and targets & pair:
                 shapes = (str(("N", *shape[1:])).replace("'", "") for shape in (output, *(pair - {output})))
@@ -130,13 +137,16 @@ def _is(kind: re.Pattern[str], node: Any) -> bool:
     return kind.match(node.name()) is not None
 
 
-def _task_whose_count_is_inherited(trainer: type) -> type | None:
+def _task_whose_count_is_inherited(trainer: TrainerProtocol, loss: Callable[[Any], Any]) -> type | None:
     """A built-in one, if the user's loss takes the place of its loss, and builds neither on that nor on its count."""
-    of_loss, of_count = (
-        next(base for base in trainer.__mro__ if name in vars(base)) for name in ("compute_loss", "loss_count")
-    )
-    if not is_users(of_loss) or is_users(of_count):
+    bases = type(trainer).__mro__
+    of_count = next(base for base in bases if "loss_count" in vars(base))
+    functions: list[Any]
+    if loss == trainer.compute_loss:
+        functions = own_methods(type(trainer), "compute_loss")[-1:]  # the one next to the task's
+    else:
+        functions = [getattr(loss, "__func__", loss)]
+    if not functions or is_users(of_count):
         return None
-    own = [base for base in trainer.__mro__ if is_users(base)]
-    last = own_methods(trainer, "compute_loss")[-1:]  # the one next to the task's
-    return None if usage_of(last, own).attributes & {"compute_loss", "loss_count"} else of_count
+    names = usage_of(functions, list(filter(is_users, bases))).attributes
+    return None if names & {"compute_loss", "loss_count"} else of_count

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from framework.checkpoint.names import with_plain_names
-from framework.engine.run import Run
+from framework.config.settings import Settings
+from framework.distributed.context import ProcessContext
 from framework.errors import Diverged, abridge
 from framework.metrics.step_result import StepResult
 from framework.optim.schedules import ONLY
 from framework.shards import local
+from framework.state.run_state import RunState
 
 logger = logging.getLogger(__name__)
 
@@ -24,21 +26,23 @@ _SMALLEST_LOSS_SCALE = 2.0**-24  # fp16's smallest number
 class NonFiniteGuard:
     """Every rank sees the same sums, so all of them raise together. Of a sharded state, each checks its own rows."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, state: RunState, settings: Settings, context: ProcessContext) -> None:
+        self._weights, self._optimizers, self._progress = state.weights, state.optimizers, state.progress
+        self._loader, self._settings, self._context = state.data.loader, settings, context
+        self._can_replay = state.provenance.overrides is not None  # a script's run has no config file
         self._skips_in_a_row = 0
-        names = run.weights.parameter_names()
+        names = state.weights.parameter_names()
         self._parameter_names = {  # in the order in which each optimizer's state dict numbers them
             part: [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
-            for part, optimizer in run.optimizers.by_name.items()
+            for part, optimizer in state.optimizers.by_name.items()
         }
         # An attention mask may hold -inf on purpose.
-        self._exempt = set(_not_finite(with_plain_names(run.trainer.model.state_dict())))
+        self._exempt = set(_not_finite(self._model_tensors(self._present_weights())))
 
     def check_step(self, result: StepResult, loss: float, grad_norm: float) -> None:
         """`loss` and `grad_norm` are sums over the ranks."""
         self._skips_in_a_row = self._skips_in_a_row + 1 if result.skipped else 0
-        overflow_is_routine = self._run.optimizers.scaler.is_enabled()
+        overflow_is_routine = self._optimizers.scaler.is_enabled()
         if not result.skipped and abs(loss + (0 if overflow_is_routine else grad_norm)) < float("inf"):
             return
         account = self._explain(result)
@@ -52,26 +56,37 @@ class NonFiniteGuard:
             raise Diverged(
                 f"{account} That makes {self._skips_in_a_row} steps in a row, so the run has diverged.{replay}"
             )
-        if self._run.context.is_main and result.updated:
+        if self._context.is_main and result.updated:
             stepped = abridge(dict.fromkeys(result.updated), 8)
             logger.warning(
                 "%s The update of %s came before that and stays, and the rest was skipped.", account, stepped
             )
-        elif self._run.context.is_main:
+        elif self._context.is_main:
             logger.warning("%s The step was skipped.", account)
 
     def check_state(self) -> None:
         """Before an evaluation. Waits for the device."""
-        run = self._run
-        parts = {
-            "model": with_plain_names(run.trainer.model.state_dict()),
-            "scaler": run.optimizers.scaler.state_dict(),
+        others = {"scaler": self._optimizers.scaler.state_dict(), "num_iterations": self._progress.iteration}
+        self.check_saved(self._present_weights() | self._optimizers.schedules.state_dict() | others)
+
+    def _present_weights(self) -> dict[str, Any]:
+        """Laid out as in a checkpoint."""
+        auxiliary = self._weights.auxiliary_by_own_name
+        return {
+            "model": with_plain_names(self._weights.model.state_dict()),
+            "auxiliary_models": {name: {"model": with_plain_names(m.state_dict())} for name, m in auxiliary.items()},
         }
-        self.check_saved({**parts, **run.optimizers.schedules.state_dict(), "num_iterations": run.progress.iteration})
+
+    @staticmethod
+    def _model_tensors(content: Mapping[str, Any]) -> dict[str, Any]:
+        tensors = dict(content["model"])
+        for name, saved in content["auxiliary_models"].items():
+            tensors |= {f"{key} of the auxiliary model {name!r}": value for key, value in saved["model"].items()}
+        return tensors
 
     def check_saved(self, content: Mapping[str, Any]) -> None:
         """For a checkpoint's copy of the state. The thread that writes it calls this, so training need not wait."""
-        tensors, saved = dict(content["model"]), content["optimizer"]
+        tensors, saved = self._model_tensors(content), content["optimizer"]
         for part, names in self._parameter_names.items():
             for number, moments in (saved if part == ONLY else saved[part]).get("state", {}).items():
                 if isinstance(number, int):  # some optimizers keep more there
@@ -87,20 +102,18 @@ class NonFiniteGuard:
             )
 
     def _how_to_replay(self, iteration: int) -> str:
-        if not (self._run.provenance.is_from_config_file and iteration):
+        if not (self._can_replay and iteration):
             return ""
-        return f" To look into it:\n  samerun replay {shlex.quote(str(self._run.settings.out_dir))} --iter {iteration}"
+        return f" To look into it:\n  samerun replay {shlex.quote(str(self._settings.out_dir))} --iter {iteration}"
 
     def _explain(self, result: StepResult) -> str:
-        mine = {micro.number: names for micro in result.micro_batches if (names := list(_not_finite(micro.terms)))}
-        by_rank = self._run.context.all_gather_object(mine)  # waits for every rank's look
+        mine = {micro.number: names for micro in result.losses if (names := list(_not_finite(micro.terms)))}
+        by_rank = self._context.all_gather_object(mine)  # waits for every rank's look
         culprits = {number: names for theirs in by_rank for number, names in theirs.items()}
         layout = result.layout
         spans = [layout.micro_batches[number] for number in sorted(culprits)] or [range(layout.batch_size)]
-        start = 0 if self._run.settings.train.overfit_batch else result.position
-        indices = [
-            self._run.data.loader.indices_in_step(result.iteration, start + s.start, start + s.stop) for s in spans
-        ]
+        start = 0 if self._settings.train.overfit_batch else result.position
+        indices = [self._loader.indices_in_step(result.iteration, start + s.start, start + s.stop) for s in spans]
         if indices[0] is None:
             samples = "positions in the stream: " + abridge((result.position + i for s in spans for i in s), 512)
         else:

@@ -1,61 +1,30 @@
-"""Whether the loss depends on state that each rank has for itself, and so on the number of processes."""
+"""Whether the ranks still have the same weights."""
 
-import copy
-import math
-from collections.abc import Sequence
+import torch
 
-from framework.data.loading import Batch
-from framework.engine.run import Run
-from framework.engine.step import Step
+from framework.distributed.context import ProcessContext
 from framework.errors import abridge
-from framework.state.rollback import model_kept, no_side_effects
+from framework.shards import is_sharded
+from framework.state.deviations import Deviations
+from framework.state.weights import Weights
+from framework.torch_compat import foreach_norm
 
 
-def check_rank_state(run: Run, step: Step, batches: Sequence[Batch]) -> None:
-    """Before a launch's first step. A collective.
-
-    Most of it is a running total for the log, or a cache. It matters if the loss depends on whose copy a rank gets.
-    """
-    names, take_last_ranks = run.attributes.take_other_ranks()
-    if not names or run.context.all_reduce_max(run.attributes.has_iterators)[0]:
+@torch.no_grad()
+def check_ranks_agree(weights: Weights, deviations: Deviations, context: ProcessContext) -> None:
+    """A collective. A checkpoint has rank 0's parameters, and the ranks are only ever sent gradients."""
+    names = weights.parameter_names()
+    for prefix, model in weights.auxiliary.items():
+        names |= {parameter: name for name, parameter in model.named_parameters(prefix)}
+    parameters = {p: name for p, name in names.items() if p.is_floating_point() and not is_sharded(p)}
+    if context.world_size == 1 or not parameters:
         return
-    losses = []
-    for change in (lambda: None, take_last_ranks):
-        with no_side_effects(run), run.parallelism.uneven_calls():
-            change()
-            losses.append(step.first_loss(copy.deepcopy(batches)) or 0.0)
-    if run.context.is_main and not math.isclose(*losses, rel_tol=run.numerics.rounding_tolerance):
-        run.deviate(
-            "rank_state",
-            f"Each rank had its own {abridge(names, 4)}, and the loss depends on that, so it cannot be shared out "
-            "among another number of processes. Resume on as many as before.",
-        )
-
-
-def check_micro_batches_are_apart(run: Run, step: Step, batches: Sequence[Batch]) -> None:
-    """Before a launch's first step under `train.bitwise`. A collective.
-
-    What one micro-batch leaves in an attribute reaches the next only if the same process runs both.
-    """
-    if not run.settings.train.bitwise or len(run.plan.largest_layout.micro_batches) < 2:
-        return
-    written = run.attributes.holders.of_each_batch.written
-    if not written or run.context.all_reduce_max(run.attributes.has_iterators)[0]:
-        return
-
-    def loss_of(batch: Sequence[Batch]) -> float:
-        with model_kept(run), run.parallelism.uneven_calls():
-            return step.first_loss(copy.deepcopy(batch)) or 0.0
-
-    losses = []
-    for before in ([], batches[:1]):
-        with no_side_effects(run):
-            loss_of(before)
-            losses.append(loss_of(batches[1:2]))
-    is_finite = all(map(math.isfinite, losses))
-    if run.context.is_main and is_finite and not math.isclose(*losses, rel_tol=run.numerics.rounding_tolerance):
-        run.refuse(
-            "The loss depends on what the micro-batch before has left in an attribute "
-            f"({abridge(sorted(written), 4)}), so train.bitwise cannot give the same bits on another number of "
-            "processes. Change it in after_step, or make it a buffer of the model."
+    norms = torch.stack([norm.double() for norm in foreach_norm(list(parameters))]).cpu().nan_to_num()
+    first, *others = context.all_gather_object(norms.tolist())  # waits for every rank's norms
+    agree = torch.isclose(torch.tensor(others), torch.tensor(first), rtol=1e-5, atol=0).all(0).tolist()
+    if differing := [name for name, same in zip(parameters.values(), agree, strict=True) if not same]:
+        deviations.add(
+            "ranks",
+            f"The ranks have different values of {abridge(differing, 4)}, so the result depends on the process count. "
+            "Change parameters only from what all ranks share, and keep what a forward pass updates in a buffer.",
         )

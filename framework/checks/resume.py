@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from framework.config.secrets import MASK
 from framework.data.fingerprints import are_alike
 from framework.errors import abridge
-from framework.run_folder.deviations import Deviations
 from framework.run_folder.journal import Journal
 from framework.run_folder.json_files import Row
 from framework.state.attributes import Attributes
+from framework.state.deviations import Deviations
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +39,8 @@ _CAUSES = {
 
 
 class ResumeCheck:
+    """Holds each step against the journal, until the first difference or the journal's end."""
+
     def __init__(
         self, journal: Journal, deviations: Deviations, code_changes: Sequence[str], attributes: Attributes
     ) -> None:
@@ -163,7 +165,7 @@ class ResumeCheck:
             cause += f" These have changed too: {abridge(self._code_changes, 8)}."
         self.has_ended = True
         message = f"This is not the run that was stopped: at iteration {iteration}, {what}. {cause}"
-        self._deviations.add(iteration, kind, message, stops=not is_upgrade)
+        self._deviations.add(kind, message, iteration, stops=not is_upgrade)
 
     def _explanation(self, kind: str) -> str | None:
         harmless = _CANNOT_CHANGE.get(kind)

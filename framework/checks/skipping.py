@@ -5,15 +5,18 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from framework.config.settings import TrainSettings
-from framework.engine.run import Run
+from framework.data.training import TrainLoader
 from framework.errors import UsageError
+from framework.state.progress import Progress
 
 _MOST_SEARCHED, _BLOCK = 10**8, 2**20  # positions
 
 
-def check_past_is_unchanged(run: Run, saved_config: Mapping[str, Any]) -> None:
+def check_past_is_unchanged(
+    now: TrainSettings, saved_config: Mapping[str, Any], progress: Progress, loader: TrainLoader
+) -> None:
     """Or the run that goes on would not be the one that its config gives from the start."""
-    now, done = run.settings.train, run.progress.iteration
+    done = progress.iteration
     saved = {key: value for key, value in (saved_config.get("train") or {}).items() if key.startswith("skip_")}
     then = TrainSettings.model_validate({"batch_size": 1, "iters": 1, **saved})
     edges = sorted(edge for steps in (*now.skip_steps, *then.skip_steps) for edge in (steps.start, steps.stop))
@@ -23,7 +26,7 @@ def check_past_is_unchanged(run: Run, saved_config: Mapping[str, Any]) -> None:
             "before that with --resume_from, or change it back."
         )
     changed = {index for index, first in now.skip_samples.items() ^ then.skip_samples.items() if first <= done}
-    if (index := _first_drawn(run, changed)) is not None:
+    if (index := _first_drawn(changed, loader, progress.samples)) is not None:
         kept = {n: first for n, first in now.skip_samples.items() if n not in changed}
         fit = kept | {
             n: then.skip_samples[n] if then.skip_samples.get(n, math.inf) <= done else done + 1 for n in changed
@@ -34,12 +37,11 @@ def check_past_is_unchanged(run: Run, saved_config: Mapping[str, Any]) -> None:
         )
 
 
-def _first_drawn(run: Run, indices: Collection[int]) -> int | None:
-    position = run.progress.samples
+def _first_drawn(indices: Collection[int], loader: TrainLoader, position: int) -> int | None:
     if not indices or position > _MOST_SEARCHED:
         return min(indices, default=None)
     for start in range(0, position, _BLOCK):
-        drawn = run.data.loader.indices(start, min(start + _BLOCK, position))
+        drawn = loader.indices(start, min(start + _BLOCK, position))
         if found := set(indices).intersection([] if drawn is None else drawn.tolist()):
             return min(found)
     return None

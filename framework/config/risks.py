@@ -28,7 +28,7 @@ _CHOOSES_MODEL_FILES = re.compile(r"(^|\.)(model|tokenizer|revision|code_revisio
 _IS_NEVER_BUILT = re.compile(
     r"(^|[._])(path|file|dir|folder|root|split|column|match|freeze|module|monitor|take|into)s?$"
 )
-_HAS_ENTRIES_BY_NAME = re.compile(r"(^|\.)(evaluate|predict|metrics|datasets)\.[^.]*$")
+_HAS_ENTRIES_BY_NAME = re.compile(r"(^|\.)(evaluate|predict|metrics|datasets|auxiliary_models)\.[^.]*$")
 _OF_TORCH = re.compile(r"torch\.((nn|optim|optim\.lr_scheduler)\.[A-Z]\w*|nn\.functional\.[a-z]\w*|b?float\d*)")
 _KINDS_OF_PART = ("torch.nn.", "torch.optim.", "torch.utils.data.", "framework.callbacks.")
 

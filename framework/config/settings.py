@@ -26,7 +26,6 @@ Patterns = Annotated[
 ]
 
 _MOST_MICRO_BATCHES = 10**6
-LATEST_ARITHMETIC = 2
 _DDP_ARGUMENTS_TAKEN = {
     "find_unused_parameters": "Samerun finds unused parameters itself",
     "static_graph": "a resumed run would add gradients in another order",
@@ -72,7 +71,8 @@ class TrainSettings(Section):
     """The length of the run in epochs. Give either this or `iters`. Every batch is full, so the last one may reach into
     the next epoch."""
     iters: Count | None = None
-    """The length of the run in iterations. One iteration is one optimizer step."""
+    """The length of the run in iterations. One iteration is one call of `take_step`, and by default one optimizer
+    step."""
     log_every: Every = Interval.parse(50)
     """How often to write the training loss. See docs/reference/configs.md#intervals."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -100,9 +100,6 @@ class TrainSettings(Section):
     to rounding."""
     bitwise: bool = False
     """Get the same bits on any number of processes. It needs `micro_batch_size`. See docs/promise.md#the-guarantees."""
-    bitwise_arithmetic: Annotated[Count, Field(le=LATEST_ARITHMETIC)] | None = None
-    """The version of the arithmetic that `bitwise` uses. A new run takes 2, and a resumed run that of its checkpoint.
-    See docs/guides/large-models.md#what-stays-the-same."""
     on_nonfinite: Literal["stop", "skip"] = "stop"
     """What to do when the loss or the gradient is NaN or infinite: `"stop"` the run, or `"skip"` the step. See
     docs/guides/debugging.md#skip-bad-steps-automatically."""
@@ -111,6 +108,9 @@ class TrainSettings(Section):
     docs/resume-check.md#deviations."""
     callbacks: Annotated[list[Any], BeforeValidator(readers.as_list)] = []
     """A list of entries for callbacks. See docs/guides/callbacks.md."""
+    auxiliary_models: dict[str, Any] = {}
+    """Entries for models that no optimizer trains, by name, like `{"teacher": {"name": MyNet, "pretrained": path}}`.
+    `None` in place of an entry drops that model. See docs/guides/auxiliary-models.md."""
 
     @model_validator(mode="after")
     def _check_together(self) -> "TrainSettings":
@@ -162,6 +162,11 @@ class TrainSettings(Section):
     def skips_step(self, iteration: int) -> bool:
         """Counted from 1."""
         return bool(self.skip_steps) and any(iteration in steps for steps in self.skip_steps)
+
+    @property
+    def auxiliary_entries(self) -> dict[str, Any]:
+        """Those of `auxiliary_models`, less those set to None."""
+        return {name: entry for name, entry in self.auxiliary_models.items() if entry is not None}
 
     @property
     def batch_sizes(self) -> list[int]:

@@ -26,23 +26,25 @@ def split_evenly(length: int, parts: int) -> tuple[range, ...]:
 
 @dataclass(frozen=True)
 class StepLayout:
+    """How one step's batch is cut, and which rank gets which part."""
+
     batch_size: int
     micro_batches: tuple[range, ...]  # by number: the offsets that it takes from the global batch
     shares: tuple[range, ...]  # by data-parallel rank: the numbers of its micro-batches. Rank 0 always has number 0.
 
     @classmethod
     def cut(
-        cls, batch_size: int, micro_batch_size: int | None, dp_size: int, in_waves: bool = False, parts: int = 0
+        cls, batch_size: int, micro_batch_size: int | None, dp_size: int, round_robin: bool = False, parts: int = 0
     ) -> "StepLayout":
-        """A rank gets a contiguous run of micro-batches, or `in_waves` every `dp_size`th."""
+        """A rank gets a contiguous run of micro-batches, or `round_robin` every `dp_size`th."""
         if micro_batch_size is None:
             micro_batches = split_evenly(batch_size, min(parts or dp_size, batch_size))
         else:
             starts = range(0, batch_size, micro_batch_size)
             micro_batches = tuple(range(start, min(start + micro_batch_size, batch_size)) for start in starts)
         count = len(micro_batches)
-        waves = tuple(range(rank, count, dp_size) for rank in range(dp_size))
-        return cls(batch_size, micro_batches, waves if in_waves else split_evenly(count, dp_size))
+        in_turn = tuple(range(rank, count, dp_size) for rank in range(dp_size))
+        return cls(batch_size, micro_batches, in_turn if round_robin else split_evenly(count, dp_size))
 
 
 class BatchPlan:
@@ -54,10 +56,10 @@ class BatchPlan:
         dp_size: int,
         find_epoch_length: Callable[[], int | None],
         find_grouped: Callable[[], GroupedSteps | None] = lambda: None,
-        in_waves: bool = False,
+        round_robin: bool = False,
     ) -> None:
         """What follows from the training data is asked for on first use, so that evaluating needs none."""
-        self._settings, self._dp_size, self._in_waves = settings, dp_size, in_waves
+        self._settings, self._dp_size, self._round_robin = settings, dp_size, round_robin
         self._find_epoch_length, self._find_grouped = find_epoch_length, find_grouped
         self.cut_for = dp_size  # the number of micro-batches, where the config gives them no size
         self._cut_before: int | None = None
@@ -107,7 +109,7 @@ class BatchPlan:
         size = self.micro_batch_size
         if tokens := self._settings.micro_batch_tokens:
             size = math.ceil(batch_size / math.ceil(batch_size / (tokens // width)))  # no more of them, but more even
-        return StepLayout.cut(batch_size, size, self._dp_size, self._in_waves, self.cut_for)
+        return StepLayout.cut(batch_size, size, self._dp_size, self._round_robin, self.cut_for)
 
     @cached_property
     def grouped(self) -> GroupedSteps | None:
@@ -209,7 +211,6 @@ class BatchPlan:
         return {"micro_batch_size": self.micro_batch_size, "cut_for": self.cut_for if self._cuts_by_processes else None}
 
     def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        had_size = checkpoint.get("micro_batch_size") or "format" not in checkpoint
-        self._cut_before = checkpoint.get("cut_for", None if had_size else checkpoint.get("world_size"))
-        if self.is_auto and checkpoint.get("micro_batch_size"):
+        self._cut_before = checkpoint["cut_for"]
+        if self.is_auto and checkpoint["micro_batch_size"]:
             self.set_micro_batch_size(checkpoint["micro_batch_size"])

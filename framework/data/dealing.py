@@ -23,16 +23,12 @@ def deal(dataset: Any, readers: int, in_step: bool | None = None) -> Dealt:
     if getattr(dataset, "splits_itself", False):
         return Dealt(dataset, "itself")
     if not isinstance(stream := adapted(dataset), Adapted):
-        return as_it_is(dataset)
+        return Dealt(dataset, "shards" if hasattr(dataset, "shard") else "positions")
     if in_step is None:  # an evaluation, which waits for the last reader
         splits = stream.files >= readers
     else:
         splits = stream.files >= _PLENTY * readers or (in_step and stream.files > 0 and stream.files % readers == 0)
     return Dealt(stream, "shards" if splits and readers > 1 else "positions")
-
-
-def as_it_is(dataset: Any) -> Dealt:
-    return Dealt(dataset, "shards" if hasattr(dataset, "shard") else "positions")
 
 
 def why_samples_get_lost(dealt: Dealt, name: str, key: int, context: ProcessContext, workers: int) -> str | None:

@@ -99,7 +99,7 @@ class TrainLoader:
         request = BatchRequest(batch.number, position + place, position + place + 1, self._key)
         return self._source().fetch(request._replace(indices=batch.indices[place : place + 1]))
 
-    def check_readable(self, deviate: Deviate) -> None:
+    def check_readable(self) -> None:
         """Refuse now what would only show once training has begun. A collective."""
 
     def _source(self) -> Source:

@@ -7,7 +7,7 @@ from typing import Any
 
 from framework.config.settings import Settings
 from framework.data.batch_plan import BatchPlan
-from framework.data.dealing import as_it_is, deal, why_samples_get_lost
+from framework.data.dealing import deal, why_samples_get_lost
 from framework.data.iterable import Cursor, Dealt, IterableSource
 from framework.data.loading import Batch, BatchRequest, Collate, Source
 from framework.data.stream_adapters import Adapted
@@ -44,7 +44,6 @@ class IterableLoader(TrainLoader):
         self._workers = max(settings.data.num_workers, 1)
         self._cursors = [Cursor()] * self._workers
         self._turn = 0  # the reader that makes the next batch
-        self._is_as_stored = False  # a run that began before streams were adapted goes on with the same samples
 
     @property
     def _num_shards(self) -> int:
@@ -67,7 +66,7 @@ class IterableLoader(TrainLoader):
         with left_as_found(dealt.dataset):
             return source.fetch(BatchRequest(0, 0, count, self._key))
 
-    def check_readable(self, deviate: Deviate) -> None:
+    def check_readable(self) -> None:
         if hasattr(self._dealt.dataset, "state_dict"):
             copy_to_host(self._dealt.dataset.state_dict(), "The training set's state_dict()")
         if self._dealt.way == "itself" and not all(self._plan.largest_layout.shares):
@@ -79,9 +78,7 @@ class IterableLoader(TrainLoader):
             self._first_samples(1, len)
         workers = self._settings.data.num_workers
         if reason := why_samples_get_lost(self._dealt, NAME, self._key, self._context, workers):
-            if not self._is_as_stored:
-                raise UsageError(reason)
-            deviate("stream", f"{reason} This run began without that check, and goes on as it began.")
+            raise UsageError(reason)
 
     def _source(self) -> Source:
         # A new loader asks its worker 0 first, so that one takes over from the reader whose turn it is.
@@ -102,8 +99,7 @@ class IterableLoader(TrainLoader):
         readers = self._context.all_gather_object(
             {"turn": self._turn, "cursors": cursors}
         )  # waits for every rank's cursors
-        way = {} if self._is_as_stored else {"dealt_by": self._dealt.way}
-        return super().state_dict() | {"readers": readers, "num_shards": self._num_shards, **way}
+        return super().state_dict() | {"readers": readers, "num_shards": self._num_shards, "dealt_by": self._dealt.way}
 
     @contextmanager
     def position_kept(self) -> Iterator[None]:
@@ -120,11 +116,10 @@ class IterableLoader(TrainLoader):
             raise UsageError("The training set has become an IterableDataset since the checkpoint. Start a new run.")
         by_rank = [[Cursor(**cursor) for cursor in rank["cursors"]] for rank in state["readers"]]
         furthest = max((cursor for cursors in by_rank for cursor in cursors), key=lambda c: (c.epoch, c.position))
-        self._is_as_stored = "dealt_by" not in state and self._dealt.way != "itself"
-        way = state.get("dealt_by", as_it_is(self.dataset).way)
-        if self._is_as_stored:
-            self._dealt = as_it_is(self.dataset)
-        elif way == "positions" and isinstance(self._dealt.dataset, Adapted):
+        way = state["dealt_by"]
+        if way is None and self._dealt.dataset is self.dataset and self._dealt.way != "itself":
+            way = self._dealt.way  # it was not recorded, and a plain stream has only one
+        if way == "positions" and isinstance(self._dealt.dataset, Adapted):
             self._dealt = self._dealt._replace(way="positions")  # which is slower than a split, and is the same run
         if way == self._dealt.way == "positions":  # all readers walk the same path, so any can go on from any other
             self._cursors = [furthest] * self._workers
@@ -140,6 +135,6 @@ class IterableLoader(TrainLoader):
             deviate(
                 "stream",
                 f"The training set was sharded for {len(by_rank)} process(es) with {len(by_rank[0])} reader(s) each. "
-                "With other numbers it cannot go on where it was, so it starts a new pass, and this is no longer "
-                "exactly the same run.",
+                "It is now dealt out in another way, and cannot go on where it was. So it starts a new pass, and this "
+                "is no longer exactly the same run.",
             )

@@ -27,6 +27,7 @@ class ProcessContext:
     # Which share of each batch this process takes, and of how many. Ranks that split a model would share one.
     dp_rank: int = 0
     dp_size: int = 1
+    dp_group: Any = field(default=None, compare=False)  # one rank for each share. None stands for all ranks.
     host_group: Any = None  # gloo beside NCCL, so that Python objects travel without waiting for the GPU
     timeout: timedelta | None = field(default=None, compare=False)  # of a collective. A later trainer may raise it.
     groups: list[Any] = field(default_factory=list, compare=False)  # all that have that timeout and this rank
@@ -68,6 +69,11 @@ class ProcessContext:
         values: list[Any] = [None] * self.world_size
         dist.all_gather_object(values, value, self.host_group)
         return values
+
+    def gather_shares(self, value: T) -> list[T]:
+        """A value for each share of the batch, in their order, on every rank."""
+        by_share = dict(self.all_gather_object((self.dp_rank, value)))
+        return [by_share[share] for share in sorted(by_share)]
 
     def gather_object(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and none on the others."""
@@ -113,9 +119,9 @@ class ProcessContext:
         return values.tolist()
 
     def all_reduce_sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """In place. On a GPU it is queued, and the host goes on."""
+        """Over the shares of the batch, in place. On a GPU it is queued, and the host goes on."""
         if self.world_size > 1:
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=self.dp_group)
         return tensor
 
     @torch.no_grad()
@@ -139,11 +145,13 @@ class ProcessContext:
 
 
 class _AllGather(torch.autograd.Function):
+    """An all-gather whose backward pass gives each rank the summed gradient of its own rows."""
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, context: ProcessContext) -> torch.Tensor:
         ctx.process = context
         parts = tensor.new_empty((context.dp_size, *tensor.shape))
-        dist.all_gather(list(parts), tensor.contiguous())  # waits for every rank's forward
+        dist.all_gather(list(parts), tensor.contiguous(), context.dp_group)  # waits for every rank's forward
         return torch.cat(list(parts))
 
     @staticmethod

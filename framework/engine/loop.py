@@ -3,142 +3,151 @@
 import logging
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import NoReturn
 
-from framework.checkpoint.sharded_writing import ShardedWriter
-from framework.checkpoint.store import CheckpointStore
-from framework.checkpoint.writing import CheckpointWriter
+from framework.checks.during_training import NoUpdateCheck, StillTheSame, check_first_step
 from framework.checks.journal import Journaling
+from framework.checks.losses import LossChecks
 from framework.checks.nonfinite import NonFiniteGuard
-from framework.checks.ranks import check_micro_batches_are_apart, check_rank_state
-from framework.checks.trainer import NoUpdateCheck, check_first_step, check_ranks_agree, check_resumable
+from framework.checks.ranks import check_ranks_agree
+from framework.checks.stopping import stop_if_deviated
+from framework.data.loading import Batch
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
-from framework.engine.deviation_stop import stop_if_deviated
-from framework.engine.evaluator import evaluate_splits
 from framework.engine.inference import EvaluationInterrupted
+from framework.engine.probes import check_micro_batches_are_apart, check_rank_state
 from framework.engine.run import Run
-from framework.engine.step import Step
-from framework.engine.triggers import Due, Triggers
+from framework.engine.saving import Saver
+from framework.engine.triggers import Due, StepReport, Triggers
+from framework.engine.updater import Updater
 from framework.errors import FolderLost, Interrupted, RunFailure
 from framework.metrics.step_result import StepResult
 from framework.metrics.writer import MetricsWriter
+from framework.parallel.buffers import StepBuffers
 from framework.parallel.compiling import warn_if_nothing_ran_compiled
+from framework.parallel.lagged_all_reduce import LaggedAllReduce
 from framework.session.folder import FolderSession
-from framework.state.rollback import UserStateSnapshot, user_state_kept
 from framework.tracking.profiling import Profiler
 
 logger = logging.getLogger(__name__)
 
 
 class Loop:
+    """Takes steps, and between them logs, evaluates, saves and stops."""
+
     def __init__(
         self,
         run: Run,
-        step: Step,
+        buffers: StepBuffers,
         session: FolderSession,
         metrics: MetricsWriter,
         stop: StopRequest,
         watchdog: Watchdog,
     ) -> None:
-        self.run, self.step, self.metrics, self.stop, self.watchdog = run, step, metrics, stop, watchdog
-        self.progress, self.folder = run.progress, metrics.folder
-        self.guard = NonFiniteGuard(run)
-        self.triggers = Triggers(run, step, stop, self.guard, self.folder)
-        self.store = CheckpointStore(self.folder)
-        keep, self._is_sharded = run.settings.checkpoint.keep, run.parallelism.sharding is not None
-        self.writer = (
-            ShardedWriter(self.store, keep, self.guard.check_saved, run.context, session.keepers.has_this_rank)
-            if self._is_sharded
-            else CheckpointWriter(self.store, keep, self.guard.check_saved)
+        self.run, self.session, self.metrics, self.stop, self.watchdog = run, session, metrics, stop, watchdog
+        state, settings, context = run.state, run.settings, run.context
+        self.state, self.progress, self.folder, self.context = state, state.progress, session.folder, context
+        reports = LaggedAllReduce[StepResult](context, len(StepReport._fields))
+        checks = LossChecks(run.trainer, len(state.optimizers.by_name) > 1, state.deviations.refuse)
+        self.updater = Updater(
+            state.weights, state.optimizers, settings, run.forward, run.callbacks, checks, buffers, reports
         )
-        self.mirroring = session.mirroring
-        if self.mirroring is not None:
-            self.writer.on_saved = self.mirroring.note_saved
-        self.profiler = Profiler(run.settings.train.profile, self.folder, run.context.rank)
-        self.journal = Journaling(run, self.folder)
+        self.guard = NonFiniteGuard(state, settings, context)
+        self.triggers = Triggers(state, settings, run.parallelism, buffers, reports, stop, self.guard, self.folder)
+        self.journal = Journaling(state, settings, run.numerics, run.parallelism, run.rollback, self.folder)
+        self.saver = Saver(state, settings, run.parallelism, session, self.guard, self.journal)
+        self.profiler = Profiler(settings.train.profile, self.folder, context.rank)
         iterations = range(self.progress.iteration, self.progress.total_iterations)
-        self.batches = run.data.steps(iterations, self.progress.samples, run.attributes.holders)
-        self._first_iteration = self.progress.iteration + 1
-        self._session, self._updates, self._has_saved = session, NoUpdateCheck(run), False
+        self.batches = state.data.steps(iterations, self.progress.samples, state.attributes.holders)
+        self._still_the_same = StillTheSame(run.trainer, state.weights, state.optimizers)
+        self._updates = NoUpdateCheck(state, is_open=self.progress.iteration == 0 and context.is_main)
+        self._is_first_step, self._has_saved = True, False
 
     def train(self) -> None:
         due = self.make_pending_evaluation()
-        while not (due.last_step or self.run.best.out_of_patience):
+        while not (due.last_step or self.state.best.out_of_patience):
             due = self.do_what_is_due(self.take_step())
-        self.finish_saving()
-        self.journal.close()
-        self.metrics.finish()
-        self.look_ahead()
-        self.finish_uploading()
-        self.run.context.barrier()  # waits for rank 0's files, which after_training and the caller may read
-
-    def make_pending_evaluation(self) -> Due:
-        """Make the evaluation that a stop has put off, or that the run needs because it now ends here."""
-        run, history, iteration = self.run, self.run.evaluations, self.progress.iteration
-        self.stop_if_deviated()
-        due = Due(
-            evaluate=history.is_scheduled,
-            requested_evaluation=history.is_requested(iteration),
-            save=True,
-            last_step=iteration == self.progress.total_iterations or run.at_pause,
-        )
-        if history.is_owed(iteration):
-            self.journal.before_put_off_evaluation(self.step)
-        if history.is_owed(iteration) or (due.last_step and run.evaluates and history.evaluated_at < iteration):
-            self.evaluate_and_save(due)
-        return due
+        self.finish()
 
     def take_step(self) -> StepResult:
         self.profiler.before_step(self.progress.iteration + 1)
         self.beat("loading data")
         with self.metrics.data_wait:
-            micro_batches = next(self.batches)
+            batches = next(self.batches)
         self.beat("in forward, backward or the update")
-        if self.progress.iteration + 1 == self._first_iteration:
-            check_rank_state(self.run, self.step, micro_batches)
-            check_micro_batches_are_apart(self.run, self.step, micro_batches)
-        self.journal.before_step(micro_batches)
-        result = self.step(micro_batches)
+        if self._is_first_step:
+            self.before_first_step(batches)
+        self.journal.before_step(batches)
+        result = self.run.stepper.take(batches, self.updater)
         self.journal.after_step(result)
         self.stop_if_deviated()
-        if result.iteration == self._first_iteration:
-            self.run.attributes.note_hooks()
-        self.run.finish_step()
-        self.run.callbacks.after_step()
-        self.run.attributes.find_new_generators()
+        if self._is_first_step:
+            self.state.attributes.note_hooks()
+        self.state.advance()
+        self.run.callbacks.call("after_step")
+        self.state.attributes.find_new_generators()
         self.metrics.write_images()
-        self.step.check_nothing_is_replaced()
+        self._still_the_same.check()
         self._updates.after(result)
-        if result.iteration == self._first_iteration and self.run.context.is_main:
-            check_first_step(self.run)
+        if self._is_first_step:
+            self.after_first_step(result)
+        return result
+
+    def before_first_step(self, batches: Sequence[Batch]) -> None:
+        """Of this launch."""
+        run, state = self.run, self.state
+        tolerance = run.numerics.rounding_tolerance
+        check_rank_state(run.stepper, batches, state, run.rollback, run.parallelism, tolerance)
+        if run.settings.train.bitwise:
+            check_micro_batches_are_apart(run.stepper, batches, state, run.rollback, run.parallelism, tolerance)
+
+    def after_first_step(self, result: StepResult) -> None:
+        self._is_first_step = False
+        if self.context.is_main:
+            check_first_step(self.state, self.run.trainer, saves=self.run.settings.checkpoint.enabled)
             if result.updated:
                 warn_if_nothing_ran_compiled(self.run.trainer.model)
-            if self.run.settings.checkpoint.enabled and not self._is_sharded:
-                self.writer.prepare(self.run.saved_tensors())
-        return result
+            self.saver.prepare()
 
     def do_what_is_due(self, result: StepResult) -> Due:
         due = self.triggers.after(result)
         self.metrics.display.step(self.progress.iteration, self.progress.samples, self.triggers.recent_loss)
         if due.log or due.last_step:
             self.metrics.step(result)
-        elif self.run.current.is_at_mark:
-            self.metrics.values_at_mark()
+        elif self.state.current.has_row:
+            self.metrics.values_that_are_due()
         if due:
             self.evaluate_and_save(due)
             self.triggers.restart_clocks(due)
             self.metrics.release()
-        if self.writer.wait(timeout=0):  # raises if a save in the background has failed
-            self.metrics.summarize("running")
-        if self.mirroring is not None:
-            self.mirroring.check()
+        if self.saver.writer.wait(timeout=0):  # raises if a save in the background has failed
+            self.metrics.summary.write()
+        if self.session.mirroring is not None:
+            self.session.mirroring.check()
+        return due
+
+    # Evaluating and saving.
+
+    def make_pending_evaluation(self) -> Due:
+        """Make the evaluation that a stop has put off, or that the run needs because it now ends here."""
+        state, history, iteration = self.state, self.state.evaluations, self.progress.iteration
+        self.stop_if_deviated()
+        due = Due(
+            evaluate=history.is_scheduled,
+            requested_evaluation=history.is_requested(iteration),
+            save=True,
+            last_step=iteration == self.progress.total_iterations or state.at_pause,
+        )
+        if history.is_owed(iteration):
+            self.journal.before_put_off_evaluation(self.run.stepper.first_loss)
+        if history.is_owed(iteration) or (due.last_step and state.evaluates and history.evaluated_at < iteration):
+            self.evaluate_and_save(due)
         return due
 
     def evaluate_and_save(self, due: Due) -> None:
-        run, improved = self.run, False
+        state, improved = self.state, False
         wants_evaluation = due.evaluate or due.requested_evaluation or due.last_step
         must_move = due.folder_moved and not due.last_step
         if not (wants_evaluation or due.save or due.backup or due.signal or must_move):
@@ -146,13 +155,14 @@ class Loop:
         with self.metrics.display.paused():
             self.journal.catch_up()
             self.stop_if_deviated()
-            run.evaluations.schedule(due.evaluate and run.evaluates)  # so it stays in the checkpoint, if we must stop
-            if wants_evaluation and run.evaluates and not (due.signal or must_move):
+            state.evaluations.is_scheduled = due.evaluate and state.evaluates  # for the checkpoint, if we must stop
+            if wants_evaluation and state.evaluates and not (due.signal or must_move):
                 try:
                     improved = self.evaluate(due)
                 except EvaluationInterrupted as interruption:
                     due.signal = interruption.signal
-            is_kept = bool(due.save or due.last_step or due.signal or must_move or improved or run.best.out_of_patience)
+            is_end = due.last_step or due.signal or must_move or state.best.out_of_patience
+            is_kept = bool(due.save or improved or is_end)
             if is_kept or due.backup:
                 self.save(is_backup=not is_kept)
             if due.signal or must_move:
@@ -164,26 +174,24 @@ class Loop:
         Only those of eval.every count for patience and plateaus, so that a run can be made longer. That of a pause is
         logged, and no more.
         """
-        run, progress, folder, started = self.run, self.progress, self.folder, time.perf_counter()
+        run, state, progress, folder, started = self.run, self.state, self.progress, self.folder, time.perf_counter()
         name = progress.checkpoint_name
-        for_pause = not (due.evaluate or due.requested_evaluation or run.is_finished)
+        for_pause = not (due.evaluate or due.requested_evaluation or state.is_finished)
         self.guard.check_state()
-        run.context.on_main(lambda: folder.set_predictions_aside(folder.train_predictions, name))
-        run.current.take_logged()  # the step's, which are not this evaluation's
-        with user_state_kept(run) if for_pause else self.undone_if_interrupted():
-            values = evaluate_splits(
-                run, lambda: folder.train_predictions / name, self.poll, is_followed_up=not for_pause
-            )
-        run.evaluations.note_done(progress.iteration, for_pause)
+        self.context.on_main(lambda: folder.set_predictions_aside(folder.train_predictions, name))
+        state.current.take_logged()  # the step's, which are not this evaluation's
+        with run.rollback.user_state_kept() if for_pause else self.undone_if_interrupted():
+            values = run.evaluator.evaluate(lambda: folder.train_predictions / name, self.poll, not for_pause)
+        state.evaluations.note_done(progress.iteration, for_pause)
         point = {"iter": progress.iteration, "samples": progress.samples, "checkpoint": name}
-        improved = not for_pause and run.best.update(values, point, counts_for_patience=due.evaluate)
+        improved = not for_pause and state.best.update(values, point, counts_for_patience=due.evaluate)
         if due.evaluate:
-            run.optimizers.schedules.observe(run.best.score(values))
+            state.optimizers.schedules.observe(state.best.score(values))
         self.metrics.evaluation(values, started, improved, for_pause)
         if not for_pause:
             run.seeder.seed_for("after_evaluation", progress.iteration)
-            run.callbacks.after_evaluation(values)
-            run.attributes.find_new_generators()
+            run.callbacks.call("after_evaluation", values)
+            state.attributes.find_new_generators()
             self.metrics.add_logged()
             self.triggers.after_evaluation(due)
         return improved
@@ -191,67 +199,50 @@ class Loop:
     @contextmanager
     def undone_if_interrupted(self) -> Iterator[None]:
         """The resume makes such an evaluation again, from its start."""
-        before = UserStateSnapshot(self.run)
+        restore = self.run.rollback.snapshot_user_state()
         try:
             yield
         except EvaluationInterrupted:
-            before.restore()
+            restore()
             raise
 
     def save(self, is_backup: bool = False) -> None:
-        run, name = self.run, self.progress.checkpoint_name
         if not self._has_saved:
             self._has_saved = True
-            check_ranks_agree(run)
+            check_ranks_agree(self.state.weights, self.state.deviations, self.context)
         self.stop_if_deviated()
-        if not run.settings.checkpoint.enabled:
+        if self.run.settings.checkpoint.enabled:
+            self.beat("saving")
+            self.saver.save(is_backup)
+            self.triggers.note_saved()
+        else:
             self.guard.check_state()
-            return
-        self.beat("saving")
-        if self._is_sharded:
-            run.trainer.model.zero_grad()  # to make room for the copy. The next step would drop them anyway.
-        run.backups.note_save(name, is_backup)
-        content = run.state_dict()
-        if run.context.is_main or self._is_sharded:
-            self.writer.wait_for_turn(warns=run.context.is_main)
-            self.journal.catch_up()  # now that the last checkpoint's folder is there, and before it is pruned
-            self.writer.start(content, run.saved)
-            self.journal.after_save()
-        run.checkpointer.note_saved(self.store.ref(name))
-        self.triggers.note_saved()
-        logger.debug("Saving %s", run.checkpointer.origin)
-        # Only now, so that the steps up to here are not lost. A finished run has no resume to fear.
-        for problem in [] if run.is_finished else list(check_resumable(run)):
-            self.writer.wait()
-            run.context.barrier()  # waits until the checkpoint is safe: once one rank exits, the rest are killed
-            run.refuse(problem)
 
-    def finish_saving(self) -> None:
-        self.beat("finishing the last save")
-        self.profiler.close()
-        self.writer.wait()
+    # Ending.
 
-    def finish_uploading(self) -> None:
-        """After a signal there may be little time, so older checkpoints are left for the next launch."""
-        if self.mirroring is not None:
-            patience = self.run.settings.distributed.timeout
-            self.mirroring.wait(
-                lambda: self.stop.signal is None, patience, lambda: self.beat("uploading to the mirror")
-            )
+    def finish(self) -> None:
+        """At the end of the run, or at a pause."""
+        state, summary = self.state, self.metrics.summary
+        self.finish_saving()
+        if not (state.is_finished or state.at_pause):
+            summary.note_stop_was_requested()
+        self.metrics.end("finished" if state.is_finished else "stopped")
+        if state.is_finished:
+            summary.announce_finish(saves=self.run.settings.checkpoint.enabled)
+        else:
+            logger.info("Paused at iteration %d. Go on with --trainer_mode train_resume.", self.progress.iteration)
+        self.hand_over()
 
     def leave(self, number: signal.Signals | None) -> NoReturn:
         """After a signal, or with none because the folder has been renamed."""
         iteration = self.progress.iteration
         self.finish_saving()
-        self.journal.close()
         self.metrics.end("stopped")
         flags = "--trainer_mode train_resume" + ("" if number else f" --out_dir {self.folder.path}")
-        advice = f"Go on with {flags}." if self.run.checkpointer.origin else "Saving is turned off."
+        advice = f"Go on with {flags}." if self.state.origin else "Saving is turned off."
         if number is not None:
             logger.info("Stopped by %s at iteration %d. %s", number.name, iteration, advice)
-        self.look_ahead()
-        self.finish_uploading()
-        self.run.context.barrier()  # waits until the checkpoint is safe: once one rank exits, the rest are killed
+        self.hand_over()
         if number is not None:
             raise Interrupted(number)
         raise FolderLost(
@@ -260,16 +251,30 @@ class Loop:
             + advice
         )
 
-    def look_ahead(self) -> None:
-        if self.run.checkpointer.origin is not None and self._has_saved and not self.run.is_finished:
-            self.run.context.barrier()  # waits until the checkpoint is safe, whatever the trainer's code does next
+    def finish_saving(self) -> None:
+        self.beat("finishing the last save")
+        self.profiler.close()
+        self.saver.writer.wait()
+        self.journal.close()
+
+    def hand_over(self) -> None:
+        """Leave the next launch a loss to check itself against, and the mirror up to date."""
+        if self.state.origin is not None and self._has_saved and not self.state.is_finished:
+            self.context.barrier()  # waits until the checkpoint is safe, whatever the trainer's code does next
             self.beat("computing the next loss, for the resume check")
-            self.journal.look_ahead(self.step, self.batches)
+            self.journal.look_ahead(self.run.stepper.first_loss, self.batches)
+        if self.session.mirroring is not None:  # after a signal there is little time, so older checkpoints are left
+            self.session.mirroring.wait(
+                lambda: self.stop.signal is None,
+                self.run.settings.distributed.timeout,
+                lambda: self.beat("uploading to the mirror"),
+            )
+        self.context.barrier()  # waits for rank 0's files: the caller may read them, or exit and so end the other ranks
 
     def stop_if_deviated(self) -> None:
-        if self.run.deviations.unaccepted:
-            self.metrics.summarize("running")
-            stop_if_deviated(self.run, self._session)
+        if self.state.deviations.unaccepted:
+            self.metrics.summary.write()
+            stop_if_deviated(self.state.deviations, self.run.settings.train, self.session)
 
     def beat(self, activity: str) -> None:
         self.watchdog.beat(activity, self.progress.iteration)
@@ -281,5 +286,5 @@ class Loop:
     def close(self) -> None:
         """However the loop ended. A save under way gets a moment, because it is good whatever came after."""
         with closing(self.batches), closing(self.metrics), closing(self.profiler), suppress(RunFailure):
-            self.writer.wait(timeout=3)
+            self.saver.writer.wait(timeout=3)
             self.journal.close()

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from framework.checks.before_training import check_splits
 from framework.config.identity import canonical, deciding_keys
 from framework.config.settings import TrainSettings
 from framework.data.building import data_root
@@ -20,10 +21,7 @@ from framework.data.fingerprints import fingerprint_sample
 from framework.data.loading import Batch, check_dataset
 from framework.distributed.context import ProcessContext
 from framework.distributed.watchdog import Watchdog
-from framework.engine.current import Split
 from framework.engine.evaluation import name_of_weights
-from framework.engine.evaluator import check_splits
-from framework.engine.inference import in_waves, model_for_inference
 from framework.engine.run import Run
 from framework.errors import UsageError
 from framework.metrics.prediction_files import PredictionWriter
@@ -32,7 +30,7 @@ from framework.nested import fingerprint
 from framework.run_folder.json_files import Row
 from framework.session.folder import FolderSession
 from framework.shards import whole
-from framework.state.rollback import model_kept
+from framework.state.current import Split
 
 logger = logging.getLogger(__name__)
 
@@ -47,22 +45,28 @@ def predict(run: Run) -> dict[str, Path]:
     if not datasets:
         raise UsageError("There is nothing to predict. Add data.predict to the config, or a split to data.evaluate.")
     with run.working(), FolderSession.hold(run.settings.out_dir, run.context) as session:
-        run.weights.announce()
-        run.attributes.seed_generators_of(datasets)
+        run.state.weights.first.announce()
+        run.state.attributes.seed_generators_of(datasets)
         watchdog = Watchdog(run.settings.distributed.timeout)
-        with run.callbacks.evaluating(run.weights.trained, False), model_kept(run), model_for_inference(run):
+        with run.inference.models_ready(run.evaluator.batch_size):
             prediction = _Prediction(run, session, datasets, watchdog)
             with session.watched_by(watchdog, None), session.reporting():
                 return prediction.of_every_split()
 
 
 class _Prediction:
+    """The passes over the splits of one prediction, each from where an earlier launch has left it."""
+
     def __init__(self, run: Run, session: FolderSession, datasets: Mapping[str, Any], watchdog: Watchdog) -> None:
         self._run, self._datasets, self._watchdog = run, datasets, watchdog
-        self._folder, self._name, identity = session.folder, name_of_weights(run, session), _identity(run, datasets)
+        self._folder, self._name, identity = (
+            session.folder,
+            name_of_weights(run.state, session.store),
+            _identity(run, datasets),
+        )
         if run.context.is_main:
             self._writer = PredictionWriter(session.folder, self._name, identity, datasets, self._probe)
-        session.begin_prediction(run.provenance.config, self._name)
+        session.begin_prediction(run.state.provenance.config, self._name)
         self._logged = time.monotonic()
 
     def of_every_split(self) -> dict[str, Path]:
@@ -78,9 +82,9 @@ class _Prediction:
         encoded: list[EncodedBatch] = []
 
         def write() -> None:
-            wave = context.gather_object(encoded)  # waits for every rank's batch
+            by_rank = context.gather_object(encoded)  # waits for every rank's batch
             if context.is_main:
-                self._writer.add(split, [batch for of_rank in wave for batch in of_rank])
+                self._writer.add(split, [batch for of_rank in by_rank for batch in of_rank])
                 self._log_now_and_then(split)
             encoded.clear()
 
@@ -89,7 +93,7 @@ class _Prediction:
             one_pass.check_readers()
             with self._inside(split):
                 mine = one_pass.batches(run.trainer.collate, *self._sizes, ALL[done["batches"] :])
-                with closing(in_waves(run, split, mine, self._beat, write)) as batches:
+                with closing(run.inference.deal(split, mine, self._beat, write)) as batches:
                     for batch in batches:
                         encoded.append(run.parallelism.call(functools.partial(self._encode, split, batch)))
         if not (rows := context.on_main(lambda: self._writer.progress(split)["rows"])):
@@ -99,10 +103,8 @@ class _Prediction:
         return file
 
     def _encode(self, split: str, batch: Batch) -> EncodedBatch:
-        run = self._run
-        with run.numerics.forward_pass():
-            values, _ = run.current.call_with(batch, run.trainer.predict_step)
-        first = batch.number * (run.eval_batch_size or 0) if batch.indices is None else int(batch.indices[0])
+        values, _ = self._run.forward.call(self._run.trainer.predict_step, batch, batch.data)
+        first = batch.number * (self._run.evaluator.batch_size or 0) if batch.indices is None else int(batch.indices[0])
         return encode_batch(values, split, range(first, first + batch.size))
 
     def _probe(self, split: str, batches: int) -> list[Any]:
@@ -118,7 +120,7 @@ class _Prediction:
 
     @property
     def _sizes(self) -> tuple[int | None, TrainSettings]:
-        return self._run.eval_batch_size, self._run.settings.train
+        return self._run.evaluator.batch_size, self._run.settings.train
 
     def _pass(self, split: str, context: ProcessContext, workers: int) -> PredictionPass:
         return PredictionPass(split, self._datasets[split], context, self._run.settings.seed, workers)
@@ -127,10 +129,10 @@ class _Prediction:
         def folder() -> Path:
             return self._folder.predict / self._name / split
 
-        return self._run.current.in_split(Split(split, folder, predicted=self._datasets[split]))
+        return self._run.state.current.in_split(Split(split, folder, self._sizes[0], predicted=self._datasets[split]))
 
     def _beat(self, split: str) -> None:
-        self._watchdog.beat(f"predicting {split}", self._run.progress.iteration)
+        self._watchdog.beat(f"predicting {split}", self._run.state.progress.iteration)
 
     def _log_now_and_then(self, split: str) -> None:
         if time.monotonic() - self._logged > _LOG_EVERY:
@@ -142,10 +144,10 @@ class _Prediction:
 
 def _identity(run: Run, datasets: Mapping[str, Any]) -> Row:
     """Rows go on from those of an earlier launch only if all this is the same. A collective."""
-    config = run.provenance.config
+    config = run.state.provenance.config
     keys = deciding_keys(config) | {"predict": (config.get("data") or {}).get("predict"), "seed": run.settings.seed}
     weights = [fingerprint(whole(value)) for value in run.trainer.model.state_dict().values()]
     parts = {"weights": weights, "config": canonical(keys)}
     digests = {name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:16] for name, part in parts.items()}
     lengths = [[split, check_dataset(dataset, split)] for split, dataset in datasets.items()]
-    return digests | {"data": lengths, "code": run.provenance.code.identity()["files"]}
+    return digests | {"data": lengths, "code": run.state.provenance.code.identity()["files"]}

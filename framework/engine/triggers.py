@@ -3,22 +3,28 @@
 import time
 from dataclasses import dataclass
 from signal import SIGHUP, SIGINT, SIGTERM, SIGUSR1, Signals
+from typing import NamedTuple
+
+import torch
 
 from framework.checks.nonfinite import NonFiniteGuard
 from framework.config.intervals import Interval
+from framework.config.settings import Settings
 from framework.distributed.signals import StopRequest
-from framework.engine.run import Run
-from framework.engine.step import Step
-from framework.engine.step_all_reduce_slots import StepReport
 from framework.errors import abridge
 from framework.metrics.step_result import StepResult
-from framework.parallel.lagged_all_reduce import LAG
+from framework.parallel.buffers import StepBuffers
+from framework.parallel.lagged_all_reduce import LAG, LaggedAllReduce
+from framework.parallel.parallelism import Parallelism
 from framework.run_folder.folder import RunFolder
 from framework.state.progress import Progress
+from framework.state.run_state import RunState
 
 
 @dataclass
 class Due:
+    """What the loop has to do before the next step."""
+
     log: bool = False
     evaluate: bool = False  # by eval.every
     requested_evaluation: bool = False
@@ -33,7 +39,30 @@ class Due:
         return any(vars(self).values())
 
 
+class StepReport(NamedTuple):
+    """What the ranks add up after a step. A flag is 0 or 1 on one rank, so its sum is positive if any has raised it."""
+
+    loss: torch.Tensor | float
+    grad_norm: torch.Tensor | float
+    time_to_log: float
+    time_to_evaluate: float
+    time_to_save: float
+    time_to_back_up: float
+    folder_moved: float
+    new_buffers: float
+    waited_for_used_map: float
+    stop_requested: float
+    save_requested: float
+    evaluation_requested: float
+    sigint: float
+    sigterm: float
+    sigusr1: float
+    sighup: float
+
+
 class _Trigger:
+    """One interval, which is either counted or timed."""
+
     def __init__(self, interval: Interval | None) -> None:
         self._counted = interval if interval and not interval.timed else None
         self._seconds = float(interval.amount) if interval and interval.timed else float("inf")
@@ -52,32 +81,42 @@ class _Trigger:
 class Triggers:
     """Counted intervals need no agreement. Clocks, signals, requests and the loss differ by rank, and are reported."""
 
-    def __init__(self, run: Run, step: Step, stop: StopRequest, guard: NonFiniteGuard, folder: RunFolder) -> None:
-        self._run, self._step, self._stop, self._guard, self._folder = run, step, stop, guard, folder
-        settings, epoch_length = run.settings, run.plan.epoch_length
+    def __init__(
+        self,
+        state: RunState,
+        settings: Settings,
+        parallelism: Parallelism,
+        buffers: StepBuffers,
+        reports: LaggedAllReduce[StepResult],
+        stop: StopRequest,
+        guard: NonFiniteGuard,
+        folder: RunFolder,
+    ) -> None:
+        self._state, self._context, self._used = state, parallelism.context, parallelism.used
+        self._buffers, self._reports, self._stop, self._guard, self._folder = buffers, reports, stop, guard, folder
         self._log = _Trigger(settings.train.log_every)
-        self._evaluate = _Trigger(settings.eval.interval(epoch_length) if run.trainer.eval_data else None)
-        self._save = _Trigger(settings.checkpoint.interval(epoch_length))
+        self._evaluate = _Trigger(settings.eval.interval(state.plan.epoch_length) if state.evaluates else None)
+        self._save = _Trigger(settings.checkpoint.interval(state.plan.epoch_length))
         self._backup = _Trigger(settings.checkpoint.backup_every if settings.checkpoint.enabled else None)
-        self._total = run.progress.total_iterations
+        self._total = state.progress.total_iterations
         self.recent_loss: float | None = None
 
     def after(self, result: StepResult) -> Due:
         """Raises if a step turns out not to have been finite. If anything is due, all steps so far are known to be."""
-        run, progress = self._run, self._run.progress
+        state, progress = self._state, self._state.progress
         due = Due(
             log=self._log.count_is_reached(progress),
             evaluate=self._evaluate.count_is_reached(progress),
             save=self._save.count_is_reached(progress),
-            last_step=progress.iteration == self._total or run.at_pause,
+            last_step=progress.iteration == self._total or state.at_pause,
         )
-        self._step.reports.submit(result, self._report(result))
+        self._reports.submit(result, self._report(result))
         self._read_reports(due, drain=False)
-        due.requested_evaluation = run.evaluations.is_requested(progress.iteration)
+        due.requested_evaluation = state.evaluations.is_requested(progress.iteration)
         if due:
             self._read_reports(due, drain=True)
-        if due.new_buffers and (names := self._step.buffers.take_in_unexpected()):
-            run.deviate(
+        if due.new_buffers and (names := self._buffers.take_in_unexpected()):
+            state.deviations.add(
                 "buffers",
                 f"The model created the buffer {abridge(names, 4)} during training, so the ranks had different "
                 "values of it for a few steps. To avoid that, register it in __init__ with the value None.",
@@ -86,9 +125,9 @@ class Triggers:
 
     def after_evaluation(self, due: Due) -> None:
         """Add what was requested during an evaluation. The ranks are together then, so they need not lag."""
-        mine = self._run.current.take_requests()
-        stop, save, evaluation = self._run.context.all_reduce_max(int(mine.stop), int(mine.save), int(mine.evaluation))
-        self._grant(due, self._run.progress.iteration, stop, save, evaluation)
+        mine = self._state.current.take_requests()
+        stop, save, evaluation = self._context.all_reduce_max(int(mine.stop), int(mine.save), int(mine.evaluation))
+        self._grant(due, self._state.progress.iteration, stop, save, evaluation)
 
     def restart_clocks(self, due: Due) -> None:
         """Once the work is done, so that an evaluation longer than its interval still leaves time to train."""
@@ -101,7 +140,7 @@ class Triggers:
         self._backup.restart_clock()
 
     def _report(self, result: StepResult) -> StepReport:
-        now, signal, requests = time.monotonic(), self._stop.signal, self._run.current.take_requests()
+        now, signal, requests = time.monotonic(), self._stop.signal, self._state.current.take_requests()
         return StepReport(
             loss=result.loss(),
             grad_norm=result.grad_norm(),
@@ -110,8 +149,8 @@ class Triggers:
             time_to_save=self._save.time_is_up(now),
             time_to_back_up=self._backup.time_is_up(now),
             folder_moved=self._folder.has_moved,
-            new_buffers=self._step.buffers.has_unexpected,
-            waited_for_marks=self._run.parallelism.used.has_waited,
+            new_buffers=self._buffers.has_unexpected,
+            waited_for_used_map=self._used.has_waited,
             stop_requested=requests.stop,
             save_requested=requests.save,
             evaluation_requested=requests.evaluation,
@@ -122,9 +161,11 @@ class Triggers:
         )
 
     def _read_reports(self, due: Due, drain: bool) -> None:
-        for result, sums in self._step.reports.results(drain):
-            self.recent_loss, grad_norm, *flags = sums
-            self._guard.check_step(result, self.recent_loss, grad_norm)
+        for result, sums in self._reports.results(drain):
+            loss, grad_norm, *flags = sums
+            self._guard.check_step(result, loss, grad_norm)
+            if result.backwards:
+                self.recent_loss = loss
             if any(flags):
                 self._take_flags(due, result.iteration, StepReport(*sums))
 
@@ -136,15 +177,15 @@ class Triggers:
         due.folder_moved |= report.folder_moved > 0
         due.new_buffers |= report.new_buffers > 0
         due.signal = due.signal or _signal_in(report)
-        self._run.parallelism.used.asks_hosts |= report.waited_for_marks > 0
+        self._used.asks_hosts |= report.waited_for_used_map > 0
         self._grant(due, iteration, report.stop_requested, report.save_requested, report.evaluation_requested)
 
     def _grant(self, due: Due, asked_at: int, stop: float, save: float, evaluation: float) -> None:
         due.last_step |= stop > 0
         due.save |= save > 0
-        if evaluation > 0 and self._run.evaluates:
+        if evaluation > 0 and self._state.evaluates:
             # An evaluation can steer the run, so even one process waits for as long as several may need.
-            self._run.evaluations.request(asked_at + LAG)
+            self._state.evaluations.request(asked_at + LAG)
 
 
 def _signal_in(report: StepReport) -> Signals | None:

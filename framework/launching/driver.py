@@ -86,7 +86,7 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
         elif request.trainer_mode == "predict":
             trainer = trainer_class(configs=configs)
             trainer.load_ckpt(configs["eval_ckpts"][0], **FOR_INFERENCE)
-            check_config(trainer._run, added)
+            _check_config(trainer, added)
             Trainer.write_predictions(trainer)  # a subclass may use the name for something else
         else:
             launch["asked_for"] = asked_for(configs)
@@ -98,11 +98,15 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
             if ours:
                 trainer = trainer_class(configs=configs)
                 start.load_into(trainer)
-                check_config(trainer._run, added)
+                _check_config(trainer, added)
                 trainer.train()
             else:
                 _train_foreign(trainer_class, configs, session, start)
     leave()
+
+
+def _check_config(trainer: Trainer, added: list[KeyPath]) -> None:
+    check_config(trainer, trainer._run.callbacks, trainer._run.state.provenance, added)
 
 
 def _would_go_on(project: Project, request: LaunchRequest) -> bool:
@@ -162,7 +166,7 @@ def _evaluate(
     for file in files:
         trainer.load_ckpt(file, **FOR_INFERENCE)
         if ours and file == files[0]:
-            check_config(trainer._run, added)
+            _check_config(trainer, added)
         if not ours:
             session.begin_evaluation(plain)
             logger.info("Evaluating %s", file)

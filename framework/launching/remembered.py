@@ -1,13 +1,11 @@
 """The `--set` values that a resume or an evaluation takes over. They belong to the checkpoint that it starts from."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from framework.checkpoint.reading import peek_at_checkpoint
 from framework.config.overrides import parse_override, show_override
-from framework.config.plain import flatten, to_plain
 from framework.config.secrets import MASK, masked
 from framework.distributed.placement import placement
 from framework.errors import UsageError
@@ -15,6 +13,7 @@ from framework.launching.request import LaunchRequest
 from framework.mirror.bucket import is_url
 from framework.run_folder.checkpoints import run_of
 from framework.run_folder.folder import RunFolder
+from framework.state.migrations import migrate, overrides_as_of, without_dropped_settings
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +27,7 @@ def remembered_overrides(request: LaunchRequest, opens_checkpoints: bool) -> lis
         return []
     record = RunFolder(run).read_record() if run else {}
     saved: dict[str, Any] = next(filter(None, map(peek_at_checkpoint, files if opens_checkpoints else ())), {})
-    saved = saved if "format" in saved else {}
+    saved = migrate(saved) if "format" in saved else {}
     names = record.get("config") or [saved.get("config", {}).get(key) for key in request.config.names]
     # Values that were set on another config, in another folder, may mean nothing on this one.
     is_own = run is not None and run.resolve() == request.folder.path.resolve()
@@ -36,7 +35,7 @@ def remembered_overrides(request: LaunchRequest, opens_checkpoints: bool) -> lis
         return []
     of_launch = _by_key(record)
     if saved.get("overrides") is None:
-        texts = list(_as_of(saved["config"], of_launch)) if saved else list(of_launch.values())
+        texts = list(overrides_as_of(saved["config"], of_launch)) if saved else list(of_launch.values())
     else:
         texts = saved["overrides"]
     texts, of_launch = _with_folders_mirror(texts, of_launch, request.folder, run)
@@ -84,7 +83,7 @@ def _owner_of_attempt(run: Path) -> Path | None:
 
 
 def _by_key(record: dict[str, Any]) -> dict[str, str]:
-    return {parse_override(text)[0]: text for text in record.get("overrides", [])}
+    return {parse_override(text)[0]: text for text in without_dropped_settings(record.get("overrides", []))}
 
 
 def _starting_points(request: LaunchRequest) -> tuple[Path | None, list[Path]]:
@@ -100,23 +99,6 @@ def _starting_points(request: LaunchRequest) -> tuple[Path | None, list[Path]]:
     else:
         return None, []
     return run_of(files[0]), files
-
-
-def _as_of(config: dict[str, Any], of_launch: dict[str, str]) -> Iterator[str]:
-    """For a checkpoint of format 1, which has only its config: the launch's values, where that had them too."""
-    for key, text in of_launch.items():
-        then, value = config, to_plain(parse_override(text)[1])
-        try:
-            for step in key.split("."):
-                then = then[int(step) if isinstance(then, list) else step]
-        except (LookupError, TypeError, ValueError):
-            continue
-        if isinstance(value, dict) and isinstance(then, dict):  # a later value may have gone on top of it
-            yield from [text] if flatten(value).keys() <= flatten(then).keys() else []
-        elif then == value or MASK in str(then):
-            yield text
-        elif isinstance(then, int | float | None):
-            yield f"{key}={then!r}"
 
 
 def _unmasked(text: str, of_launch: dict[str, str], request: LaunchRequest, is_restored: bool) -> str:

@@ -35,7 +35,7 @@ class MetricAverager:
 
     def averages(self, context: ProcessContext) -> dict[str, float]:
         """A collective."""
-        return averages_of(context.all_gather_object(self.on_host()))  # waits for every rank's last batch
+        return averages_of(context.gather_shares(self.on_host()))  # waits for every rank's last batch
 
 
 def averages_of(by_rank: Iterable[Sums]) -> dict[str, float]:

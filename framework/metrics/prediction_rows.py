@@ -18,6 +18,8 @@ MOST_NUMBERS = 1024  # of an array that stays in its row
 
 @dataclass
 class EncodedBatch:
+    """A batch's rows as they go into the file, and the files that they name."""
+
     size: int
     lines: bytes = b""
     files: dict[str, bytes] = field(default_factory=dict)  # by their path from the folder of the rows

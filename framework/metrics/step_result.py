@@ -3,41 +3,49 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from framework.data.batch_plan import StepLayout
 
 
-@dataclass
-class MicroBatchResult:
+class MicroBatchLoss(NamedTuple):
+    """One micro-batch's part in one backward pass."""
+
     number: int
-    size: int
-    terms: dict[str, torch.Tensor]  # weighted: over all micro-batches they add up to the step's loss
-    logged: dict[str, Any]
+    backward: int  # which of the step's backward passes
+    terms: dict[str, torch.Tensor]  # weighted: over all micro-batches they add up to the loss of that pass
 
 
 @dataclass
 class StepResult:
+    """Filled in as the step goes on."""
+
     iteration: int  # counted from 1
     position: int
     layout: StepLayout
     rates: dict[str, float]
     device: torch.device
-    micro_batches: list[MicroBatchResult] = field(default_factory=list)
+    backwards: list[str] = field(default_factory=list)  # the optimizer of each backward pass
+    losses: list[MicroBatchLoss] = field(default_factory=list)
+    logged: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # by each call: its samples and its values
+    first_terms: list[torch.Tensor] = field(default_factory=list)  # of this rank's first loss, not weighted
     grad_norms: dict[str, torch.Tensor] = field(default_factory=dict)  # by optimizer
-    first_terms: list[torch.Tensor] = field(default_factory=list)  # of this rank's first forward pass, not weighted
     updated: list[str] = field(default_factory=list)  # the optimizers that have stepped
     skipped: bool = False
 
     def loss(self) -> torch.Tensor:
-        """This rank's part."""
-        return total([term for micro in self.micro_batches for term in micro.terms.values()], self.device)
+        """This rank's part of the sum over the optimizers of each one's mean loss."""
+        terms: list[torch.Tensor] = []
+        for micro in self.losses:
+            passes = self.backwards.count(self.backwards[micro.backward])
+            terms += micro.terms.values() if passes == 1 else [term / passes for term in micro.terms.values()]
+        return total(terms, self.device)
 
     def exact_loss(self) -> torch.Tensor:
-        """The same in float64, for a line search."""
-        terms = (term.double() for micro in self.micro_batches for term in micro.terms.values())
+        """Of a single pass, in float64, for a line search."""
+        terms = (term.double() for micro in self.losses for term in micro.terms.values())
         return sum(terms, torch.zeros((), dtype=torch.float64, device=self.device))
 
     def first_loss(self) -> torch.Tensor:

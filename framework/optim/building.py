@@ -1,6 +1,7 @@
 """Optimizers and schedulers by name."""
 
 import copy
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -109,3 +110,8 @@ def _try_out(spec: Any, optimizer: Optimizer, steps: int, mode: Callable[[], str
         with blamed_on("optim.scheduler"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             scheduler.step()
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty

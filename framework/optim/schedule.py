@@ -30,7 +30,6 @@ class Schedule:
         self.optimizer, self.warmup, self._entry = optimizer, warmup, entry
         members = [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
         self._members = fingerprint([[name and plain_name(name) for name in group] for group in members])
-        self._members_in_format_1 = fingerprint(members)  # which kept the names of wrappers
         self.scheduler: Any = None
         self._pristine = _hyperparameters(optimizer)
 
@@ -107,9 +106,8 @@ class Schedule:
         record = state.get("schedule") or {"recipe": self._unknown_recipe(saved_groups), "scores": []}
         recipe, scores = record["recipe"], [(step, score) for step, score in record["scores"]]
         self._check_same_optimizer(recipe["optimizer"], saved_groups)
-        if recipe.get("members") == self._members_in_format_1:
-            recipe = recipe | {"members": self._members}
-        if recipe.get("members", self._members) != self._members:
+        recipe = {"members": self._members} | recipe  # which not every checkpoint knows
+        if recipe["members"] != self._members:
             raise UsageError(
                 "The optimizer's groups hold other parameters than the checkpoint's, so its state does not fit. "
                 "Change the patterns of optim.groups back, or start a new run."

@@ -20,13 +20,16 @@ from framework.torch_compat import non_persistent_names, own_buffers
 _KEY = "train.activation_checkpointing"
 
 
-def checkpoint_activations(model: nn.Module, patterns: Sequence[str], device: torch.device | None = None) -> None:
+def checkpoint_activations(
+    model: nn.Module, patterns: Sequence[str], device: torch.device | None = None, must_match: bool = True
+) -> None:
     """In place, and with no wrapper module, so that every name in the model stays as it is.
 
     `device` is where the blocks compute. The default is this process's own.
     """
     device = device or devices.current()
-    if not (blocks := choose_blocks(model, patterns, _KEY)):
+    blocks = choose_blocks(model, patterns, _KEY, must_match)
+    if must_match and not blocks:
         raise UsageError(f'{_KEY} found no repeated blocks in the model. Name the modules, like ["encoder", "Block"].')
     for block in blocks:
         # A partial, because a deep copy of the model then calls its own block.

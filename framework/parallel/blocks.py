@@ -14,19 +14,22 @@ Blocks = dict[nn.Module, str]  # with their paths, in the model's order
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-def choose_blocks(model: nn.Module, patterns: Sequence[str], where: str) -> Blocks:
-    """A pattern matches a module's path or its class's name. `*` also matches dots, so it takes the outermost match."""
+def choose_blocks(model: nn.Module, patterns: Sequence[str], where: str, must_match: bool = True) -> Blocks:
+    """A pattern matches a module's path or its class's name. `*` also matches dots, so it takes the outermost match.
+
+    The patterns are written for the model that trains. An auxiliary model that none matches has its repeated blocks.
+    """
     model = unwrapped(model)
     if not patterns:
         return _repeated_blocks(model)
     paths, chosen = {module: plain_name(path) for path, module in model.named_modules()}, Blocks()
     for pattern in patterns:
         matches = _outermost(model, _matcher(pattern, paths))
-        if not matches:
+        if must_match and not matches:
             names = {*filter(None, paths.values()), *map(class_name, paths)}
             raise UsageError(f"{where}: no module inside the model matches {pattern!r}. {suggest(pattern, names)}")
         chosen |= matches
-    return {module: path for module, path in paths.items() if module in chosen}
+    return {module: path for module, path in paths.items() if module in chosen} or _repeated_blocks(model)
 
 
 def _matcher(pattern: str, paths: Blocks) -> Callable[[nn.Module], bool]:

@@ -31,7 +31,7 @@ class BufferWrites:
         self._at_start: dict[str, Any] = {}
 
     def is_due(self) -> bool:
-        """Once for each step."""
+        """Once for each pass over a step's micro-batches."""
         self._steps += 1
         return self._steps <= _FIRST_STEPS or self._is_suspicious or self._steps % _EVERY == 0
 

@@ -1,6 +1,6 @@
 """Buffers move once a step, and alike on every rank, even those that the model makes or resizes as it runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from framework.distributed.context import ProcessContext
+from framework.errors import abridge
 from framework.nested import fingerprint
 from framework.parallel.buffer_writes import BufferWrites, Values
 from framework.torch_compat import NormModule, non_persistent_names, own_buffers
@@ -97,8 +98,9 @@ class StepBuffers:
     Otherwise BatchNorm's statistics would depend on the process count.
     """
 
-    def __init__(self, model: nn.Module, context: ProcessContext) -> None:
-        self._buffers, self._context = Buffers(model), context
+    def __init__(self, model: nn.Module, context: ProcessContext, refuse: Callable[[str], None]) -> None:
+        """A collective. `refuse` hears of a buffer that collects data, and so would lose some."""
+        self._buffers, self._context, self._refuse = Buffers(model), context, refuse
         self._layout: Layout = {}  # as the ranks last agreed on it
         # Comparing layouts takes a message. After the first step, a model whose only buffers are those of torch's
         # normalisation layers is spared it, until `has_unexpected` says otherwise.
@@ -107,8 +109,9 @@ class StepBuffers:
         self._writes = BufferWrites(self._buffers.modules, context)
         self._copy_from_rank_zero()
 
-    def begin_step(self, will_rewind: bool) -> None:
-        self._at_start = BufferSnapshot(self._buffers) if will_rewind else None
+    def begin_passes(self, count: int) -> None:
+        """Before this rank runs `count` micro-batches, each after a call of `before_forward`."""
+        self._at_start = BufferSnapshot(self._buffers) if count > 1 else None
         self._first_result: BufferSnapshot | None = None
         self._passes = 0
         self._is_checked = self._writes.is_due() and self._writes.has_candidates(
@@ -117,21 +120,25 @@ class StepBuffers:
         if self._is_checked:
             self._writes.note_start(self._buffers.current())
 
-    def lost_writes(self) -> list[str]:
-        """The buffers that collect data, as far as that shows in this step. A collective, before `end_step`."""
-        if not self._is_checked:
-            return []
-        first: list[Values] = [] if self._first_result is None else [self._first_result.values]
-        return self._writes.lost([*first, self._buffers.current()] if self._passes else [])
-
     def before_forward(self) -> None:
         if self._passes == 1:
             self._first_result = BufferSnapshot(self._buffers)
-        if self._passes >= 1:
-            self.undo_step()
+        if self._passes >= 1 and self._at_start is not None:
+            self._at_start.restore()
         self._passes += 1
 
-    def end_step(self) -> None:
+    def end_passes(self) -> None:
+        """A collective."""
+        if self._is_checked:
+            first: list[Values] = [] if self._first_result is None else [self._first_result.values]
+            if names := self._writes.lost([*first, self._buffers.current()] if self._passes else []):
+                self._refuse(
+                    f"Each micro-batch writes its own values to the buffer {abridge(names, 4)}, and a step keeps only "
+                    "those of the first. For a queue or a centre, write it in take_step, from what step.gather gives. "
+                    "Or declare loss_spans_batch = True, and write what self.all_gather gives. If the first "
+                    "micro-batch is enough, as for running statistics, name the buffer in its module's class: "
+                    'transient = ("name",).'
+                )
         if self._first_result is not None:
             self._first_result.restore()
         self._copy_from_rank_zero()
@@ -139,9 +146,8 @@ class StepBuffers:
             owners = (self._buffers.modules[path] for path, _ in self._layout)
             self._compares = not all(isinstance(owner, NormModule) for owner in owners)
 
-    def undo_step(self) -> None:
-        assert self._at_start is not None, "begin_step was told that the step would not be rewound"
-        self._at_start.restore()
+    def snapshot(self) -> BufferSnapshot:
+        return BufferSnapshot(self._buffers)
 
     @property
     def has_unexpected(self) -> bool:

@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Collection
 
-import torch
 from torch import nn
 
 from framework.config.settings import TrainSettings
@@ -17,7 +16,9 @@ logger = logging.getLogger(__name__)
 _WITH_CUDA_GRAPHS = ("reduce-overhead", "max-autotune")
 
 
-def compile_model(model: nn.Module, units: Collection[nn.Module], settings: TrainSettings) -> None:
+def compile_model(
+    model: nn.Module, name: str, units: Collection[nn.Module], settings: TrainSettings, must_match: bool
+) -> None:
     """The modules that the config names, or each of a sharded model's units, or else the whole model."""
     if settings.compile is None:
         return
@@ -25,12 +26,16 @@ def compile_model(model: nn.Module, units: Collection[nn.Module], settings: Trai
     patterns = arguments.pop("modules", ())
     if patterns and units:
         raise UsageError("A model that is sharded is compiled unit by unit. Take train.compile.modules out.")
-    named = {module: p for p in patterns for module in choose_blocks(model, [p], "train.compile.modules")}
+    named = {
+        module: f"{pattern} of {name}"
+        for pattern in patterns
+        for module in choose_blocks(model, [pattern], "train.compile.modules", must_match)
+    }
     try:
-        for module, name in (named or dict.fromkeys(units)).items():
-            module.forward = CompiledForward(module.forward, arguments, name)
+        for module, label in (named or dict.fromkeys(units)).items():
+            module.forward = CompiledForward(module.forward, arguments, label)
         if not (named or units):
-            compile_in_place(model, arguments)
+            compile_in_place(model, arguments, f"the {name}")
     except (TypeError, RuntimeError) as error:
         raise UsageError(f"train.compile: torch refuses this: {error}. Correct it, or turn it off.") from None
 
@@ -43,15 +48,6 @@ def warn_if_nothing_ran_compiled(model: nn.Module) -> None:
             "train.compile has had no effect on the first step, which called nothing that is compiled. If the trainer "
             "calls parts of the model, name those, like: --set 'train.compile=%s'",
             json.dumps({"modules": children}),
-        )
-
-
-def check_accumulation(settings: TrainSettings, device: torch.device) -> None:
-    """For a rank with several micro-batches. A CUDA graph writes each one's gradient over that of the one before."""
-    if device.type == "cuda" and (cause := cuda_graphs_asked_by(settings)):
-        raise UsageError(
-            f"{cause} uses CUDA graphs, which cannot add up several micro-batches on one GPU. Compile without them, "
-            "as the modes default and max-autotune-no-cudagraphs do, or raise train.micro_batch_size."
         )
 
 

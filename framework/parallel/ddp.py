@@ -16,13 +16,17 @@ from framework.device import numbers_on_device
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
 from framework.parallel.lagged_all_reduce import LaggedAllReduce
-from framework.parallel.reducer import Forward, with_inputs
+from framework.parallel.reducer import Forward, GradientReducer, with_inputs
 from framework.parallel.sparse_gradients import average_sparse_gradient, sparse_weights
 from framework.parallel.used_parameters import UsedParameters
 from framework.torch_compat import ddp_without_buffer_sync, spare_hooks_absent_gradients
 
 
-class DDPReducer:
+class DDPReducer(GradientReducer):
+    """Sends the gradients in buckets, while the last micro-batch's backward pass goes on."""
+
+    reuses_memory = True  # the gradients are views of the buckets
+
     def __init__(
         self,
         model: nn.Module,
@@ -33,6 +37,7 @@ class DDPReducer:
     ) -> None:
         self._model, self._context, self._reports, self._used = model, context, reports, used
         self._ddp_arguments = {"gradient_as_bucket_view": True, **ddp_arguments, **ddp_without_buffer_sync()}
+        self._ddp_arguments["process_group"] = context.dp_group
         self._parameters = list(model.parameters())
         self._requires_grad: list[bool] | None = None
         # DDP averages over the ranks, and we want the sum.
@@ -48,25 +53,25 @@ class DDPReducer:
             with self._ddp.no_sync():
                 self._backward(self._ddp(forward))
         loss = self._ddp(last)
-        # Sends the gradients, bucket by bucket as they become ready. The last bucket waits for the trailer.
+        # Sends the gradients, bucket by bucket as they become ready. The last bucket waits for the extras.
         self._backward(loss, self._dense)
         used_here = [parameter.grad is not None for parameter in self._trainable]
-        marks = self._send_trailer(used_here)
+        used_map = self._send_extras(used_here)
         for parameter in self._sparse:
             average_sparse_gradient(parameter, self._context)
-        for parameter, is_used in zip(self._trainable, self._used.anywhere(used_here, marks, layout), strict=True):
+        for parameter, is_used in zip(self._trainable, self._used.anywhere(used_here, used_map, layout), strict=True):
             if not is_used:  # so that the optimizer passes over it, as in a plain loop
                 parameter.grad = None
 
-    def _send_trailer(self, used: list[bool]) -> torch.Tensor:
-        """Waits for every rank's gradients. Returns marks that are positive for the parameters that any rank used."""
+    def _send_extras(self, used: list[bool]) -> torch.Tensor:
+        """Waits for every rank's gradients. Returns a map that is positive for the parameters that any rank used."""
         reports = self._reports.unsent()
-        marks = self._all_used if all(used) else numbers_on_device(used, self._context.device)
-        self._trailer.grad = None
-        self._trailer.backward(torch.cat([self._no_reports if reports is None else reports * self._ranks, marks]))
-        assert self._trailer.grad is not None
-        self._reports.note_sent(self._trailer.grad[: self._reports.size])
-        return self._trailer.grad[self._reports.size :]
+        used_map = self._all_used if all(used) else numbers_on_device(used, self._context.device)
+        self._extras.grad = None
+        self._extras.backward(torch.cat([self._no_reports if reports is None else reports * self._ranks, used_map]))
+        assert self._extras.grad is not None
+        self._reports.note_sent(self._extras.grad[: self._reports.size])
+        return self._extras.grad[self._reports.size :]
 
     def _build(self) -> None:
         vars(self).pop("_ddp", None)  # the old one's hooks must go first
@@ -77,12 +82,12 @@ class DDPReducer:
         device = self._context.device
         self._no_reports = torch.zeros(self._reports.size, dtype=torch.float32, device=device)
         self._all_used = torch.ones(len(self._trainable), dtype=torch.float32, device=device)
-        # No weight. Its "gradient" is the last step's reports and this step's marks, which so need no message.
-        self._trailer = nn.Parameter(torch.cat([self._no_reports, self._all_used]))
+        # No weight. Its "gradient" is the last step's reports and this step's used map, which so need no message.
+        self._extras = nn.Parameter(torch.cat([self._no_reports, self._all_used]))
         for parameter in self._sparse:  # DDP passes over what is frozen when it is built
             parameter.requires_grad_(False)
         try:
-            self._ddp = DistributedDataParallel(_Loss(self._model, self._trailer), **self._ddp_arguments)
+            self._ddp = DistributedDataParallel(_Loss(self._model, self._extras), **self._ddp_arguments)
             self._lay_out_buckets()
         finally:
             for parameter in self._sparse:
@@ -92,10 +97,10 @@ class DDPReducer:
         """DDP fills its buckets in the order in which the gradients of its first step arrive.
 
         That would depend on the step at which a launch begins, and so would the order of the sums. So its first step is
-        an empty one, from the model's last parameter to its first, with which the trailer shares a bucket.
+        an empty one, from the model's last parameter to its first, with which the extras share a bucket.
         """
         self._ddp(self._zero)
-        for parameter in [*reversed(self._trainable[1:]), self._trailer, *self._trainable[:1]]:
+        for parameter in [*reversed(self._trainable[1:]), self._extras, *self._trainable[:1]]:
             if parameter.requires_grad:
                 self._backward(self._zero(), [parameter])
         for parameter in self._trainable:
@@ -123,9 +128,9 @@ class DDPReducer:
 class _Loss(nn.Module):
     """DDP wraps the loss and not the model, so that a trainer that calls a submodule cannot skip the sync."""
 
-    def __init__(self, model: nn.Module, trailer: nn.Parameter) -> None:
+    def __init__(self, model: nn.Module, extras: nn.Parameter) -> None:
         super().__init__()
-        self.model, self.trailer = model, trailer
+        self.model, self.extras = model, extras
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """None. DDP's constructor would overwrite each rank's caches with rank 0's, whatever their sizes."""

@@ -15,7 +15,7 @@ from torch import nn
 from framework.data.batch_plan import StepLayout
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
-from framework.parallel.reducer import Forward, backward
+from framework.parallel.reducer import Forward, GradientReducer, backward
 from framework.parallel.used_parameters import UsedParameters
 
 
@@ -52,7 +52,30 @@ class TreeSum:
         return value
 
 
-class BitwiseReducer:
+class TreeWithGaps(TreeSum):
+    """For one parameter, which not every micro-batch gives a gradient. Those that are left out count as zeros."""
+
+    def push(self, leaves: range, value: torch.Tensor) -> None:
+        if self.pending and leaves.start < self.pending[-1][0].stop:
+            raise UsageError(
+                "A weight of the sharded model gets its gradient in several parts, which train.bitwise cannot add in "
+                "order. If the model checkpoints its activations, give it use_reentrant=False."
+            )
+        self._fill_up_to(leaves.start, value)
+        super().push(leaves, value)
+
+    def total_of(self, count: int) -> torch.Tensor:
+        self._fill_up_to(count, self.pending[0][1])
+        return self.total()
+
+    def _fill_up_to(self, stop: int, like: torch.Tensor) -> None:
+        for gap in subtrees(range(self.pending[-1][0].stop if self.pending else 0, stop)):
+            super().push(gap, torch.zeros_like(like))
+
+
+class FixedOrderReducer(GradientReducer):
+    """For a model that every rank has whole."""
+
     def __init__(self, model: nn.Module, context: ProcessContext, used: UsedParameters) -> None:
         self._context, self._used = context, used
         for name, module in model.named_modules():
@@ -72,7 +95,7 @@ class BitwiseReducer:
                 group.take_gradients(number)
         for group in self._groups:
             total = group.tree.total() if self._context.dp_size == 1 else self._exchange(group, layout)
-            group.set_gradients(total, self._used.anywhere(group.used_here, group.marks_in(total), layout))
+            group.set_gradients(total, self._used.anywhere(group.used_here, group.used_map_in(total), layout))
 
     def _group_by_dtype(self) -> list["_FlatGroup"]:
         by_dtype = defaultdict(list)
@@ -93,17 +116,18 @@ class BitwiseReducer:
         else:
             outgoing = torch.stack(mine, dim=1).flatten(0, 1) if mine else group.empty(0, width)
         incoming = group.empty(sum(counts), width)
-        dist.all_to_all_single(incoming, outgoing, counts, [len(mine)] * ranks)  # waits for every rank's subtrees
+        # Waits for every rank's subtrees.
+        dist.all_to_all_single(incoming, outgoing, counts, [len(mine)] * ranks, self._context.dp_group)
         tree = TreeSum()
         for leaves, value in zip(chain.from_iterable(subtrees_by_rank), incoming, strict=True):
             tree.push(leaves, value)
         total = group.empty(ranks, width)
-        dist.all_gather(list(total), tree.total())  # waits for every rank's slice
+        dist.all_gather(list(total), tree.total(), self._context.dp_group)  # waits for every rank's slice
         return total.flatten()
 
 
 class _FlatGroup:
-    """Parameters of one dtype as one vector: their gradients, a mark for each that has one, and padding."""
+    """Parameters of one dtype as one vector: their gradients, a flag for each that has one, and padding."""
 
     def __init__(self, parameters: list[nn.Parameter], ranks: int) -> None:
         self._parameters = parameters
@@ -119,19 +143,19 @@ class _FlatGroup:
 
     def take_gradients(self, number: int) -> None:
         flat = self.empty(self.length)
-        *slots, marks, padding = flat.split(self._sizes)
-        marks.fill_(1)
+        *slots, used_map, padding = flat.split(self._sizes)
+        used_map.fill_(1)
         padding.zero_()
         for index, (parameter, slot) in enumerate(zip(self._parameters, slots, strict=True)):
             if parameter.grad is None:
                 slot.zero_()
-                marks[index].zero_()
+                used_map[index].zero_()
             else:
                 slot.view(parameter.shape).copy_(parameter.grad)
                 parameter.grad, self.used_here[index] = None, True
         self.tree.push(range(number, number + 1), flat)
 
-    def marks_in(self, flat: torch.Tensor) -> torch.Tensor:
+    def used_map_in(self, flat: torch.Tensor) -> torch.Tensor:
         return flat[: self.length - self._sizes[-1]][-len(self._parameters) :]
 
     def set_gradients(self, flat: torch.Tensor, used: list[bool]) -> None:

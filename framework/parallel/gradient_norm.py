@@ -1,4 +1,4 @@
-"""The norm of a gradient, whole or sharded."""
+"""The norm of a gradient, whole or sharded, and clipping by it."""
 
 import math
 from collections.abc import Sequence
@@ -6,48 +6,74 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from framework.config.settings import OptimSettings
 from framework.shards import Sharding, is_sharded, local
-from framework.torch_compat import flatten, foreach_norm
+from framework.torch_compat import flatten, foreach_clamp_, foreach_mul_, foreach_norm
 
 _BITS = 62  # of an int64, with one to spare
 _MOST_JOINED = 2**16  # elements
 _MOST_AT_ONCE = 2**22  # elements, which each take 12 bytes meanwhile
 
 
-def quick_norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-    dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-    return torch.linalg.vector_norm(torch.stack(foreach_norm(dense)))  # type: ignore[no-any-return]
-
-
-def norm_to_report(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
-    """For a norm that steers nothing, and so need not round as torch's clipping does.
-
-    On the CPU a norm costs microseconds however small its tensor, so a small model's gradients are joined first.
-    """
-    first = gradients[0]
-    if not first.is_cpu or sum(map(torch.numel, gradients)) > _MOST_JOINED:
-        return quick_norm(gradients)
-    if any(gradient.is_sparse or gradient.dtype is not first.dtype for gradient in gradients):
-        return quick_norm(gradients)
-    return torch.linalg.vector_norm(flatten(gradients))  # type: ignore[no-any-return]
-
-
-def sharded_norm(gradients: Sequence[torch.Tensor], sharding: Sharding, device: torch.device) -> torch.Tensor:
-    """A collective."""
+def gradient_norm(gradients: Sequence[torch.Tensor], device: torch.device, exact: bool) -> torch.Tensor:
+    """With `exact`, it has the same bits however the rows are split. A collective, if any gradient is sharded."""
+    sharding = next((Sharding.of(gradient) for gradient in gradients if is_sharded(gradient)), None)
+    if exact:
+        return _norm_in_integers(gradients, sharding, device)
+    if sharding is None:
+        return _norm(gradients)
     square = torch.zeros((), device=device)
     sharded, copied = [local(g) for g in gradients if is_sharded(g)], [g for g in gradients if not is_sharded(g)]
-    for part in (sharded, copied if sharding.index == 0 else []):
+    for part in (sharded, copied if sharding.index == 0 else []):  # offloaded shards are on another device
         if part := [values for values in part if values.numel()]:
-            square += quick_norm(part).to(device, torch.float32).square()
+            square += _norm(part).to(device, torch.float32).square()
     dist.all_reduce(square, group=sharding.group)  # waits for every shard's gradients
     return square.sqrt()
 
 
-def exact_norm(gradients: Sequence[torch.Tensor], sharding: Sharding | None, device: torch.device) -> torch.Tensor:
-    """With the same bits however the rows are split, because the squares are added as integers. A collective.
+def clip_gradients(
+    gradients: Sequence[torch.Tensor], settings: OptimSettings, device: torch.device, exact: bool
+) -> torch.Tensor:
+    """Returns the norm before clipping, which also tells whether the gradient is finite."""
+    is_only_logged = not (settings.clip_grad_norm or exact)
+    if is_only_logged and _are_few(gradients):  # on the CPU, a norm costs microseconds however small its tensor
+        norm: torch.Tensor = torch.linalg.vector_norm(flatten(gradients))
+    else:
+        norm = gradient_norm(gradients, device, exact)
+    if limit := settings.clip_grad_norm:
+        factor = (limit / (norm + 1e-6)).clamp(max=1)
+        for part in _by_device(gradients):
+            foreach_mul_(part, factor.to(part[0].device))
+    if limit := settings.clip_grad_value:
+        for part in _by_device(gradients):
+            foreach_clamp_(part, limit)
+    return norm
 
-    Each is counted in fractions of its tensor's largest square, as fine as the sum leaves room for.
-    """
+
+def _norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Rounded as in torch's own clipping."""
+    dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+    return torch.linalg.vector_norm(torch.stack(foreach_norm(dense)))  # type: ignore[no-any-return]
+
+
+def _are_few(gradients: Sequence[torch.Tensor]) -> bool:
+    first = gradients[0]
+    if not first.is_cpu or sum(map(torch.numel, gradients)) > _MOST_JOINED:
+        return False
+    return all(type(g) is torch.Tensor and not g.is_sparse and g.dtype is first.dtype for g in gradients)
+
+
+def _by_device(gradients: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """Offloaded shards are on the CPU, and a scalar parameter is not."""
+    if not any(map(is_sharded, gradients)):
+        return [list(gradients)]
+    return [[local(g) for g in gradients if g.device == device] for device in {g.device for g in gradients}]
+
+
+def _norm_in_integers(
+    gradients: Sequence[torch.Tensor], sharding: Sharding | None, device: torch.device
+) -> torch.Tensor:
+    """Each square is counted in fractions of its tensor's largest, as fine as the sum leaves room for."""
     mine = [_rows_counted_here(gradient, sharding) for gradient in gradients]
     largest = _stacked([rows.abs().amax() if rows.numel() else rows.new_zeros(()) for rows in mine], device).double()
     largest = largest.nan_to_num(math.inf, math.inf).clamp(min=2.0**-120)  # a maximum over ranks may drop a NaN
@@ -85,5 +111,4 @@ def _count(rows: torch.Tensor, top: torch.Tensor, length_bits: int, width_bits: 
 
 
 def _stacked(numbers: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """Offloaded shards are on the CPU, and a scalar parameter is not."""
     return torch.stack([number.to(numbers[0].device) for number in numbers]).to(device)

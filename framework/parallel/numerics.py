@@ -12,9 +12,8 @@ import torch
 
 from framework import __version__
 from framework import device as devices
-from framework.config.settings import TrainSettings
+from framework.config.settings import Settings, TrainSettings
 from framework.distributed.context import ProcessContext
-from framework.engine.state.arithmetic import Arithmetic
 from framework.shards import Sharding
 from framework.torch_compat import HAS_FP32_PRECISION, ddp_splits_graphs, set_ddp_splits_graphs
 
@@ -28,10 +27,11 @@ _undo: list[Callable[[], None]] = []
 
 
 class Numerics:
-    def __init__(
-        self, settings: TrainSettings, context: ProcessContext, arithmetic: Arithmetic, sharding: Sharding | None
-    ) -> None:
-        self._settings, self._context, self._arithmetic, self._sharding = settings, context, arithmetic, sharding
+    """Sets torch up to compute as the config says, and knows what the bits of a result depend on."""
+
+    def __init__(self, settings: Settings, context: ProcessContext, sharding: Sharding | None) -> None:
+        self._settings, self._context, self._sharding = settings.train, context, sharding
+        self._distributed = settings.distributed
 
     def apply(self) -> None:
         """Before anything is built, because initialising weights does arithmetic too, and again before any work."""
@@ -64,7 +64,7 @@ class Numerics:
 
     @property
     def _computes_as_sharded(self) -> bool:
-        return self._sharding is not None or self._arithmetic.is_shard_invariant
+        return self._sharding is not None or self._settings.bitwise
 
     def forward_pass(self) -> AbstractContextManager[None]:
         """Mixed precision, and TorchScript held to one way of running.
@@ -94,6 +94,17 @@ class Numerics:
         """How far one loss can move, as a share, through rounding alone. A GPU may round fp32 to TF32's ten bits."""
         return 5e-2 if self._settings.precision != "fp32" else 1e-2 if self._context.on_accelerator else 1e-4
 
+    def kernels(self) -> dict[str, Any]:
+        """The settings that are meant to change no result, where they do change the kernels."""
+        train, shard, found = self._settings, self._distributed.shard, dict[str, Any]()
+        if train.compile is not None and shard is not None:
+            found["distributed.shard under train.compile"] = shard.modules
+        if train.compile is not None and train.activation_checkpointing is not None:
+            found["train.activation_checkpointing under train.compile"] = train.activation_checkpointing
+        if shard is not None and shard.cpu_offload and self._context.on_accelerator:
+            found["distributed.shard.cpu_offload"] = True
+        return found
+
     def conditions(self) -> dict[str, Any]:
         """What the promise of the same bits takes for granted."""
         context, bitwise = self._context, self._settings.bitwise
@@ -105,8 +116,10 @@ class Numerics:
             "threads": torch.get_num_threads(),
             "processes": None if bitwise else context.world_size,
             "sharding": None if bitwise or self._sharding is None else self._sharding.count,
-            **self._arithmetic.kernels,
+            **self.kernels(),
         }
+        if not bitwise:  # these change no result, and so excuse no difference. But they may change the rounding.
+            conditions["distributed"] = repr([self._distributed.ddp, self._distributed.shard])
         if context.on_accelerator and context.world_size > 2 and not bitwise:  # a ring's order follows the hardware
             job = os.environ.get("SLURM_JOB_NODELIST"), os.environ.get("CUDA_VISIBLE_DEVICES")
             conditions["placement"] = f"{socket.gethostname()} {job}"

@@ -1,7 +1,7 @@
-"""Adding up the gradients of a step's micro-batches: what every way does, and the way of one process."""
+"""Adding up the gradients of a step's micro-batches."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -11,13 +11,13 @@ from framework.data.batch_plan import StepLayout
 Forward = Callable[[], torch.Tensor]
 
 
-class GradientReducer(Protocol):
+class GradientReducer:
+    """The way of one process. DDP, FSDP and the fixed order each have a subclass."""
+
+    reuses_memory = False  # whether the next call may overwrite the tensors that this one leaves in `.grad`
+
     def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
         """Leave in each `.grad`, which starts as None, the gradient of the sum of all ranks' losses."""
-
-
-class LocalReducer:
-    def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
         for forward in forwards:
             backward(forward())
 
@@ -33,6 +33,8 @@ def with_inputs(loss: torch.Tensor, tensors: Sequence[torch.Tensor]) -> torch.Te
 
 
 class _WithInputs(torch.autograd.Function):
+    """Passes the loss and its gradient through."""
+
     @staticmethod
     def forward(ctx: Any, loss: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
         ctx.count = len(tensors)

@@ -50,5 +50,5 @@ def average_sparse_gradient(parameter: nn.Parameter, context: ProcessContext) ->
 
 def _all_gather(mine: torch.Tensor, context: ProcessContext) -> list[torch.Tensor]:
     parts = list(mine.new_empty(context.dp_size, *mine.shape))
-    dist.all_gather(parts, mine)  # waits for every rank's rows
+    dist.all_gather(parts, mine, context.dp_group)  # waits for every rank's rows
     return parts

@@ -7,7 +7,7 @@ from framework.distributed.context import ProcessContext
 
 
 class UsedParameters:
-    """Each rank sends a mark for each of its own along with the gradients. One that used them all need not look.
+    """Each rank sends a map of those that it used along with the gradients. One that used them all need not look.
 
     Looking waits for a GPU. So a rank that had to says so in its step's report, and once that has reached all ranks,
     their hosts tell each other directly.
@@ -18,8 +18,8 @@ class UsedParameters:
         self.has_waited = False  # this rank
         self.asks_hosts = False  # the same on every rank
 
-    def anywhere(self, here: list[bool], marks: torch.Tensor, layout: StepLayout) -> list[bool]:
-        """A collective. `marks` have been added up over the ranks."""
+    def anywhere(self, here: list[bool], used_map: torch.Tensor, layout: StepLayout) -> list[bool]:
+        """A collective. `used_map` has been added up over the ranks."""
         context = self._context
         if context.dp_size == 1:
             return here
@@ -29,4 +29,4 @@ class UsedParameters:
         if all(here):
             return here
         self.has_waited = context.on_accelerator
-        return marks.bool().tolist()
+        return used_map.bool().tolist()

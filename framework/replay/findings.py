@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
 from framework.config.files import loaded_project
 from framework.config.identity import deciding_keys
 from framework.config.plain import describe_changes, for_the_record, masked_alike
 from framework.config.settings import TrainSettings
-from framework.engine.run import Run
 from framework.errors import UsageError, abridge
 from framework.replay.history import History, Leg
 from framework.replay.samples import Sample
@@ -53,13 +53,13 @@ class Findings:
         if project and (files := edited_since(folder, project)):
             self.doubt(f"Code has changed since the run: {abridge(files, 6)}. The run's own is in {folder.code}.")
 
-    def note_trainer(self, leg: Leg, run: Run) -> None:
-        self._tolerance, here = run.numerics.rounding_tolerance, describe_hardware(run.context.device)
+    def note_trainer(self, leg: Leg, settings: TrainSettings, device: torch.device, tolerance: float) -> None:
+        self._tolerance, here = tolerance, describe_hardware(device)
         if leg.hardware.get("device", here["device"]) != here["device"]:
             self.doubt(
                 f"The run was on {leg.hardware['device']}, where dropout draws other masks and sums round otherwise."
             )
-        if run.settings.train.compile is not None:
+        if settings.compile is not None:
             self.doubt("The step itself is taken uncompiled, to look into it, and dropout then draws other masks.")
 
     def lines(self, top: int, pictures: Path) -> Iterator[str]:

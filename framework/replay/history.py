@@ -16,6 +16,7 @@ from framework.mirror.bucket import is_url
 from framework.run_folder.curves import read_rows
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import read_json
+from framework.state.migrations import without_dropped_settings
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class History:
         if texts is None and end in self._checkpoints:
             texts = peek_at_checkpoint(self._checkpoints[end]).get("overrides")
         by_key = {parse_override(text)[0]: text for text in latest}
-        texts = latest if texts is None else texts
+        texts = without_dropped_settings(latest if texts is None else texts)
         return [by_key.get(parse_override(text)[0], text) if MASK in text else text for text in texts]
 
     def micro_batch_size(self) -> int | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from framework.checks.trainer import why_loss_spans_batch
+from framework.checks.micro_batches import why_loss_spans_batch
 from framework.config.overrides import parse_override, with_values
 from framework.data.loading import Batch
 from framework.distributed.group import join
@@ -101,17 +101,17 @@ class _Replay:
         run = self._run
         if checkpoint is not None:
             self._trainer.load_ckpt(str(checkpoint), **WHOLE_STATE)
-        if run.plan.is_auto and (size := run.plan.micro_batch_size or self._history.micro_batch_size()):
-            run.plan.is_auto = False
-            run.plan.set_micro_batch_size(size)
-        if self._leg.processes > 1 and (reason := why_loss_spans_batch(run)):
+        if run.state.plan.is_auto and (size := run.state.plan.micro_batch_size or self._history.micro_batch_size()):
+            run.state.plan.is_auto = False
+            run.state.plan.set_micro_batch_size(size)
+        if self._leg.processes > 1 and (reason := why_loss_spans_batch(self._trainer)):
             self._findings.doubt(f"The run had {self._leg.processes} processes, and {reason}, so it is one batch here.")
-            run.plan.cut_as_on(1)
+            run.state.plan.cut_as_on(1)
         else:
-            run.plan.cut_as_on(self._leg.cut_for)
-        read_stream_as_on(run, self._leg.processes)
-        self._findings.note_trainer(self._leg, run)
-        if not (run.evaluation_may_steer or self._trainer.state_dict()):
+            run.state.plan.cut_as_on(self._leg.cut_for)
+        read_stream_as_on(self._trainer, run.state, self._leg.processes)
+        self._findings.note_trainer(self._leg, run.settings.train, run.context.device, run.numerics.rounding_tolerance)
+        if not run.state.evaluation_may_steer():
             self._trainer.eval_data = {}  # no evaluation can have steered the run
         train(run, self._drive)
         return self._handed_on
@@ -122,17 +122,17 @@ class _Replay:
         self._train_until(loop, min(self._leg.end, history.iteration - 1))
         if self._leg.end < history.iteration:
             self._handed_on = loop.folder.path / "handed_on.pt"
-            torch.save(copy_to_host(run.state_dict()), self._handed_on)
+            torch.save(copy_to_host(run.state.state_dict()), self._handed_on)
         else:
             self._examine(loop)
         losses = {row["iter"]: row["train/loss"] for row in read_rows(loop.folder.metrics) if "train/loss" in row}
         self._findings.losses |= {step: loss for step, loss in losses.items() if step > self._leg.start}
-        for deviation in run.deviations.found:
+        for deviation in run.state.deviations.found:
             self._findings.doubt(deviation["message"])
 
     def _train_until(self, loop: Loop, iteration: int) -> None:
         try:
-            while self._run.progress.iteration < iteration:
+            while self._run.state.progress.iteration < iteration:
                 loop.do_what_is_due(loop.take_step())
         except Diverged as error:
             raise UsageError(f"The replay ends before it gets there. {error} Replay that iteration.") from None
@@ -147,7 +147,7 @@ class _Replay:
             if self._options.save is not None:
                 _save(batches, self._history.iteration, self._options.save)
             if not run.settings.train.skips_step(self._history.iteration):
-                self._rank(loop, batches)
+                self._rank(batches)
             if self._options.debug:
                 _debug(self._trainer, [batch.data for batch in batches])
             findings.watch = watch = StepWatch(unwrapped(model))
@@ -161,18 +161,19 @@ class _Replay:
                 loop.do_what_is_due(result)
                 self._reach_a_logged_step(loop)
 
-    def _rank(self, loop: Loop, batches: list[Batch]) -> None:
+    def _rank(self, batches: list[Batch]) -> None:
+        run, loader = self._run, self._run.state.data.loader
         try:
-            self._findings.samples = rank_samples(self._run, loop.step, batches)
+            self._findings.samples = rank_samples(self._trainer, batches, loader, run.stepper, run.rollback)
         except Exception as error:  # the user's code has never met a batch of one, and the rest is still of use
             self._findings.why_no_samples = f"{type(error).__name__}: {error}"
         for sample in self._findings.samples[: self._options.top]:
-            self._findings.shown.append((sample, describe(self._run, sample)))
+            self._findings.shown.append((sample, describe(self._trainer, loader, sample)))
 
     def _reach_a_logged_step(self, loop: Loop) -> None:
         history, furthest = self._history, min(self._leg.end, self._history.iteration + _FURTHEST)
         logged = [step for step in history.losses if history.start < step <= furthest]
-        while logged and self._run.progress.iteration < min(logged):
+        while logged and self._run.state.progress.iteration < min(logged):
             loop.do_what_is_due(loop.take_step())
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +10,16 @@ import torch
 
 from framework.data.datasets.origins import file_of, tokenizer_of
 from framework.data.loading import Batch
-from framework.engine.run import Run
-from framework.engine.step import Step
+from framework.data.training import TrainLoader
+from framework.engine.stepper import Stepper, has_own_step
 from framework.errors import UsageError
 from framework.nested import leaves
 from framework.replay.watching import worst_first
-from framework.state.rollback import no_side_effects
+from framework.state.rollback import Rollback
 from framework.state.train_flags import in_eval_mode
 from framework.torch_compat import is_dropout, is_normalisation
 from framework.tracking.pictures import to_png
+from framework.trainer import Trainer
 
 _SMALLEST_PICTURE = 8  # pixels a side
 
@@ -39,24 +40,26 @@ class Sample:
         return None
 
 
-def rank_samples(run: Run, step: Step, batches: Sequence[Batch]) -> list[Sample]:
+def rank_samples(
+    trainer: Trainer, batches: Sequence[Batch], loader: TrainLoader, stepper: Stepper, rollback: Rollback
+) -> list[Sample]:
     """Worst first. Normalisation layers are in eval mode, and so is dropout, whose noise would blur the order."""
-    samples = []
-    with no_side_effects(run), ExitStack() as modes:
-        for module in run.trainer.model.modules():
+    samples, position = [], 0 if trainer.settings.train.overfit_batch else trainer.num_samples
+    with rollback.no_side_effects(), ExitStack() as modes:
+        for module in trainer.model.modules():
             if is_normalisation(module) or is_dropout(module):
                 modes.enter_context(in_eval_mode(module))
-        for number, alone in _each_alone(run, batches):
-            loss = step.first_loss([alone])
+        for number, alone in _each_alone(batches, loader, position):
+            with rollback.no_side_effects() if has_own_step(trainer) else nullcontext():
+                loss = stepper.first_loss([alone])
             samples.append(Sample(number, math.nan if loss is None else loss, alone.data))
     return sorted(samples, key=lambda sample: worst_first(sample.loss))
 
 
-def _each_alone(run: Run, batches: Sequence[Batch]) -> Iterator[tuple[int, Batch]]:
-    position = 0 if run.settings.train.overfit_batch else run.progress.samples
+def _each_alone(batches: Sequence[Batch], loader: TrainLoader, position: int) -> Iterator[tuple[int, Batch]]:
     for batch in batches:
         for place in range(batch.size):
-            alone = run.data.loader.sample_alone(batch, position, place)
+            alone = loader.sample_alone(batch, position, place)
             number = position + place if batch.indices is None else int(batch.indices[place])
             yield number, alone or Batch(batch.number, 1, _row_of(batch.data, place, batch.size))
         position += batch.size
@@ -75,19 +78,19 @@ def _row_of(data: Any, place: int, size: int) -> Any:
     return data[place : place + 1] if is_by_sample else data
 
 
-def describe(run: Run, sample: Sample) -> str:
+def describe(trainer: Trainer, loader: TrainLoader, sample: Sample) -> str:
     """Its file and its text, as far as those can be had."""
-    dataset = run.trainer.train_data
-    is_indexed = run.data.loader.indices(0, 1) is not None
-    parts = [file_of(dataset, sample.number) if is_indexed else None, _text(run, sample)]
+    dataset = trainer.train_data
+    is_indexed = loader.indices(0, 1) is not None
+    parts = [file_of(dataset, sample.number) if is_indexed else None, _text(trainer, sample)]
     return "  ".join(filter(None, parts))
 
 
-def _text(run: Run, sample: Sample) -> str | None:
+def _text(trainer: Trainer, sample: Sample) -> str | None:
     found = list(leaves(sample.data))
     ids = [leaf for leaf in found if isinstance(leaf, torch.Tensor) and leaf.ndim == 2 and leaf.dtype == torch.int64]
     with suppress(UsageError):  # a task asks for the model's tokenizer, and that may have none
-        tokenizer = ids and (getattr(run.trainer, "tokenizer", None) or tokenizer_of(run.trainer.train_data))
+        tokenizer = ids and (getattr(trainer, "tokenizer", None) or tokenizer_of(trainer.train_data))
         if hasattr(tokenizer, "decode") and ids[0].min() >= 0:
             return repr(tokenizer.decode(ids[0][0].tolist()))
     texts = [leaf for leaf in found if isinstance(leaf, str)]

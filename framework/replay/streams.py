@@ -3,21 +3,23 @@
 import itertools
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from typing import Any
 
+from framework.data.batch_plan import BatchPlan
 from framework.data.loading import Batch
 from framework.data.stream_adapters import adapted
 from framework.data.training import Deviate
 from framework.data.training_streams import IterableLoader
-from framework.engine.run import Run
+from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
+from framework.state.run_state import RunState
+from framework.trainer import Trainer
 
 
-def read_stream_as_on(run: Run, processes: int) -> None:
+def read_stream_as_on(trainer: Trainer, state: RunState, processes: int) -> None:
     """A stream that cannot be split gives the same samples on any number of processes anyway."""
-    dataset = run.trainer.train_data
-    if processes == 1 or not isinstance(run.data.loader, IterableLoader):
+    dataset = trainer.train_data
+    if processes == 1 or not isinstance(state.data.loader, IterableLoader):
         return
     if getattr(dataset, "splits_itself", False):
         raise UsageError(
@@ -25,15 +27,18 @@ def read_stream_as_on(run: Run, processes: int) -> None:
             "before the step with --resume_from, --pause_at and another --out_dir, and log what you need to see."
         )
     if hasattr(adapted(dataset), "shard"):
-        run.data.loader = _AllRanks(run, processes)
+        state.data.loader = _AllRanks(trainer, state.plan, processes)
 
 
 class _AllRanks(IterableLoader):
-    def __init__(self, run: Run, processes: int) -> None:
-        dataset, collate, plan = run.trainer.train_data, run.trainer.collate, run.plan.dealt_to(processes)
-        super().__init__(dataset, run.settings, run.plan, run.context, collate)
-        contexts = (replace(run.context, dp_rank=rank, dp_size=processes) for rank in range(processes))
-        self._ranks = [IterableLoader(dataset, run.settings, plan, context, collate) for context in contexts]
+    """Has a loader for each of the run's ranks."""
+
+    def __init__(self, trainer: Trainer, plan: BatchPlan, processes: int) -> None:
+        dataset, settings, collate, device = trainer.train_data, trainer.settings, trainer.collate, trainer.device
+        super().__init__(dataset, settings, plan, ProcessContext(device), collate)
+        contexts = (ProcessContext(device, dp_rank=rank, dp_size=processes) for rank in range(processes))
+        dealt = plan.dealt_to(processes)
+        self._ranks = [IterableLoader(dataset, settings, dealt, context, collate) for context in contexts]
 
     def steps(self, iterations: range, position: int) -> Generator[list[Batch], None, None]:
         with ExitStack() as stack:
@@ -41,7 +46,7 @@ class _AllRanks(IterableLoader):
             for shares in zip(*of_ranks, strict=True):
                 yield list(itertools.chain(*shares))
 
-    def check_readable(self, deviate: Deviate) -> None:
+    def check_readable(self) -> None:
         """The run itself has done that."""
 
     @contextmanager

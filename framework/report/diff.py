@@ -18,6 +18,7 @@ from framework.report.runs import Run
 from framework.run_folder.curves import read_rows
 from framework.run_folder.json_files import Row
 from framework.source.record import code_versions
+from framework.state.migrations import migrate
 
 _MOST_LINES, _MOST_TENSORS = 40, 12
 _UNKNOWN = ["not on record for both runs"]
@@ -120,7 +121,7 @@ class Difference:
             )
             return
         step = shared[0] if self._parted_at else shared[-1]
-        mine, theirs = (read_checkpoint(files[step], with_optimizer=False) for files in (one, other))
+        mine, theirs = (migrate(read_checkpoint(files[step], with_optimizer=False)) for files in (one, other))
         mine, theirs = _weights(mine), _weights(theirs)
         names = list(mine | theirs)
         gaps = {name: gap for name in names if (gap := _gap(mine.get(name), theirs.get(name))) is not None}

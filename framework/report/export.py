@@ -30,6 +30,7 @@ from framework.run_folder.checkpoints import FILE_NAME, find_checkpoints, run_of
 from framework.run_folder.choosing import choose_checkpoints
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import write_json
+from framework.state.migrations import migrate
 from framework.torch_compat import unwrapped
 from framework.trainer import Trainer
 
@@ -117,6 +118,7 @@ def bare_weights(
 ) -> Weights:
     """`as_evaluated` adds what callbacks gave in place of the model's own."""
     saved = read_checkpoint(file, with_optimizer=False)
+    saved = migrate(saved) if "format" in saved else saved
     if ema and "ema" not in saved:
         raise UsageError(f'{file} has no moving average. Leave out --ema, or train with "ema" in the config.')
     weights = saved["ema" if ema else "model"]

@@ -12,8 +12,8 @@ from framework.checkpoint.store import Checkpoint
 from framework.distributed.context import ProcessContext
 from framework.errors import abridge
 from framework.nested import copy_to_host
-from framework.run_folder.deviations import Deviations
 from framework.seeding import OwnGenerators
+from framework.state.deviations import Deviations
 from framework.state.objects.changes import Changes, Entry, is_opaque_iterator
 from framework.state.objects.decoding import ToolNotThere
 from framework.state.objects.digests import digest_of_encoded
@@ -152,9 +152,9 @@ class Attributes:
     # Restoring.
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
-        saved = checkpoint.get("attributes") or {"shared": {}, "by_rank": [], "unsaved": []}
+        saved = checkpoint["attributes"]
         self._loaded = [saved["shared"] | own for own in saved["by_rank"] or [{}]]
-        self._loaded_on, self._loaded_at = checkpoint.get("world_size", 1), checkpoint.iteration
+        self._loaded_on, self._loaded_at = checkpoint["world_size"], checkpoint.iteration
         entries = self._mine(self._loaded)
         self._changes.restore(_by_steps(entries) if self._trains else entries, self._context.device)
         self._unheld = saved["unsaved"]
@@ -165,7 +165,7 @@ class Attributes:
         hooks = {_of_hook(path) for path in steering_hooks(self.holders.modules).values()} if unheld else set()
         if lost := [name for name in unheld if not (name in hooks or self._is_seen_to(name))]:
             message = f"The checkpoint could not hold {abridge(lost, 4)}."
-            self._deviations.add(self._loaded_at, "state", message, stops=not self._deviations.began_before_checks)
+            self._deviations.add("state", message, self._loaded_at, stops=not self._deviations.began_before_checks)
 
     def _is_seen_to(self, account: str) -> bool:
         """Whether the user has since declared that it is transient."""
@@ -199,7 +199,7 @@ class Attributes:
         failed = changes.restore(wanted, device)
         lost = [f"{path} ({error})" for path, error in failed.items() if not isinstance(error, ToolNotThere)]
         if lost:
-            self._deviations.add(self._loaded_at, "state", f"These cannot be restored: {abridge(lost, 4)}.")
+            self._deviations.add("state", f"These cannot be restored: {abridge(lost, 4)}.", self._loaded_at)
         now = changes.entries(at_launch=True)[0] if wanted else made
         by_steps = _by_steps(entries).keys() - failed.keys()
         self._of_launch = {path: digest_of_encoded(now[path]["value"]) for path in now.keys() - by_steps}

@@ -40,6 +40,8 @@ def default_monitor(produced: Collection[str]) -> str | None:
 
 
 class BestMetric:
+    """Follows the monitored metric, to pick the best checkpoint and to end a run that has stopped improving."""
+
     def __init__(self, settings: EvalSettings) -> None:
         self._settings = settings
         self.monitor = settings.monitor
@@ -127,9 +129,6 @@ class BestMetric:
         return {"selection": saved}
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
-        saved = checkpoint["selection"] if checkpoint.is_ours else {}
-        self.evaluation, self._criterion = saved.get("best"), saved.get("criterion")
-        self._without_gain, self._former = saved.get("without_gain", 0), saved.get("former", [])
-        self.since = saved.get("since", 0)
-        of_format_1 = self.evaluation["metrics"][saved["criterion"][0]] if self.evaluation else None
-        self._to_beat = saved.get("to_beat", of_format_1)
+        saved = checkpoint["selection"]
+        self.evaluation, self._criterion, self._to_beat = saved["best"], saved["criterion"], saved["to_beat"]
+        self._without_gain, self._former, self.since = saved["without_gain"], saved["former"], saved["since"]

@@ -1,21 +1,19 @@
 """Which evaluation was the last, which are still owed, and the latest value of each metric."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from framework.checkpoint.store import Checkpoint
 
 
 class EvaluationStatus:
+    """Lets a resume make the evaluation that a stop has put off, and no other twice."""
+
     def __init__(self) -> None:
         self.evaluated_at = 0
         self.is_scheduled = False  # eval.every calls for one now, and a signal may put it off until the resume
         self.last_values: dict[str, float] = {}
         self._paused_at: int | None = None  # of the latest evaluation, if only a pause brought it about
         self._requested: list[int] = []  # the iterations at which the user's requests fall due
-
-    def schedule(self, is_due: bool) -> None:
-        self.is_scheduled = is_due
 
     def request(self, iteration: int) -> None:
         self._requested.append(iteration)
@@ -36,9 +34,6 @@ class EvaluationStatus:
         if self._paused_at == iteration:
             self.evaluated_at = 0
 
-    def note_values(self, values: Mapping[str, float]) -> None:
-        self.last_values |= values
-
     def state_dict(self) -> dict[str, Any]:
         saved = {
             "evaluation_due": self.is_scheduled,
@@ -50,9 +45,6 @@ class EvaluationStatus:
         return {"books": saved}
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
-        saved = checkpoint["books"] if checkpoint.is_ours else {}
-        self.is_scheduled = saved.get("evaluation_due", False)
-        self.evaluated_at = saved.get("evaluated_at", checkpoint.iteration)
-        self._paused_at = saved.get("paused_at")
-        self._requested = saved.get("requested", [])
-        self.last_values = saved.get("last", {})
+        saved = checkpoint["books"]
+        self.is_scheduled, self.evaluated_at = saved["evaluation_due"], saved["evaluated_at"]
+        self._paused_at, self._requested, self.last_values = saved["paused_at"], saved["requested"], saved["last"]

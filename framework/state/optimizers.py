@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from framework.checkpoint.store import Checkpoint
@@ -11,15 +12,18 @@ from framework.config.settings import Settings
 from framework.data.batch_plan import BatchPlan
 from framework.optim.deques import deques_as_dicts
 from framework.optim.saved_state import inner_optimizers, load_inner_optimizer, unsaved_inner_optimizers
-from framework.optim.schedules import Schedules, by_name, name_of
-from framework.run_folder.deviations import Deviations
+from framework.optim.schedules import ONLY, Schedules, by_name, name_of
 from framework.seeding import Seeder
+from framework.state.deviations import Deviations
+from framework.state.migrations import add_criterion_group
 from framework.state.progress import Progress
 from framework.state.weights import Weights
 from framework.trainer_protocol import TrainerProtocol
 
 
 class Optimizers:
+    """Reads them from `trainer.optimizer`, and saves and loads them with all that belongs to them."""
+
     def __init__(
         self,
         trainer: TrainerProtocol,
@@ -32,6 +36,7 @@ class Optimizers:
     ) -> None:
         self._trainer, self._optim, self._weights, self._plan = trainer, settings.optim, weights, plan
         self._progress, self._seeder, self._deviations = progress, seeder, deviations
+        self._beside: dict[str, list[nn.Parameter]] = {ONLY: []}
         self.scaler = torch.amp.GradScaler(seeder.device.type, enabled=settings.train.precision == "fp16")
 
     @property
@@ -44,6 +49,13 @@ class Optimizers:
         schedules = Schedules.of(self.by_name, self._optim, self._plan.in_iterations, self._weights.parameter_names())
         schedules.start(self._progress.total_iterations, self._build_scheduler)
         return schedules
+
+    def parameters_beside(self, name: str) -> list[nn.Parameter]:
+        """Those that this optimizer does not train, if there are several."""
+        if name not in self._beside:
+            own = {parameter for group in self.by_name[name].param_groups for parameter in group["params"]}
+            self._beside[name] = [p for p in self._weights.trained.parameters() if p not in own]
+        return self._beside[name]
 
     def _build_scheduler(self, optimizer: Optimizer) -> Any:
         with self._seeder.aside("build", "scheduler", name_of(optimizer, self._trainer.optimizer)):
@@ -65,22 +77,21 @@ class Optimizers:
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         iteration = checkpoint.iteration
         self._progress.refuse_if_past_end()
-        if self._weights.criterion is not None and "criterion" not in checkpoint:
-            self._drop_criterion(iteration)
         self.schedules.start(self._progress.total_iterations, self._build_scheduler)
+        if self._weights.criterion is not None and "criterion" not in checkpoint:
+            add_criterion_group(checkpoint, self._trainer.optimizer)
+            message = "This run began without training its criterion's parameters. They train from here on."
+            self._deviations.note("criterion", message, iteration)
         sharing = self._inner_that_share_groups()
         self.schedules.load_state_dict(checkpoint, iteration, self._weights.retyped_since(checkpoint))
-        for name, states in checkpoint.get("inner_optimizers", {}).items():
+        for name, states in checkpoint["inner_optimizers"].items():
             for part, state in states.items():
                 load_inner_optimizer(inner_optimizers(self.by_name[name])[part], state)
         for wrapper, inner in sharing:  # loading has given the wrapper new ones
             inner.param_groups = wrapper.param_groups
         self._weights.schedule_free.train(self.by_name.values())
-        if checkpoint.get("scaler") and self.scaler.is_enabled():
+        if checkpoint["scaler"] and self.scaler.is_enabled():
             self.scaler.load_state_dict(checkpoint["scaler"])
-        for account in checkpoint.get("unsaved", ()):
-            message = f"{account}, which starts anew at iteration {iteration}."
-            self._deviations.add(iteration, "optimizer_state", message, stops=False)
 
     def _inner_that_share_groups(self) -> list[tuple[Optimizer, Optimizer]]:
         pairs = ((outer, inner) for outer in self.by_name.values() for inner in inner_optimizers(outer).values())
@@ -89,14 +100,3 @@ class Optimizers:
             for outer, inner in pairs
             if list(map(id, inner.param_groups)) == list(map(id, outer.param_groups))
         ]
-
-    def _drop_criterion(self, iteration: int) -> None:
-        """A run of checkpoint format 1 has no optimizer group for it."""
-        optimizer = self._trainer.optimizer
-        for parameter in optimizer.param_groups.pop()["params"]:
-            parameter.requires_grad_(False)
-            optimizer.state.pop(parameter, None)
-        self._weights.set_criterion(None)
-        vars(self).pop("schedules", None)
-        message = "This run began without training its criterion's parameters, so they stay as they are."
-        self._deviations.add(iteration, "criterion", message, stops=False)

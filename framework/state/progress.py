@@ -11,6 +11,8 @@ from framework.run_folder.checkpoints import folder_name
 
 
 class Progress:
+    """The counts of finished steps and of their samples."""
+
     def __init__(self, plan: BatchPlan, settings: TrainSettings) -> None:
         self._plan, self._length_key = plan, "train.iters" if settings.iters else "train.epochs"
         self.iteration = 0  # finished steps
@@ -38,7 +40,7 @@ class Progress:
         return point.is_reached(self.iteration, self.samples, self._epoch_length_for(point))
 
     def is_due(self, interval: Interval) -> bool:
-        """Whether the step that has just finished reached one of the interval's marks."""
+        """Whether the step that has just finished reached one of the interval's points."""
         return interval.is_due(self.iteration, self.samples, self._last_batch_size, self._epoch_length_for(interval))
 
     def _epoch_length_for(self, interval: Interval) -> int | None:
@@ -58,4 +60,4 @@ class Progress:
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         self.iteration, self.samples = int(checkpoint["num_iterations"]), int(checkpoint["num_samples"])
-        self._last_batch_size = checkpoint.get("batch_size", 0) if checkpoint.is_ours else 0
+        self._last_batch_size = checkpoint["batch_size"]

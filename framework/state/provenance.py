@@ -2,12 +2,15 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from framework.checkpoint.store import Checkpoint
 from framework.config.identity import deciding_keys
 from framework.config.plain import describe_changes, masked_alike
+from framework.config.settings import Settings
+from framework.data.training import Deviate
 from framework.device import processor
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError, abridge
@@ -21,23 +24,28 @@ _SHAPES_TRAINING = re.compile(
     r"(model|optim|train|data\.train|ema\.decay|criterion|gan|graph|segmentation\.losses"
     r"|distributed\.shard\.param_dtype)[.:]"
 )
+_ARITHMETIC = 2  # the version of `train.bitwise`'s sums, norm and optimizers
 _LENGTHS = ("train.iters:", "train.epochs:")
 
 
 class Provenance:
-    def __init__(self, config: dict[str, Any], seed: int, context: ProcessContext) -> None:
-        self.config, self._seed, self._context = config, seed, context
+    """Records how the run is made, and compares that with the record of a checkpoint."""
+
+    def __init__(
+        self, config: dict[str, Any], settings: Settings, kernels: Mapping[str, Any], context: ProcessContext
+    ) -> None:
+        """`kernels` are the settings that change only the rounding, which matters under `train.bitwise`."""
+        self.config, self._seed, self._context = config, settings.seed, context
+        self._arithmetic: dict[str, Any] | None = (
+            {"version": _ARITHMETIC, "kernels": dict(kernels)} if settings.train.bitwise else None
+        )
         self.code_changes: list[str] = []  # since the checkpoint
-        self._overrides: list[str] | None = None
+        self.overrides: list[str] | None = None  # the launch's --set values, with secrets masked. None in a script.
         self._loaded: dict[str, Any] = {}
 
     @cached_property
     def code(self) -> Code:
         return Code.of_this_process()
-
-    def note_overrides(self, overrides: list[str] | None) -> None:
-        """The launch's --set values, with secrets masked."""
-        self._overrides = overrides
 
     def check_seed(self, checkpoint: Checkpoint) -> None:
         if (seed := checkpoint.get("seed", self._seed)) != self._seed:
@@ -52,10 +60,6 @@ class Provenance:
         return self._loaded.get("config") or {}
 
     @property
-    def is_from_config_file(self) -> bool:
-        return self._overrides is not None
-
-    @property
     def is_elsewhere(self) -> bool:
         """Whether that checkpoint is from another processor, or from other versions of any library."""
         then = self._loaded.get("code") or {"packages": {}}
@@ -66,7 +70,7 @@ class Provenance:
         then = self._loaded.get("code")
         return edited(then["files"], self.code.identity()["files"]) if then else []
 
-    def announce_changes(self, is_finished: bool) -> None:
+    def announce_changes(self, is_finished: bool, deviate: Deviate) -> None:
         """Before training goes on from a checkpoint."""
         then, world_size = self._loaded, self._context.world_size
         if not then:
@@ -79,6 +83,10 @@ class Provenance:
             logger.info("Changed since the checkpoint: processes: %d -> %d", then["world_size"], world_size)
         if then["code"] and self._context.is_main:
             self.code_changes = self.code.announce_changes(then["code"])
+        if self._arithmetic and then["arithmetic"]:
+            before, now = then["arithmetic"]["kernels"], self._arithmetic["kernels"]
+            if changed := [key for key in before | now if before.get(key) != now.get(key)]:
+                deviate("arithmetic", f"The change of {abridge(changed, 3)} gives other kernels, and so other bits.")
         self._loaded = {}
 
     def _refuse_changes(self, before: dict[str, Any]) -> None:
@@ -96,12 +104,12 @@ class Provenance:
             "config": self.config,
             "world_size": self._context.world_size,
             "processor": processor(),
-            "overrides": self._overrides,
+            "overrides": self.overrides,
             "code": self.code.identity() if self._context.is_main else None,
-        }
+        } | ({"arithmetic": self._arithmetic} if self._arithmetic else {})
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
-        keys = ("config", "world_size", "code", "processor") if checkpoint.is_ours else ()
-        self._loaded = {key: checkpoint.get(key) for key in keys}
-        if self._loaded.get("config"):
-            self._loaded["config"] = masked_alike(self._loaded["config"], self.config)
+        self._loaded = {}
+        if checkpoint["config"] is not None:
+            self._loaded = {key: checkpoint.get(key) for key in ("world_size", "code", "processor", "arithmetic")}
+            self._loaded["config"] = masked_alike(checkpoint["config"], self.config)

@@ -31,7 +31,6 @@ class TrainData:
         self._trainer, self._settings, self._plan, self._context = trainer, settings, plan, context
         self._loaded: dict[str, Any] | None = None
         self.saved_classes: list[Any] | None = None  # so that a prediction can name them without the training set
-        self.checked_splits: set[str] = set()  # the streams among the evaluation sets whose readers have been compared
 
     @cached_property
     def loader(self) -> TrainLoader:
@@ -83,8 +82,8 @@ class TrainData:
         return {"data": self.loader.state_dict() | mixture} | ({"classes": classes} if classes else {})
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
-        self._loaded = checkpoint["data"] if checkpoint.is_ours else None
-        self.saved_classes = checkpoint.get("classes") if checkpoint.is_ours else None
+        self._loaded = checkpoint["data"]
+        self.saved_classes = checkpoint.get("classes")
         self._position = int(checkpoint["num_samples"])
         if self._loaded and self._settings.trains and isinstance(mixture := self._trainer.train_data, Mixture):
             position, length = self._position, self.loader.epoch_length or 1

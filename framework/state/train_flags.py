@@ -1,8 +1,7 @@
 """Which parameters train and which modules are in train mode, at the start of a run and after a resume."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -11,6 +10,7 @@ from framework.checkpoint.store import Checkpoint
 from framework.nested import plain_name
 from framework.optim.groups import freeze, frozen_by
 from framework.source.usage import Usage
+from framework.state.weights import Weights
 
 Flags = dict[str, bool]  # a parameter's requires_grad and a module's training, by their paths
 # Code that has none of these names has no teacher, and has put nothing into eval mode on purpose.
@@ -18,74 +18,57 @@ _SETS_PARTS_APART = ("eval", "no_grad", "inference_mode", "set_grad_enabled", "d
 
 
 class TrainFlags:
-    """The flags are first read when training begins, because a trainer's constructor may still change them."""
-
-    def __init__(
-        self, model: Callable[[], nn.Module], freeze_patterns: Sequence[str], own_code: Callable[[], Usage]
-    ) -> None:
-        self._model, self._patterns, self._own_code = model, freeze_patterns, own_code
-        self._loaded: dict[str, Any] = {}
-
-    @cached_property
-    def _changes(self) -> "_FlagChanges":
-        return _FlagChanges(self._model(), self._patterns, self._own_code().global_names.isdisjoint(_SETS_PARTS_APART))
-
-    def restored(self) -> AbstractContextManager[None]:
-        """Around `before_training`."""
-        loaded, self._loaded = self._loaded or self.state_dict(), {}
-        return self._changes.restored(loaded["flags"])
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"flags": self._changes.state_dict()}
-
-    def load_state_dict(self, checkpoint: Checkpoint) -> None:
-        self._loaded = {"flags": checkpoint.get("flags")} if checkpoint.is_ours else {}
-
-
-class _FlagChanges:
     """A checkpoint holds only the flags that have changed, so that a resume may build the model with others."""
 
-    def __init__(self, model: nn.Module, freeze_patterns: Sequence[str], all_parts_train: bool) -> None:
-        """Puts the model into train mode. With `all_parts_train`, also the pretrained models within it."""
-        self._model, self._patterns = model, freeze_patterns
-        if not model.training:  # as pretrained models arrive. Parts that the user set apart stay as they are.
-            self._to_train_mode(model)
-        # A run of checkpoint format 1 had a model inside a PEFT wrapper in eval mode, and goes on like that.
-        self._as_in_format_1 = self._read()
-        for module in model.modules():
+    def __init__(self, weights: Weights, freeze_patterns: Sequence[str], own_code: Callable[[], Usage]) -> None:
+        self._model, self._auxiliary = weights.model, weights.auxiliary
+        self._patterns, self._own_code = freeze_patterns, own_code
+        self._built: Flags = {}
+        self._by_steps: set[str] = set()  # flags that changed during the steps of earlier launches
+        self._loaded: dict[str, Any] | None = None
+
+    def _begin(self) -> None:
+        """Puts the model into train mode. Only when training begins, because a constructor may still change flags."""
+        if self._built:
+            return
+        if not self._model.training:  # as pretrained models arrive. Parts that the user set apart stay as they are.
+            self._to_train_mode(self._model)
+        for module in self._model.modules():
             if _is_peft_wrapper(module) and module.training and not module.get_base_model().training:  # type: ignore[operator]
                 self._to_train_mode(module)
-        for _, part in list(arrived_in_eval_mode(model)) if all_parts_train else []:
-            self._to_train_mode(part)
+        if self._own_code().global_names.isdisjoint(_SETS_PARTS_APART):
+            for _, part in list(arrived_in_eval_mode(self._model)):
+                self._to_train_mode(part)
         self._built = self._at_launch = self._read()
-        self._by_steps: set[str] = set()  # flags that changed during the steps of earlier launches
-        frozen = frozen_by(model, freeze_patterns)
+        frozen = frozen_by(self._model, self._patterns)
         self._frozen = {name for name, owner in self._owners() if owner in frozen}
 
     def state_dict(self) -> dict[str, Any]:
+        self._begin()
         now = self._read()
         by_steps = self._by_steps | {name for name, _ in now.items() - self._at_launch.items()}
         changed = {name: flag for name, flag in now.items() if flag != self._built.get(name) or name in by_steps}
-        return {
+        saved = {
             "changed": changed,
             "by_steps": sorted(by_steps & changed.keys()),
             "frozen_by_config": sorted(self._frozen & changed.keys()),
         }
+        return {"flags": saved}
+
+    def load_state_dict(self, checkpoint: Checkpoint) -> None:
+        self._loaded = checkpoint["flags"]
 
     @contextmanager
-    def restored(self, state: Mapping[str, Any] | None) -> Iterator[None]:
-        """Around `before_training`, which sees the saved flags, and cannot undo what the run's steps had changed.
-
-        `state` is None for a checkpoint of format 1.
-        """
-        if state is None:
-            state = {"changed": self._as_in_format_1, "by_steps": [], "frozen_by_config": self._frozen}
+    def restored(self) -> Iterator[None]:
+        """Around `before_training`, which sees the saved flags, and cannot undo what the run's steps had changed."""
+        self._begin()
+        saved, self._loaded = self._loaded or self.state_dict()["flags"], None
         # Where the resume has changed optim.freeze, the config wins.
-        overruled = self._frozen.symmetric_difference(state["frozen_by_config"])
-        changed = {name: flag for name, flag in state["changed"].items() if name not in overruled}
+        overruled = self._frozen.symmetric_difference(saved["frozen_by_config"])
+        changed = {name: flag for name, flag in saved["changed"].items() if name not in overruled}
         self._write(self._built | changed)
         yield
-        self._by_steps = changed.keys() & state["by_steps"]
+        self._by_steps = changed.keys() & saved["by_steps"]
         self._write(self._read() | {name: changed[name] for name in self._by_steps})
         self._at_launch = self._read()
 
@@ -94,8 +77,9 @@ class _FlagChanges:
         freeze(self._model, self._patterns)
 
     def _owners(self) -> Iterator[tuple[str, nn.Module | nn.Parameter]]:
-        for name, owner in (*self._model.named_modules(), *self._model.named_parameters()):
-            yield plain_name(name), owner
+        for prefix, model in {"": self._model, **self._auxiliary}.items():
+            for name, owner in (*model.named_modules(prefix=prefix), *model.named_parameters(prefix)):
+                yield plain_name(name), owner
 
     def _read(self) -> Flags:
         return {

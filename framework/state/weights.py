@@ -16,12 +16,14 @@ from framework.checkpoint.reading import load_weights
 from framework.checkpoint.store import Checkpoint
 from framework.checkpoint.structure import BuiltStructure
 from framework.config.settings import PretrainedSettings, Settings
-from framework.engine.current import TrainerCallContext
+from framework.distributed.context import ProcessContext
 from framework.errors import UsageError, suggest
 from framework.nested import map_tensors, plain_name
 from framework.optim.groups import freeze
 from framework.optim.schedule_free import ScheduleFree
+from framework.parallel.parallelism import MODEL, as_one_module
 from framework.shards import laid_out_like
+from framework.state.current import Current
 from framework.torch_compat import unwrapped
 
 logger = logging.getLogger(__name__)
@@ -29,6 +31,11 @@ logger = logging.getLogger(__name__)
 
 # The keys of a checkpoint under which a tensor may stand by a parameter's name.
 _BY_NAME = ("ema", "training_weights", "callbacks", "extra")
+
+
+def named_auxiliary(models: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """By what a trainer calls them, so that no name can be taken for the model's."""
+    return {f"auxiliary_models[{name!r}]": unwrapped(model) for name, model in models.items()}
 
 
 class FirstWeights:
@@ -46,6 +53,7 @@ class FirstWeights:
             raise UsageError(f"pretrained.path {path} does not exist. Name a checkpoint, a state dict or safetensors.")
 
     def announce(self) -> None:
+        """Once the log is there to take it: where the weights come from, unless a checkpoint has replaced them."""
         self.check_exist()
         if self._account:
             logger.info(self._account)
@@ -55,25 +63,39 @@ class FirstWeights:
 
 
 class Weights:
-    def __init__(self, model: nn.Module, settings: Settings, first: FirstWeights, current: TrainerCallContext) -> None:
+    """The run's models. It saves and loads the one that trains, with its criterion and its moving average."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        auxiliary: Mapping[str, nn.Module],
+        settings: Settings,
+        first: FirstWeights,
+        current: Current,
+        context: ProcessContext,
+    ) -> None:
         """Freezes what the config says."""
-        self.model, self._first = unwrapped(model), first
+        self.model, self.auxiliary, self.first = unwrapped(model), named_auxiliary(auxiliary), first
+        self.auxiliary_by_own_name = auxiliary
         freeze(self.model, settings.optim.freeze)
-        self._frozen = None if settings.saves_frozen else FrozenWeights(self.model)
+        self._frozen = None if settings.saves_frozen else FrozenWeights(self.model, context)
         self.average = MovingAverage(self.model, settings.ema, lambda: current.step_skipped) if settings.ema else None
         self._built: BuiltStructure | None = None
         self.criterion: nn.Module | None = None  # a task's, if it has parameters. They train beside the model's.
         self.schedule_free = ScheduleFree()
 
-    def set_criterion(self, criterion: nn.Module | None) -> None:
-        self.criterion = criterion
+    def by_name(self, with_auxiliary: bool = True) -> dict[str, nn.Module]:
+        beside = {} if self.criterion is None else {"criterion": self.criterion}
+        return {MODEL: self.model, **beside, **(self.auxiliary if with_auxiliary else {})}
 
     @property
     def trained(self) -> nn.Module:
-        """All that training changes."""
-        return (
-            self.model if self.criterion is None else nn.ModuleDict({"model": self.model, "criterion": self.criterion})
-        )
+        """All that the optimizers change."""
+        return as_one_module(self.by_name(with_auxiliary=False))
+
+    @property
+    def all_models(self) -> nn.Module:
+        return as_one_module(self.by_name())
 
     def parameter_names(self) -> dict[torch.Tensor, str]:
         beside = self.criterion.named_parameters("(criterion)") if self.criterion is not None else ()
@@ -84,10 +106,6 @@ class Weights:
         """As of the first load or the start of training, because a subclass's constructor may still change it."""
         self._built = self._built or BuiltStructure(self.model)
         return self._built
-
-    def announce(self) -> None:
-        """Once the log is there to take it: where the weights come from, unless a checkpoint has replaced them."""
-        self._first.announce()
 
     @contextmanager
     def replaced(self, values: Mapping[str, torch.Tensor]) -> Iterator[None]:
@@ -137,7 +155,7 @@ class Weights:
         def convert(tensor: torch.Tensor, path: str) -> Any:
             return laid_out_like(parameters.get(path.rpartition("[")[2]), tensor)
 
-        for key in checkpoint.keys() & _BY_NAME if checkpoint.is_ours else ():
+        for key in checkpoint.keys() & _BY_NAME:
             checkpoint[key] = map_tensors(checkpoint[key], convert)
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
@@ -145,12 +163,12 @@ class Weights:
         path = checkpoint.ref.file
         self.schedule_free.eval()
         if checkpoint.get("frozen"):
-            self._first.check_exist()
+            self.first.check_exist()
             checkpoint["model"].update(recover_frozen(self.model, checkpoint["frozen"], path))
-        load_weights(self.model, checkpoint["model"], path, checkpoint.get("changed_buffers", ()))
+        load_weights(self.model, checkpoint["model"], path, checkpoint["changed_buffers"])
         if self.criterion is not None and "criterion" in checkpoint:
             load_weights(self.criterion, checkpoint["criterion"], path)
-        self._first.note_replaced()
+        self.first.note_replaced()
         if self.average:
             self.average.from_checkpoint(checkpoint)
 

@@ -12,10 +12,10 @@ from framework.data.datasets.class_numbers import as_class_numbers, count_as_cla
 from framework.data.datasets.classes import has_inferred_classes, shared_classes, sorted_labels
 from framework.data.datasets.elementwise import call_matched, differ_by_ones, is_elementwise, is_regression, shaped_like
 from framework.device import HostCopy
-from framework.engine.losses import loss_as_metrics
 from framework.errors import UsageError, abridge
+from framework.metrics.losses import loss_as_metrics
 from framework.registry import build_function, subclasses_in
-from framework.tasks.predicting import class_predictions, files_of_batch, inputs_of, trained_classes
+from framework.tasks.predicting import class_predictions, files_of_batch, inputs_of
 from framework.torch_compat import LossModule
 from framework.trainer import Trainer
 
@@ -47,12 +47,14 @@ class ClassificationTrainer(Trainer):
         super().__init__(configs)
         self.criterion = self.build_criterion()
         if isinstance(self.criterion, nn.Module):
-            self._train_too(self.criterion.to(self.device))
+            self.criterion.to(self.device)
+            if isinstance(self.optimizer, torch.optim.Optimizer):
+                self.train_criterion(self.criterion)
         self._accuracy = label_accuracy if isinstance(self.criterion, nn.BCEWithLogitsLoss) else accuracy
         self._ignored, self._found_ignored = self._ignored_target(), deque[HostCopy]()
         self.metrics = self.build_metrics()
         self._sorted_labels: list[Any] = []
-        if self._run.settings.trainer_mode != "predict":  # which reads no target
+        if self.settings.trainer_mode != "predict":  # which reads no target
             datasets = {"the training set": self._data_that_numbers_classes(), **self.eval_data}
             self._sorted_labels = next(filter(None, map(sorted_labels, datasets.values())), [])
             if self._sorted_labels and type(self).compute_loss is ClassificationTrainer.compute_loss:
@@ -81,15 +83,6 @@ class ClassificationTrainer(Trainer):
         if getattr(criterion, "reduction", "mean") not in ("mean", "batchmean"):
             raise UsageError('criterion.reduction must be "mean": the means of micro-batches are what Samerun weighs.')
         return criterion
-
-    def _train_too(self, criterion: nn.Module) -> None:
-        """Its parameters, such as a temperature, form the optimizer's last group, and stay out of the model's keys."""
-        of_model = set(self.model.parameters())
-        own = [
-            parameter for parameter in criterion.parameters() if parameter.requires_grad and parameter not in of_model
-        ]
-        if own and isinstance(self.optimizer, torch.optim.Optimizer):
-            self._train_criterion(criterion, own)
 
     def build_metrics(self) -> dict[str, Metric]:
         """Functions of the outputs and the targets, or torchmetrics objects, by the names to report them under."""
@@ -140,7 +133,7 @@ class ClassificationTrainer(Trainer):
 
     def predict_step(self, batch: Any) -> dict[str, Any]:
         """With a criterion that says nothing of probabilities, as in a regression, the model's outputs."""
-        outputs, classes = self.model(inputs_of(batch)).float(), trained_classes(self)
+        outputs, classes = self.model(inputs_of(batch)).float(), self.trained_classes()
         if isinstance(self.criterion, nn.BCEWithLogitsLoss) and outputs.numel() == len(outputs):
             values = class_predictions(torch.stack([-outputs.flatten(), outputs.flatten()], 1).sigmoid(), classes)
         elif isinstance(self.criterion, nn.BCEWithLogitsLoss) and outputs.ndim == 2:

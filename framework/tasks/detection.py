@@ -19,7 +19,7 @@ from framework.config.validation import parse_section
 from framework.data.datasets import build_dataset
 from framework.data.datasets.classes import shared_classes
 from framework.errors import UsageError, import_extra
-from framework.tasks.predicting import files_of_batch, trained_classes
+from framework.tasks.predicting import files_of_batch
 from framework.tracking.pictures import as_picture
 from framework.trainer import Trainer
 
@@ -91,7 +91,7 @@ class DetectionTrainer(Trainer):
         several = isinstance(data.train, list | tuple)  # as in detectron2's DATASETS.TRAIN
         spec = {"name": "concat", "datasets": data.train} if several else data.train
         dataset = build_dataset(spec, "data.train", data.root, leaf)
-        if self._run.settings.trains:  # otherwise only its classes are needed
+        if self.settings.trains:  # otherwise only its classes are needed
             check_images_exist(dataset, "data.train")
         return dataset
 
@@ -106,16 +106,16 @@ class DetectionTrainer(Trainer):
         return datasets
 
     def build_predict_data(self) -> Mapping[str, Any]:
-        data, mapper = self._run.settings.data, self.build_mapper(is_train=False)
+        data, mapper = self.settings.data, self.build_mapper(is_train=False)
         entries = data.predicted_splits.items()
         names = {split: register_entry(spec, f"data.predict.{split}", data.root) for split, spec in entries}
         return {split: MappedRecords(name, mapper) for split, name in names.items()} or super().build_predict_data()
 
     def _classes(self) -> list[Any] | None:
-        if self._run.settings.trainer_mode != "predict":
+        if self.settings.trainer_mode != "predict":
             return shared_classes({"the training set": self.train_data, **self.eval_data})
         saved = (peek_at_checkpoint(Path(file)).get("classes") for file in self.configs.get("eval_ckpts", ()))
-        return next(saved, None) or trained_classes(self)  # the model is built before the checkpoint is loaded
+        return next(saved, None) or self.trained_classes()  # the model is built before the checkpoint is loaded
 
     def build_model(self) -> nn.Module:
         if classes := self._classes():
@@ -155,7 +155,7 @@ class DetectionTrainer(Trainer):
 
     def predict_step(self, batch: Images) -> dict[str, Any]:
         """Boxes are left, top, right and bottom, in the pixels of the image's file."""
-        classes, objects = trained_classes(self), []
+        classes, objects = self.trained_classes(), []
         for found in (output["instances"].to("cpu") for output in self.model(batch)):
             fields = {"class": [classes[n] if classes else n for n in found.pred_classes.tolist()]}
             fields |= {"score": found.scores, "box": found.pred_boxes.tensor}

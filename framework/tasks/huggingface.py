@@ -12,11 +12,11 @@ from framework.data.datasets.chat import NO_TARGET
 from framework.data.datasets.chat_entries import trained_tokenizer
 from framework.data.datasets.origins import parts_of
 from framework.data.datasets.table import Table
-from framework.engine.losses import loss_as_metrics
 from framework.errors import UsageError
 from framework.huggingface.generating import generate, generation_options
 from framework.huggingface.heads import classifier_class, reorder_head, saved_classes
 from framework.huggingface.loading import load_model, load_tokenizer, model_name, tokenizer_of_model
+from framework.metrics.losses import loss_as_metrics
 from framework.registry import build_entry
 from framework.tasks.huggingface_batches import (
     NOT_FOR_MODEL,
@@ -88,8 +88,7 @@ class HuggingFaceTrainer(Trainer):
         raise UsageError("The model is no huggingface entry, so name its tokenizer in huggingface.tokenizer.")
 
     def collate(self, samples: list[Any]) -> Batch:
-        split = self._run.current.split
-        return self._collator(samples, with_targets=not (split and split.predicted is not None))
+        return self._collator(samples, with_targets=self.predicted_dataset() is None)
 
     def _call(self, batch: Batch) -> Any:
         return self.model(**{key: value for key, value in batch.items() if key not in NOT_FOR_MODEL})
@@ -111,19 +110,14 @@ class HuggingFaceTrainer(Trainer):
         return (batch["labels"][:, int(self._kind.is_causal) :] != NO_TARGET).sum()  # type: ignore[no-any-return]
 
     def build_evaluators(self, split: str) -> dict[str, Any]:
-        return (
-            {"": GeneratedTexts(self._scores, self._run.context, lambda: self.eval_dir)} if self._kind.generates else {}
-        )
+        return {"": GeneratedTexts(self._scores, lambda: self.eval_dir)} if self._kind.generates else {}
 
     def eval_step(self, batch: Batch) -> dict[str, Any]:
         outputs, labels = self._call(batch), batch.get("labels")
         metrics = loss_as_metrics(self._loss_of(outputs), self.loss_count(batch), self.device)
-        if self._kind.generates and (current := self._run.current.batch) and "" in self.evaluators:
-            first = current.number * (self._run.eval_batch_size or 0)
+        if self._kind.generates and "" in self.evaluators:
             references = batch.get(REFERENCES) or self._decode(batch["labels"])
-            self.evaluators[""].add(
-                self.batch_indices or range(first, first + current.size), self._generate(batch), references
-            )
+            self.evaluators[""].add(self.sample_numbers(), self._generate(batch), references)
         elif (
             self._kind.classifies
             and labels is not None
@@ -159,7 +153,7 @@ class HuggingFaceTrainer(Trainer):
         inputs = {
             key: value for key, value in batch.items() if key not in (*NOT_FOR_MODEL, "labels", "decoder_input_ids")
         }
-        options = generation_options(self._run.settings.eval.generate, self.tokenizer)
+        options = generation_options(self.settings.eval.generate, self.tokenizer)
         return self._decode(generate(self.model, inputs, options))
 
     def _decode(self, ids: Tensor) -> list[str]:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,6 @@ from framework.data.datasets.chat import NO_TARGET, Chat
 from framework.data.datasets.chat_entries import trained_tokenizer
 from framework.data.datasets.origins import parts_of, tokenizer_of
 from framework.data.datasets.tokens import TokenWindows
-from framework.engine.inference import model_for_inference
 from framework.errors import UsageError
 from framework.huggingface.chat_template import ChatTemplate
 from framework.huggingface.generating import continuations, most_positions
@@ -22,9 +21,10 @@ from framework.huggingface.kinds import base_of, text_config, vocabulary_size
 from framework.huggingface.loading import load_model, tokenizer_of_model
 from framework.huggingface.loading import load_tokenizer as load_tokenizer
 from framework.registry import Factories, build_entry, subclasses_in
+from framework.state.train_flags import in_eval_mode
 from framework.tasks.predicting import files_of_batch
 from framework.tasks.token_batches import POSITION_KEYS, inputs_and_targets, padded_positions, token_sample, with_labels
-from framework.torch_compat import unwrapped
+from framework.torch_compat import uncompiled, unwrapped
 from framework.trainer import Trainer
 
 # The inputs and their targets. Packed samples add each input's position, and a prediction adds the list of prompts.
@@ -72,7 +72,7 @@ class LanguageModelTrainer(Trainer):
         inputs, targets = inputs_and_targets(tokens)
         if type(self).compute_loss is LanguageModelTrainer.compute_loss:  # another may have tokens of its own
             _check_tokens_exist(self.model, int(max(inputs.max(), targets.max())))
-        if (split := self._run.current.split) and split.predicted is not None:
+        if self.predicted_dataset() is not None:
             return inputs, targets, [sample.prompt for sample in tokens]
         if all(sample.positions is None for sample in tokens):
             return inputs, targets
@@ -109,7 +109,7 @@ class LanguageModelTrainer(Trainer):
         counts, fitting = (targets != NO_TARGET).sum(1), (targets[:, fit] != NO_TARGET).sum(1)
         values = files_of_batch(self) | {"loss": (totals / counts).where(fitting == counts, math.nan)}
         window = next((part.context for part in _datasets(self) if isinstance(part, TokenWindows)), None)
-        answers = continuations(self.model, prompts, self._run.settings.eval.generate, self.tokenizer, window)
+        answers = continuations(self.model, prompts, self.settings.eval.generate, self.tokenizer, window)
         if self.tokenizer is None:
             return values | {"tokens": answers}
         texts = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in answers]
@@ -120,8 +120,7 @@ class LanguageModelTrainer(Trainer):
 
 def _datasets(trainer: Trainer) -> list[Any]:
     """Those within others too."""
-    split = trainer._run.current.split
-    outer = [vars(trainer).get("train_data"), *trainer.eval_data.values(), split and split.predicted]
+    outer = [vars(trainer).get("train_data"), *trainer.eval_data.values(), trainer.predicted_dataset()]
     return [part for dataset in outer for part in parts_of(dataset)]
 
 
@@ -190,20 +189,14 @@ def _why_packs_would_mix(trainer: LanguageModelTrainer) -> str | None:
     """Whether a position of 0 shuts out all before it is up to the model, and to the version of transformers."""
     rows = torch.tensor([[1, 2, 3, 4, 5], [6, 7, 8, 4, 5]], device=trainer.device)
     positions = torch.tensor([[0, 1, 2, 0, 1]] * 2, device=trainer.device)
-    run, needs_half = trainer._run, _has_flash_attention(trainer.model)
-
-    def are_apart() -> bool:
-        try:
-            with run.numerics.forward_pass() if needs_half else nullcontext():
-                one, other = _logits(trainer.model, rows, positions)[:, 3:].float()
-        except (TypeError, IndexError):  # it takes no positions, or not these ids
-            return False
-        return bool((one - other).abs().max() <= (1e-2 if needs_half else 1e-5) * one.abs().max())
-
-    with model_for_inference(run), run.parallelism.uneven_calls():
-        is_fit = run.parallelism.call(are_apart)
-    if is_fit:
-        return None
+    model, needs_half = trainer.model, _has_flash_attention(trainer.model)
+    dtype = torch.float16 if trainer.settings.train.precision == "fp16" else torch.bfloat16
+    precision = torch.autocast(trainer.device.type, dtype, enabled=needs_half)
+    with suppress(TypeError, IndexError):  # it takes no positions, or not these ids
+        with torch.no_grad(), uncompiled(model), in_eval_mode(model), precision:
+            one, other = _logits(model, rows, positions)[:, 3:].float()
+        if (one - other).abs().max() <= (1e-2 if needs_half else 1e-5) * one.abs().max():
+            return None
     return (
         "The model lets a conversation see those before it in its pack. It must take position_ids, and begin anew "
         "where they do, as most do from transformers 4.54 on."

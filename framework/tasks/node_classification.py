@@ -99,7 +99,7 @@ class NodeClassificationTrainer(Trainer):
 
     def build_predict_data(self) -> Mapping[str, Nodes]:
         """`data.predict` may list splits by name. "all" is every node, with a label or not."""
-        if (names := self._run.settings.data.predict) is None:
+        if (names := self.settings.data.predict) is None:
             return self.eval_data
         sampler = self._sampler(self.options.fanouts and [-1] * len(self.options.fanouts))
         known = ["all", *(key.removesuffix("_mask") for key in self.graph.ndata if key.endswith("_mask"))]

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from framework.data.datasets.classes import class_names
 from framework.data.datasets.origins import file_of
 from framework.trainer import Trainer
 
@@ -19,15 +18,8 @@ def inputs_of(batch: Any) -> Any:
 
 
 def files_of_batch(trainer: Trainer) -> dict[str, list[str | None]]:
-    split = trainer._run.current.split
-    files = [file_of(split and split.predicted, index) for index in trainer.batch_indices or ()]
+    files = [file_of(trainer.predicted_dataset(), index) for index in trainer.batch_indices or ()]
     return {"file": files} if any(files) else {}
-
-
-def trained_classes(trainer: Trainer) -> list[Any] | None:
-    """Never those of the predicted set, whose folders may have any names."""
-    known = map(class_names, (vars(trainer).get("train_data"), *trainer.eval_data.values()))
-    return trainer._run.data.saved_classes or next(filter(None, known), None)
 
 
 def class_predictions(

@@ -14,8 +14,8 @@ from torch.nn import functional
 from framework.config.settings import Natural, Section
 from framework.config.validation import parse_section
 from framework.device import HostCopy
-from framework.engine.losses import loss_as_metrics
 from framework.errors import UsageError, import_extra
+from framework.metrics.losses import loss_as_metrics
 from framework.tasks.predicting import files_of_batch, inputs_of
 from framework.tracking.pictures import save_grid
 from framework.trainer import Trainer

@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from framework.distributed.context import ProcessContext
+import torch.distributed as dist
+
 from framework.errors import UsageError, import_extra
 from framework.registry import build_function, parse_entry
 
@@ -52,8 +53,8 @@ def _build_score(spec: Any, where: str) -> Score:
 class GeneratedTexts:
     """An evaluator. Rank 0 scores all the texts in their order, so the process count changes nothing."""
 
-    def __init__(self, scores: Mapping[str, Score], context: ProcessContext, folder: Callable[[], Path]) -> None:
-        self._scores, self._context, self._folder = scores, context, folder
+    def __init__(self, scores: Mapping[str, Score], folder: Callable[[], Path]) -> None:
+        self._scores, self._folder = scores, folder
 
     def reset(self) -> None:
         self._rows: list[tuple[int, str, str]] = []
@@ -62,7 +63,11 @@ class GeneratedTexts:
         self._rows += zip(places, texts, references, strict=True)
 
     def evaluate(self) -> dict[str, Any]:
-        rows = [row for of_rank in self._context.gather_object(self._rows) for row in of_rank]  # waits for every rank
+        rows = self._rows
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            by_rank: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(by_rank, rows)  # waits for every rank
+            rows = [] if dist.get_rank() else [row for of_rank in by_rank for row in of_rank]
         if not rows:
             return {}
         _, texts, references = map(list, zip(*sorted(rows), strict=True))

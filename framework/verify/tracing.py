@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import signal
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ from framework.shards import whole
 from framework.trainer import Trainer
 from framework.verify.coverage import cover, streams_of
 from framework.verify.trace import Variation
+
+_MOST_MICRO_BATCHES = 10**6
 
 
 def run_traced(orders: str) -> int:
@@ -70,6 +73,7 @@ class Tracing(Callback, MicroBatchObserver):
 
     def __init__(self, variation: Variation, folder: Path) -> None:
         self._variation, self._folder = variation, folder
+        self._passes = Counter[str]()  # of this step, by the name of the loss
 
     def __repr__(self) -> str:
         return "Tracing()"  # the same in every variation, as the rest of the config is
@@ -78,7 +82,7 @@ class Tracing(Callback, MicroBatchObserver):
         self._trainer, self._rows = trainer, list[tuple[int, str, int, str, Any]]()
         if self._variation.covers_with is not None:
             self._rows += [(0, "fact", 0, "coverage", dict(cover(trainer)))]
-        has_streams, size = bool(streams_of(trainer)), trainer._run.eval_batch_size or 8
+        has_streams, size = bool(streams_of(trainer)), trainer._run.evaluator.batch_size or 8
         trainer.eval_data = {split: _shorten(dataset, 2 * size) for split, dataset in trainer.eval_data.items()}
         if trainer.num_iterations == 0:
             self._note_tensors("initial")
@@ -98,9 +102,14 @@ class Tracing(Callback, MicroBatchObserver):
     def after_forward(self, batch: Batch, terms: Mapping[str, torch.Tensor]) -> None:
         for name, term in terms.items():
             label = f"micro-batch {batch.number}" if name == "loss" else f"micro-batch {batch.number} {name}"
-            self._rows.append((self._trainer.num_iterations + 1, "loss", batch.number, label, repr(to_plain(term))))
+            self._passes[label] += 1
+            earlier = self._passes[label] - 1
+            label += f", in backward pass {earlier + 1}" if earlier else ""
+            order = earlier * _MOST_MICRO_BATCHES + batch.number
+            self._rows.append((self._trainer.num_iterations + 1, "loss", order, label, repr(to_plain(term))))
 
     def after_step(self, trainer: Trainer) -> None:
+        self._passes.clear()
         self._note_tensors("tensor")
         if trainer.rank == 0:
             self._note_attributes()
@@ -115,7 +124,10 @@ class Tracing(Callback, MicroBatchObserver):
 
     def _note_tensors(self, kind: str) -> None:
         """On every rank, because a sharded one is gathered."""
-        for order, (name, value) in enumerate(self._trainer.model.state_dict().items()):
+        tensors = dict(self._trainer.model.state_dict())
+        for prefix, model in self._trainer._run.state.weights.auxiliary.items():
+            tensors |= model.state_dict(prefix=f"{prefix}.")
+        for order, (name, value) in enumerate(tensors.items()):
             value = whole(value)
             if self._trainer.rank == 0:
                 self._rows.append((self._trainer.num_iterations, kind, order, name, fingerprint(value)))

@@ -40,7 +40,7 @@ class Entry:
         if self.workload.channels_last:
             self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if self.device.type == "cpu":
-            from framework.parallel.host_allocator import keep_freed_memory
+            from framework.parallel.memory_layout import keep_freed_memory
 
             keep_freed_memory()  # which a user gets from glibc's MALLOC_ variables
 

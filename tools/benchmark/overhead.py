@@ -13,8 +13,8 @@ from tools.benchmark.workloads import WORKLOADS
 
 _PARTS = {
     "Seeding": ["seeding:Seeder.seed_for_step"],
-    "The gradient's norm": ["parallel.parallelism:Parallelism.clip_gradients"],
-    "Buffers": [f"parallel.buffers:StepBuffers.{name}" for name in ("begin_step", "before_forward", "end_step")],
+    "The gradient's norm": ["engine.updater:Updater._clip"],
+    "Buffers": [f"parallel.buffers:StepBuffers.{name}" for name in ("begin_passes", "before_forward", "end_passes")],
     "Checking the loss, signals and logging": ["engine.loop:Loop.do_what_is_due"],
 }
 _CASES = [

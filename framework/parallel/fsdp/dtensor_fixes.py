@@ -1,12 +1,13 @@
 """Where a DTensor silently gives another result than the whole tensor would, in code that callbacks often have."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from framework.shards import Sharding, local
+from framework.shards import Sharding, is_sharded, local
 from framework.torch_compat import ITEM, UNSCALE, override_for_dtensors
 
 _aten = torch.ops.aten
@@ -14,15 +15,24 @@ _DRAWS = (_aten.rand_like.default, _aten.randn_like.default, _aten.randint_like.
 _DRAWS_IN_PLACE = (_aten.normal_.default, _aten.uniform_.default, _aten.bernoulli_.float)
 
 
-def act_like_whole_tensors(whole: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """`weight.norm().item()` would be one shard's norm, and `randn_like(weight)` the same noise in every shard."""
+@functools.cache
+def act_like_whole_tensors(mesh: Any, whole: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """`weight.norm().item()` would be one shard's norm, and `randn_like(weight)` the same noise in every shard.
+
+    DTensors on any other mesh stay as torch has them.
+    """
+
+    def is_on_mesh(first: Any) -> bool:
+        return any(is_sharded(t) and t.device_mesh == mesh for t in (first if isinstance(first, list) else [first]))
 
     def item(operation: Any, args: Any, kwargs: Any) -> Any:
         tensor = args[0]
         is_known = all(placement.is_replicate() for placement in tensor.placements)
         return operation(local(tensor) if is_known else whole(tensor))
 
-    override_for_dtensors(dict.fromkeys((*_DRAWS, *_DRAWS_IN_PLACE), _draw) | {ITEM: item, UNSCALE: _unscale})
+    override_for_dtensors(
+        dict.fromkeys((*_DRAWS, *_DRAWS_IN_PLACE), _draw) | {ITEM: item, UNSCALE: _unscale}, is_on_mesh
+    )
 
 
 def _unscale(operation: Any, args: Any, kwargs: Any) -> None:

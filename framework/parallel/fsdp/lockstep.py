@@ -24,7 +24,7 @@ from framework.shards import is_sharded, whole
 
 logger = logging.getLogger(__name__)
 
-_MEET, GATHER, REDUCE = range(_ACTIONS := 3)
+_MEET, GATHER, REDUCE, GATHER_WITHOUT_GRAPH = range(_ACTIONS := 4)
 PATIENCE = timedelta(seconds=20)  # before a warning
 _NOTHING = -(2**62)
 _ON_EVERY_RANK = (
@@ -34,12 +34,16 @@ _ON_EVERY_RANK = (
 
 
 class Request(NamedTuple):
+    """The collective that a rank wants next."""
+
     unit: int  # counted through all models
     action: int
     parameters: Sequence[bool] = ()  # which of the unit's have a gradient
 
 
 class Lockstep:
+    """The ranks' agreement, through one small all-reduce between the hosts for each request."""
+
     def __init__(self, context: ProcessContext) -> None:
         self._context = context
         self._group = context.new_host_group()  # so that no message of ours can be taken for one of the user's
@@ -47,6 +51,7 @@ class Lockstep:
         self._joins: list[weakref.WeakMethod[Callable[[Request], None]]] = []
         self._most_parameters, self._timeout = 0, timedelta(0)
         self.is_training = False  # otherwise ranks that want different units take turns
+        self.builds_graph = False  # whether the gather to come is for a forward pass with gradients
         self.is_expected = False  # whether Samerun made this call of the model, and so knows that all ranks will come
 
     def add_units(
@@ -70,6 +75,9 @@ class Lockstep:
         assert agreed is not None
         return agreed
 
+    def agree_to_gather(self, unit: int) -> None:
+        self.agree(Request(unit, GATHER_WITHOUT_GRAPH if self.is_training and not self.builds_graph else GATHER))
+
     def finish(self) -> None:
         """Join the collectives of the other ranks, until each of them has called this too."""
         while (agreed := self._exchange(None)) is not None:
@@ -87,21 +95,28 @@ class Lockstep:
         join(request)
 
     def _exchange(self, mine: Request | None) -> Request | None:
-        """The highest of the ranks' requests."""
+        """The highest of the ranks' requests.
+
+        In training, gathers that add nothing to the graph come first, as for `generate`. The other ranks join them, and
+        so meet again at the next request that must be the same on all.
+        """
         ranks = self._context.world_size
         if ranks == 1:
             return mine
-        numbers = [_NOTHING, _NOTHING, 1]
+        numbers = [_NOTHING, _NOTHING, _NOTHING, 1]
         if mine is not None:
             code = (mine.unit * _ACTIONS + mine.action) * ranks + self._context.rank
-            numbers = [code, -code, 0, *mine.parameters]
-        message = torch.tensor(numbers + [0] * (3 + self._most_parameters - len(numbers)))
+            is_urgent = mine.action == GATHER_WITHOUT_GRAPH
+            numbers = [code if is_urgent else _NOTHING, code, -code, 0, *mine.parameters]
+        message = torch.tensor(numbers + [0] * (4 + self._most_parameters - len(numbers)))
         work = dist.all_reduce(message, dist.ReduceOp.MAX, self._group, async_op=True)
         if mine is None or self.is_expected:
             work.wait()  # for every rank's next request
         else:
             self._wait(work)
-        highest, minus_lowest, any_has_finished, *parameters = message.tolist()
+        urgent, highest, minus_lowest, any_has_finished, *parameters = message.tolist()
+        if urgent != _NOTHING:
+            return Request(*divmod(urgent // ranks, _ACTIONS))
         if highest == _NOTHING:
             return None
         unit, action = divmod(highest // ranks, _ACTIONS)
@@ -114,7 +129,8 @@ class Lockstep:
             raise UsageError(
                 f"The ranks call different units of the sharded model: {self._describe(-minus_lowest)}, while "
                 f"{self._describe(highest)}. In training, all micro-batches must call the same units in the same "
-                "order. In distributed.shard.modules, name only modules that always run, such as those around these."
+                "order. In distributed.shard.modules, name only modules that always run, such as those around these. "
+                "Or make the uneven calls in step.map."
             )
         return Request(unit, action, list(map(bool, parameters)))
 

@@ -47,13 +47,14 @@ def empty_parameters() -> Iterator[None]:
         if "meta" not in str(error).lower():
             raise
         raise UsageError(
-            f"build_model needs the values of the weights, which only rank 0 has for a sharded model ({error}). {_FIX}"
+            f"Building the model needs the values of its weights, which under sharding only rank 0 has ({error}). "
+            f"{_FIX}"
         ) from error
 
 
 def with_values(parameter: nn.Parameter, values: torch.Tensor) -> nn.Parameter:
     replacement = nn.Parameter(values, parameter.requires_grad)
-    vars(replacement).update(vars(parameter))  # marks such as "no weight decay"
+    vars(replacement).update(vars(parameter))  # attributes such as "no weight decay"
     return replacement
 
 

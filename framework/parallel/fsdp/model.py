@@ -20,7 +20,7 @@ from framework.parallel.blocks import Blocks
 from framework.parallel.fsdp.checks import WriteCheck, explained, refuse_gradients_on_shards
 from framework.parallel.fsdp.collectives import gather_shards
 from framework.parallel.fsdp.dtensor_fixes import act_like_whole_tensors
-from framework.parallel.fsdp.lockstep import GATHER, REDUCE, Lockstep, Request, lockstep_of
+from framework.parallel.fsdp.lockstep import GATHER, GATHER_WITHOUT_GRAPH, REDUCE, Lockstep, Request, lockstep_of
 from framework.parallel.fsdp.units import Unit, find_units, shard, take_from_rank_zero
 from framework.parallel.numerics import HALF_DTYPES
 from framework.parallel.reducer import Forward, backward, with_inputs
@@ -33,6 +33,8 @@ Reduce = Callable[[Sequence[nn.Parameter], Sequence[torch.Tensor | None]], None]
 
 
 class ShardedModel:
+    """The run's models under FSDP, with the hooks that keep the ranks in step."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -52,8 +54,8 @@ class ShardedModel:
         self._param_dtype = HALF_DTYPES.get(settings.param_dtype or "")
         self._writes = WriteCheck(model, sharding)
         self._is_in_call = self._is_in_backward = False
-        self._marks: list[torch.Tensor] | None = None  # during a training step's forward pass
-        self._marked: set[Unit] = set()
+        self._hooks: list[torch.Tensor] | None = None  # during a training step's forward pass
+        self._hooked: set[Unit] = set()
         self._recomputed: set[Unit] = set()
         self._inputs: list[Any] = []
         self._outside_call, self._depth = ExitStack(), 0
@@ -68,8 +70,10 @@ class ShardedModel:
                 module.register_forward_hook(self._after_any_module, always_call=True)
         for module in set(model.modules()) - inside - {unit.module for unit in self.units}:
             fsdp_disown(module)  # or `generate` would wait for ranks that have no batch
-        act_like_whole_tensors(self._lockstep.whole)
-        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # our marks do not mind that
+            if "generation_config" in vars(module) and hasattr(type(module), "generate"):
+                vars(module)["generate"] = functools.partial(_generate_unsynced, module)
+        act_like_whole_tensors(sharding.mesh, self._lockstep.whole)
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # our hooks do not mind that
 
     def _shard(self, number: int, unit: Unit, settings: ShardSettings) -> None:
         module, is_root = unit.module, unit.module is self._root
@@ -116,7 +120,7 @@ class ShardedModel:
         try:
             with self._calling():
                 if forward is not None:
-                    loss = self._root(functools.partial(self._marked_forward, forward))
+                    loss = self._root(functools.partial(self._forward_with_hooks, forward))
                     self._is_in_backward = True
                     backward(loss)
                     self._writes.end_pass()
@@ -124,14 +128,14 @@ class ShardedModel:
                 self._reduce_the_rest()
         finally:
             self._lockstep.is_training = self._is_in_backward = False
-            self._marks, self._marked, self._recomputed = None, set(), set()
+            self._hooks, self._hooked, self._recomputed = None, set(), set()
 
     @contextmanager
     def _calling(self, is_expected: bool = True) -> Iterator[None]:
         was_expected = self._lockstep.is_expected  # this may be inside a call of another trainer's model
         self._is_in_call, self._lockstep.is_expected = True, is_expected or was_expected
         try:
-            # On one thread, autograd runs its nodes in exactly the reverse of their order. The marks rely on that.
+            # On one thread, autograd runs its nodes in exactly the reverse of their order. Our hooks rely on that.
             with explained(), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
@@ -144,46 +148,47 @@ class ShardedModel:
 
     # The backward pass.
 
-    def _marked_forward(self, forward: Forward) -> torch.Tensor:
-        marks = self._marks = list[torch.Tensor]()
+    def _forward_with_hooks(self, forward: Forward) -> torch.Tensor:
+        hooks = self._hooks = list[torch.Tensor]()
         self._writes.before(self.units[-1])
         loss = forward()
         self._writes.after(self.units[-1])
-        self._marks = None
-        return with_inputs(loss, marks) if loss.requires_grad else loss
+        self._hooks = None
+        return with_inputs(loss, hooks) if loss.requires_grad else loss
 
-    def _mark(self, action: Callable[[], None]) -> None:
+    def _on_backward(self, action: Callable[[], None]) -> None:
         """Have the backward pass do this when it comes back to here. It adds to no gradient, and so changes no bit."""
-        assert self._marks is not None
-        self._marks.append(_Mark.apply(torch.empty(0, device=self._context.device, requires_grad=True), action))  # type: ignore[no-untyped-call]
+        assert self._hooks is not None
+        self._hooks.append(_BackwardHook.apply(torch.empty(0, device=self._context.device, requires_grad=True), action))  # type: ignore[no-untyped-call]
 
     def _before_gather(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         for unit in [unit for unit in self.units if unit in self._recomputed and any(_has_gradients(unit))]:
             self._recomputed.remove(unit)
             self._end_backward(unit)
         self._inputs.append((args, kwargs))
+        self._lockstep.builds_graph = torch.is_grad_enabled() and not self._is_in_backward
 
     def _after_gather(self, unit: Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Returns the inputs as they were. FSDP has put a node on them, which would regroup their gradients' sums."""
-        inputs = self._inputs.pop()
+        inputs, self._lockstep.builds_graph = self._inputs.pop(), False
         if dtype := self._param_dtype:  # as FSDP does
             inputs = map_nested_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, inputs)
-        if self._marks is not None:
+        if self._hooks is not None:
             self._writes.before(unit)
             flags = [parameter.requires_grad for parameter in unit.parameters]
             map_nested_tensors(lambda tensor: flags.append(tensor.requires_grad), inputs)
             if torch.is_grad_enabled() and any(flags):
-                self._marked.add(unit)
-                self._mark(functools.partial(self._end_backward, unit))
-        elif self._is_in_backward and unit not in self._marked:  # the user's own, reentrant checkpointing
+                self._hooked.add(unit)
+                self._on_backward(functools.partial(self._end_backward, unit))
+        elif self._is_in_backward and unit not in self._hooked:  # the user's own, reentrant checkpointing
             self._recomputed.add(unit)
         return inputs
 
     def _before_free(self, unit: Unit, module: nn.Module, args: Any, output: Any) -> None:
-        if self._marks is not None:
+        if self._hooks is not None:
             self._writes.after(unit)
-            if torch.is_grad_enabled() and unit in self._marked:
-                self._mark(unit.module.unshard)
+            if torch.is_grad_enabled() and unit in self._hooked:
+                self._on_backward(unit.module.unshard)
 
     def _end_backward(self, unit: Unit) -> None:
         unit.module.reshard()
@@ -201,7 +206,7 @@ class ShardedModel:
 
     def _join(self, request: Request) -> None:
         unit = self.units[request.unit - self._first]
-        if request.action == GATHER:
+        if request.action in (GATHER, GATHER_WITHOUT_GRAPH):
             mine = fsdp_all_gather_input(unit.module)
             gather_shards(mine.new_empty(len(mine) * self._sharding.count), mine, self._sharding.group)
         elif places := [place for place, is_wanted in enumerate(request.parameters) if is_wanted]:
@@ -228,6 +233,11 @@ class ShardedModel:
                 self._outside_call.close()
 
 
+def _generate_unsynced(model: Any, *args: Any, synced_gpus: Any = None, **kwargs: Any) -> Any:
+    """transformers' way to keep the ranks in step needs each to make as many calls. The lockstep has no such need."""
+    return type(model).generate(model, *args, **kwargs)
+
+
 def _has_gradients(unit: Unit) -> list[bool]:
     return [parameter.grad is not None for parameter in unit.gathered]
 
@@ -236,7 +246,9 @@ def _eager(hook: Callable[..., Any], *arguments: Any) -> Any:
     return torch.compiler.disable(lambda *others: hook(*arguments, *others))
 
 
-class _Mark(torch.autograd.Function):
+class _BackwardHook(torch.autograd.Function):
+    """A node with no gradient of its own, which calls a function when the backward pass reaches it."""
+
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, action: Callable[[], None]) -> torch.Tensor:
         ctx.action = action
@@ -252,7 +264,7 @@ class _AgreedAllGather:
     """What FSDP's `set_custom_all_gather` takes."""
 
     def __init__(self, lockstep: Lockstep, unit: int) -> None:
-        self._lockstep, self._request = lockstep, Request(unit, GATHER)
+        self._lockstep, self._unit = lockstep, unit
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
@@ -260,5 +272,5 @@ class _AgreedAllGather:
     def __call__(
         self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: dist.ProcessGroup, async_op: bool = False
     ) -> None:
-        self._lockstep.agree(self._request)
+        self._lockstep.agree_to_gather(self._unit)
         gather_shards(output_tensor.view(torch.uint8), input_tensor.view(torch.uint8), group)

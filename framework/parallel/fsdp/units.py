@@ -1,7 +1,5 @@
-"""Handing a model to FSDP, unit by unit. A unit is a module whose weights are gathered and freed together."""
+"""Handing a model to FSDP, unit by unit."""
 
-import functools
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,19 +8,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from framework.config.settings import ShardSettings
 from framework.distributed.context import ProcessContext
-from framework.distributed.placement import placement
 from framework.parallel.blocks import Blocks
 from framework.parallel.fsdp.meta_init import with_values
 from framework.parallel.numerics import HALF_DTYPES
 from framework.shards import Sharding
 from framework.torch_compat import own_parameters
-
-logger = logging.getLogger(__name__)
 
 Slot = tuple[nn.Module, str]  # a parameter's module, and its name there
 
@@ -43,6 +37,8 @@ class Root(nn.Module):
 
 @dataclass(eq=False)
 class Unit:
+    """A module whose weights are gathered and freed together."""
+
     name: str
     module: Any  # an FSDPModule, once it is sharded
     slots: list[list[Slot]] = field(default_factory=list)  # for each parameter. A tied one has several.
@@ -51,29 +47,6 @@ class Unit:
 
     def in_place_now(self) -> list[nn.Parameter]:
         return [getattr(*slots[0]) for slots in self.slots]
-
-
-def choose_sharding(settings: ShardSettings, context: ProcessContext) -> Sharding:
-    """A collective. A job that cannot be cut into equal groups is one group, so that it can come back on any count."""
-    ranks, size = context.world_size, settings.within
-    if size == "node":
-        sizes = set(context.all_gather_object(placement().local_size))  # waits for every rank's
-        size = sizes.pop() if len(sizes) == 1 else 0
-    size = ranks if size == "job" else min(size, ranks)
-    if not size or ranks % size:
-        logger.info("The %d processes form no equal groups, so the model is sharded over all of them.", ranks)
-        size = ranks
-    return Sharding(_mesh(context, size), torch.device("cpu") if settings.cpu_offload else context.device)
-
-
-@functools.cache
-def _mesh(context: ProcessContext, size: int) -> Any:
-    copies = context.world_size // size
-    shape = {"copy": copies, "shard": size} if copies > 1 else {"shard": size}
-    mesh = init_device_mesh(context.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
-    for group in mesh.get_all_groups():
-        context.adopt(group)
-    return mesh
 
 
 def find_units(model: nn.Module, blocks: Blocks) -> tuple[list[Unit], list[list[Slot]]]:
@@ -125,7 +98,7 @@ def shard(unit: Unit, sharding: Sharding, settings: ShardSettings, context: Proc
     """A collective. No device has more than this unit's weights whole."""
     take_from_rank_zero(unit.slots, context)
     originals = unit.in_place_now()
-    marks = [dict(vars(parameter)) for parameter in originals]
+    attributes = [dict(vars(parameter)) for parameter in originals]
     offloads = settings.cpu_offload and context.on_accelerator
     fully_shard(
         unit.module,
@@ -136,5 +109,5 @@ def shard(unit: Unit, sharding: Sharding, settings: ShardSettings, context: Proc
         ignored_params=set(unit.module.parameters()) - set(originals),
     )
     unit.parameters = unit.in_place_now()
-    for parameter, of_original in zip(unit.parameters, marks, strict=True):
+    for parameter, of_original in zip(unit.parameters, attributes, strict=True):
         vars(parameter).update(of_original)

@@ -46,8 +46,8 @@ def _watched(trainer_class: Any, names: list[str], with_training: bool) -> Any:
     class Watched(trainer_class):  # type: ignore[misc]
         def derive_metrics(self, metrics: dict[str, float]) -> Mapping[str, float]:
             derived: Mapping[str, float] = super().derive_metrics(metrics)
-            split = self._run.current.split.name  # a subclass may have taken self.split for something else
-            names.extend(f"{split}/{name}" for name in (*metrics, *derived, *self._run.current.logged))
+            split = self.split
+            names.extend(f"{split}/{name}" for name in (*metrics, *derived, *self._run.state.current.logged))
             if not with_training and split == list(self.eval_data)[-1]:
                 raise _SeenEnough
             return derived

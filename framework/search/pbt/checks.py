@@ -38,7 +38,7 @@ class _Built:
         self.trainer, self.settings, weights = trainer, parse_settings(trainer.configs), trainer.model.state_dict()
         self.shapes = {name: getattr(value, "shape", None) for name, value in weights.items()}
         self.state = fingerprint({"model": weights, "extra": trainer.state_dict()})
-        plan = trainer._run.plan
+        plan = trainer._run.state.plan
         self.length = plan.epoch_length
         names = {parameter: name for name, parameter in trainer.model.named_parameters()}
         self.schedules = Schedules.of(by_name(trainer.optimizer), self.settings.optim, plan.in_iterations, names)

@@ -11,7 +11,6 @@ from pathlib import Path
 from framework.cluster import fork_server
 from framework.cluster.executors import Executor, Hardware
 from framework.config.plain import describe_changes, to_plain
-from framework.config.settings import LATEST_ARITHMETIC
 from framework.errors import UsageError, abridge
 from framework.launching.request import LaunchRequest
 from framework.run_folder.deviations import deviation_kinds
@@ -163,7 +162,6 @@ def _create(
         **{"processes": nproc, "threads": int(threads) if threads.isdecimal() else 1},
         "metric_flag": metric,
         "goal": file.rules.metric.goal,
-        "bitwise_arithmetic": LATEST_ARITHMETIC,
     }
     write_json(folder.record, record)
     return folder
@@ -189,9 +187,7 @@ def _join(
                 f"The config or --set has changed since population {folder.number} began. Change it back (a member's "
                 "config_train.yaml shows how it was), or start a new population."
             )
-    # A member that has yet to start, and a replay, have no checkpoint to tell them.
-    arithmetic = {} if "bitwise_arithmetic" in record else {"train.bitwise_arithmetic": 1}
-    return Members(base, record["fixed"] | arithmetic, record["threads"], record["metric"]), executor
+    return Members(base, record["fixed"], record["threads"], record["metric"]), executor
 
 
 def _database(folder: PopulationFolder, storage: str | None) -> Database:

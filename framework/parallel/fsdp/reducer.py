@@ -1,4 +1,4 @@
-"""Adding up a step's gradients into shards. The ranks take the micro-batches in waves, one each at a time."""
+"""Adding up a step's gradients into shards. The ranks take the micro-batches in rounds, one each at a time."""
 
 import math
 from collections import defaultdict
@@ -10,18 +10,19 @@ from torch import nn
 
 from framework.data.batch_plan import StepLayout
 from framework.distributed.context import ProcessContext
-from framework.errors import UsageError
-from framework.parallel.fixed_order import TreeSum, subtrees
+from framework.parallel.fixed_order import TreeSum, TreeWithGaps, subtrees
 from framework.parallel.fsdp.collectives import start_reduce_scatter
 from framework.parallel.fsdp.model import ShardedModel
-from framework.parallel.reducer import Forward
+from framework.parallel.reducer import Forward, GradientReducer
 from framework.shards import Sharding, is_sharded, local
 from framework.torch_compat import all_gather_into, sharded_like
 
 Gradients = Sequence[torch.Tensor | None]
 
 
-class ShardedReducer:
+class ShardedReducer(GradientReducer):
+    """Sums each unit's gradients as soon as its backward pass is over, and keeps this rank's rows."""
+
     def __init__(
         self, sharded: ShardedModel, model: nn.Module, sharding: Sharding, context: ProcessContext, bitwise: bool
     ) -> None:
@@ -31,11 +32,11 @@ class ShardedReducer:
 
     def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
         count, ranks = len(layout.micro_batches), self._context.dp_size
-        self._trees = defaultdict[nn.Parameter, _GappedTree](_GappedTree)
+        self._trees = defaultdict[nn.Parameter, TreeWithGaps](TreeWithGaps)
         self._arriving: Callable[[], None] = lambda: None
-        for wave, first in enumerate(range(0, count, ranks)):
+        for round_, first in enumerate(range(0, count, ranks)):
             self._leaves = range(first, min(first + ranks, count))
-            self._sharded.forward_and_backward(forwards[wave] if wave < len(forwards) else None, self._reduce)
+            self._sharded.forward_and_backward(forwards[round_] if round_ < len(forwards) else None, self._reduce)
             self._reduce_replicated()
         self._arriving()
         self._arriving = lambda: None
@@ -79,7 +80,7 @@ class ShardedReducer:
         flags = self._context.all_reduce_max(*(int(parameter.grad is not None) for parameter in self._replicated))
         used = [parameter for parameter, flag in zip(self._replicated, flags, strict=True) if flag]
         for alike, table in _tables(used, [parameter.grad for parameter in used], 1, self._context.device):
-            self._add_to_trees(alike, self._from_every_rank(table, None), 1)
+            self._add_to_trees(alike, self._from_every_rank(table, self._context.dp_group), 1)
         for parameter in used:
             parameter.grad = None
 
@@ -95,28 +96,7 @@ class ShardedReducer:
                 subtree.push(range(leaf, leaf + 1), by_rank[leaf - self._leaves.start])
             sums = subtree.total().to(local(parameters[0]).device, copy=True)  # or it would keep all of `by_rank`
             for parameter, piece in _pieces(sums, parameters, shards):
-                self._trees[parameter].push_after_gap(leaves, piece)
-
-
-class _GappedTree(TreeSum):
-    """A wave in which no rank has a gradient counts as zeros, as it does without sharding."""
-
-    def push_after_gap(self, leaves: range, value: torch.Tensor) -> None:
-        if self.pending and leaves.start < self.pending[-1][0].stop:
-            raise UsageError(
-                "A weight of the sharded model gets its gradient in several parts, which train.bitwise cannot add in "
-                "order. If the model checkpoints its activations, give it use_reentrant=False."
-            )
-        self._fill_up_to(leaves.start, value)
-        self.push(leaves, value)
-
-    def total_of(self, count: int) -> torch.Tensor:
-        self._fill_up_to(count, self.pending[0][1])
-        return self.total()
-
-    def _fill_up_to(self, stop: int, like: torch.Tensor) -> None:
-        for gap in subtrees(range(self.pending[-1][0].stop if self.pending else 0, stop)):
-            self.push(gap, torch.zeros_like(like))
+                self._trees[parameter].push(leaves, piece)
 
 
 def _width(parameter: nn.Parameter, shards: int) -> int:

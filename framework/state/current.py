@@ -24,36 +24,31 @@ class Split:
 
     name: str
     folder: Callable[[], Path]  # asked each time, because the run's folder may be renamed meanwhile
+    batch_size: int | None
     evaluators: dict[str, Any] = field(default_factory=dict)
     predicted: Any = None  # its dataset, in a prediction
 
 
-class TrainerCallContext:
+class Current:
+    """The micro-batch, the phase and the split that the trainer's methods are being called for."""
+
     def __init__(self) -> None:
         self.batch: Batch | None = None
         self.phase: str | None = None
         self.split: Split | None = None
         self.step_skipped = False
-        self.is_at_mark = False  # `Trainer.is_due` has said yes in this step
+        self.has_row = False  # `Trainer.is_due` has said yes in this step
         self.logged: dict[str, Any] = {}
         self.images: dict[str, bytes] = {}
         self.requests = Requests()
 
-    def call_with(self, batch: Batch, method: Callable[[Any], Any]) -> tuple[Any, dict[str, Any]]:
-        """What `method` returns for the batch, and the values that it logs."""
+    def call_with(self, batch: Batch, method: Callable[[Any], Any], argument: Any) -> tuple[Any, dict[str, Any]]:
+        """What `method` returns for the batch's data or what was made of it, and the values that it logs."""
         outer, self.batch, self.logged = self.logged, batch, {}
         try:
-            return method(batch.data), self.logged
+            return method(argument), self.logged
         finally:
             self.batch, self.logged = None, outer
-
-    @contextmanager
-    def in_phase(self, name: str | None) -> Iterator[None]:
-        self.phase = name
-        try:
-            yield
-        finally:
-            self.phase = None
 
     @contextmanager
     def in_split(self, split: Split) -> Iterator[Mapping[str, Any]]:
@@ -75,10 +70,7 @@ class TrainerCallContext:
             self.logged, self.images, self.requests = outer
 
     def begin_step(self) -> None:
-        self.logged, self.step_skipped, self.is_at_mark = {}, False, False
-
-    def skip_step(self) -> None:
-        self.step_skipped = True
+        self.logged, self.step_skipped, self.has_row = {}, False, False
 
     def take_logged(self) -> dict[str, Any]:
         logged, self.logged = self.logged, {}

@@ -1,6 +1,6 @@
 """From the mean losses of micro-batches to the mean over the global batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
 from framework.shards import is_sharded
 from framework.torch_compat import is_view
-from framework.trainer_protocol import TrainerProtocol, is_overridden
 
 _EVERY_TERM = "*"
 # By term: a micro-batch's part of the step's items. A float where the host knows it without waiting for a GPU.
@@ -62,8 +61,10 @@ def loss_as_metrics(loss: Any, count: Any, device: torch.device) -> dict[str, An
 
 
 class LossWeights:
-    def __init__(self, trainer: TrainerProtocol, context: ProcessContext) -> None:
-        self._trainer, self._context = trainer, context
+    """Each micro-batch's share of one loss: by its samples, or by the items that `loss_count` counts."""
+
+    def __init__(self, context: ProcessContext) -> None:
+        self._context = context
         self._names: list[str] | None = None
 
     @property
@@ -71,16 +72,9 @@ class LossWeights:
         """The terms that `loss_count` names, with "*" for a count of all."""
         return self._names or []
 
-    def counts(self, batches: Sequence[Batch], seed_for: Callable[[Batch], None]) -> list[dict[str, Any]]:
-        counts = []
-        for batch in batches:
-            if is_overridden(self._trainer.loss_count):  # the default is spared the seeding
-                seed_for(batch)
-            counts.append(_named_counts(self._trainer.loss_count(batch.data)))
-        return counts
-
-    def shares(self, batches: Sequence[Batch], counts: Sequence[dict[str, Any]], layout: StepLayout) -> list[Shares]:
-        """For each of this rank's micro-batches. A collective, if the trainer counts items of its own."""
+    def shares(self, batches: Sequence[Batch], given: Sequence[Any], layout: StepLayout) -> list[Shares]:
+        """For this rank's micro-batches, from what `loss_count` has given. A collective, if that counts anything."""
+        counts = list(map(_named_counts, given))
         if self._names is None:  # waits for rank 0, once: a rank with no micro-batch cannot know the names
             self._names = self._context.on_main(lambda: sorted(counts[0]))
         by_samples: list[Shares] = [{_EVERY_TERM: batch.size / layout.batch_size} for batch in batches]
@@ -106,16 +100,17 @@ class LossWeights:
             for batch, default in zip(batches, by_samples, strict=True)
         ]
 
-    def apply(self, terms: Mapping[str, torch.Tensor], shares: Shares) -> dict[str, torch.Tensor]:
-        """The terms, weighted so that their sum over all micro-batches is the global mean."""
-        weighted = {}
-        for name, term in terms.items():
-            share = shares.get(name, shares[_EVERY_TERM])
-            term = term.float() if term.element_size() < 4 else term
-            if isinstance(share, torch.Tensor):
-                weighted[name] = torch.where(share > 0, term * share, 0)
-            elif share == 0:  # a mean of nothing is NaN, and so may be its gradient
-                weighted[name] = torch.zeros_like(term)
-            else:
-                weighted[name] = term if share == 1 else term * share
-        return weighted
+
+def weighted(terms: Mapping[str, torch.Tensor], shares: Shares) -> dict[str, torch.Tensor]:
+    """The terms, scaled so that their sum over all micro-batches is the global mean."""
+    scaled = {}
+    for name, term in terms.items():
+        share = shares.get(name, shares[_EVERY_TERM])
+        term = term.float() if term.element_size() < 4 else term
+        if isinstance(share, torch.Tensor):
+            scaled[name] = torch.where(share > 0, term * share, 0)
+        elif share == 0:  # a mean of nothing is NaN, and so may be its gradient
+            scaled[name] = torch.zeros_like(term)
+        else:
+            scaled[name] = term if share == 1 else term * share
+    return scaled

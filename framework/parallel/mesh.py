@@ -1,0 +1,70 @@
+"""How the processes are arranged: one `DeviceMesh` with named axes, from which each group for tensors comes."""
+
+import functools
+import logging
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from framework.config.settings import ShardSettings
+from framework.distributed.context import ProcessContext
+from framework.distributed.placement import placement
+
+logger = logging.getLogger(__name__)
+
+DATA_AXES = ("replicate", "shard")  # ranks that differ along these get different samples
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Along "replicate" the ranks have copies of the weights, and along "shard" they each have some rows."""
+
+    context: ProcessContext
+    replicate: int
+    shard: int
+
+    @classmethod
+    def of(cls, context: ProcessContext, settings: ShardSettings | None) -> "Mesh":
+        """A collective. A job that cannot be cut into equal groups is one, so that it can come back on any count."""
+        ranks, size = context.world_size, settings.within if settings else 1
+        if size == "node":
+            sizes = set(context.all_gather_object(placement().local_size))  # waits for every rank's
+            size = sizes.pop() if len(sizes) == 1 else 0
+        size = ranks if size == "job" else min(size, ranks)
+        if not size or ranks % size:
+            logger.info("The %d processes form no equal groups, so the model is sharded over all of them.", ranks)
+            size = ranks
+        return cls(context, ranks // size, size)
+
+    @property
+    def device_mesh(self) -> Any:
+        """A collective, the first time. Its groups are kept for later trainers of the same shape."""
+        return _device_mesh(self)
+
+    def group(self, *axes: str) -> Any:
+        """The ranks that differ from this one along these axes alone."""
+        if all(name in axes or size == 1 for name, size in self.sizes.items()):
+            return dist.group.WORLD  # which spares a job that does not shard any further group
+        return self.device_mesh[axes].get_group()
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"replicate": self.replicate, "shard": self.shard}
+
+    def data_parallel_context(self) -> ProcessContext:
+        """The job's context, with the group over which samples are dealt out and gradients are summed."""
+        if self.context.world_size == 1:
+            return self.context
+        group = self.group(*DATA_AXES)
+        return replace(self.context, dp_group=group, dp_rank=dist.get_rank(group), dp_size=group.size())
+
+
+@functools.cache
+def _device_mesh(mesh: Mesh) -> Any:
+    sizes = {name: size for name, size in mesh.sizes.items() if size > 1 or name == "shard"}
+    device_mesh = init_device_mesh(mesh.context.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in device_mesh.get_all_groups():
+        mesh.context.adopt(group)
+    return device_mesh

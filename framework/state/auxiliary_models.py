@@ -1,0 +1,121 @@
+"""Models that no optimizer trains, such as a teacher or a reference: building them, and saving what has changed."""
+
+import copy
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from torch import nn
+
+from framework.checkpoint.frozen import FrozenWeights, differing_from
+from framework.checkpoint.names import with_plain_names
+from framework.checkpoint.pretrained import load_pretrained
+from framework.checkpoint.reading import load_weights
+from framework.checkpoint.store import Checkpoint
+from framework.checkpoint.structure import BuiltStructure
+from framework.config.settings import PretrainedSettings
+from framework.config.validation import validate
+from framework.distributed.context import ProcessContext
+from framework.errors import UsageError, abridge, suggest
+from framework.state.deviations import Deviations
+
+logger = logging.getLogger(__name__)
+
+
+def build_auxiliary_model(
+    entry: Any, where: str, model: nn.Module, build: Callable[[Any, str], nn.Module], loads_pretrained: bool
+) -> nn.Module:
+    """From an entry of `train.auxiliary_models`. One with no name is a copy of `model`."""
+    pretrained = None
+    if isinstance(entry, Mapping) and isinstance(entry.get("pretrained"), str | Path | Mapping):  # timm's is a bool
+        entry = dict(entry)
+        pretrained = validate(PretrainedSettings, entry.pop("pretrained"), (*where.split("."), "pretrained"))
+    built = copy.deepcopy(model) if entry == {} else build(entry, where)
+    if pretrained is not None and loads_pretrained:
+        if not pretrained.path.expanduser().exists():
+            raise UsageError(f"{where}.pretrained: {pretrained.path} does not exist. Every launch needs that file.")
+        logger.info("%s: %s", where, load_pretrained(built, pretrained))
+    return built
+
+
+def freeze_auxiliary_models(built: object, configured: Mapping[str, Any], model: nn.Module) -> "AuxiliaryModels":
+    """Checks what `build_auxiliary_models` has returned, and puts it into eval mode."""
+    if not isinstance(built, Mapping):
+        raise UsageError(
+            f'build_auxiliary_models gave a {type(built).__name__}. Return a dict, like {{"teacher": module}}.'
+        )
+    if missing := configured.keys() - built.keys():
+        raise UsageError(
+            f"train.auxiliary_models has {abridge(sorted(missing), 4)}, which build_auxiliary_models leaves out. Add "
+            "what super().build_auxiliary_models() returns to yours, or take the entry out."
+        )
+    taken = {*model.modules(), *model.parameters()}
+    for name, auxiliary in built.items():
+        if not isinstance(name, str) or "." in name or not isinstance(auxiliary, nn.Module):
+            raise UsageError(
+                f"The auxiliary model {name!r} is a {type(auxiliary).__name__}. Give a torch.nn.Module, under a name "
+                "with no dot."
+            )
+        own = {*auxiliary.parameters(), *(m for m in auxiliary.modules() if m in taken and _has_state(m))}
+        if own & taken:
+            raise UsageError(
+                f"The auxiliary model {name!r} shares layers with self.model or with another auxiliary model, so "
+                "freezing or changing one would change both. Give it its own, as with copy.deepcopy(self.model)."
+            )
+        taken |= own
+        auxiliary.requires_grad_(False).eval()
+    return AuxiliaryModels(built)
+
+
+def _has_state(module: nn.Module) -> bool:
+    return isinstance(module, nn.Dropout) or next(module.buffers(), None) is not None
+
+
+class AuxiliaryModels(dict[str, nn.Module]):
+    """`Trainer.auxiliary_models`, whose members are those that are placed, sharded and saved."""
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise UsageError(f"There is no auxiliary model {name!r}. {suggest(name, self)}")
+
+    def __setitem__(self, name: str, model: nn.Module) -> NoReturn:
+        raise UsageError(
+            f"self.auxiliary_models[{name!r}] cannot be assigned. Return every such model from "
+            "build_auxiliary_models, and change its weights in place, as with load_state_dict."
+        )
+
+
+class AuxiliaryWeights:
+    """A checkpoint holds those that have changed since they were built, and a fingerprint of each of the others."""
+
+    def __init__(self, models: Mapping[str, nn.Module], deviations: Deviations, context: ProcessContext) -> None:
+        """A collective, if the models are sharded."""
+        self._models, self._deviations = models, deviations
+        self._frozen = {name: FrozenWeights(model, context, with_buffers=True) for name, model in models.items()}
+        self._built = {name: BuiltStructure(model) for name, model in models.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = {}
+        for name, model in self._models.items():
+            weights = with_plain_names(model.state_dict())
+            frozen, changed_buffers = self._frozen[name].split(weights), self._built[name].changed_buffers()
+            saved[name] = {"model": weights, "frozen": frozen, "changed_buffers": changed_buffers}
+        return {"auxiliary_models": saved}
+
+    def load_state_dict(self, checkpoint: Checkpoint) -> None:
+        for name, saved in checkpoint["auxiliary_models"].items():
+            if (model := self._models.get(name)) is None:
+                logger.info("The auxiliary model %r is not built here, so its saved weights are left behind.", name)
+                continue
+            if differing := differing_from(model, saved["frozen"]):
+                self._deviations.require_acceptance(
+                    "auxiliary_model",
+                    f"The auxiliary model {name!r} is not the one that the checkpoint was saved with: "
+                    f"{abridge(differing, 4)} differs. Build it from the same files, `pretrained` and seed as that "
+                    "run did. To go on with this one, give --accept_deviation.",
+                    checkpoint.iteration,
+                )
+            if saved["model"]:
+                present, weights = with_plain_names(model.state_dict()), saved["model"]
+                weights.update({key: present[key] for key in saved["frozen"] if key in present})
+                load_weights(model, weights, checkpoint.ref.file, saved["changed_buffers"])
