@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from torch.utils.data import get_worker_info
 
 from framework.data.loading import Batch, BatchRequest, Collate, fingerprints_of
-from framework.data.source_threads import read_sources_in_turn
+from framework.data.source_threads import sources_in_turn
 from framework.data.stream_adapters import Adapted
 from framework.data.stream_attributes import counters, set_counters
 from framework.distributed.watchdog import note_background_progress
@@ -33,6 +33,7 @@ class Cursor:
 class Reader:
     """One dataset's samples, pass after pass if `endless`, each read under a seed of its own."""
 
+    @sources_in_turn()
     def __init__(
         self, dataset: Any, name: str, key: int, cursor: Cursor, endless: bool, first_key: int | None = None
     ) -> None:
@@ -44,7 +45,6 @@ class Reader:
         self.cursor, self._counters = cursor, cursor.counters
         self._as_built = counters(dataset) if endless and not self._stateful else {}
         set_counters(dataset, cursor.counters or {})
-        read_sources_in_turn()
         self._open(cursor.state)
         if cursor.state is None:
             self.skip_to(cursor.position)  # with no state of its own, the dataset is read again up to there
@@ -54,10 +54,12 @@ class Reader:
             self._offset, self.position = cursor.offset, cursor.position
             self._next(seed_offset=0)
 
+    @sources_in_turn()
     def skip_to(self, position: int) -> None:
         while self.position < position and self._next() is not _END:
             note_background_progress()
 
+    @sources_in_turn()
     def take(self, count: int) -> list[Any]:
         samples = [self._next() for _ in range(count - 1)]
         if self._stateful:

@@ -6,7 +6,8 @@ would then race for the global generators, which are seeded for each sample.
 
 import concurrent.futures
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,14 +26,21 @@ class _SourcesInTurn(concurrent.futures.ThreadPoolExecutor):
         return future
 
 
-def read_sources_in_turn() -> None:
-    """From now on in this process, which also covers a stream inside the user's own dataset. The order stays the same.
+@contextmanager
+def sources_in_turn() -> Iterator[None]:
+    """For any stream that starts within it, even one inside the user's own dataset. The order stays the same.
 
-    `datasets` has no option for this, and builds its interleaving steps anew while it reads. So its module is given
-    another pool. Older releases have no such threads.
+    `datasets` has no option for this, and builds its interleaving steps anew while it reads. So its module is lent
+    another pool, which a stream keeps once it has started. Older releases have no such threads.
     """
     module = sys.modules.get("datasets.iterable_dataset")
-    if module is not None and vars(module).get("concurrent") is concurrent:
-        names = {name: getattr(concurrent.futures, name) for name in concurrent.futures.__all__}
-        futures = SimpleNamespace(**names | {"ThreadPoolExecutor": _SourcesInTurn})
-        vars(module)["concurrent"] = SimpleNamespace(futures=futures)
+    if module is None or vars(module).get("concurrent") is not concurrent:
+        yield
+        return
+    names = {name: getattr(concurrent.futures, name) for name in concurrent.futures.__all__}
+    futures = SimpleNamespace(**names | {"ThreadPoolExecutor": _SourcesInTurn})
+    vars(module)["concurrent"] = SimpleNamespace(futures=futures)
+    try:
+        yield
+    finally:
+        vars(module)["concurrent"] = concurrent

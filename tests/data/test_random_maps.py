@@ -1,5 +1,6 @@
 """Random steps anywhere in a Hugging Face stream are repeatable, and resume exactly."""
 
+import concurrent
 import json
 import random
 import threading
@@ -66,6 +67,15 @@ def test_a_resume_gives_the_draws_of_an_unbroken_reading(rows, name):
     assert {sample.get("thread", threading.get_ident()) for sample in samples} == {threading.get_ident()}
     for stop in (1, 2, 5, 9):
         assert reader(PIPELINES[name](rows), cursors[stop - 1]).take(12) == samples[4 * stop : 4 * stop + 12]
+
+
+def test_a_stream_that_the_user_reads_keeps_its_threads(rows):
+    def threads():
+        return {row["thread"] == threading.get_ident() for row in PIPELINES["interleave"](rows)}
+
+    before = threads()
+    reader(PIPELINES["interleave"](rows)).take(4)
+    assert threads() == before and datasets.iterable_dataset.concurrent is concurrent
 
 
 def test_a_pipeline_without_draws_keeps_its_order_and_still_jumps(rows):
