@@ -34,6 +34,8 @@ class Placeholder:
 
 
 class _Unpickler(pickle.Unpickler):
+    """Rebuilds tensors, and puts a placeholder where the pickle names any other class or function."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict

@@ -14,6 +14,8 @@ _LARGEST_SLAB = 2**32  # bytes, unless one tensor needs more
 
 
 class Layout(NamedTuple):
+    """Where each buffer lies in a few large slabs of pinned memory."""
+
     slabs: list[int]  # their sizes, in bytes
     places: dict[int, tuple[int, int]]  # by the number of a buffer: that of its slab, and its offset there
 

@@ -2,6 +2,9 @@
 
 A checkpoint is a zip archive, and the seal is that archive's comment. So it is renamed and copied with the file,
 `torch.load` passes over it, and a file that a user edits and saves again is simply unsealed.
+
+The archive's own CRCs would not do. They leave out its directory, where one flipped bit can make `torch.load` return
+a tensor that it never filled, and `torch.serialization.set_crc32_options` turns them off.
 """
 
 import os
@@ -46,7 +49,7 @@ def save_sealed(content: Any, file: BinaryIO) -> None:
 
 
 class _Sealing:
-    """Holds back the last two bytes, because at the end they are the length of the comment."""
+    """A stream that checksums what it writes, and holds back the last two bytes: the length of the zip comment."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._checksum, self._held = file, 0, b""

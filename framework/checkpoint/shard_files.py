@@ -72,7 +72,7 @@ def _chunk(rows: Rows) -> described.ChunkStorageMetadata:
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
-    """For copies on the host, which have no device mesh. Where ranks have the same rows, torch has one write them."""
+    """Writes rows from the host, without a device mesh. Where ranks have the same rows, torch has one write them."""
 
     def __init__(self, shards: Mapping[str, Rows]) -> None:
         super().__init__(flatten_state_dict=False)
@@ -97,6 +97,8 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
+    """Reads this rank's rows of each tensor, from whichever files hold them."""
+
     def __init__(self, shards: Mapping[str, Rows]) -> None:
         super().__init__()
         self._shards = shards
@@ -115,6 +117,8 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 class _CheckingReader(dcp.FileSystemReader):
+    """Compares each file with its checksum before it reads from it."""
+
     def __init__(self, folder: Path, checksums: Mapping[str, str]) -> None:
         super().__init__(folder)
         self._folder, self._checksums = folder, checksums
@@ -137,7 +141,7 @@ class _CheckingReader(dcp.FileSystemReader):
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """torch would unpickle anything, and a checkpoint must open without running code."""
+    """Opens the shards' metadata without running code, where torch would unpickle anything."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib"):

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class ShardedWriter(CheckpointWriter):
-    """Every rank has one, and all start the same saves."""
+    """Saves this rank's part of a sharded checkpoint. Every rank has one, and all start the same saves."""
 
     def __init__(
         self,

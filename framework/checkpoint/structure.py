@@ -12,6 +12,8 @@ from framework.torch_compat import non_persistent_names, own_buffers, own_parame
 
 
 class BuiltStructure:
+    """The parameters and buffers that a model had when it was built, to tell which of them training has changed."""
+
     def __init__(self, model: nn.Module) -> None:
         self._model, self._parameters, self._buffers = model, _parameter_shapes(model), _buffer_kinds(model)
 

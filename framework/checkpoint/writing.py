@@ -21,7 +21,7 @@ _LEAST_STALLS = 3  # a best or a last checkpoint may follow a regular one closel
 
 
 class CheckpointWriter:
-    """One save at a time, on rank 0."""
+    """Saves checkpoints on a thread of rank 0, one at a time."""
 
     def __init__(self, store: CheckpointStore, keep: int | None, check: Callable[[Any], None]) -> None:
         """`check` sees each copy before it is written, and may raise a RunFailure."""

@@ -2,6 +2,7 @@ import random
 import resource
 import signal
 import threading
+import zipfile
 
 import numpy as np
 import pytest
@@ -143,6 +144,18 @@ def test_any_flipped_byte_or_cut_is_noticed(tmp_path, unbroken):
             file.write_bytes(damaged)
             with pytest.raises(DamagedCheckpoint):
                 read_checkpoint(file)
+
+
+def test_a_flipped_bit_that_the_archives_own_crcs_miss_is_noticed(tmp_path, unbroken):
+    """It marks a tensor's member as a folder, which torch then does not read."""
+    data = bytearray(files.checkpoints(unbroken)[12].read_bytes())
+    entry = data.rindex(b"PK\x01\x02", 0, data.rindex(b"/data/0"))
+    data[entry + 38] ^= 0x10
+    (file := tmp_path / "ckpt").write_bytes(data)
+    with zipfile.ZipFile(file) as archive:
+        assert archive.testzip() is None
+    with pytest.raises(DamagedCheckpoint):
+        read_checkpoint(file)
 
 
 def test_a_resume_passes_over_damaged_checkpoints_and_keeps_them(tmp_path, unbroken):
