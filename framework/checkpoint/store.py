@@ -1,13 +1,13 @@
 """Where a run's checkpoints are kept: saving, listing, loading, pruning and copying them."""
 
 import itertools
-import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from framework.atomic_files import sync
 from framework.checkpoint.pruning import prune
 from framework.checkpoint.reading import read_checkpoint
 from framework.checkpoint.seal import save_sealed
@@ -38,7 +38,7 @@ class Checkpoint(dict[str, Any]):
 
 
 class CheckpointStore:
-    """Those in a run's folder."""
+    """The checkpoints in a run's folder."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -94,7 +94,7 @@ class CheckpointStore:
             for file in files:
                 (path := self.draft_path / file).parent.mkdir(exist_ok=True)
                 fetch(file, path)
-                _sync(path)
+                sync(path)
             self._publish(name)
 
     # A checkpoint is put together in a draft folder, and then appears whole or not at all, whenever a process is
@@ -122,28 +122,27 @@ class CheckpointStore:
     def complete(self, name: str, content: Mapping[str, Any]) -> None:
         """Add the main file to the draft, and publish that."""
         if self._folder.metrics.exists():
-            _sync(self._folder.metrics)  # a resume counts on the rows up to here
+            sync(self._folder.metrics)  # a resume counts on the rows up to here
         with (self.draft_path / FILE_NAME).open("wb") as file:
             save_sealed(content, file)
-            file.flush()
-            os.fsync(file.fileno())
+        sync(self.draft_path / FILE_NAME)
         self._publish(name)
 
     def _publish(self, name: str) -> None:
         shard_folders = {file.parent for file in shard_files(self.draft_path / FILE_NAME)}
         for folder in shard_folders:
-            _sync(folder)
+            sync(folder)
         if (target := self._folder.path / name).exists():
             outdated = shard_files(target / FILE_NAME)
             for folder in shard_folders:
                 folder.rename(target / folder.name)
             (self.draft_path / FILE_NAME).replace(target / FILE_NAME)
-            _sync(target)
+            sync(target)
             _remove(outdated)
         else:
             self.draft_path.rename(target)
-            _sync(self._folder.path / name)
-        _sync(self._folder.path)
+            sync(self._folder.path / name)
+        sync(self._folder.path)
 
 
 def _remove(shards: Collection[Path]) -> None:
@@ -152,11 +151,3 @@ def _remove(shards: Collection[Path]) -> None:
     for folder in {file.parent for file in shards}:
         with suppress(OSError):
             folder.rmdir()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

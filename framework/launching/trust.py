@@ -15,6 +15,7 @@ from typing import Any
 from framework.config.overrides import parse_override, show_override
 from framework.config.risks import risk_of
 from framework.errors import UsageError
+from framework.user_cache import cache_folder
 
 
 def note_given_overrides(overrides: Iterable[str]) -> None:
@@ -92,5 +93,4 @@ def _has_note(*what: object) -> bool:
 
 def _note(*what: object) -> Path:
     """An empty file, whose name is a digest because a value may hold a secret."""
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache, "samerun", "given", hashlib.sha256(ascii(what).encode()).hexdigest())
+    return cache_folder("given") / hashlib.sha256(ascii(what).encode()).hexdigest()

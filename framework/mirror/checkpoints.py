@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from framework.atomic_files import replacing
 from framework.checkpoint.reading import peek_at_checkpoint
 from framework.checkpoint.store import CheckpointStore
 from framework.distributed.context import ProcessContext
@@ -99,8 +100,8 @@ def download_checkpoint(bucket: Bucket, manifest: Manifest, name: str, folder: R
         CheckpointStore(folder).receive(name, stored.files, download)
     elif is_stored(folder, name, manifest):  # the other hosts had the other shards
         for file in (file for file in stored.files if not (target / file).exists()):
-            download(file, draft := target / ".downloading")
-            (target / file).parent.mkdir(exist_ok=True)
-            draft.replace(target / file)
+            with replacing(target / file, draft=target / ".downloading") as draft:  # so kills leave one at most
+                download(file, draft)
+                (target / file).parent.mkdir(exist_ok=True)
     if (journal := f"{name}/{JOURNAL}") in manifest.files and not (folder.path / journal).exists():
         download_file(bucket, manifest, journal, folder.path)

@@ -2,7 +2,6 @@
 
 import functools
 import tempfile
-import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from framework.atomic_files import replacing
 from framework.checkpoint.frozen import recover_frozen
 from framework.checkpoint.mapped import release
 from framework.checkpoint.names import named_like
@@ -161,19 +161,15 @@ def _mean(all_weights: Iterable[Weights]) -> Weights:
 
 
 def save_weights(weights: Weights, file: Path) -> None:
-    draft = file.with_name(f".{file.name}.{uuid.uuid4().hex}.tmp")
-    if file.suffix == ".pt":
-        torch.save(weights, draft)
-    else:
-        safetensors = import_extra("safetensors.torch", "safetensors", "--format safetensors")
-        if others := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:
-            raise UsageError(f"safetensors holds tensors only, and {abridge(others, 4)} is none. Use --format pt.")
-        safetensors.save_file(_untied(weights), draft)
-    try:
+    with replacing(file) as draft:
+        if file.suffix == ".pt":
+            torch.save(weights, draft)
+        else:
+            safetensors = import_extra("safetensors.torch", "safetensors", "--format safetensors")
+            if others := [name for name, value in weights.items() if not isinstance(value, torch.Tensor)]:
+                raise UsageError(f"safetensors holds tensors only, and {abridge(others, 4)} is none. Use --format pt.")
+            safetensors.save_file(_untied(weights), draft)
         _check_reads_back(weights, draft, is_pickle=file.suffix == ".pt")
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _check_reads_back(weights: Weights, file: Path, is_pickle: bool) -> None:

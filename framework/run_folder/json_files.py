@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from framework.atomic_files import replacing
 from framework.config.overrides import show_override
 from framework.errors import UsageError
-from framework.run_folder.drafts import replacing
 
 Row = dict[str, Any]
 
@@ -25,8 +25,12 @@ def strict(value: Any) -> Any:
 
 
 def replace_text(path: Path, text: str, durable: bool = True, private: bool = False) -> None:
-    with replacing(path, path.with_name(f".{path.name}.{os.getpid()}.tmp"), durable, private) as file:
-        file.write(text.encode(errors="backslashreplace"))
+    """A `private` file is readable by its owner alone."""
+    with replacing(path, durable=durable) as draft:
+        if private:
+            draft.unlink(missing_ok=True)  # one that was left behind would keep its permissions
+            draft.touch(mode=0o600)
+        draft.write_bytes(text.encode(errors="backslashreplace"))
 
 
 def write_json(path: Path, content: Mapping[str, Any], durable: bool = True) -> None:

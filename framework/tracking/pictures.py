@@ -4,7 +4,6 @@ import io
 import json
 import math
 import re
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from framework.atomic_files import replacing
 from framework.errors import UsageError, import_extra
 from framework.run_folder.curves import PICTURE_LABELS
 
@@ -93,9 +93,8 @@ def write_png(png: bytes, path: Path, replace: bool) -> None:
     """Several ranks may write the same file, of which one has the last word."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if replace:
-        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        draft.write_bytes(png)
-        draft.replace(path)
+        with replacing(path) as draft:
+            draft.write_bytes(png)
     else:
         with suppress(FileExistsError), path.open("xb") as file:
             file.write(png)

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from framework.data.datasets.cache import cache_file, write_to_cache
 from framework.data.datasets.chat_entries import chat_tokenizer
 from framework.data.datasets.conversations import read_samples
 from framework.data.datasets.digests import file_digest
@@ -24,6 +23,7 @@ from framework.data.datasets.source_files import Chosen, SourceFiles, large_file
 from framework.data.orders import Indices
 from framework.distributed.placement import placement
 from framework.errors import UsageError
+from framework.user_cache import cache_file, write_to_cache
 
 logger = logging.getLogger(__name__)
 

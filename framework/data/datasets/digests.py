@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from framework.data.datasets.cache import cache_file, write_to_cache
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
+from framework.user_cache import cache_file, write_to_cache
 
 # Bytes. A longer file is hashed in pieces, which ranks can share and a preempted launch does not lose.
 PIECE = 2**30

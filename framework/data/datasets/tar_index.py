@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from framework.data.datasets.cache import cache_file, write_to_cache
 from framework.data.datasets.digests import file_digest
 from framework.data.datasets.image_files import is_hidden
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
+from framework.user_cache import cache_file, write_to_cache
 
 _FORMAT = 2
 _METADATA = re.compile(r"__[^/]*__(/|$)")  # WebDataset keeps such top-level names for what is no sample

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from framework.data.datasets.cache import write_to_cache
 from framework.data.datasets.fields import FieldDataset, Paths, expand, length_of
 from framework.data.datasets.image_folder import check_image_options, image_to_tensor
 from framework.data.datasets.images import decode_image
@@ -25,6 +24,7 @@ from framework.data.datasets.tar_index import TarIndex
 from framework.data.orders import Indices, Order
 from framework.errors import UsageError, suggest
 from framework.seeding import derive_key, random_state, shuffled
+from framework.user_cache import write_to_cache
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,12 @@ import logging
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from framework.atomic_files import replacing
 from framework.config.secrets import masked
 from framework.errors import RunFailure, UsageError, abridge
 from framework.run_folder.checkpoints import shard_files
@@ -116,9 +116,9 @@ class PopulationFolder:
     def _link_members(self, latest: Sequence[Turn]) -> None:
         """The links are for the user alone, so the population goes on without them."""
         for turn in latest:
-            draft = self.path / f".{uuid.uuid4().hex}.link"
             try:
-                draft.symlink_to(self.of(turn).path.name)
+                with replacing(self.path / f"member-{turn.member}") as draft:
+                    draft.symlink_to(self.of(turn).path.name)
             except OSError as error:
                 self._has_links = False
                 logger.warning(
@@ -127,7 +127,6 @@ class PopulationFolder:
                     error.strerror,
                 )
                 return
-            draft.replace(self.path / f"member-{turn.member}")
 
 
 def _numbers(home: Path, pattern: str) -> list[int]:

@@ -1,6 +1,7 @@
 """A save takes the same work however many came before it, and the mirror still holds what the folder does."""
 
 import json
+import os
 import random
 import sys
 from collections import Counter
@@ -9,7 +10,7 @@ import pytest
 
 from framework.checkpoint.store import CheckpointStore
 from framework.distributed.context import ProcessContext
-from framework.mirror import blocks, durable_files
+from framework.mirror import blocks
 from framework.mirror.bucket import Bucket
 from framework.mirror.manifest import read_latest
 from framework.mirror.mirror import Mirror, MirrorTarget
@@ -57,7 +58,7 @@ class Launch:
 
 @pytest.fixture(autouse=True)
 def _small_blocks_and_no_syncs(monkeypatch):
-    monkeypatch.setattr(blocks, "_BLOCK", 512), monkeypatch.setattr(durable_files.os, "fsync", lambda _: None)
+    monkeypatch.setattr(blocks, "_BLOCK", 512), monkeypatch.setattr(os, "fsync", lambda _: None)
     random.seed(0)
 
 

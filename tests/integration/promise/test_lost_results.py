@@ -77,7 +77,7 @@ def test_a_renamed_run_saves_in_its_own_folder_and_leaves_its_successor_alone(tm
     files.assert_same_run(tmp_path / "old", tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize(("call", "number"), [("fsync", 1), ("fsync", 2), ("open", 0), ("open", 1)])
+@pytest.mark.parametrize(("call", "number"), [("fsync", 1), ("fsync", 2), ("open", 0), ("open", 1), ("open", 2)])
 def test_a_rename_in_the_middle_of_a_save_does_not_fail_it(tmp_path, monkeypatch, call, number):
     original, calls = getattr(os, call), itertools.count()
 

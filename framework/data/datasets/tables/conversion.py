@@ -11,7 +11,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from framework.data.datasets.cache import cache_file, write_to_cache
 from framework.data.datasets.digests import file_digest
 from framework.data.datasets.tables.arrow_chunks import arrow_chunks, map_in_place, parquet_chunks
 from framework.data.datasets.tables.chunks import Chunk
@@ -20,6 +19,7 @@ from framework.data.datasets.tables.json_chunks import json_chunks
 from framework.data.datasets.text_files import suffix_of
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
+from framework.user_cache import cache_file, write_to_cache
 
 FORMATS = {".jsonl": "JSON", ".ndjson": "JSON", ".json": "JSON", ".csv": "CSV", ".tsv": "CSV"}
 FORMATS |= {".parquet": "Parquet", ".arrow": "Arrow"}
