@@ -29,7 +29,7 @@ class FrozenWeights:
         frozen |= quantization_state(model, state)
         if with_buffers:
             frozen |= {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name in state}
-        self._as_built = {plain_name(name): (fingerprint(whole(t)), _checksum(t)) for name, t in frozen.items()}
+        self._as_built = {plain_name(name): (fingerprint(whole(t)), checksum(t)) for name, t in frozen.items()}
         self._context = context
 
     def split(self, weights: dict[str, Any]) -> dict[str, str]:
@@ -37,7 +37,7 @@ class FrozenWeights:
 
         A frozen weight can change all the same: it may thaw, or follow a student as a teacher does.
         """
-        here = [name not in weights or _checksum(weights[name]) != then for name, (_, then) in self._as_built.items()]
+        here = [name not in weights or checksum(weights[name]) != then for name, (_, then) in self._as_built.items()]
         changed = self._context.all_reduce_max(*map(int, here)) if here else []  # waits for every rank's look
         left_out = {}
         for (name, (digest, _)), has_changed in zip(self._as_built.items(), changed, strict=True):
@@ -60,11 +60,11 @@ def quantization_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, 
     }
 
 
-def _checksum(tensor: torch.Tensor) -> list[int]:
+def checksum(tensor: torch.Tensor) -> tuple[Any, ...]:
     """Of this rank's rows, with no copy off the device. Weighted, or small changes could cancel."""
     bits = local(tensor).detach().to_dense().flatten().view(_INTEGERS.get(tensor.element_size(), torch.int32))
     sums = torch.stack([(part * _weights(bits.device)[: len(part)]).sum() for part in bits.split(_CHUNK)])
-    return [*tensor.shape, *sums.tolist()]
+    return tuple(tensor.shape), *sums.tolist()
 
 
 @functools.cache

@@ -14,11 +14,11 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from framework.checkpoint.frozen import checksum
 from framework.data.loading import Batch
 from framework.distributed.context import ProcessContext
 from framework.engine.forward import Forward
 from framework.errors import UsageError, abridge
-from framework.nested import fingerprint
 from framework.parallel.buffers import Buffers
 from framework.shards import local
 from framework.torch_compat import version_of
@@ -88,13 +88,13 @@ class StepGuard:
         if self._context.world_size == 1:
             return
         buffers = self._buffers() if self._compares_buffers else {}
-        mine = place, {name: fingerprint(buffer) for name, buffer in buffers.items()}
+        mine = place, {name: checksum(buffer) for name, buffer in buffers.items()}
         code = zlib.crc32(repr(mine).encode())
         highest, minus_lowest = self._context.all_reduce_max(code, -code)
         if highest != -minus_lowest:
             self._explain(mine)
 
-    def _explain(self, mine: tuple[str, dict[str, str]]) -> None:
+    def _explain(self, mine: tuple[str, dict[str, Any]]) -> None:
         (first, of_first), *others = self._context.all_gather_object(mine)
         for rank, (place, _) in enumerate(others, start=1):
             if place != first:

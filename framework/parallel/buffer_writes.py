@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from framework.checkpoint.frozen import checksum
 from framework.distributed.context import ProcessContext
 from framework.nested import plain_name
-from framework.state.objects.digests import digest
-from framework.state.objects.walker import is_transient
+from framework.transient import is_transient
 
 Values = Mapping[tuple[str, str], torch.Tensor | None]  # by a module's path and a buffer's name
 
@@ -60,7 +60,7 @@ class BufferWrites:
 
     def _digests(self, values: Values) -> dict[str, Any]:
         watched = {slot: value for slot, value in values.items() if value is not None and self._is_watched(*slot)}
-        return {plain_name(".".join(filter(None, slot))): digest(value) for slot, value in watched.items()}
+        return {plain_name(".".join(filter(None, slot))): checksum(value) for slot, value in watched.items()}
 
     def _is_watched(self, path: str, name: str) -> bool:
         module = self._modules[path]

@@ -22,7 +22,7 @@ from framework.state.objects.holders import Holders
 from framework.state.objects.hooks import steering_hooks
 from framework.state.objects.kinds import Kind, kind_of
 from framework.state.objects.launch_values import Field, plain_fields, take_fields, unchanged_fields
-from framework.state.objects.walker import is_transient
+from framework.transient import is_transient
 
 logger = logging.getLogger(__name__)
 

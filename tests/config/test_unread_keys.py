@@ -57,7 +57,8 @@ def refusal(trainer, extra, *overrides):
     """The lines of the error, by key."""
     written = BASE | extra
     try:
-        check_config(trainer(apply_overrides(written, overrides))._run, added_keys(written, overrides))
+        run = trainer(apply_overrides(written, overrides))._run
+        check_config(run.trainer, run.callbacks, run.state.provenance, added_keys(written, overrides))
     except UsageError as error:
         return dict(line.strip().split(": ", 1) for line in str(error).splitlines()[1:-1])
     return {}
@@ -213,7 +214,7 @@ def test_a_script_may_read_its_own_key(tmp_path):
 
 def test_a_run_that_was_trained_with_an_unread_key_goes_on(tmp_path, monkeypatch):
     with monkeypatch.context() as as_in_0_2_0:
-        as_in_0_2_0.setattr(training, "check_config", lambda run: None)
+        as_in_0_2_0.setattr(training, "check_config", lambda *_: None)
         toy.train(tmp_path, mixup=0.2, pause_at=4)
     with pytest.raises(UsageError, match="mixup"):
         toy.resume(tmp_path, mixup=0.3)

@@ -159,7 +159,7 @@ def test_a_warm_up_needs_a_length(tmp_path, scheduler):
 def test_a_run_that_began_with_torchs_lengths_keeps_them(tmp_path, monkeypatch, scheduler):
     with monkeypatch.context() as as_in_0_2_0:
         as_in_0_2_0.setattr(building, "_OF_FIVE_STEPS", ())
-        as_in_0_2_0.setattr(training, "check_config", lambda run: None)
+        as_in_0_2_0.setattr(training, "check_config", lambda *_: None)
         rates(tmp_path / "unbroken", scheduler)
         rates(tmp_path / "stored", scheduler, events={3: "SIGTERM"})
     for events in ({7: "SIGTERM"}, {}):

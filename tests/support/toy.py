@@ -164,7 +164,7 @@ class Predicting(Toy):
     """$KILL_AT is the number of the batch at which its process is killed."""
 
     def predict_step(self, batch):
-        if str(self._run.current.batch.number) == os.environ.get("KILL_AT"):
+        if str(self._run.state.current.batch.number) == os.environ.get("KILL_AT"):
             os.kill(os.getpid(), signal.SIGKILL)
         scores = self.model(batch["x"], batch["index"])
         return {"own": batch["index"], "drawn": scores + torch.rand(scores.shape), "large": scores.repeat(1, 400)}

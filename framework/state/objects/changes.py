@@ -28,12 +28,12 @@ from framework.state.objects.walker import (
     Node,
     attributes_of,
     is_table_of_module,
-    is_transient,
     item_path,
     members_of,
     set_attribute,
 )
 from framework.torch_compat import MODULE_WIRING
+from framework.transient import is_transient
 
 Entry = dict[str, Any]
 _MOST_KEYS = 200  # of a dict that is saved key by key, so that an edit to its other keys still takes effect

@@ -13,7 +13,8 @@ from framework.state.objects.holders import LONGEST_SEARCHED, OF_SAMERUN, Holder
 from framework.state.objects.kinds import CONTAINERS, Kind, kind_of
 from framework.state.objects.snapshot import Record, changed_keys
 from framework.state.objects.tables import is_table_class
-from framework.state.objects.walker import Node, is_transient, members_of
+from framework.state.objects.walker import Node, members_of
+from framework.transient import is_transient
 
 _SMALL, _MOST_COMPARED = 2**12, 2**25  # bytes
 _CELL = 2**12  # the bytes of an array that take as long to compare as a cell of a table may

@@ -11,7 +11,8 @@ from framework.source.imported import is_users
 from framework.source.usage import Usage
 from framework.state.objects.holders import Holders, is_restored_by_hand
 from framework.state.objects.kinds import CONTAINERS, Kind, kind_of
-from framework.state.objects.walker import Node, attributes_of, is_transient, items_of
+from framework.state.objects.walker import Node, attributes_of, items_of
+from framework.transient import is_transient
 
 _MAKERS = {"default_rng", "RandomState", "Random", "Generator"}
 _MAY_HOLD_ONE = (Kind.GENERATOR, Kind.OBJECT, Kind.FOREIGN, Kind.FUNCTION)

@@ -12,8 +12,9 @@ from framework.nested import plain_name
 from framework.source.imported import is_users
 from framework.source.usage import Usage, methods_of, own_methods, usage_of
 from framework.state.objects.kinds import CONTAINERS, Kind, kind_of
-from framework.state.objects.walker import Node, is_table_of_module, is_transient, walk
+from framework.state.objects.walker import Node, is_table_of_module, walk
 from framework.torch_compat import BUFFERS, MODULE_WIRING, PARAMETERS, non_persistent_names
+from framework.transient import is_transient
 
 LONGEST_SEARCHED = 1000  # members. A longer container is data.
 _READS_SAMPLES = (

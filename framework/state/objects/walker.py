@@ -16,7 +16,6 @@ from framework.torch_compat import BUFFERS, CHILDREN, PARAMETERS
 
 ABSENT: Any = type("Absent", (), {})()
 _DEEPEST_IN_LIBRARY = 3
-_OF_MODE = ("_kernels_mode",)  # transformers sets it in train() and eval(), as it swaps a model's kernels
 
 
 class Node(NamedTuple):
@@ -146,15 +145,3 @@ def set_items(container: Any, items: list[Any]) -> None:
         container.update(items)
     else:
         container.extend(items)
-
-
-def is_transient(owner: Any, name: str) -> bool:
-    """Whether its class, or any base of that, lists the name in `transient`."""
-    return name in _OF_MODE or name in _transient_names(type(owner))  # type: ignore[arg-type]
-
-
-@functools.lru_cache(maxsize=4096)
-def _transient_names(kind: type) -> frozenset[str]:
-    listed = (vars(base).get("transient") for base in kind.__mro__)
-    groups = ([names] if isinstance(names, str) else names for names in listed)
-    return frozenset(name for names in groups if isinstance(names, CONTAINERS) for name in names)

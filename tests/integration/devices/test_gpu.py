@@ -195,7 +195,7 @@ class Branching(NeverWaiting):
         return model
 
     def compute_loss(self, batch):
-        return super().compute_loss(batch) * (self.model[2].rare if self._run.current.batch.number == 0 else 1)
+        return super().compute_loss(batch) * (self.model[2].rare if self._run.state.current.batch.number == 0 else 1)
 
     def before_update(self):
         assert self.model[2].never.weight.grad is None and self.model[2].rare.grad is not None

@@ -53,8 +53,9 @@ def test_the_users_allocator_settings_win(project, where):
 def tf32_after(statement, trainers):
     exec(statement)
     for train in trainers:
-        Numerics(settings := train_settings(**train), ProcessContext(torch.device("cpu")), None, None).apply()
-        set_tf32(settings)
+        settings = parse_settings({"train": {"batch_size": 8, "iters": 1, **train}})
+        Numerics(settings, ProcessContext(torch.device("cpu")), None).apply()
+        set_tf32(settings.train)
     if not hasattr(torch.backends, "fp32_precision"):
         return torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     return torch.get_float32_matmul_precision(), torch.backends.cudnn.conv.fp32_precision == "tf32"

@@ -29,7 +29,7 @@ class Recurrent(Toy):
         super().__init__(configs)
         self.hidden = {}
     def compute_loss(self, batch):
-        row = self._run.current.batch.number
+        row = self._run.state.current.batch.number
         self.hidden[row] = 0.5 * self.hidden.get(row, 0) + batch["x"]
         return super().compute_loss(batch | {"x": self.hidden[row]})
     def state_dict(self):

@@ -183,23 +183,20 @@ def test_a_stored_sharded_run_resumes_from_its_folder_and_from_its_mirror(tmp_pa
     assert_goes_on_as_it_did(run, fixture)
 
 
-def test_a_stored_bitwise_run_keeps_its_arithmetic_and_sharding_it_is_a_deviation(tmp_path):
+def test_a_bitwise_run_of_the_first_arithmetic_goes_on_with_todays_and_says_so(tmp_path):
     fixture = files.FIXTURES / "format_1_bitwise"
-    for name, changes in {
-        "as it was": {},
-        "1": {"train__bitwise_arithmetic": 1},
-        "2": {"train__bitwise_arithmetic": 2},
-    }.items():
-        toy.resume(shutil.copytree(fixture / "stopped", tmp_path / name), pause_at=9, **STORED | changes)
-        toy.resume(tmp_path / name, **STORED)
-    files.assert_same_run(tmp_path / "as it was", tmp_path / "1")
-    old, new = files.load(tmp_path / "1"), files.load(tmp_path / "2")
-    assert (old["arithmetic"]["version"], new["arithmetic"]["version"]) == (1, 2)
-    assert old["optimizer"]["param_groups"][0]["fused"] and not new["optimizer"]["param_groups"][0]["fused"]
+    for pause in (9, None):
+        toy.resume(
+            shutil.copytree(fixture / "stopped", tmp_path / "whole") if pause else tmp_path / "whole",
+            pause_at=pause,
+            **STORED,
+        )
+    saved = files.load(tmp_path / "whole")
+    assert saved["arithmetic"]["version"] == 2 and not saved["optimizer"]["param_groups"][0]["fused"]
+    assert files.log(tmp_path / "whole").count("began with an earlier arithmetic") == 1
 
-    in_group(
-        2, toy.resume, shutil.copytree(fixture / "stopped", tmp_path / "sharded"), distributed__shard=True, **STORED
-    )
-    assert files.deviations(tmp_path / "sharded") == [(6, "arithmetic")]
-    files.assert_same_state(tmp_path / "sharded", tmp_path / "2")
-    assert_goes_on_as_it_did(tmp_path / "sharded", fixture)
+    sharded_run = shutil.copytree(fixture / "stopped", tmp_path / "sharded")
+    in_group(2, toy.resume, sharded_run, distributed__shard=True, **STORED)
+    assert files.deviations(sharded_run) == files.deviations(tmp_path / "whole") == [(6, "arithmetic")]
+    files.assert_same_state(sharded_run, tmp_path / "whole")
+    assert_goes_on_as_it_did(sharded_run, fixture)
