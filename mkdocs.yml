@@ -30,6 +30,8 @@ nav:
   - Your code:
       - guides/trainer.md
       - guides/evaluation.md
+      - guides/custom-steps.md
+      - guides/auxiliary-models.md
       - guides/special-losses.md
       - guides/callbacks.md
       - guides/scripts.md

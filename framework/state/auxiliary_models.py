@@ -78,11 +78,13 @@ class AuxiliaryModels(dict[str, nn.Module]):
     def __missing__(self, name: str) -> NoReturn:
         raise UsageError(f"There is no auxiliary model {name!r}. {suggest(name, self)}")
 
-    def __setitem__(self, name: str, model: nn.Module) -> NoReturn:
+    def _refuse_change(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError(
-            f"self.auxiliary_models[{name!r}] cannot be assigned. Return every such model from "
+            "The members of self.auxiliary_models cannot be assigned. Return every such model from "
             "build_auxiliary_models, and change its weights in place, as with load_state_dict."
         )
+
+    __setitem__ = __delitem__ = __ior__ = update = setdefault = pop = _refuse_change
 
 
 class AuxiliaryWeights:
