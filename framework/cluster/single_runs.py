@@ -10,7 +10,7 @@ from framework.cluster.leases import GpuOptions, GpuPool
 from framework.cluster.pickled_call import PickledCall
 from framework.cluster.slurm import SlurmQueue, SlurmSettings
 from framework.cluster.slurm_task import LOGS
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher
 from framework.errors import UsageError
 from framework.launching.devices import plan_processes
 from framework.launching.launcher import launch
@@ -21,10 +21,9 @@ from framework.logs.capture import announcing
 def launch_on_lease(request: LaunchRequest, options: GpuOptions) -> int:
     """The lease ends with the last of the run's processes."""
     request.check()
-    if request.device == "cpu" or placement().launcher is not None:
-        cause = (
-            "--device cpu" if request.device == "cpu" else f"{placement().launcher}, which gives each process its GPU"
-        )
+    launcher = current_launcher()
+    if request.device == "cpu" or launcher.started_us:
+        cause = "--device cpu" if request.device == "cpu" else f"{launcher.name}, which gives each process its GPU"
         raise UsageError(f"--gpus does not go with {cause}. Leave one of them out.")
     with announcing():
         pool = GpuPool(options, request.nproc, alone=True, on_loss=lambda: os.kill(os.getpid(), signal.SIGTERM))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher, placement
 from framework.errors import RunFailure, UsageError, abridge, explain_full_disk, is_disk_full
 
 _BROKEN_CONNECTION = re.compile(
@@ -112,11 +112,8 @@ def _advice(message: str) -> str | None:
             "verify insist on that. Replace it, or accept that it rounds differently each time with "
             "--set train.deterministic=warn."
         )
-    if _NO_PEER_ACCESS.search(message) and placement().launcher == "srun":
-        return (
-            "With --gpus-per-task or --gpu-bind, Slurm may hide each task's GPU from the others, and NCCL then cannot "
-            "connect them. Ask for --gpus-per-node or --gres instead, or add --gpu-bind=none to srun."
-        )
+    if _NO_PEER_ACCESS.search(message) and (advice := current_launcher().peer_access_advice):
+        return advice
     if "FSDP does not support deepcopy" in message:
         return "The model is sharded. Copy it in build_model, and return both copies in one module, or use ema."
     if "mixed torch.Tensor and DTensor" in message:

@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 from framework import device as devices
 from framework.distributed.context import ProcessContext
-from framework.distributed.placement import lacks_local_rank, note_ranks_on_this_host, placement
-from framework.distributed.rendezvous import check_host_names, ranks_on_this_host, shared_store
+from framework.distributed.launchers import current_launcher, placement
+from framework.distributed.rendezvous import check_host_names, count_local_ranks, shared_store
 from framework.distributed.signals import die_with_parent
 from framework.errors import UsageError
 from framework.torch_compat import extend_timeout
@@ -69,21 +69,18 @@ def join(
 ) -> ProcessContext:
     """Take this rank's device and make the process group, even one of a single rank: user code may count on it."""
     global _joined
-    place = placement()
-    patience, store = _patience(timeout), shared_store()
-    if dist.is_initialized():
+    launcher, patience, store = current_launcher(), _patience(timeout), shared_store()
+    if dist.is_initialized():  # a script has made the group, under whichever launcher
         device = devices.current()
         device = device if device.type != "cpu" and devices.backend(device) in dist.get_backend() else devices.CPU
     else:
-        if "TORCHELASTIC_RUN_ID" in os.environ:
-            die_with_parent(os.getppid())
+        if (agent := launcher.agent()) is not None:
+            die_with_parent(agent)
         store.set_timeout(patience)  # torch does that only for a store of its own making, and NCCL waits on it
         check_host_names(store)
-        if lacks_local_rank():
-            note_ranks_on_this_host(ranks_on_this_host(store))
-        device = _take_device(device_type)
-        if lacks_local_rank():
-            os.environ.update(placement().as_environment())
+        if not launcher.tells_local_rank:
+            count_local_ranks(store)
+        place, device = launcher.place, _take_device(device_type)
         backend = "gloo" if device.type == "cpu" else backend or devices.backend(device)
         if repeatable and device.type != "cpu" and not _nvls_is_decided():
             # NVLink's switches add in no fixed order. torch turns them off only if it is already in deterministic mode.
@@ -99,8 +96,7 @@ def join(
     _joined.adopt(dist.group.WORLD)  # which a script may have made, with torch's default of ten minutes for NCCL
     if device.type != "cpu" and size > 1:
         _joined = replace(_joined, host_group=_joined.new_host_group())
-    if place.launcher == "srun":
-        os.environ.update(place.as_environment())
+    launcher.export_placement()
     _prepare_detectron2(_joined)
     return _joined
 
@@ -126,8 +122,7 @@ def _take_device(device_type: str | None) -> torch.device:
     if device_type == "cpu" or (device_type is None and not usable):
         return devices.CPU
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    # Slurm's --gpus-per-task shows each task its own GPU alone, and so does a pod with one GPU.
-    has_own_gpu = usable == 1 and (place.launcher == "srun" or lacks_local_rank())
+    has_own_gpu = usable == 1 and current_launcher().may_isolate_gpus
     if usable < place.local_size and not has_own_gpu:
         cause = f"torch can use {usable}" if devices.toolkit() else f"torch {torch.__version__} is built without CUDA"
         raise UsageError(

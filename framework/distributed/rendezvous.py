@@ -4,17 +4,16 @@ import functools
 import ipaddress
 import os
 import socket
-import subprocess
 import time
 import uuid
-import zlib
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
 
-from framework.distributed.placement import STORE_FILE, placement
+from framework.distributed.launchers import current_launcher, placement
 from framework.errors import UsageError, abridge
 from framework.torch_compat import default_store
 
@@ -28,10 +27,8 @@ def shared_store() -> dist.Store:
         return dist.PrefixStore("samerun", default_store())
     if place.size == 1:
         return dist.HashStore()
-    if place.launcher == "samerun":
-        return dist.FileStore(os.environ[STORE_FILE], -1)
-    if place.launcher == "srun":
-        _set_slurm_address()
+    if file := current_launcher().prepare_store():
+        return dist.FileStore(file, -1)
     store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=_PATIENCE))
     return dist.PrefixStore(_agree_on_prefix(store, place.rank, place.size), store)
 
@@ -42,7 +39,7 @@ def check_host_names(store: dist.Store) -> None:
     One side would then be refused, and the other would wait for it until the time-out.
     """
     place = placement()
-    if place.size == 1 or place.launcher == "samerun":
+    if place.size == 1 or not current_launcher().may_span_hosts:
         return
     loopback = "GLOO_SOCKET_IFNAME" not in os.environ and _resolves_to_loopback()
     store.set(f"host/{place.rank}", f"{_network_identity()} {socket.gethostname() if loopback else ''}")
@@ -55,11 +52,13 @@ def check_host_names(store: dist.Store) -> None:
         )
 
 
-def ranks_on_this_host(store: dist.Store) -> list[int]:
+def count_local_ranks(store: dist.Store) -> None:
     """A collective. Each pod counts as a host, because it has a name and a network of its own."""
     place, host = placement(), f"{socket.gethostname()} {_network_identity()}"
     store.set(f"host_of/{place.rank}", host)
-    return [rank for rank in range(place.size) if store.get(f"host_of/{rank}").decode() == host]  # waits for every rank
+    ranks = [rank for rank in range(place.size) if store.get(f"host_of/{rank}").decode() == host]  # waits for each
+    current_launcher().place = replace(place, local_rank=ranks.index(place.rank), local_size=len(ranks))
+    os.environ.update(placement().as_environment())
 
 
 def _resolves_to_loopback() -> bool:
@@ -77,15 +76,6 @@ def _network_identity() -> str:
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/net").readlink())
     return socket.gethostname()
-
-
-def _set_slurm_address() -> None:
-    if "MASTER_ADDR" not in os.environ:
-        hosts = subprocess.check_output(["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]], text=True)
-        os.environ["MASTER_ADDR"] = hosts.split()[0]
-    # Every task must arrive at the same port without talking. This range lies below the ports that Linux hands out.
-    job, step = int(os.environ["SLURM_JOB_ID"]), os.environ["SLURM_STEP_ID"]
-    os.environ.setdefault("MASTER_PORT", str(20000 + (job + zlib.crc32(step.encode())) % 12000))
 
 
 def _agree_on_prefix(store: dist.Store, rank: int, size: int) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType, TracebackType
 
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 SHOW_STACKS = signal.SIGURG  # ignored by a process that has not asked for it
@@ -39,7 +39,7 @@ class StopRequest:
     def _note(self, number: int, _: FrameType | None) -> None:
         self.signal = self.signal or signal.Signals(number)
         # Our launcher's ranks get one Ctrl-C twice, from the terminal and passed on, so there the launcher counts.
-        if number == signal.SIGINT and placement().launcher != "samerun":
+        if number == signal.SIGINT and not current_launcher().handles_signals:
             signal.signal(signal.SIGINT, self._earlier[signal.SIGINT])  # so that a second one quits
 
 

@@ -15,7 +15,7 @@ from multiprocessing.sharedctypes import RawValue
 from typing import NoReturn
 
 from framework.distributed import failures
-from framework.distributed.placement import placement
+from framework.distributed.launchers import placement
 from framework.distributed.signals import SHOW_STACKS
 from framework.errors import abridge
 

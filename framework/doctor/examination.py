@@ -12,7 +12,7 @@ from shutil import rmtree
 from framework import device as devices
 from framework.distributed import failures
 from framework.distributed.group import join, leave
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher, placement
 from framework.doctor import group, promise
 from framework.doctor.group import Finding
 from framework.doctor.machine import findings
@@ -59,7 +59,7 @@ def run_rank(checks_as_json: str) -> int:
     checks = _Checks(**json.loads(checks_as_json))
     if checks.share_one_gpu:
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-        placement.cache_clear()
+        current_launcher.cache_clear()
     return _as_rank(checks)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from framework.config.overrides import show_override
 from framework.config.secrets import masked
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher
 from framework.launching.request import LaunchRequest
 from framework.mirror.bucket import is_url
 from framework.session.command import LaunchCommand
@@ -19,7 +19,7 @@ def command_of(request: LaunchRequest) -> LaunchCommand:
             source += [flag, masked(path) if is_url(path) else str(Path(path).expanduser().absolute())]
     if request.checkpoint is not None:
         source += ["--checkpoint", request.checkpoint]
-    if request.nproc is not None and placement().launcher in (None, "samerun"):  # the others ignore it
+    if request.nproc is not None and current_launcher().takes_nproc:
         hardware += ["--nproc", str(request.nproc)]
     if request.device == "cpu" and torch.cuda.device_count():
         hardware += ["--device", "cpu"]

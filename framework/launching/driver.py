@@ -13,7 +13,8 @@ from framework.config.secrets import masked
 from framework.config.unread_keys import KeyPath
 from framework.config.validation import group_settings, mirror_url, wants_repeatable_sums
 from framework.distributed.group import join, leave
-from framework.distributed.job import describe_job, is_restart, torchrun_identity
+from framework.distributed.job import describe_job, is_restart
+from framework.distributed.launchers import current_launcher
 from framework.errors import UsageError
 from framework.launching.commands import command_of
 from framework.launching.fetching import with_local_paths
@@ -109,7 +110,7 @@ def _would_go_on(project: Project, request: LaunchRequest) -> bool:
     """As far as the folder tells before it is held. The run's mirror must be known by then, and may be remembered."""
     if not request.leaves_start_open or not (record := request.folder.read_record()):
         return False
-    if is_restart(describe_job([torchrun_identity()]), record.get("job", {})):
+    if is_restart(describe_job([current_launcher().restart_id()]), record.get("job", {})):
         return True
     return EarlierRun.in_folder(request.folder).obstacle(project.configs(request, request.overrides)) is None
 

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Mapping
 
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher
 from framework.distributed.signals import STOP_SIGNALS, die_with_parent, heeded_signals, stop_signals_blocked
 
 
@@ -39,7 +39,7 @@ def _begin(work: Callable[[], int], parent: int, environment: dict[str, str]) ->
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     os.environ.update(environment)
-    placement.cache_clear()
+    current_launcher.cache_clear()
     atexit._clear()
     try:
         sys.exit(work())

@@ -6,7 +6,7 @@ import signal
 import sys
 from dataclasses import replace
 
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher
 from framework.errors import UsageError
 from framework.launching.devices import plan_processes, set_allocator_default, share_of_cores
 from framework.launching.processes import Ending, python_command, run_ranks
@@ -35,11 +35,11 @@ def launch(request: LaunchRequest, as_job: bool = False) -> int:
     killed rank from a failure, for the study to try again.
     """
     set_environment()
-    place = placement()
-    if place.launcher is not None:
+    launcher = current_launcher()
+    if launcher.started_us:
         if request.smoke:
-            raise UsageError(f"--smoke starts its processes itself, twice. Use --nproc in place of {place.launcher}.")
-        os.environ.setdefault("OMP_NUM_THREADS", str(share_of_cores(place.local_size)))
+            raise UsageError(f"--smoke starts its processes itself, twice. Use --nproc in place of {launcher.name}.")
+        os.environ.setdefault("OMP_NUM_THREADS", str(share_of_cores(launcher.place.local_size)))
         return run_worker(request)
     request.check()
     count, device = plan_processes(request.nproc, request.device)

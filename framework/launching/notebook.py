@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from framework import registry
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher
 from framework.errors import RunFailure, UsageError
 from framework.launching.devices import plan_processes
 from framework.launching.launcher import set_environment
@@ -30,7 +30,7 @@ def launch(
     They are started afresh, so it does no harm if this process has used a GPU. The function, and the classes and values
     that it uses, are copied to them.
     """
-    if placement().launcher is not None:
+    if current_launcher().started_us:
         raise UsageError("This process is already one of a group. Call the function directly, without samerun.launch.")
     if not callable(function) or not isinstance(args, list | tuple) or device not in (None, "cpu", "cuda"):
         raise UsageError(

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from framework.distributed.placement import STORE_FILE, Placement
+from framework.distributed.launchers import STORE_FILE, Placement
 from framework.distributed.signals import SHOW_STACKS, STOP_SIGNALS, die_with_parent, heeded_signals
 from framework.launching.devices import share_of_cores
 from framework.launching.forking import Forked
@@ -59,7 +59,7 @@ def run_ranks(
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
         try:
             for rank in range(count):
-                place = Placement("samerun", rank, count, rank, count)
+                place = Placement(rank, count, rank, count)
                 ranks.append(_start(command, place, Path(scratch) / "store", quiet, output))
             status, unreported = _supervise(ranks, received)
         finally:

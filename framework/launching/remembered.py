@@ -9,7 +9,7 @@ from framework.checkpoint.reading import peek_at_checkpoint
 from framework.config.overrides import parse_override, show_override
 from framework.config.plain import flatten, to_plain
 from framework.config.secrets import MASK, masked
-from framework.distributed.placement import placement
+from framework.distributed.launchers import placement
 from framework.errors import UsageError
 from framework.launching.request import LaunchRequest
 from framework.mirror.bucket import is_url

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from framework.distributed import failures
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher
 from framework.distributed.signals import die_with_parent, heeded_signals
 from framework.errors import Interrupted
 from framework.launching.project import import_project
@@ -49,13 +49,13 @@ def as_rank(work: Callable[[], None]) -> int:
     """Do it with the logs captured, and with a failure reported once for all ranks. Returns the exit status."""
     from framework.logs.capture import capture_logs  # late, to keep the launcher light
 
-    place = placement()
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        die_with_parent(os.getppid())
-    if place.launcher != "samerun":  # there a signal simply kills the rank, and the launcher does the rest
+    launcher = current_launcher()
+    if (agent := launcher.agent()) is not None:
+        die_with_parent(agent)
+    if not launcher.handles_signals:  # or else a signal simply kills the rank, and the launcher does the rest
         for number in heeded_signals():
             signal.signal(number, _quit)
-    with capture_logs(place.rank, place.size):
+    with capture_logs(launcher.place.rank, launcher.place.size):
         try:
             work()
             return 0
@@ -65,7 +65,7 @@ def as_rank(work: Callable[[], None]) -> int:
             if isinstance(error, SystemExit) and not error.code:
                 return 0
             status = failures.report(error, logger.error)
-    if place.size > 1:
+    if launcher.place.size > 1:
         _exit_now(status)  # tearing down a group that has lost a rank can hang
     return status
 

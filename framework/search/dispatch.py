@@ -12,7 +12,7 @@ from typing import Protocol
 from framework.cluster.executors import OUTPUT, Executor, Job, Process
 from framework.cluster.leases import Lease
 from framework.cluster.slurm_task import LOGS
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher
 from framework.distributed.signals import StopRequest
 from framework.errors import Interrupted, RunFailure
 from framework.launching.launcher import launch
@@ -123,7 +123,7 @@ def _start(source: WorkSource, executor: Executor) -> _Running | None:
 
 def train(request: LaunchRequest) -> int:
     """A job's work. The run of a command that has just been killed may take a moment to follow it."""
-    while placement().launcher is None and request.folder.is_held(without_locks=False):
+    while not current_launcher().started_us and request.folder.is_held(without_locks=False):
         time.sleep(0.05)
     return launch(request, as_job=True)
 

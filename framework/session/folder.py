@@ -17,7 +17,8 @@ from framework.config.overrides import show_override
 from framework.config.plain import to_yaml
 from framework.distributed import failures
 from framework.distributed.context import ProcessContext
-from framework.distributed.job import describe_job, is_restart, torchrun_identity
+from framework.distributed.job import describe_job, is_restart
+from framework.distributed.launchers import current_launcher
 from framework.distributed.shared_folder import Keepers, find_keepers
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
@@ -52,7 +53,9 @@ class FolderSession:
         self.fetched: tuple[Path, str] | None = None  # a folder with a copy of a mirror, and that mirror's URL
         self._log_file, self._launch = log_file, launch or {}
         self._training = self._owns_log = False
-        self._job = describe_job(self.context.all_gather_object(torchrun_identity()))  # waits for every rank
+        self._job = describe_job(
+            self.context.all_gather_object(current_launcher().restart_id())
+        )  # waits for every rank
         self._earlier = self.context.on_main(folder.read_record)
         self.restarted = self.is_job_restart  # or it is a branch that has come back from its mirror
         self.goes_on_unasked = False  # with no --trainer_mode, because the run is this launch's own

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from framework.cluster import fork_server
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher
 
 pytest.importorskip("cloudpickle")
 pytest.importorskip("threadpoolctl")
@@ -29,4 +29,4 @@ def test_a_job_counts_its_own_gpus():
 @pytest.mark.slow
 def test_a_job_joins_no_group_of_the_commands(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
-    assert fork_server.call(placement).launcher is None
+    assert not fork_server.call(current_launcher).started_us

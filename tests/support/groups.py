@@ -34,9 +34,9 @@ def in_group(size, function, *args, **kwargs):
 
 def _rank(rank, size, scratch, function, args, kwargs):
     from framework.distributed.group import leave
-    from framework.distributed.placement import STORE_FILE, Placement
+    from framework.distributed.launchers import STORE_FILE, Placement
 
-    os.environ.update(Placement("samerun", rank, size, rank, size).as_environment(), **{STORE_FILE: f"{scratch}/store"})
+    os.environ.update(Placement(rank, size, rank, size).as_environment(), **{STORE_FILE: f"{scratch}/store"})
     try:
         Path(scratch, f"result-{rank}").write_bytes(pickle.dumps(function(*args, **kwargs)))
         leave()

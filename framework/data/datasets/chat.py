@@ -22,7 +22,7 @@ from framework.data.datasets.digests import file_digest
 from framework.data.datasets.fields import Paths, expand
 from framework.data.datasets.source_files import Chosen, SourceFiles, large_files
 from framework.data.orders import Indices
-from framework.distributed.placement import placement
+from framework.distributed.launchers import placement
 from framework.errors import UsageError
 
 logger = logging.getLogger(__name__)

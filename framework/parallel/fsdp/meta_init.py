@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from framework.distributed.context import ProcessContext
-from framework.distributed.placement import placement
+from framework.distributed.launchers import placement
 from framework.errors import UsageError, abridge
 from framework.seeding import generator_states, set_generator_states
 from framework.torch_compat import map_nested_tensors, own_buffers, own_parameters

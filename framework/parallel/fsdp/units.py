@@ -15,7 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from framework.config.settings import ShardSettings
 from framework.distributed.context import ProcessContext
-from framework.distributed.placement import placement
+from framework.distributed.launchers import placement
 from framework.parallel.blocks import Blocks
 from framework.parallel.fsdp.meta_init import with_values
 from framework.parallel.numerics import HALF_DTYPES

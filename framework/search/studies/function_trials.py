@@ -13,7 +13,7 @@ from framework.cluster.executors import Job
 from framework.cluster.pickled_call import dumps
 from framework.config.plain import flatten, to_plain
 from framework.distributed.failures import describe
-from framework.distributed.placement import placement
+from framework.distributed.launchers import placement
 from framework.run_folder.json_files import Row, read_json, write_json
 from framework.search.algorithms.planning import Planner, Trial
 from framework.search.specs.function_spec import Spec

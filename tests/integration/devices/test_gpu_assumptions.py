@@ -12,7 +12,7 @@ from framework.config.validation import parse_settings
 from framework.distributed import failures
 from framework.distributed.context import ProcessContext
 from framework.distributed.group import join
-from framework.distributed.placement import Placement
+from framework.distributed.launchers import Placement, Srun
 from framework.errors import RunFailure
 from framework.launching.devices import plan_processes
 from framework.parallel.compiling import cuda_graphs_asked_by
@@ -178,7 +178,7 @@ def test_a_rocm_build_of_torch_is_asked_for_its_gpus(project, monkeypatch):
     ],
 )
 def test_nccls_failures_come_with_their_fix(monkeypatch, message, advice):
-    monkeypatch.setattr(failures, "placement", lambda: Placement("srun", 0, 2))
+    monkeypatch.setattr(failures, "current_launcher", lambda: Srun(Placement(0, 2)))
     assert advice in failures.describe(RuntimeError(message)).splitlines()[-1]
 
 

@@ -7,7 +7,7 @@ import yaml
 
 from framework import UsageError
 from framework.distributed.job import describe_job, is_restart
-from framework.distributed.placement import Placement
+from framework.distributed.launchers import Launcher, Placement, Srun, detect_launcher
 from framework.launching.devices import available_cores, plan_processes
 from tests.support import files, toy
 from tests.support.groups import in_group
@@ -193,9 +193,9 @@ def test_a_task_finds_its_place_among_uneven_slurm_nodes(monkeypatch):
     env = {"PROCID": 9, "LOCALID": 1, "NODEID": 2, "STEP_NUM_TASKS": 11, "STEP_TASKS_PER_NODE": "4(x2),3"}
     for name, value in env.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert Placement.from_environment() == Placement("srun", 9, 11, 1, 3)
+    assert detect_launcher() == Srun(Placement(9, 11, 1, 3))
     monkeypatch.delenv("SLURM_STEP_NUM_TASKS")  # the batch script itself
-    assert Placement.from_environment() == Placement()
+    assert detect_launcher() == Launcher(Placement())
 
 
 def test_only_a_restart_of_the_same_job_counts_as_one(monkeypatch):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from framework.distributed.group import join
-from framework.distributed.placement import STORE_FILE, placement
+from framework.distributed.launchers import STORE_FILE, placement
 from framework.distributed.rendezvous import shared_store
 from framework.metrics.evaluators import _group_of
 from framework.torch_compat import extend_timeout

@@ -166,9 +166,9 @@ def test_submit_refuses_more_processes_than_gpus(project, capsys):
 
 PLACE = """
 import sys
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher, placement
 with open("places", "a") as file:
-    file.write(f"{sys.argv[1]} {placement().launcher} {placement().rank}/{placement().size}\\n")
+    file.write(f"{sys.argv[1]} {current_launcher().name or None} {placement().rank}/{placement().size}\\n")
 """
 TYPED = """
 [ "$SLURM_PROCID" = 0 ] || exit 0
