@@ -29,11 +29,11 @@ class ShardedWriter(CheckpointWriter):
         keep: int | None,
         check: Callable[[Any], None],
         context: ProcessContext,
-        is_keeper: bool,
+        owns_folder: bool,
     ) -> None:
-        """One rank is the keeper of each folder: rank 0, and one on each host that does not see rank 0's."""
+        """One rank is the owner of each folder: rank 0, and one on each host that does not see rank 0's."""
         super().__init__(store, keep, check)
-        self._ranks, self._is_keeper = _for_saving(context), is_keeper
+        self._ranks, self._owns_folder = _for_saving(context), owns_folder
 
     def _write(self, state: Any, checkpoint: CheckpointRef, saved: Saved) -> None:
         super()._write(state, checkpoint, saved)
@@ -58,7 +58,7 @@ class ShardedWriter(CheckpointWriter):
             return torch.empty(shards[keys[path]].shape, dtype=tensor.dtype, device="meta") if path in keys else tensor
 
         with ExitStack() as stack:
-            self._on_keepers(lambda: stack.enter_context(store.draft()))
+            self._on_owners(lambda: stack.enter_context(store.draft()))
             folder = self._on_all(lambda: store.free_shard_folder(saved.name))[0]
             by_rank = self._on_all(lambda: write_shards(shards, store.draft_path / folder, self._ranks))
             record = {
@@ -67,12 +67,12 @@ class ShardedWriter(CheckpointWriter):
                 "keys": keys,
             }
             content = map_tensors(state, without_values) | {"shards": record}
-            self._on_keepers(lambda: store.complete(saved.name, content))
+            self._on_owners(lambda: store.complete(saved.name, content))
         if self._keep or saved.backups:
-            self._on_keepers(lambda: store.prune(self._keep, saved))
+            self._on_owners(lambda: store.prune(self._keep, saved))
 
-    def _on_keepers(self, action: Callable[[], object]) -> None:
-        self._on_all(lambda: self._is_keeper and bool(action()))
+    def _on_owners(self, action: Callable[[], object]) -> None:
+        self._on_all(lambda: self._owns_folder and bool(action()))
 
     def _on_all(self, action: Callable[[], T]) -> list[T]:
         """Waits for every rank's result. If one fails, all raise its error, and so stay in step."""

@@ -15,7 +15,7 @@ from framework.errors import UsageError
 
 if TYPE_CHECKING:
     from framework.report.runs import Run
-    from framework.report.verdicts import Contest
+    from framework.report.verdicts import Leaderboard
 
 
 def add_commands(command: AddCommand) -> None:
@@ -76,7 +76,7 @@ def runs(
     from framework.run_folder.json_files import strict
 
     _print_warnings()
-    found, chosen, contests = _read(folders, conditions, with_curves=False)
+    found, chosen, leaderboards = _read(folders, conditions, with_curves=False)
     # So that `| head` ends it quietly. Any earlier, a storage server that hangs up would end it without a word too.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     listing = (list_groups if group else list_runs)(chosen, sort, reverse)
@@ -87,7 +87,7 @@ def runs(
     if "-" not in (json_file, csv_file):
         nothing = f"None of the {len(found)} runs passes the filter." if found else "No runs found."
         print(as_text(listing.brief) if listing.brief else nothing)
-        for line in as_lines(contests, failures(chosen, contests)):
+        for line in as_lines(leaderboards, failures(chosen, leaderboards)):
             print(line)
     return 0
 
@@ -98,10 +98,10 @@ def report(folders: list[str], output: str, conditions: list[str], watch: bool, 
     _print_warnings()
     if watch:
         return _watch(folders, output, conditions, interval)
-    _, chosen, contests = _read(folders, conditions, with_curves=True)
+    _, chosen, leaderboards = _read(folders, conditions, with_curves=True)
     if not chosen:
         raise UsageError("There is no run to report. Name a folder with a summary.json in or below it, or filter less.")
-    _write(output, "--output", render(chosen, contests))
+    _write(output, "--output", render(chosen, leaderboards))
     print(f"Wrote {output}, with {len(chosen)} run(s).", file=sys.stderr if output == "-" else sys.stdout)
     return 0
 
@@ -126,17 +126,17 @@ def _watch(folders: list[str], output: str, conditions: list[str], interval: flo
 
 def _read(
     folders: list[str], conditions: list[str], with_curves: bool, may_be_early: bool = False
-) -> "tuple[list[Run], list[Run], list[Contest]]":
+) -> "tuple[list[Run], list[Run], list[Leaderboard]]":
     """All runs, those that meet the conditions, and the searches that these are in."""
     from framework.report.runs import find_runs
     from framework.report.tables import select
-    from framework.search.report_sections import judge
+    from framework.search.report_sections import rank_searches
 
     found = find_runs(folders or ["."], with_curves)
     if conditions:
-        judge(found)  # for the statuses and scores that a condition may ask about
+        rank_searches(found)  # for the statuses and scores that a condition may ask about
     chosen = select(found, conditions, may_be_early)
-    searches = [replace(search, failures=()) if conditions else search for search in judge(chosen)]
+    searches = [replace(search, failures=()) if conditions else search for search in rank_searches(chosen)]
     return found, chosen, searches
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from framework.cluster.pickled_call import PickledCall
-from framework.distributed.signals import heeded_signals
+from framework.distributed.signals import signals_to_handle
 from framework.launching.forking import Forked
 from framework.run_folder.checkpoints import list_checkpoints
 from framework.run_folder.json_files import replace_text
@@ -21,7 +21,7 @@ def supervise(call: PickledCall, folder: Path) -> NoReturn:
     """submitit's own handler would requeue at once, before the save."""
     received: list[int] = []
     signal.signal(signal.SIGCONT, signal.SIG_DFL)
-    for number in heeded_signals():
+    for number in signals_to_handle():
         signal.signal(number, lambda got, _: received.append(got))
     began_at, work = list_checkpoints(folder)[-1:], Forked(call.run)
     while work.wait(0.1) is None and not received:

@@ -41,7 +41,7 @@ def wait_until(condition: Callable[[], object], seconds: float) -> None:
         time.sleep(0.05)
 
 
-def roll_call(topic: str, seconds: float) -> list[int]:
+def unresponsive_ranks(topic: str, seconds: float) -> list[int]:
     """Answer for this rank, wait for the others to do so, and return those that don't."""
     count(topic, 1)
     count(f"{topic}/{placement().rank}", 1)
@@ -66,7 +66,7 @@ def _report_once(error: BaseException, show: Callable[[str], None]) -> int:
         try:
             if _BROKEN_CONNECTION.search(str(error)):
                 account = "Another rank ended without a word, with the machine that kept the ranks in touch."
-                gone = roll_call("alive", 2)
+                gone = unresponsive_ranks("alive", 2)
                 account = _describe_loss(gone) if gone else describe(error)
             if count("failed", 1) > 1:
                 wait_until(lambda: count("status"), 3)  # if we left first, the launcher would cut the report short

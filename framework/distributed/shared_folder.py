@@ -16,8 +16,8 @@ _CHUNK = 2**25  # bytes
 
 
 @dataclass(frozen=True)
-class Keepers:
-    """One rank keeps each folder: rank 0, and the first on each host that does not see rank 0's."""
+class FolderOwners:
+    """The ranks that write the run's folder: rank 0, and the first on each host that does not see rank 0's."""
 
     ranks: list[int]
     context: ProcessContext
@@ -26,8 +26,8 @@ class Keepers:
     def has_this_rank(self) -> bool:
         return self.context.rank in self.ranks
 
-    def spread(self, root: Path, top: str) -> None:
-        """Copy rank 0's `root / top` to the same place below the other keepers' `root`. A collective."""
+    def broadcast(self, root: Path, top: str) -> None:
+        """Copy rank 0's `root / top` to the same place below the other owners' `root`. A collective."""
         if len(self.ranks) == 1:
             return
         found = (path for path in (root / top).rglob("*") if path.is_file())
@@ -43,7 +43,7 @@ class Keepers:
                 if receives:
                     with (root / name).open("ab") as file:
                         file.write(chunk)
-        self.context.barrier()  # waits until every keeper has written
+        self.context.barrier()  # waits until every owner has written
 
 
 def _reader(path: Path, start: int) -> Callable[[], bytes]:
@@ -55,14 +55,14 @@ def _reader(path: Path, start: int) -> Callable[[], bytes]:
     return read
 
 
-def find_keepers(folder: RunFolder, context: ProcessContext, may_be_several: bool = False) -> Keepers:
+def find_folder_owners(folder: RunFolder, context: ProcessContext, may_be_several: bool = False) -> FolderOwners:
     """Rank 0 may come back on any host. One that sees neither the folder nor a mirror would then start afresh."""
     if context.world_size == 1:
-        return Keepers([0], context)
-    mark = folder.path / context.on_main(lambda: _leave_mark(folder).name)
-    answers = context.all_gather_object((_appears(mark), socket.gethostname()))  # waits for every look
+        return FolderOwners([0], context)
+    probe = folder.path / context.on_main(lambda: _create_probe_file(folder).name)
+    answers = context.all_gather_object((_appears(probe), socket.gethostname()))  # waits for every look
     if context.is_main:
-        mark.unlink()
+        probe.unlink()
     blind = {rank: host for rank, (sees, host) in enumerate(answers) if not sees}
     if blind and not may_be_several:
         who = abridge((f"rank {rank} on {host}" for rank, host in blind.items()), 4)
@@ -70,12 +70,12 @@ def find_keepers(folder: RunFolder, context: ProcessContext, may_be_several: boo
             f"The run folder {folder.path} is not shared: {who} cannot see what rank 0 writes there. Put it on a file "
             "system that every host mounts, with --out_dir, or give the run a checkpoint.mirror."
         )
-    return Keepers([0, *_first_of_each_folder(folder, context, context.rank in blind)] if blind else [0], context)
+    return FolderOwners([0, *_first_of_each_folder(folder, context, context.rank in blind)] if blind else [0], context)
 
 
 def _first_of_each_folder(folder: RunFolder, context: ProcessContext, takes_part: bool) -> list[int]:
-    mine = _leave_mark(folder) if takes_part else None
-    names = context.all_gather_object(mine and mine.name)  # waits for every mark
+    mine = _create_probe_file(folder) if takes_part else None
+    names = context.all_gather_object(mine and mine.name)  # waits for every probe
     seen = {path.name for path in folder.path.iterdir()} if takes_part else set()
     firsts = context.all_gather_object(next((rank for rank, name in enumerate(names) if name in seen), 0))
     if mine is not None:
@@ -83,10 +83,10 @@ def _first_of_each_folder(folder: RunFolder, context: ProcessContext, takes_part
     return sorted(set(firsts) - {0})
 
 
-def _leave_mark(folder: RunFolder) -> Path:
+def _create_probe_file(folder: RunFolder) -> Path:
     folder.path.mkdir(parents=True, exist_ok=True)
-    (mark := folder.path / f".probe-{uuid.uuid4().hex}").touch()
-    return mark
+    (probe := folder.path / f".probe-{uuid.uuid4().hex}").touch()
+    return probe
 
 
 def _appears(file: Path) -> bool:

@@ -16,7 +16,7 @@ SHOW_STACKS = signal.SIGURG  # ignored by a process that has not asked for it
 _PR_SET_PDEATHSIG = 1
 
 
-def heeded_signals() -> list[signal.Signals]:
+def signals_to_handle() -> list[signal.Signals]:
     """The stop signals to set a handler for. Under nohup, SIGHUP is ignored, and stays so in every process."""
     return [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
 
@@ -28,7 +28,7 @@ class StopRequest:
         self.signal: signal.Signals | None = None
 
     def __enter__(self) -> "StopRequest":
-        numbers = heeded_signals() if threading.current_thread() is threading.main_thread() else ()
+        numbers = signals_to_handle() if threading.current_thread() is threading.main_thread() else ()
         self._earlier = {number: signal.signal(number, self._note) for number in numbers}
         return self
 

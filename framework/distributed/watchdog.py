@@ -114,7 +114,7 @@ class Watchdog:
             with suppress(RuntimeError):
                 failures.count("failed", 1)  # so that no rank reports the connections that are about to break
                 # Waits for the other ranks' stacks: once one rank exits, the rest are killed.
-                if silent := failures.roll_call("stalled", 4):
+                if silent := failures.unresponsive_ranks("stalled", 4):
                     logger.error(
                         "No answer from rank %s. It is frozen, or in a call that holds the GIL.", abridge(silent, 8)
                     )

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from framework import device as devices
 from framework.distributed.context import ProcessContext
-from framework.distributed.shared_folder import find_keepers
+from framework.distributed.shared_folder import find_folder_owners
 from framework.errors import UsageError, abridge
 from framework.run_folder.folder import RunFolder
 
@@ -76,7 +76,7 @@ def try_folder(context: ProcessContext, scratch: Path) -> tuple[Finding, list[Fi
     if problem := context.on_main(make):
         return Finding("Folder", problem, works=False), []
     try:
-        find_keepers(RunFolder(scratch), context)
+        find_folder_owners(RunFolder(scratch), context)
     except UsageError:
         return Finding("Folder", f"not every host sees {scratch.parent}. Name a shared one with --folder.", False), []
     locks = [

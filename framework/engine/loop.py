@@ -50,7 +50,7 @@ class Loop:
         self.store = CheckpointStore(self.folder)
         keep, self._is_sharded = run.settings.checkpoint.keep, run.parallelism.sharding is not None
         self.writer = (
-            ShardedWriter(self.store, keep, self.guard.check_saved, run.context, session.keepers.has_this_rank)
+            ShardedWriter(self.store, keep, self.guard.check_saved, run.context, session.owners.has_this_rank)
             if self._is_sharded
             else CheckpointWriter(self.store, keep, self.guard.check_saved)
         )

@@ -37,14 +37,14 @@ def with_local_paths(request: LaunchRequest, session: FolderSession) -> Iterator
         return [file.parent.name for file in request.chosen_among(root / top, files, source.url)]
 
     def clear() -> None:
-        if session.keepers.has_this_rank:
+        if session.owners.has_this_rank:
             shutil.rmtree(root / _FETCHED, ignore_errors=True)
 
     root = session.folder.path
     clear()  # what a killed launch has left
     try:
         session.context.on_main_patiently(lambda: source.copy(root / top, choose=choose))
-        session.keepers.spread(root, top)
+        session.owners.broadcast(root, top)
         session.fetched = root / top, source.url
         path = str(root / top / (source.checkpoint or ""))
         yield replace(request, eval_path=path) if evaluates else replace(request, resume_from=path)

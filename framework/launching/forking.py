@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 
 from framework.distributed.launchers import current_launcher
-from framework.distributed.signals import STOP_SIGNALS, die_with_parent, heeded_signals, stop_signals_blocked
+from framework.distributed.signals import STOP_SIGNALS, die_with_parent, signals_to_handle, stop_signals_blocked
 
 
 class Forked:
@@ -35,7 +35,7 @@ class Forked:
 
 def _begin(work: Callable[[], int], parent: int, environment: dict[str, str]) -> None:
     die_with_parent(parent)
-    for number in heeded_signals():
+    for number in signals_to_handle():
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     os.environ.update(environment)

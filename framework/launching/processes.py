@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.distributed.launchers import STORE_FILE, Placement
-from framework.distributed.signals import SHOW_STACKS, STOP_SIGNALS, die_with_parent, heeded_signals
+from framework.distributed.signals import SHOW_STACKS, STOP_SIGNALS, die_with_parent, signals_to_handle
 from framework.launching.devices import share_of_cores
 from framework.launching.forking import Forked
 
@@ -55,7 +55,7 @@ def run_ranks(
     """
     ranks: list[Process] = []
     received: list[int] = []
-    earlier = {number: signal.signal(number, lambda got, _: received.append(got)) for number in heeded_signals()}
+    earlier = {number: signal.signal(number, lambda got, _: received.append(got)) for number in signals_to_handle()}
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
         try:
             for rank in range(count):
@@ -83,7 +83,7 @@ def _start(
         return Forked(command, environment)
 
     def prepare() -> None:
-        for number in heeded_signals():
+        for number in signals_to_handle():
             signal.signal(number, signal.SIG_DFL)
         die_with_parent(launcher)
 

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from framework.distributed import failures
 from framework.distributed.launchers import current_launcher
-from framework.distributed.signals import die_with_parent, heeded_signals
+from framework.distributed.signals import die_with_parent, signals_to_handle
 from framework.errors import Interrupted
 from framework.launching.project import import_project
 from framework.launching.request import LaunchRequest
@@ -53,7 +53,7 @@ def as_rank(work: Callable[[], None]) -> int:
     if (agent := launcher.agent()) is not None:
         die_with_parent(agent)
     if not launcher.handles_signals:  # or else a signal simply kills the rank, and the launcher does the rest
-        for number in heeded_signals():
+        for number in signals_to_handle():
             signal.signal(number, _quit)
     with capture_logs(launcher.place.rank, launcher.place.size):
         try:

@@ -10,27 +10,27 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from framework.distributed.context import ProcessContext
-from framework.distributed.shared_folder import Keepers
+from framework.distributed.shared_folder import FolderOwners
 from framework.errors import RunFailure
 from framework.mirror import claim as claims
 from framework.mirror.mirror import Mirror, MirrorTarget, set_aside
+from framework.mirror.resume_policy import ResumePolicy
 from framework.mirror.uploading import Follower, Leader
-from framework.mirror.wish import Wish
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row
 from framework.run_folder.retention import Saved
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS = 4.0  # seconds. The launcher gives the ranks five, once one has ended.
+_CLOSE_TIMEOUT = 4.0  # seconds. The launcher gives the ranks five, once one has ended.
 _ENDLESS = timedelta(days=365)
 
 
 class Mirroring:
     """Every method is a collective, unless it says otherwise."""
 
-    def __init__(self, target: MirrorTarget, folder: RunFolder, context: ProcessContext, keepers: Keepers) -> None:
-        self._target, self._folder, self._context, self._keepers = target, folder, context, keepers
+    def __init__(self, target: MirrorTarget, folder: RunFolder, context: ProcessContext, owners: FolderOwners) -> None:
+        self._target, self._folder, self._context, self._owners = target, folder, context, owners
         self._thread: Leader | Follower | None = None
         context.on_main_patiently(self._open)
 
@@ -40,21 +40,21 @@ class Mirroring:
     def release(self) -> None:
         """No collective."""
         if self._context.is_main:
-            self._mirror.release(_LAST_WORDS / 4)
+            self._mirror.release(_CLOSE_TIMEOUT / 4)
 
-    def claim(self, wish: Wish) -> bool:
+    def claim(self, policy: ResumePolicy) -> bool:
         """Returns whether the launch goes on with the mirror's run. The folder then has that, or is further."""
 
         def claim() -> bool:
-            wish.restores(self._mirror)  # which may refuse
+            policy.restores(self._mirror)  # which may refuse
             self._mirror.claim()
-            if restores := wish.restores(self._mirror):
+            if restores := policy.restores(self._mirror):
                 self._mirror.restore()
             return restores is not None
 
         goes_on = self._context.on_main_patiently(claim)
         latest = self._context.on_main(lambda: self._mirror.latest)
-        if self._keepers.has_this_rank and not self._context.is_main and self._folder.record.exists():
+        if self._owners.has_this_rank and not self._context.is_main and self._folder.record.exists():
             set_aside(self._folder, latest)  # rank 0 was here once
         return goes_on
 
@@ -83,22 +83,22 @@ class Mirroring:
                 self._mirror.bucket, self._folder, hosts, lambda: self._mirror.publisher(samples, keep), start
             )
         elif hosts.world_size > 1:
-            self._thread = Follower(self._target.open(), self._folder if self._keepers.has_this_rank else None, hosts)
+            self._thread = Follower(self._target.open(), self._folder if self._owners.has_this_rank else None, hosts)
         if self._thread is not None:
             self._thread.start()
         try:
             yield
         finally:
             if self._thread is not None:
-                self._thread.close(_LAST_WORDS)
+                self._thread.close(_CLOSE_TIMEOUT)
 
     def _hosts(self) -> ProcessContext:
         """The ranks that upload together. One waits for another's upload, however long that takes.
 
-        With several folders, the ranks that keep none take part too. Beside NCCL, a gloo group of only some ranks
+        With several folders, the ranks that own none take part too. Beside NCCL, a gloo group of only some ranks
         leaves the others waiting for ever, in a split of NCCL's group that the members never enter.
         """
-        if len(self._keepers.ranks) == 1:
+        if len(self._owners.ranks) == 1:
             return replace(self._context, rank=0, world_size=1, host_group=None)
         return replace(self._context, host_group=dist.new_group(backend="gloo", timeout=_ENDLESS))
 

@@ -26,7 +26,7 @@ _LONGEST_RETRY = 15.0
 _ROUND_BYTES, _ROUND_CHECKPOINTS = 2**24, 32
 
 
-class _Order(NamedTuple):
+class _UploadRequest(NamedTuple):
     names: list[str]
     version: Version
 
@@ -112,7 +112,7 @@ class Leader(threading.Thread):
         publisher.is_in_doubt |= asked > self._answered
         needed, older = publisher.missing(saved, [save.name for save in saves])
         if names := needed if is_last or asked > self._answered else self._one_round_of(needed, older):
-            self._hosts.all_gather_object(_Order(names, publisher.version))
+            self._hosts.all_gather_object(_UploadRequest(names, publisher.version))
             uploaded = upload_checkpoints(self._bucket, self._folder, names, publisher.version, self._hosts)
         publisher.publish(saved, summary, names, uploaded)
         has_more = bool(set(older) - set(names))
@@ -139,10 +139,10 @@ class Follower(threading.Thread):
         self.join(patience)
 
     def run(self) -> None:
-        no_order: _Order | None = None
+        no_request: _UploadRequest | None = None
         try:
-            while order := self._hosts.all_gather_object(no_order)[0]:
+            while request := self._hosts.all_gather_object(no_request)[0]:
                 with suppress(Unreachable):  # the leader has heard of it
-                    upload_checkpoints(self._bucket, self._folder, *order, self._hosts)
+                    upload_checkpoints(self._bucket, self._folder, *request, self._hosts)
         except Exception as error:
             self.failure = error

@@ -12,18 +12,18 @@ from framework.report.listing import list_groups, list_runs, ranked
 from framework.report.runs import Run, differing_keys
 from framework.report.styles import style
 from framework.report.tables import headline_metrics
-from framework.report.verdicts import Contest, failures, of_single_runs
+from framework.report.verdicts import Leaderboard, failures, of_single_runs
 from framework.run_folder.json_files import Row
 
 _MOST_DRAWN = 50
 _SCRIPTS = ("page.state.js", "page.charts.js", "page.pictures.js", "page.js")
 
 
-def render(runs: list[Run], searches: Sequence[Contest], watch: Row | None = None) -> str:
+def render(runs: list[Run], searches: Sequence[Leaderboard], watch: Row | None = None) -> str:
     """`watch` tells the page where to ask whether it is out of date."""
     plotly = import_extra("plotly.offline", "plotly", "samerun report")
     jinja = import_extra("jinja2", "jinja2", "samerun report")
-    contests = [*searches, *of_single_runs(runs)]
+    leaderboards = [*searches, *of_single_runs(runs)]
     by_path, runs, differing = runs, ranked(runs), differing_keys(runs)
     leading = _leaders_first(runs)
     drawn = {run.name for run in leading[:_MOST_DRAWN]}
@@ -36,11 +36,11 @@ def render(runs: list[Run], searches: Sequence[Contest], watch: Row | None = Non
     page: str = template.render(
         runs=list_runs(runs).brief,
         styles=styles,
-        contests=contests,
-        failures=failures(runs, contests),
+        leaderboards=leaderboards,
+        failures=failures(runs, leaderboards),
         deviations={run.name: run.summary["deviations"] for run in runs if run.deviations},
         groups=groups if len(groups) < len(single) and "seed" in differing else [],
-        searches=[(contest.title, figures) for contest in contests if (figures := contest.figures(styles))],
+        searches=[(board.title, figures) for board in leaderboards if (figures := board.figures(styles))],
         sections=curves.sections,
         galleries=galleries,
         more_with_pictures=with_pictures - gallery.MOST_RUNS,
@@ -56,11 +56,11 @@ def render(runs: list[Run], searches: Sequence[Contest], watch: Row | None = Non
 
 
 def _leaders_first(runs: list[Run]) -> list[Run]:
-    """The best of each contest, then the second of each, so that a large study does not crowd out the other runs."""
+    """The best of each search, then the second of each, so that a large study does not crowd out the other runs."""
     seen, places = Counter[object](), {}
     for run in runs:
-        seen[contest := run.entry and run.entry.search] += 1
-        places[run.name] = seen[contest]
+        seen[search := run.entry and run.entry.search] += 1
+        places[run.name] = seen[search]
     return sorted(runs, key=lambda run: places[run.name])
 
 

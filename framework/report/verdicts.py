@@ -1,4 +1,4 @@
-"""What is said above a table of runs: who won each contest among them, and what failed."""
+"""What is said above a table of runs: who won each search among them, and what failed."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -31,8 +31,8 @@ class Winner:
 
 
 @dataclass(frozen=True)
-class Contest:
-    """A study, a population, or the runs that belong to neither."""
+class Leaderboard:
+    """The winner and the failures of a study, a population, or the runs that belong to neither."""
 
     title: str
     winner: Winner | None
@@ -45,7 +45,7 @@ def ties(others: Sequence[object]) -> list[str]:
     return [f"It ties with {abridge(others, 8)}, and the first of them counts."] if others else []
 
 
-def of_single_runs(runs: Sequence[Run]) -> list[Contest]:
+def of_single_runs(runs: Sequence[Run]) -> list[Leaderboard]:
     """None unless there are several, and all are judged alike."""
     runs = [run for run in runs if run.entry is None]
     if len(runs) < 2 or (goal := shared_goal(runs)) is None:
@@ -60,7 +60,7 @@ def of_single_runs(runs: Sequence[Run]) -> list[Contest]:
     settings = {key: run.config[key] for key in differing_keys(runs) if key in run.config}
     is_final = all(run.status != "running" for run in runs)
     winner = Winner(run.name, f"{goal.metric} {best.score:.5g}", settings, run.name, _to_train(run), notes, is_final)
-    return [Contest(f"Of {len(runs)} single runs", winner)]
+    return [Leaderboard(f"Of {len(runs)} single runs", winner)]
 
 
 def _to_train(run: Run) -> str | None:
@@ -72,18 +72,18 @@ def _to_train(run: Run) -> str | None:
     return command("run", "--config_file", near(run.folder.path / file), *values, "--out_dir", again)
 
 
-def failures(runs: Sequence[Run], contests: Sequence[Contest]) -> list[Failure]:
-    return [*filter(None, map(failure_of, runs)), *(failure for contest in contests for failure in contest.failures)]
+def failures(runs: Sequence[Run], leaderboards: Sequence[Leaderboard]) -> list[Failure]:
+    return [*filter(None, map(failure_of, runs)), *(failure for board in leaderboards for failure in board.failures)]
 
 
-def as_lines(contests: Sequence[Contest], failed: Sequence[Failure]) -> list[str]:
+def as_lines(leaderboards: Sequence[Leaderboard], failed: Sequence[Failure]) -> list[str]:
     """For a terminal."""
     lines = []
-    for contest in contests:
-        if winner := contest.winner:
+    for leaderboard in leaderboards:
+        if winner := leaderboard.winner:
             settings = "".join(f", {key}={show(value)}" for key, value in winner.settings.items())
             verb = "wins" if winner.is_final else "leads"
-            lines += ["", f"{contest.title}: {winner.name} {verb} with {winner.score}{settings}"]
+            lines += ["", f"{leaderboard.title}: {winner.name} {verb} with {winner.score}{settings}"]
             lines += [f"  {line}" for line in (*winner.notes, winner.command) if line]
     by_cause = defaultdict[str, list[Failure]](list)
     for failure in failed:

@@ -15,10 +15,10 @@ from urllib.parse import quote
 
 from framework.report.page import render
 from framework.report.runs import Run
-from framework.report.verdicts import Contest
+from framework.report.verdicts import Leaderboard
 from framework.run_folder.json_files import replace_text
 
-Reading = tuple[list[Run], Sequence[Contest]]
+Reading = tuple[list[Run], Sequence[Leaderboard]]
 _REST = 4  # times as long as an edition took, so that a long report does not take a core from training
 
 
@@ -28,10 +28,10 @@ def watch(read: Callable[[], Reading], write: Callable[[str], None], page: Path,
     _warn_only_once()
     try:
         while True:
-            started, (runs, contests) = time.monotonic(), read()
-            if (news := _news(runs, contests)) != shown:
+            started, (runs, leaderboards) = time.monotonic(), read()
+            if (news := _news(runs, leaderboards)) != shown:
                 edition = {"edition": uuid.uuid4().hex, "beacon": f"./{quote(beacon.name)}", "seconds": interval}
-                write(render(runs, contests, edition | {"time": time.strftime("%H:%M:%S")}))
+                write(render(runs, leaderboards, edition | {"time": time.strftime("%H:%M:%S")}))
                 replace_text(beacon, f'newestEdition("{edition["edition"]}");\n', durable=False)
                 shown = news
             for copy in (run.folder.path for run in runs if run.url):
@@ -44,12 +44,12 @@ def watch(read: Callable[[], Reading], write: Callable[[str], None], page: Path,
             beacon.unlink()
 
 
-def _news(runs: Sequence[Run], contests: Sequence[Contest]) -> str:
+def _news(runs: Sequence[Run], leaderboards: Sequence[Leaderboard]) -> str:
     """Differs whenever the page would."""
     of_runs = [
         (run.name, run.summary, run.entry, _size(run.folder.metrics), _size(run.folder.train_log)) for run in runs
     ]
-    return repr((of_runs, [(contest.winner, contest.tally, contest.failures) for contest in contests]))
+    return repr((of_runs, [(board.winner, board.tally, board.failures) for board in leaderboards]))
 
 
 def _size(file: Path) -> int | None:

@@ -128,7 +128,7 @@ def train(request: LaunchRequest) -> int:
     return launch(request, as_job=True)
 
 
-def last_words(folder: Path, status: int) -> str:
+def failure_reason(folder: Path, status: int) -> str:
     """Why a job failed, in a line."""
     if (folder / LOGS).exists() and not (folder / OUTPUT).exists():
         return f"Its Slurm job ended before the run began. Slurm's own output is in {folder / LOGS}."
@@ -139,7 +139,7 @@ def last_words(folder: Path, status: int) -> str:
     return exception_in(report) or (report[0] if "error: " in output else report[-1])
 
 
-class Pace:
+class Throttle:
     """Lets something happen at most every so many seconds."""
 
     def __init__(self, seconds: float) -> None:

@@ -19,7 +19,7 @@ from framework.distributed import failures
 from framework.distributed.context import ProcessContext
 from framework.distributed.job import describe_job, is_restart
 from framework.distributed.launchers import current_launcher
-from framework.distributed.shared_folder import Keepers, find_keepers
+from framework.distributed.shared_folder import FolderOwners, find_folder_owners
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
 from framework.errors import Diverged, FolderLost, Interrupted, UsageError
@@ -27,7 +27,7 @@ from framework.logs.capture import capture_logs
 from framework.logs.handlers import FILE_ONLY, LogFile
 from framework.mirror.mirror import MirrorTarget
 from framework.mirror.mirroring import Mirroring
-from framework.mirror.wish import Wish
+from framework.mirror.resume_policy import ResumePolicy
 from framework.run_folder.checkpoints import CheckpointRef, list_checkpoints, samples_in
 from framework.run_folder.earlier_run import EarlierRun
 from framework.run_folder.folder import RunFolder
@@ -45,9 +45,9 @@ class FolderSession:
     _current: ClassVar["FolderSession | None"] = None
 
     def __init__(
-        self, folder: RunFolder, keepers: Keepers, log_file: LogFile, launch: Mapping[str, Any] | None
+        self, folder: RunFolder, owners: FolderOwners, log_file: LogFile, launch: Mapping[str, Any] | None
     ) -> None:
-        self.folder, self.keepers, self.context, self.launched = folder, keepers, keepers.context, launch is not None
+        self.folder, self.owners, self.context, self.launched = folder, owners, owners.context, launch is not None
         self.store = CheckpointStore(folder)
         self.mirroring: Mirroring | None = None
         self.fetched: tuple[Path, str] | None = None  # a folder with a copy of a mirror, and that mirror's URL
@@ -88,18 +88,18 @@ class FolderSession:
             log_file = stack.enter_context(capture_logs(context.rank, context.world_size))
             context.on_main(lambda: stack.enter_context(folder.locked()))
             mirror = context.on_main(lambda: mirror)  # rank 0 alone may remember a --set for it
-            keepers = find_keepers(folder, context, may_be_several=mirror is not None or reads_url)
-            if keepers.has_this_rank and not context.is_main:
+            owners = find_folder_owners(folder, context, may_be_several=mirror is not None or reads_url)
+            if owners.has_this_rank and not context.is_main:
                 stack.enter_context(folder.locked())
             context.barrier()  # waits until every folder is there
             stack.enter_context(folder.followed())
             stack.callback(setattr, cls, "_current", cls._current)
             if launch is None:
                 stack.callback(failures.forget)
-            cls._current = session = cls(folder, keepers, log_file, launch)
+            cls._current = session = cls(folder, owners, log_file, launch)
             with session.reporting():
                 if mirror is not None:
-                    session.mirroring = Mirroring(mirror, folder, context, keepers)
+                    session.mirroring = Mirroring(mirror, folder, context, owners)
                     stack.callback(session.mirroring.release)
                 yield session
 
@@ -117,8 +117,10 @@ class FolderSession:
             self.goes_on_unasked = self.obstacle is None
         if self.mirroring is None:
             return
-        wish = Wish(mode, config, self._launch, self._job, self.restarted, bool(self._earlier), self.goes_on_unasked)
-        if self.mirroring.claim(wish):
+        policy = ResumePolicy(
+            mode, config, self._launch, self._job, self.restarted, bool(self._earlier), self.goes_on_unasked
+        )
+        if self.mirroring.claim(policy):
             self._earlier = self.context.on_main(self.folder.read_record)
             self.restarted = self.restarted or self.is_job_restart or names_origin or mode == "train"
             self.goes_on_unasked, self.obstacle = is_open and not self.restarted, None
@@ -159,7 +161,7 @@ class FolderSession:
         """Have one of those in every host's folder."""
         if self.mirroring is not None:
             self.mirroring.fetch(checkpoint.name)
-            self.keepers.spread(self.folder.path, checkpoint.name)
+            self.owners.broadcast(self.folder.path, checkpoint.name)
 
     def as_given(self, checkpoint: CheckpointRef) -> str:
         """Its path, or the URL that it was fetched from."""
@@ -237,22 +239,22 @@ class FolderSession:
 
     def _make_room(self, origin: CheckpointRef | None, samples: int) -> Path | None:
         if self.store.holds(origin):
-            attempt = self._on_keepers(lambda: self.folder.archive_after(samples))
+            attempt = self._on_owners(lambda: self.folder.archive_after(samples))
             went_back = attempt is not None and self._launch.get("resume_from") is not None and not self.restarted
             self._is_same_run = not went_back
         else:
             self._is_same_run = self._resumes and origin is None  # it had died before its first checkpoint
             self._earlier["launches"] = []
-            attempt = self._on_keepers(lambda: self.folder.archive(with_trackers=not self._is_same_run))
+            attempt = self._on_owners(lambda: self.folder.archive(with_trackers=not self._is_same_run))
         if attempt is not None:
             logger.info("Moved %s to %s", "later checkpoints" if self.store.holds(origin) else "earlier files", attempt)
             if self.context.is_main and list_checkpoints(attempt):
                 logger.info("To go on with that attempt, %s", self.how_to_go_back_to(attempt))
         return attempt
 
-    def _on_keepers(self, move: Callable[[], Path | None]) -> Path | None:
-        attempt = move() if self.keepers.has_this_rank else None
-        return self.context.all_gather_object(attempt)[0]  # waits for every keeper
+    def _on_owners(self, move: Callable[[], Path | None]) -> Path | None:
+        attempt = move() if self.owners.has_this_rank else None
+        return self.context.all_gather_object(attempt)[0]  # waits for every owner
 
     def begin_training(
         self, config: Mapping[str, Any], iteration: int, code: Callable[[], Code], cut_for: int | None = None

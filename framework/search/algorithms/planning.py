@@ -68,7 +68,7 @@ def _shuffled(size: int, generator: random.Random) -> Iterator[int]:
         moved[pick] = moved.pop(place, place)
 
 
-class Census:
+class TrialCounter:
     """Counts the trials of each point. It reads each trial once."""
 
     def __init__(self, point_of: Callable[[Row], str] = identity) -> None:
@@ -80,16 +80,16 @@ class Census:
         return self._counts
 
 
-class Walk:
+class InOrder:
     """Goes through passes of points in order, and offers each until it has had a trial for this pass."""
 
     def __init__(self, passes: Iterable[Iterable[Row]], point_of: Callable[[Row], str] = identity) -> None:
         self._ahead = ((turn, point) for turn, points in enumerate(passes) for point in points)
-        self._here, self._census = next(self._ahead, None), Census(point_of)
+        self._here, self._counter = next(self._ahead, None), TrialCounter(point_of)
 
     def next(self, trials: Sequence[Trial]) -> Row | None:
-        counts = self._census.of(trials)
-        while self._here and counts[self._census.point_of(self._here[1])] > self._here[0]:
+        counts = self._counter.of(trials)
+        while self._here and counts[self._counter.point_of(self._here[1])] > self._here[0]:
             self._here = next(self._ahead, None)
         return self._here[1] if self._here else None
 
@@ -113,11 +113,11 @@ class Sampling:
         seed: int,
     ) -> None:
         self._parameters, self._seeds, self._cost, self._seed = parameters, seeds, cost, seed
-        self._census, self._rest = Census(), Grid(parameters).walk()
+        self._counter, self._rest = TrialCounter(), Grid(parameters).walk()
         self._last_resort = next(self._rest, None)
 
     def next(self, trials: Sequence[Trial]) -> Row | None:
-        tried = self._census.of(trials)
+        tried = self._counter.of(trials)
         begun = [without_seed(trial.values) for trial in trials[-1:] if self._seeds]
         points = itertools.chain(filter(self._is_ours, begun), self._draws(trials), self._remaining())
         return next((values for values in over_seeds(points, self._seeds) if identity(values) not in tried), None)
@@ -154,10 +154,10 @@ class Capped:
     """Plans nothing once `cap` different trials exist."""
 
     def __init__(self, planner: Planner, cap: int) -> None:
-        self._planner, self._cap, self._census = planner, cap, Census()
+        self._planner, self._cap, self._counter = planner, cap, TrialCounter()
 
     def next(self, trials: Sequence[Trial]) -> Row | None:
-        return self._planner.next(trials) if len(self._census.of(trials)) < self._cap else None
+        return self._planner.next(trials) if len(self._counter.of(trials)) < self._cap else None
 
 
 class Retrying:
@@ -165,12 +165,12 @@ class Retrying:
 
     def __init__(self, planner: Planner) -> None:
         self._planner, self._earlier = planner, 0
-        self._again: Walk | None = None
+        self._again: InOrder | None = None
 
     def next(self, trials: Sequence[Trial]) -> Row | None:
         if self._again is None:
             sound = {identity(trial.values) for trial in trials if trial.state != "failed"}
             failed = {name: trial.values for trial in trials if (name := identity(trial.values)) not in sound}
-            self._again, self._earlier = Walk([failed.values()]), len(trials)
+            self._again, self._earlier = InOrder([failed.values()]), len(trials)
         again = self._again.next(trials[self._earlier :])
         return self._planner.next(trials) if again is None else again

@@ -80,7 +80,7 @@ class PopulationFolder:
     def of(self, turn: Turn) -> RunFolder:
         return RunFolder(self.path / f".round-{turn.round}-member-{turn.member}-{turn.attempt}")
 
-    def furnish(self, turn: Turn, parent: Turn | None) -> None:
+    def copy_start_state(self, turn: Turn, parent: Turn | None) -> None:
         """Give a new claim the state to go on from: that of an earlier claim if it saved any, or else the parent's."""
         target = self.of(turn)
         earlier = [self.of(replace(turn, attempt=attempt)) for attempt in range(turn.attempt - 1, 0, -1)]

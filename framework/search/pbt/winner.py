@@ -11,7 +11,7 @@ from framework.errors import RunFailure, UsageError
 from framework.run_folder.checkpoints import samples_in_name
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json, write_json
-from framework.search.dispatch import dispatch, last_words
+from framework.search.dispatch import dispatch, failure_reason
 from framework.search.pbt.evolution import Turn, ancestry
 from framework.search.pbt.file import PbtFile
 from framework.search.pbt.folder import FORMAT, PopulationFolder
@@ -94,7 +94,9 @@ class Replay:
     def end(self, status: int, stopped: bool) -> None:
         self._busy = False
         if status and not stopped:
-            raise RunFailure(f"The replay failed: {last_words(self._run.path, status)}\nSee {self._run.path / OUTPUT}")
+            raise RunFailure(
+                f"The replay failed: {failure_reason(self._run.path, status)}\nSee {self._run.path / OUTPUT}"
+            )
         if not status:
             entry = self._ahead.pop(0)
             logger.info("Replayed round %d, up to iteration %d.", entry["round"], entry["iter"])

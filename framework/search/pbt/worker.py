@@ -11,7 +11,7 @@ from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import read_json
 from framework.search.base_config.same_code import CodeWatch
-from framework.search.dispatch import MOST_RESTARTS, Pace, last_words
+from framework.search.dispatch import MOST_RESTARTS, Throttle, failure_reason
 from framework.search.pbt import evolution
 from framework.search.pbt.evolution import Turn
 from framework.search.pbt.file import PbtFile
@@ -68,7 +68,7 @@ class Worker:
                 size = self.file.rules.population
                 parent = None if turn.parent is None else self.history[(turn.round - 1) * size + turn.parent]
                 try:
-                    self.folder.furnish(turn, parent)
+                    self.folder.copy_start_state(turn, parent)
                 except RunFailure:
                     if self.table.renew(turn, 0):  # otherwise we slept, and the population has moved on
                         raise
@@ -101,7 +101,7 @@ class Worker:
             self._restarts[turn.round, turn.member] += 1
             if status < 128 or self._restarts[turn.round, turn.member] > MOST_RESTARTS:
                 raise RunFailure(
-                    f"{name} failed, with {describe(turn)}: {last_words(folder.path, status)}\n"
+                    f"{name} failed, with {describe(turn)}: {failure_reason(folder.path, status)}\n"
                     f"See {folder.path / OUTPUT}. Once the cause is fixed, go on with -p {self.folder.number}."
                 )
 
@@ -122,7 +122,7 @@ class Worker:
 
 class _RunningInterval:
     def __init__(self, worker: Worker, turn: Turn) -> None:
-        self._worker, self._turn, self._renewals, self._lost = worker, turn, Pace(worker.lease / 4), False
+        self._worker, self._turn, self._renewals, self._lost = worker, turn, Throttle(worker.lease / 4), False
         pause_at = worker.file.pause_after(turn.round)
         self.job = worker.members.job(worker.folder.of(turn), turn.values, pause_at, f"member-{turn.member}")
 

@@ -8,7 +8,7 @@ from typing import Any
 from framework.config.plain import to_plain
 from framework.errors import UsageError
 from framework.run_folder.json_files import Row
-from framework.search.algorithms.planning import Grid, Walk, identity
+from framework.search.algorithms.planning import Grid, InOrder, identity
 from framework.search.space.distributions import Choice
 from framework.search.specs.study_file import dotted
 
@@ -33,12 +33,12 @@ class Spec:
         """As plain data, by dotted key."""
         return dict(dotted(to_plain(config)))
 
-    def planner(self, passes: int | None, shuffle: bool) -> Walk:
+    def planner(self, passes: int | None, shuffle: bool) -> InOrder:
         def points() -> Iterator[Iterator[Row]]:
             for turn in itertools.islice(itertools.count(), passes):
                 yield Grid(self._axes).walk(random.Random(turn) if shuffle else None)
 
-        return Walk(points(), self._point_of)
+        return InOrder(points(), self._point_of)
 
     def _point_of(self, values: Row) -> str:
         """What a trial shares with the others of its grid point."""

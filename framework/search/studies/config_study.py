@@ -17,7 +17,16 @@ from framework.report.commands import command
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row
 from framework.search.algorithms.bayes import RANDOM_AT_FIRST
-from framework.search.algorithms.planning import Capped, Grid, Planner, Retrying, Sampling, Trial, Walk, over_seeds
+from framework.search.algorithms.planning import (
+    Capped,
+    Grid,
+    Planner,
+    Retrying,
+    Sampling,
+    InOrder,
+    Trial,
+    over_seeds,
+)
 from framework.search.base_config.metric_choice import baseline_with_metric
 from framework.search.base_config.remembered import check_stored_values, to_remember, with_remembered
 from framework.search.results.table import Results
@@ -200,7 +209,7 @@ class ConfigStudy:
 def _planner_for(file: StudyFile, seed: int) -> Planner:
     planner: Planner
     if file.method == "grid":
-        planner = Walk([over_seeds(file.experiments or Grid(file.parameters).walk(), file.seeds)])
+        planner = InOrder([over_seeds(file.experiments or Grid(file.parameters).walk(), file.seeds)])
     else:
         cost = file.metric.cost if file.metric and file.method == "bayes" else None
         planner = Sampling(file.parameters, file.seeds, cost, seed)

@@ -24,7 +24,7 @@ from framework.run_folder.json_files import Row, read_json, write_json
 from framework.search.base_config.baseline import Baseline, Examples
 from framework.search.base_config.metric_choice import baseline_with_metric
 from framework.search.base_config.reading import read_baseline
-from framework.search.dispatch import dispatch, last_words
+from framework.search.dispatch import dispatch, failure_reason
 from framework.search.space.groups import with_groups_first
 from framework.search.space.parameters import parse_parameters
 from framework.search.specs.metric_names import has_loose_words
@@ -143,11 +143,11 @@ class HostedSweep:
     def conclude(self, folder: Path, status: int, stopped: bool) -> None:
         if not (run := read_json(folder / _ASSIGNMENT).get("run")):
             if status and not stopped:
-                raise RunFailure(f"W&B's agent failed: {last_words(folder, status)}")
+                raise RunFailure(f"W&B's agent failed: {failure_reason(folder, status)}")
             self._over = True  # the server had no run left to give
             return
         failed = 0 < status < 128
-        how = f"failed: {last_words(folder, status)}" if failed else "was stopped" if status else "finished"
+        how = f"failed: {failure_reason(folder, status)}" if failed else "was stopped" if status else "finished"
         logger.log(logging.WARNING if failed else logging.INFO, "Run %s, in %s, %s", run, folder.name, how)
         self._failures.append(failed)
         if failed and (self._limits.strict or self._failures == [True] * FIRST_FEW):

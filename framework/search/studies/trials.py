@@ -13,7 +13,7 @@ from framework.config.secrets import masked
 from framework.errors import RunFailure
 from framework.run_folder.json_files import Row
 from framework.search.algorithms.planning import Planner, State, Trial
-from framework.search.dispatch import MOST_RESTARTS, ClaimLost, Pace, dispatch, last_words
+from framework.search.dispatch import MOST_RESTARTS, ClaimLost, Throttle, dispatch, failure_reason
 from framework.search.results.display import Display
 from framework.search.results.table import Results
 from framework.search.specs.study_file import Metric
@@ -75,7 +75,7 @@ class Search(ABC):
         self._begun: list[int] = []
         self._ended: list[int] = []
         self._patience = FIRST_FEW + 2 * len(self.trials)  # each command gets further, in case the values are the cause
-        self._restarts, self._refreshes, self._published = Counter[int](), Pace(1), dict[int, object]()
+        self._restarts, self._refreshes, self._published = Counter[int](), Throttle(1), dict[int, object]()
         self._planned: tuple[int, Row | None] = (-1, None)
         with Display() as self._display, database_failures():
             try:
@@ -171,7 +171,7 @@ class Search(ABC):
             return  # it stays running, to be resumed
         state: State = "finished" if status == 0 else "pruned" if pruned else "failed"
         score, facts = self.read(trial)
-        error = last_words(self.folder.trial(trial.number), status) if state == "failed" else facts.get("error")
+        error = failure_reason(self.folder.trial(trial.number), status) if state == "failed" else facts.get("error")
         state = "failed" if error else state
         self.store.end(trial.number, state, score, facts | {"error": masked(error)})
         self.trials = self.store.trials()
@@ -187,7 +187,7 @@ class Search(ABC):
 class _RunningTrial:
     def __init__(self, search: Search, trial: Trial, job: Job) -> None:
         self._search, self._trial, self._claims, self.job = search, trial, search.store.claims, job
-        self._pruned, self._looks = False, Pace(0.03)
+        self._pruned, self._looks = False, Throttle(0.03)
 
     def should_stop(self) -> bool:
         if not self._claims.holds(self._trial.number):

@@ -12,4 +12,4 @@ def url(tmp_path):
 @pytest.fixture(autouse=True)
 def _waits_for_the_last_upload(monkeypatch):
     """A launch gives its last upload only a few seconds, which may be too few on a busy machine."""
-    monkeypatch.setattr(mirroring, "_LAST_WORDS", PATIENCE)
+    monkeypatch.setattr(mirroring, "_CLOSE_TIMEOUT", PATIENCE)

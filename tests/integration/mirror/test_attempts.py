@@ -137,7 +137,7 @@ def test_a_fresh_start_while_the_storage_is_silent_trains_and_is_sent_later(tmp_
     os.mkfifo(pipe := tmp_path / "mirror/writers/2.json")  # which holds up whoever opens it, as a dead mount does
     with monkeypatch.context() as silent, pytest.raises(RunFailure, match="does not answer"):
         silent.setattr(claim, "LEASE", 0.3)
-        silent.setattr(mirroring, "_LAST_WORDS", 0.1)
+        silent.setattr(mirroring, "_CLOSE_TIMEOUT", 0.1)
         silent.setattr(Bucket, "names_in", lambda *_: pipe.read_bytes())
         toy.train(tmp_path / "a", checkpoint__mirror=url, trainer_mode="train", distributed__timeout=1)
     pipe.unlink()

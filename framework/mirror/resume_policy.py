@@ -13,7 +13,7 @@ _AFRESH = "To start afresh, give --trainer_mode train, and the mirror keeps that
 
 
 @dataclass(frozen=True)
-class Wish:
+class ResumePolicy:
     mode: str
     config: Mapping[str, Any]
     launch: Mapping[str, Any]  # as in the run's record. A script has none.

@@ -7,7 +7,7 @@ from typing import Literal
 from framework.report.commands import command, near
 from framework.report.ranking import in_order
 from framework.report.runs import Entry, Goal, Run
-from framework.report.verdicts import Contest, Winner, ties
+from framework.report.verdicts import Leaderboard, Winner, ties
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json
 from framework.search.pbt.charts import population_figures
@@ -16,7 +16,7 @@ from framework.search.pbt.folder import PopulationFolder
 from framework.search.specs.study_file import Metric
 
 
-def population_contest(path: Path, runs: Mapping[str, Run]) -> list[Contest]:
+def population_leaderboard(path: Path, runs: Mapping[str, Run]) -> list[Leaderboard]:
     """`runs` are by their folders' names."""
     history = (folder := PopulationFolder(path)).read_history()
     turns, has_ended = list(map(_turn, history["turns"])), history["winner"] is not None
@@ -39,7 +39,9 @@ def population_contest(path: Path, runs: Mapping[str, Run]) -> list[Contest]:
     winner = Winner(f"member {best.member}", score, best.values, names.get(best.member), replay, notes, has_ended)
     title, tally = f"Population {'/'.join(path.parts[-3:][::2])}", f"{len(latest)} members, {best.round + 1} rounds"
     return [
-        Contest(title, winner, tally, (), lambda styles: population_figures(turns, line, metric.name, names, styles))
+        Leaderboard(
+            title, winner, tally, (), lambda styles: population_figures(turns, line, metric.name, names, styles)
+        )
     ]
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 from framework.report.commands import command, near
 from framework.report.failures import Failure, gist
 from framework.report.runs import Entry, Goal, Run
-from framework.report.verdicts import Contest, Winner, ties
+from framework.report.verdicts import Leaderboard, Winner, ties
 from framework.run_folder.folder import RunFolder
 from framework.search.results.charts import study_figures
 from framework.search.results.table import Results
 from framework.search.storage.folder import StudyFolder
 
 
-def study_contest(path: Path, runs: Mapping[str, Run]) -> list[Contest]:
+def study_leaderboard(path: Path, runs: Mapping[str, Run]) -> list[Leaderboard]:
     """`runs` are by their folders' names."""
     record = (folder := StudyFolder(path)).read()
     results, failures, names = Results.from_record(record), [], dict[int, str]()
@@ -35,7 +35,7 @@ def study_contest(path: Path, runs: Mapping[str, Run]) -> list[Contest]:
                 failures.append(Failure(name, gist(error), error))
     title = f"Study {'/'.join(path.parts[-3:][::2])}" + (f" ({record['group']})" if record.get("group") else "")
     winner = _winner(results, folder, names, record.get("edits"))
-    return [Contest(title, winner, results.tally(), failures, lambda styles: study_figures(results, names, styles))]
+    return [Leaderboard(title, winner, results.tally(), failures, lambda styles: study_figures(results, names, styles))]
 
 
 def _winner(results: Results, folder: StudyFolder, names: Mapping[int, str], edits: str | None) -> Winner | None:
