@@ -5,11 +5,14 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from framework.distributed import failures
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError, abridge
 from framework.run_folder.folder import RunFolder
+
+T = TypeVar("T")
 
 NFS_LAG = 10.0  # seconds that a rank looks for a new file
 _CHUNK = 2**25  # bytes
@@ -25,6 +28,11 @@ class FolderOwners:
     @property
     def has_this_rank(self) -> bool:
         return self.context.rank in self.ranks
+
+    def on_each(self, action: Callable[[], T]) -> T | None:
+        """Call it on each owner, and give rank 0's result. A collective."""
+        result = action() if self.has_this_rank else None
+        return self.context.all_gather_object(result)[0]  # waits for every owner
 
     def broadcast(self, root: Path, top: str) -> None:
         """Copy rank 0's `root / top` to the same place below the other owners' `root`. A collective."""

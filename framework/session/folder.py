@@ -1,28 +1,21 @@
-"""One launch's hold on a run folder: the lock, the log, and what to do with earlier files."""
+"""One launch's hold on a run folder: the lock, and what to do with earlier files."""
 
 import logging
-import os
 import signal
-import socket
-import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar
 
 from framework.checkpoint.store import CheckpointStore
 from framework.config.identity import params_hash
-from framework.config.overrides import show_override
 from framework.config.plain import to_yaml
 from framework.distributed import failures
 from framework.distributed.context import ProcessContext
-from framework.distributed.job import describe_job, is_restart
-from framework.distributed.launchers import current_launcher
 from framework.distributed.shared_folder import FolderOwners, find_folder_owners
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
-from framework.errors import Diverged, FolderLost, Interrupted, UsageError
+from framework.errors import Diverged, Interrupted, UsageError
 from framework.logs.capture import capture_logs
 from framework.logs.handlers import FILE_ONLY, LogFile
 from framework.mirror.mirror import MirrorTarget
@@ -31,16 +24,20 @@ from framework.mirror.resume_policy import ResumePolicy
 from framework.run_folder.checkpoints import CheckpointRef, list_checkpoints, samples_in
 from framework.run_folder.earlier_run import EarlierRun
 from framework.run_folder.folder import RunFolder
-from framework.run_folder.json_files import read_json, replace_text, write_json
-from framework.session.command import LaunchCommand
+from framework.run_folder.json_files import replace_text, write_json
+from framework.session.command import LaunchCommand, how_to_go_back_to
+from framework.session.log import LaunchLog
+from framework.session.record import RunRecord
 from framework.source.record import Code
-from framework.tracking.banner import describe_hardware, log_setting
 
 logger = logging.getLogger(__name__)
 
 
 class FolderSession:
-    """Nothing that an earlier run wrote is touched before `room_made` or a `begin_` method. All ranks call each."""
+    """A launch's hold on its run folder, from taking the lock to its end.
+
+    Nothing that an earlier run wrote is touched before `room_made` or a `begin_` method. All ranks call each.
+    """
 
     _current: ClassVar["FolderSession | None"] = None
 
@@ -51,17 +48,13 @@ class FolderSession:
         self.store = CheckpointStore(folder)
         self.mirroring: Mirroring | None = None
         self.fetched: tuple[Path, str] | None = None  # a folder with a copy of a mirror, and that mirror's URL
-        self._log_file, self._launch = log_file, launch or {}
-        self._training = self._owns_log = False
-        self._job = describe_job(
-            self.context.all_gather_object(current_launcher().restart_id())
-        )  # waits for every rank
-        self._earlier = self.context.on_main(folder.read_record)
+        self._log = LaunchLog(log_file, folder, self.context)
+        self._record = RunRecord(folder, self.context, launch)
         self.restarted = self.is_job_restart  # or it is a branch that has come back from its mirror
         self.goes_on_unasked = False  # with no --trainer_mode, because the run is this launch's own
         self.obstacle: str | None = None  # or else why not, if the folder has a run
         self.command: LaunchCommand | None = None
-        self._resumes = self._is_same_run = False
+        self._resumes = self._training = False
 
     @classmethod
     @contextmanager
@@ -105,48 +98,35 @@ class FolderSession:
 
     @property
     def is_job_restart(self) -> bool:
-        """Whether torchrun or Slurm has started again the job that last trained this run."""
-        return is_restart(self._job, self._earlier.get("job", {}))
+        return self._record.is_job_restart
 
     def restore(self, mode: str, config: Mapping[str, Any]) -> None:
         """Find out whether this launch goes on with an earlier run. Claim the mirror, and bring the folder up to it."""
-        names_origin = self._launch.get("resume_from") is not None
+        record, names_origin = self._record, self._record.has_resume_from
         is_open = mode == "train_attmpt" and not (names_origin or self.restarted)
-        if is_open and self._earlier:
+        if is_open and record.earlier:
             self.obstacle = self.context.on_main(lambda: EarlierRun.in_folder(self.folder).obstacle(config))
             self.goes_on_unasked = self.obstacle is None
         if self.mirroring is None:
             return
-        policy = ResumePolicy(
-            mode, config, self._launch, self._job, self.restarted, bool(self._earlier), self.goes_on_unasked
-        )
+        has_run = bool(record.earlier)
+        policy = ResumePolicy(mode, config, record.launch, record.job, self.restarted, has_run, self.goes_on_unasked)
         if self.mirroring.claim(policy):
-            self._earlier = self.context.on_main(self.folder.read_record)
+            record.read()
             self.restarted = self.restarted or self.is_job_restart or names_origin or mode == "train"
             self.goes_on_unasked, self.obstacle = is_open and not self.restarted, None
 
     def command_to_go_on(self, *flags: str) -> str | None:
         """To paste into a shell, with these flags added. None in a script."""
-        if (command := self.command) is None:
+        if self.command is None:
             return None
-        start = ["--trainer_mode", "train_resume"]
-        if not (self._training or (self.restarted and self.store.list())):
-            # The folder is as it was, so the launch must begin in the same way again.
-            if not self._resumes and self._launch.get("resume_from") is None:
-                start = ["--trainer_mode", command.mode]
-            start += command.source
-        return command.text(self.folder.path, *start, *command.changes, *flags)
+        if self._training or (self.restarted and self.store.list()):
+            return self.command.to_resume(self.folder.path, *flags)
+        # The folder is as it was, so the launch must begin in the same way again.
+        return self.command.to_repeat(self.folder.path, self._resumes or self._record.has_resume_from, *flags)
 
     def how_to_go_back_to(self, attempt: Path) -> str:
-        """One of `attempts/`, which has a checkpoint."""
-        if (command := self.command) is None:
-            if self.launched:
-                return f"give --resume_from {attempt}"
-            return f"call trainer.load_ckpt({str(list_checkpoints(attempt)[-1])!r}) before train()"
-        its_config = Path(os.path.normpath(self.folder.path / read_json(attempt / "run.json").get("config_file", "")))
-        if its_config.is_file():  # several configs may have used this folder
-            command = replace(command, config_file=its_config)
-        return f"run: {command.text(self.folder.path, '--resume_from', str(attempt))}"
+        return how_to_go_back_to(attempt, self.folder.path, self.command, self.launched)
 
     def checkpoints(self) -> list[CheckpointRef]:
         """The run's, oldest first. Some may be in the mirror alone, until `provide` has fetched them."""
@@ -181,7 +161,7 @@ class FolderSession:
             if self._training:
                 self.folder.end_if_running("failed" if failed else "stopped", diverged=isinstance(error, Diverged))
             if failed and not isinstance(error, UsageError):
-                self._open_log_early()
+                self._log.open_for_failure()
             if failed:  # in a script, Python prints it
                 failures.report(
                     error, lambda account: logger.error(account, extra=None if self.launched else FILE_ONLY)
@@ -195,7 +175,7 @@ class FolderSession:
 
     @property
     def overrides(self) -> list[str] | None:
-        return list(map(show_override, self._launch["overrides"])) if self.launched else None
+        return self._record.overrides
 
     def watched_by(self, watchdog: Watchdog, stop: StopRequest | None) -> AbstractContextManager[None]:
         if not self.launched and self.context.world_size == 1:
@@ -203,23 +183,17 @@ class FolderSession:
                 return nullcontext()
             # Ending the process would take the user's notebook with it, so only if a signal has asked for that.
             watchdog.is_armed = lambda: stop.signal not in (None, signal.SIGINT)
-        return watchdog.watching(lambda: self._log_file.descriptor, self._note_stall)
+        return watchdog.watching(lambda: self._log.file.descriptor, self._note_stall)
 
     def _note_stall(self) -> None:
-        self._open_log_early()
+        self._log.open_for_failure()
         if self._training:
             self.folder.end_if_running("failed")
-
-    def _open_log_early(self) -> None:
-        """A failure before training begins belongs in train.txt too, unless that is still an earlier attempt's."""
-        if self._owns_log and self._log_file.descriptor is None:
-            with suppress(OSError, FolderLost):  # which must not hide the failure
-                self._log_file.open(self.folder.train_log)
 
     def note_start(self, continues: bool) -> None:
         """Whether this launch goes on with the run that the folder has."""
         self._resumes = continues
-        self._owns_log = continues or not self.folder.train_log.exists()
+        self._log.note_start(continues)
 
     @contextmanager
     def room_made(self, origin: CheckpointRef | None, samples: int, needed: int) -> Iterator[Path | None]:
@@ -239,22 +213,18 @@ class FolderSession:
 
     def _make_room(self, origin: CheckpointRef | None, samples: int) -> Path | None:
         if self.store.holds(origin):
-            attempt = self._on_owners(lambda: self.folder.archive_after(samples))
-            went_back = attempt is not None and self._launch.get("resume_from") is not None and not self.restarted
-            self._is_same_run = not went_back
+            attempt = self.owners.on_each(lambda: self.folder.archive_after(samples))
+            went_back = attempt is not None and self._record.has_resume_from and not self.restarted
+            self._record.keeps_id = not went_back
         else:
-            self._is_same_run = self._resumes and origin is None  # it had died before its first checkpoint
-            self._earlier["launches"] = []
-            attempt = self._on_owners(lambda: self.folder.archive(with_trackers=not self._is_same_run))
+            self._record.keeps_id = self._resumes and origin is None  # it had died before its first checkpoint
+            self._record.forget_launches()
+            attempt = self.owners.on_each(lambda: self.folder.archive(with_trackers=not self._record.keeps_id))
         if attempt is not None:
             logger.info("Moved %s to %s", "later checkpoints" if self.store.holds(origin) else "earlier files", attempt)
             if self.context.is_main and list_checkpoints(attempt):
                 logger.info("To go on with that attempt, %s", self.how_to_go_back_to(attempt))
         return attempt
-
-    def _on_owners(self, move: Callable[[], Path | None]) -> Path | None:
-        attempt = move() if self.owners.has_this_rank else None
-        return self.context.all_gather_object(attempt)[0]  # waits for every owner
 
     def begin_training(
         self, config: Mapping[str, Any], iteration: int, code: Callable[[], Code], cut_for: int | None = None
@@ -263,36 +233,23 @@ class FolderSession:
 
         def write() -> None:
             code().write(self.folder, iteration)
-            launches = [launch for launch in self._earlier.get("launches", []) if launch["iter"] < iteration]
-            for earlier in filter(lambda launch: launch.get("overrides"), launches):  # 0.2.0 knew fewer secrets
-                earlier["overrides"] = list(map(show_override, earlier["overrides"]))
-            launch = {"iter": iteration, "processes": self.context.world_size, "overrides": self.overrides}
-            if cut_for not in (None, self.context.world_size):
-                launch["cut_for"] = cut_for
-            launches.append(launch | {"hardware": describe_hardware(self.context.device)})
-            run_id = (self._is_same_run and self._earlier.get("id")) or uuid.uuid4().hex[:12]
-            process = {"host": socket.gethostname(), "pid": os.getpid(), "job": self._job}
-            link = {"mirror": self.mirroring.link} if self.mirroring else {}
-            self.folder.write_record({"id": run_id, **self._launch, **process, "launches": launches, **link})
+            self._record.write(iteration, cut_for, self.mirroring.link if self.mirroring else None)
             replace_text(self.folder.train_config, to_yaml(config))
             write_json(self.folder.summary, {"status": "running", "params_hash": params_hash(config)})
 
         self.context.on_main(write)
         self._training = True
-        self._log_file.open(self.folder.train_log)
-        log_setting(config, self.context)
+        self._log.begin(self.folder.train_log, config)
 
     def begin_evaluation(self, config: Mapping[str, Any]) -> None:
-        if self._log_file.descriptor is None:  # not for a second checkpoint, or a call from within training
+        if not self._log.is_open:  # not for a second checkpoint, or a call from within training
             self.context.on_main(lambda: replace_text(self.folder.eval_config, to_yaml(config)))
-            self._log_file.open(self.folder.eval_log)
-            log_setting(config, self.context)
+            self._log.begin(self.folder.eval_log, config)
 
     def begin_prediction(self, config: Mapping[str, Any], name: str) -> None:
         """`name` is that of its folder, which rank 0 has made."""
         self.context.barrier()  # waits until that is there
-        if self._log_file.descriptor is None:
+        if not self._log.is_open:
             self.context.on_main(lambda: replace_text(self.folder.predict / name / "config.yaml", to_yaml(config)))
             (self.folder.predict / name).mkdir(parents=True, exist_ok=True)  # on a host that does not share it
-            self._log_file.open(self.folder.predict / name / "log.txt")
-            log_setting(config, self.context)
+            self._log.begin(self.folder.predict / name / "log.txt", config)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from framework.search.algorithms.planning import Capped, Grid, Sampling, InOrder, Trial, over_seeds
+from framework.search.algorithms.planning import Capped, Grid, InOrder, Sampling, Trial, over_seeds
 from framework.search.algorithms.pruning import Pruner
 from framework.search.space.distributions import Choice, Number
 

@@ -20,10 +20,10 @@ from framework.search.algorithms.bayes import RANDOM_AT_FIRST
 from framework.search.algorithms.planning import (
     Capped,
     Grid,
+    InOrder,
     Planner,
     Retrying,
     Sampling,
-    InOrder,
     Trial,
     over_seeds,
 )

@@ -1,0 +1,62 @@
+"""Reading and writing a run's run.json, for one launch."""
+
+import os
+import socket
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from framework.config.overrides import show_override
+from framework.distributed.context import ProcessContext
+from framework.distributed.job import describe_job, is_restart
+from framework.distributed.launchers import current_launcher
+from framework.run_folder.folder import RunFolder
+from framework.run_folder.json_files import Row
+from framework.tracking.banner import describe_hardware
+
+
+class RunRecord:
+    """What earlier launches have recorded of the run, and what this one adds. Making one is a collective."""
+
+    def __init__(self, folder: RunFolder, context: ProcessContext, launch: Mapping[str, Any] | None) -> None:
+        """`launch` is what the command line asked for. A script has none."""
+        self._folder, self._context = folder, context
+        self.launch = launch or {}
+        self.job = describe_job(context.all_gather_object(current_launcher().restart_id()))  # waits for every rank
+        self.keeps_id = False  # whether this launch trains the run that was recorded, and no new one
+        self.read()
+
+    def read(self) -> None:
+        """A collective."""
+        self.earlier = self._context.on_main(self._folder.read_record)
+
+    @property
+    def is_job_restart(self) -> bool:
+        """Whether torchrun or Slurm has started again the job that last trained this run."""
+        return is_restart(self.job, self.earlier.get("job", {}))
+
+    @property
+    def has_resume_from(self) -> bool:
+        return self.launch.get("resume_from") is not None
+
+    @property
+    def overrides(self) -> list[str] | None:
+        return list(map(show_override, self.launch["overrides"])) if self.launch else None
+
+    def forget_launches(self) -> None:
+        self.earlier["launches"] = []
+
+    def write(self, iteration: int, cut_for: int | None, mirror_link: Row | None) -> None:
+        """On rank 0 alone. This launch takes the place of those that began at `iteration` or later."""
+        launches = [launch for launch in self.earlier.get("launches", []) if launch["iter"] < iteration]
+        for earlier in launches:
+            if earlier.get("overrides"):  # 0.2.0 knew fewer secrets
+                earlier["overrides"] = list(map(show_override, earlier["overrides"]))
+        launch = {"iter": iteration, "processes": self._context.world_size, "overrides": self.overrides}
+        if cut_for not in (None, self._context.world_size):
+            launch["cut_for"] = cut_for
+        launches.append(launch | {"hardware": describe_hardware(self._context.device)})
+        run_id = (self.keeps_id and self.earlier.get("id")) or uuid.uuid4().hex[:12]
+        process = {"host": socket.gethostname(), "pid": os.getpid(), "job": self.job}
+        link = {} if mirror_link is None else {"mirror": mirror_link}
+        self._folder.write_record({"id": run_id, **self.launch, **process, "launches": launches, **link})
