@@ -22,7 +22,7 @@ def signals_to_handle() -> list[signal.Signals]:
 
 
 class StopRequest:
-    """While entered, a stop signal only sets `signal`. The ranks then agree on a step to stop at."""
+    """Turns a stop signal into a flag, `signal`, while entered, so that the ranks can agree on a step to stop at."""
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None

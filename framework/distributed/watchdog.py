@@ -37,6 +37,8 @@ def note_background_progress() -> None:
 
 
 class Watchdog:
+    """A thread that ends the job if the loop has not called `beat` for `timeout` seconds."""
+
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self.is_armed: Callable[[], bool] = lambda: True

@@ -12,7 +12,7 @@ from framework.distributed.signals import STOP_SIGNALS, die_with_parent, signals
 
 
 class Forked:
-    """It exits with what `work` returns, and does not outlive this process."""
+    """A child process that exits with what `work` returns, and does not outlive this one."""
 
     def __init__(self, work: Callable[[], int], environment: Mapping[str, str] | None = None) -> None:
         arguments = (work, os.getpid(), dict(environment or {}))

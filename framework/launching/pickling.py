@@ -10,6 +10,8 @@ from framework.errors import import_extra
 
 def pickle_by_value(value: object, needed_for: str) -> bytes:
     class Pickler(import_extra("cloudpickle", "cloudpickle", needed_for).CloudPickler):  # type: ignore[misc]
+        """cloudpickle's, with every imported module sent by name."""
+
         def reducer_override(self, item: Any) -> Any:
             """cloudpickle misses modules of a class of their own, such as `torch.backends.cudnn`."""
             if isinstance(item, type(sys)) and type(item) is not type(sys) and sys.modules.get(item.__name__) is item:

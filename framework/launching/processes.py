@@ -22,6 +22,8 @@ Process = subprocess.Popen[bytes] | Forked
 
 @dataclass(frozen=True)
 class Ending:
+    """How a group of ranks has exited."""
+
     status: int
     first_pid: int  # rank 0's
     unreported: str | None  # the first cause, if the rank could not report it itself

@@ -22,6 +22,8 @@ from framework.tasks import BUILT_IN, built_in_trainer
 
 @dataclass(frozen=True)
 class Project:
+    """A trainer class and its config, as imported from the user's files."""
+
     trainer_class: type
     as_written: Mapping[str, Any]
 

@@ -20,6 +20,8 @@ _FLAG_FOR = {key: f"--{key}" for key in LAUNCH_KEYS} | {"eval_ckpts": "--eval_pa
 
 @dataclass(frozen=True)
 class LaunchRequest:
+    """The arguments of one `samerun run`, in a form that can be sent to its ranks."""
+
     config_file: str
     trainer_mode: str = "train_attmpt"
     eval_path: str | None = None

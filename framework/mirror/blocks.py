@@ -20,6 +20,8 @@ _BLOCK = 2**20  # bytes
 
 
 class BlockWriter:
+    """Uploads those blocks of a run's files that the mirror does not have yet."""
+
     def __init__(self, bucket: Bucket, listed: Manifest) -> None:
         """`listed` has this launch's version, and what its attempt holds so far."""
         self._bucket, self._version = bucket, listed.version

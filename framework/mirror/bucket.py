@@ -29,6 +29,8 @@ def is_url(path: object) -> bool:
 
 
 class Bucket:
+    """Reads, writes and lists the objects below one URL."""
+
     def __init__(self, url: str, home: str | None = None) -> None:
         """`home` is for a writer: the URL that the user gave. No folder above that is ever made."""
         self.url: str = masked(url.rstrip("/"))  # fit to show

@@ -24,6 +24,8 @@ _LOOK_AGAIN = 0.5  # seconds
 
 
 class Replaced(RunFailure):
+    """Another launch has taken over the mirror."""
+
     def __init__(self, url: str) -> None:
         super().__init__(
             f"Another launch has taken over the mirror {url}, which this one had not reached for a while. So this one "
@@ -32,6 +34,8 @@ class Replaced(RunFailure):
 
 
 class Claim:
+    """One launch's lease on writing to a mirror."""
+
     def __init__(self, bucket: Bucket, folder: Path, waits: bool) -> None:
         """If it `waits`, it does so until the mirror is free, or refuses. The caller holds the lock of `folder`."""
         self._bucket, self._owner = bucket, {"host": socket.gethostname(), "folder": str(folder), "boot": _boot()}

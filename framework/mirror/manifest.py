@@ -34,7 +34,7 @@ Relative = Annotated[str, AfterValidator(_inside)]
 
 
 class Version(NamedTuple):
-    """A later one compares as greater."""
+    """The number of a manifest, by which a later one compares as greater."""
 
     launch: int
     serial: int
@@ -58,6 +58,8 @@ class TornManifest(UsageError):
 
 
 class StoredCheckpoint(BaseModel):
+    """Where a checkpoint's files lie in the mirror."""
+
     folder: Relative
     files: list[Relative]
     digest: str  # of the main file
@@ -67,6 +69,8 @@ class StoredCheckpoint(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The objects that make up a run at one moment."""
+
     format: int = FORMAT
     version: Version
     run_id: str

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class MirrorTarget:
+    """Where a run is to be mirrored."""
+
     home: str  # checkpoint.mirror
     part: str | None = None  # where below that a search has this run
     # For a member of a population, whose table decides who trains it and from what. Each interval replaces the last.
@@ -39,6 +41,8 @@ class MirrorTarget:
 
 
 class Mirror:
+    """Rank 0's view of a run's mirror, which it claims and restores the folder from."""
+
     def __init__(self, target: MirrorTarget, folder: RunFolder) -> None:
         """Only reads it, so that a launch which is then refused has replaced nobody."""
         self.bucket, self._folder, self._is_copy_only = target.open(), folder, target.is_copy_only

@@ -27,7 +27,7 @@ _ENDLESS = timedelta(days=365)
 
 
 class Mirroring:
-    """Every method is a collective, unless it says otherwise."""
+    """A launch's use of its mirror, in methods that are collectives unless they say otherwise."""
 
     def __init__(self, target: MirrorTarget, folder: RunFolder, context: ProcessContext, owners: FolderOwners) -> None:
         self._target, self._folder, self._context, self._owners = target, folder, context, owners

@@ -33,6 +33,8 @@ def _explained() -> Iterator[None]:
 
 
 class MirroredRun:
+    """A run in a mirror, for a reader that claims nothing."""
+
     def __init__(self, url: str) -> None:
         root, attempt, self.checkpoint = _parts(url)
         self._bucket, self._attempt = Bucket(root), int(attempt) if attempt else None

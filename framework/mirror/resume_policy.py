@@ -14,6 +14,8 @@ _AFRESH = "To start afresh, give --trainer_mode train, and the mirror keeps that
 
 @dataclass(frozen=True)
 class ResumePolicy:
+    """Decides, from what a launch asks for and what its folder has, whether it resumes the mirror's run."""
+
     mode: str
     config: Mapping[str, Any]
     launch: Mapping[str, Any]  # as in the run's record. A script has none.

@@ -27,12 +27,14 @@ _ROUND_BYTES, _ROUND_CHECKPOINTS = 2**24, 32
 
 
 class _UploadRequest(NamedTuple):
+    """The checkpoints whose shards rank 0 asks the other hosts to upload."""
+
     names: list[str]
     version: Version
 
 
 class Leader(threading.Thread):
-    """Rank 0's. Where hosts share no folder, it tells each other rank's `Follower` what to send."""
+    """Rank 0's upload thread, which also tells each `Follower` what to send where hosts share no folder."""
 
     def __init__(
         self,
@@ -128,7 +130,7 @@ class Leader(threading.Thread):
 
 
 class Follower(threading.Thread):
-    """Any other rank's, where hosts share no folder. One on each host has the `folder`, and sends its shards."""
+    """Any other rank's upload thread, where hosts share no folder. The one with a `folder` sends its shards."""
 
     def __init__(self, bucket: Bucket, folder: RunFolder | None, hosts: ProcessContext) -> None:
         super().__init__(name="mirror", daemon=True)

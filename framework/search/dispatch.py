@@ -30,6 +30,8 @@ class ClaimLost(Exception):
 
 
 class WorkItem(Protocol):
+    """A job that has been claimed, and what to do while it runs and when it ends."""
+
     job: Job
 
     def should_stop(self) -> bool:
@@ -40,6 +42,8 @@ class WorkItem(Protocol):
 
 
 class WorkSource(Protocol):
+    """A search, as the loop that runs its jobs sees it."""
+
     def has_work(self) -> bool:
         """Whether it is worth getting hardware."""
 
@@ -54,6 +58,8 @@ class WorkSource(Protocol):
 
 @dataclass
 class _Running:
+    """A work item with the process and the hardware that it has."""
+
     item: WorkItem
     process: Process
     lease: Lease

@@ -17,7 +17,7 @@ WHOLE_STATE = LoadSwitches()._asdict()
 
 
 class StartingPoint:
-    """Every rank makes one, and they agree."""
+    """Chooses and loads the checkpoint that training starts from, alike on every rank."""
 
     def __init__(self, session: FolderSession, mode: str, resume_from: Callable[[], Path] | None = None) -> None:
         self._session, self._context = session, session.context

@@ -23,6 +23,8 @@ _DRAWS = 200  # that all hit tried points, before the rest of a finite space is 
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of one point, with its result so far."""
+
     number: int
     values: Row  # by dotted key
     state: State = "running"
@@ -31,6 +33,8 @@ class Trial:
 
 
 class Planner(Protocol):
+    """Chooses the point that a study tries next."""
+
     def next(self, trials: Sequence[Trial]) -> Row | None:
         """The values for a new trial. `trials` only ever grows."""
 

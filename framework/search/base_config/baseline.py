@@ -14,6 +14,8 @@ Doubt = Literal["foreign", "loose"]
 
 @dataclass(frozen=True)
 class Baseline:
+    """The facts about the unvaried config that every trial's settings build on."""
+
     params_hash: str
     seed: Any
     metric: Metric | None  # the search's, or else the one that the config monitors

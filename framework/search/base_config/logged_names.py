@@ -20,7 +20,7 @@ _QUICK = {"train.precision": "fp32", "train.compile": False, "train.log_every": 
 
 
 class _SeenEnough(Exception):
-    pass
+    """Ends the run once its names are known."""
 
 
 def logged_names(request: LaunchRequest, examples: Examples, with_training: bool) -> list[str]:
@@ -44,6 +44,8 @@ def logged_names(request: LaunchRequest, examples: Examples, with_training: bool
 
 def _watched(trainer_class: Any, names: list[str], with_training: bool) -> Any:
     class Watched(trainer_class):  # type: ignore[misc]
+        """The user's trainer, which also notes the names that it logs."""
+
         def derive_metrics(self, metrics: dict[str, float]) -> Mapping[str, float]:
             derived: Mapping[str, float] = super().derive_metrics(metrics)
             split = self._run.current.split.name  # a subclass may have taken self.split for something else

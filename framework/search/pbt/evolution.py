@@ -15,6 +15,8 @@ from framework.search.specs.study_file import Metric
 
 @dataclass(frozen=True)
 class Outcome:
+    """The score and the progress with which a member has ended an interval."""
+
     score: float | None  # None if it, or a loss, is not finite
     iter: int
     samples: int

@@ -22,6 +22,8 @@ LARGEST_POPULATION = 1000
 
 
 class Rules(Labels):
+    """The keys of a population's study file, as they are validated."""
+
     metric: Metric
     parameters: Any
     population: Annotated[Count, Field(ge=2, le=LARGEST_POPULATION)]
@@ -35,6 +37,8 @@ class Rules(Labels):
 
 @dataclass(frozen=True)
 class PbtFile:
+    """A population's study file, with its parameters parsed."""
+
     rules: Rules
     parameters: dict[str, Distribution]
     initial: list[Row]

@@ -32,6 +32,8 @@ _ATTEMPT = re.compile(r"\.round-(\d+)-member-\d+-\d+")
 
 
 class PopulationFolder:
+    """The paths in a population's folder, and the reading and writing of its files."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record = path / "population.json"

@@ -15,6 +15,8 @@ from framework.search.pbt.evolution import Outcome
 
 @dataclass(frozen=True)
 class Members:
+    """Makes the job for a member's interval, and reads its outcome."""
+
     base: LaunchRequest
     fixed: Row  # values that every member has
     threads: int

@@ -25,6 +25,8 @@ _NOW = {"postgresql": "EXTRACT(EPOCH FROM clock_timestamp())", "sqlite": "(julia
 
 
 class Table:
+    """A population's turns and the claims on them, in a database."""
+
     def __init__(self, database: Database, population: str, undo: ExitStack) -> None:
         database.check()
         self._sql = sql = sqlalchemy()

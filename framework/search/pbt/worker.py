@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 class Worker:
+    """Claims and trains members' intervals, and adds the next round when one has ended."""
+
     def __init__(self, folder: PopulationFolder, table: Table, file: PbtFile, members: Members, lease: float) -> None:
         self.folder, self.table, self.file, self.members, self.lease = folder, table, file, members, lease
         self.history: list[Turn] = []  # of the rounds that have ended
@@ -121,6 +123,8 @@ class Worker:
 
 
 class _RunningInterval:
+    """The work item for a claimed turn, which renews the claim while it trains."""
+
     def __init__(self, worker: Worker, turn: Turn) -> None:
         self._worker, self._turn, self._renewals, self._lost = worker, turn, Throttle(worker.lease / 4), False
         pause_at = worker.file.pause_after(turn.round)

@@ -31,6 +31,8 @@ def study_figures(results: Results, names: Mapping[int, str], styles: Mapping[st
 
 
 class _Charts:
+    """Draws the figures of one study."""
+
     def __init__(
         self, results: Results, scored: list[Standing[Trial]], names: Mapping[int, str], styles: Mapping[str, Style]
     ) -> None:

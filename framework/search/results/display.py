@@ -19,6 +19,8 @@ _ENDED_ROWS, _RUNNING_ROWS = 10, 16
 
 
 class Display:
+    """Prints a study's progress while entered."""
+
     def __enter__(self) -> "Display":
         self._live: Any = None
         if sys.stdout.isatty():

@@ -21,6 +21,8 @@ _RECORDED = ("error", "deviations", "setting")
 
 @dataclass(frozen=True)
 class Best:
+    """A study's winning trial, with the score of its point."""
+
     trial: Trial
     score: float  # the mean of its point's seeds
     seeds: int
@@ -33,6 +35,8 @@ def _setting_of(trial: Trial) -> Hashable:
 
 
 class Results:
+    """A study's trials, ranked by its metric."""
+
     def __init__(
         self, trials: Sequence[Trial], metric: Metric | None, varied: Sequence[str] = (), repeats: bool = False
     ) -> None:

@@ -15,6 +15,8 @@ _EDGE = 1e-9  # keeps a quantile away from the infinite ends of a normal distrib
 
 @dataclass(frozen=True)
 class Choice:
+    """A parameter that takes one of a list of values."""
+
     values: Sequence[Any]
     weights: Sequence[float] | None = None
 
@@ -47,6 +49,8 @@ class Choice:
 
 @dataclass(frozen=True)
 class Number:
+    """A numeric parameter, which may have bounds, a step and a log scale."""
+
     low: float = -math.inf
     high: float = math.inf
     log: bool = False

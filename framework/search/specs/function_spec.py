@@ -14,6 +14,8 @@ from framework.search.specs.study_file import dotted
 
 
 class Spec:
+    """A `config_spec`, split into the grid's axes, the sampled keys and the constants."""
+
     def __init__(self, spec: Mapping[str, Any]) -> None:
         if not isinstance(spec, Mapping) or not all(isinstance(key, str) for key in spec):
             raise UsageError(f"config_spec should be a dict by name, like {{'lr': [0.1, 0.01]}}, not {spec!r:.60}.")

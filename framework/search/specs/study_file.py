@@ -29,6 +29,8 @@ _IN_ANY_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, 
 
 
 class Metric(Section):
+    """The logged value that a search ranks by, and which way is better."""
+
     name: str
     goal: Annotated[Goal, _IN_ANY_CASE] = "minimize"
     target: float | None = None
@@ -54,7 +56,7 @@ class Metric(Section):
 
 
 class Labels(Section):
-    """Accepted from W&B's files, and without effect."""
+    """Keys that are accepted from W&B's files, and have no effect."""
 
     program: Any = None
     command: Any = None
@@ -66,6 +68,8 @@ class Labels(Section):
 
 
 class _Content(Labels):
+    """The top-level keys of a study file, as they are validated."""
+
     method: Annotated[Method | None, _IN_ANY_CASE] = None
     metric: Metric | None = None
     parameters: Any = None
@@ -77,11 +81,15 @@ class _Content(Labels):
 
 
 class _Repeats(Section):
+    """Validates `repeats` where it lists the seeds."""
+
     repeats: Annotated[list[Natural], Field(min_length=1, max_length=_MOST_REPEATS)]
 
 
 @dataclass(frozen=True)
 class StudyFile:
+    """A study file, checked and parsed."""
+
     method: Method
     metric: Metric | None
     parameters: dict[str, Distribution]  # empty for a list of experiments

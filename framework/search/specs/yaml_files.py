@@ -18,6 +18,8 @@ _RETYPE_SPACES = "Text that is copied from a web page often has no-break spaces.
 
 
 class _Loader(ValueLoader):
+    """Also refuses what is valid YAML but likely a slip, such as a no-break space."""
+
     def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
         node = super().compose_scalar_node(anchor)
         if node.style is None and _NO_BREAK_SPACE in (node.value[:1], node.value[-1:]):

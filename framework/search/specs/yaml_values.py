@@ -24,6 +24,8 @@ _ZEROS_AFTER_COMMA = re.compile(r"[-+]?(0|[1-9]\d*)(,\d+)*,0\d.*")
 
 
 class ValueLoader(yaml.SafeLoader):
+    """A YAML loader that reads a value without quotes as its writer means it."""
+
     yaml_implicit_resolvers: dict[Any, Any] = {  # noqa: RUF012
         None: [(_TAG + kind, re.compile(f"({pattern})$", re.ASCII)) for kind, pattern in _TYPES.items()]
     }

@@ -17,7 +17,7 @@ _BEGIN = (
 
 
 class AdvisoryLocks:
-    """After an error none is held, and the next call connects again."""
+    """Named locks on one connection. After an error none is held, and the next call connects again."""
 
     def __init__(self, database: Database) -> None:
         self._engine = database.engine()

@@ -31,6 +31,8 @@ _PAUSE = 0.01
 
 
 class Claims(Protocol):
+    """The locks by which a study's commands share out its trials."""
+
     def holding(self, name: str) -> AbstractContextManager[None]:
         """Waits for this lock."""
 
@@ -58,6 +60,8 @@ class Records(Protocol):
 
 
 class FileClaims:
+    """Claims that are file locks in the study's folder."""
+
     def __init__(self, folder: Path) -> None:
         self._locks, self._held = FileLocks(folder, across_machines=True), dict[int, Lock]()
 
@@ -96,7 +100,7 @@ class FileClaims:
 
 
 class PostgresqlClaims:
-    """A claim has a file lock too, where there are any. On one machine that tells at once whether its holder lives."""
+    """Claims that are advisory locks, and file locks too: on one machine those tell at once if a holder lives."""
 
     def __init__(self, database: Database, prefix: str, folder: Path, records: Records) -> None:
         self._locks, self._files, self._prefix = AdvisoryLocks(database), FileClaims(folder), prefix

@@ -25,7 +25,7 @@ def _uuids(names: str | None, flag: str) -> Sequence[str]:
 
 
 class ControlFile:
-    """Those given from now on."""
+    """Reads the instructions that a user gives from now on."""
 
     def __init__(self, folder: Path) -> None:
         self._file, self._read = folder / _FILE, 0

@@ -26,6 +26,8 @@ def sqlalchemy() -> ModuleType:
 
 @dataclass(frozen=True)
 class Database:
+    """The URL of a search's database, and the options to connect with."""
+
     url: str
     engine_options: dict[str, Any]
     remembered: str | None  # the URL without its password. None for the default.

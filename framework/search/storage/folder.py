@@ -25,6 +25,8 @@ def read_versioned(path: Path, newest: int) -> Row:
 
 
 class StudyFolder:
+    """The paths in a study's folder, and the reading and writing of its record."""
+
     def __init__(self, path: Path) -> None:
         self.path = path = path.expanduser().absolute()
         self.record = path / RECORD

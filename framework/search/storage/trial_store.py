@@ -24,10 +24,12 @@ _OURS = {theirs: ours for ours, theirs in _OPTUNAS.items()}
 
 
 class _NumberTaken(Exception):
-    pass
+    """Another command has added a trial with this number first."""
 
 
 class TrialStore:
+    """Adds, lists and ends the trials of one study in its database."""
+
     def __init__(self, database: Database, name: str, folder: Path, goal: str, undo: ExitStack) -> None:
         database.check()
         self.claims: Claims = FileClaims(folder / ".claims")

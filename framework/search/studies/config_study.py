@@ -49,6 +49,8 @@ def study_folder(request: LaunchRequest, name: str) -> StudyFolder:
 
 
 class ConfigStudy:
+    """Sets up and runs the study that a study file describes."""
+
     def __init__(
         self,
         request: LaunchRequest,

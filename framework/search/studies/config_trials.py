@@ -39,6 +39,8 @@ def _kinds(summary: Row) -> str | None:
 
 
 class ConfigSearch(Search):
+    """A search whose trials each train the config with other values."""
+
     def __init__(
         self,
         folder: StudyFolder,

@@ -25,6 +25,8 @@ OUTCOME, _PLAIN_OUTCOME = "outcome.pkl", "outcome.json"
 
 
 class FunctionSearch(Search):
+    """A search whose trials each call a function in a process of their own."""
+
     def __init__(
         self, folder: StudyFolder, store: TrialStore, planner: Planner, function: Callable[[Row], Any], spec: Spec
     ) -> None:

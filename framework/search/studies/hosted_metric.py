@@ -8,6 +8,8 @@ from framework.tracking.wandb import WandbTracker
 
 
 class RenamingTracker(WandbTracker):
+    """A W&B tracker that also sends our metric under the sweep's name for it."""
+
     def __init__(self, ours: str, theirs: str, **options: Any) -> None:
         super().__init__(**options)
         self._ours, self._theirs = ours, theirs

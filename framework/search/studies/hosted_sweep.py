@@ -155,6 +155,8 @@ class HostedSweep:
 
 
 class _Agent:
+    """The work item for one W&B agent, which takes a single run."""
+
     def __init__(self, sweep: HostedSweep, job: Job) -> None:
         self._sweep, self.job = sweep, job
 

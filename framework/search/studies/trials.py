@@ -38,6 +38,8 @@ def began_badly(trials: Sequence[Trial]) -> bool:
 
 @dataclass(frozen=True)
 class Limits:
+    """When a command stops starting trials."""
+
     count: int | None = None  # of trials for this command
     strict: bool = False
 
@@ -185,6 +187,8 @@ class Search(ABC):
 
 
 class _RunningTrial:
+    """The work item for a claimed trial, which watches whether to prune it."""
+
     def __init__(self, search: Search, trial: Trial, job: Job) -> None:
         self._search, self._trial, self._claims, self.job = search, trial, search.store.claims, job
         self._pruned, self._looks = False, Throttle(0.03)

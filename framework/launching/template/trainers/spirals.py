@@ -10,6 +10,8 @@ ARMS = 3
 
 
 class Spirals(Dataset[tuple[Tensor, Tensor]]):
+    """Noisy points, each labelled with the arm that it lies on."""
+
     def __init__(self, size: int, noise: float) -> None:
         self.arms = torch.arange(size) % ARMS
         radius = torch.linspace(0.1, 1, size)
@@ -27,6 +29,8 @@ class Spirals(Dataset[tuple[Tensor, Tensor]]):
 
 @register_task("spirals")  # runs the configs under output/spirals/
 class SpiralTrainer(Trainer):
+    """Trains a small network to tell which arm a point lies on."""
+
     def build_model(self) -> nn.Module:
         width = self.configs["model"]["width"]
         return nn.Sequential(nn.Linear(2, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, ARMS))
