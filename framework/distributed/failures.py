@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher, placement
 from framework.errors import RunFailure, UsageError, abridge, explain_full_disk, is_disk_full
 
 _BROKEN_CONNECTION = re.compile(
@@ -41,7 +41,7 @@ def wait_until(condition: Callable[[], object], seconds: float) -> None:
         time.sleep(0.05)
 
 
-def roll_call(topic: str, seconds: float) -> list[int]:
+def unresponsive_ranks(topic: str, seconds: float) -> list[int]:
     """Answer for this rank, wait for the others to do so, and return those that don't."""
     count(topic, 1)
     count(f"{topic}/{placement().rank}", 1)
@@ -66,7 +66,7 @@ def _report_once(error: BaseException, show: Callable[[str], None]) -> int:
         try:
             if _BROKEN_CONNECTION.search(str(error)):
                 account = "Another rank ended without a word, with the machine that kept the ranks in touch."
-                gone = roll_call("alive", 2)
+                gone = unresponsive_ranks("alive", 2)
                 account = _describe_loss(gone) if gone else describe(error)
             if count("failed", 1) > 1:
                 wait_until(lambda: count("status"), 3)  # if we left first, the launcher would cut the report short
@@ -112,11 +112,8 @@ def _advice(message: str) -> str | None:
             "verify insist on that. Replace it, or accept that it rounds differently each time with "
             "--set train.deterministic=warn."
         )
-    if _NO_PEER_ACCESS.search(message) and placement().launcher == "srun":
-        return (
-            "With --gpus-per-task or --gpu-bind, Slurm may hide each task's GPU from the others, and NCCL then cannot "
-            "connect them. Ask for --gpus-per-node or --gres instead, or add --gpu-bind=none to srun."
-        )
+    if _NO_PEER_ACCESS.search(message) and (advice := current_launcher().peer_access_advice):
+        return advice
     if "FSDP does not support deepcopy" in message:
         return "The model is sharded. Copy it in build_model, and return both copies in one module, or use ema."
     if "mixed torch.Tensor and DTensor" in message:

@@ -9,26 +9,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType, TracebackType
 
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 SHOW_STACKS = signal.SIGURG  # ignored by a process that has not asked for it
 _PR_SET_PDEATHSIG = 1
 
 
-def heeded_signals() -> list[signal.Signals]:
+def signals_to_handle() -> list[signal.Signals]:
     """The stop signals to set a handler for. Under nohup, SIGHUP is ignored, and stays so in every process."""
     return [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
 
 
 class StopRequest:
-    """While entered, a stop signal only sets `signal`. The ranks then agree on a step to stop at."""
+    """Turns a stop signal into a flag, `signal`, while entered, so that the ranks can agree on a step to stop at."""
 
     def __init__(self) -> None:
         self.signal: signal.Signals | None = None
 
     def __enter__(self) -> "StopRequest":
-        numbers = heeded_signals() if threading.current_thread() is threading.main_thread() else ()
+        numbers = signals_to_handle() if threading.current_thread() is threading.main_thread() else ()
         self._earlier = {number: signal.signal(number, self._note) for number in numbers}
         return self
 
@@ -39,7 +39,7 @@ class StopRequest:
     def _note(self, number: int, _: FrameType | None) -> None:
         self.signal = self.signal or signal.Signals(number)
         # Our launcher's ranks get one Ctrl-C twice, from the terminal and passed on, so there the launcher counts.
-        if number == signal.SIGINT and placement().launcher != "samerun":
+        if number == signal.SIGINT and not current_launcher().handles_signals:
             signal.signal(signal.SIGINT, self._earlier[signal.SIGINT])  # so that a second one quits
 
 

@@ -15,7 +15,7 @@ from multiprocessing.sharedctypes import RawValue
 from typing import NoReturn
 
 from framework.distributed import failures
-from framework.distributed.placement import placement
+from framework.distributed.launchers import placement
 from framework.distributed.signals import SHOW_STACKS
 from framework.errors import abridge
 
@@ -37,6 +37,8 @@ def note_background_progress() -> None:
 
 
 class Watchdog:
+    """A thread that ends the job if the loop has not called `beat` for `timeout` seconds."""
+
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self.is_armed: Callable[[], bool] = lambda: True
@@ -114,7 +116,7 @@ class Watchdog:
             with suppress(RuntimeError):
                 failures.count("failed", 1)  # so that no rank reports the connections that are about to break
                 # Waits for the other ranks' stacks: once one rank exits, the rest are killed.
-                if silent := failures.roll_call("stalled", 4):
+                if silent := failures.unresponsive_ranks("stalled", 4):
                     logger.error(
                         "No answer from rank %s. It is frozen, or in a call that holds the GIL.", abridge(silent, 8)
                     )

@@ -33,7 +33,7 @@ class Saver:
         self._context, self._is_sharded = parallelism.context, parallelism.sharding is not None
         arguments = session.store, settings.checkpoint.keep, guard.check_saved
         if self._is_sharded:
-            self.writer: CheckpointWriter = ShardedWriter(*arguments, self._context, session.keepers.has_this_rank)
+            self.writer: CheckpointWriter = ShardedWriter(*arguments, self._context, session.owners.has_this_rank)
         else:
             self.writer = CheckpointWriter(*arguments)
         if session.mirroring is not None:

@@ -7,12 +7,12 @@ import signal
 import sys
 from collections.abc import Callable, Mapping
 
-from framework.distributed.placement import placement
-from framework.distributed.signals import STOP_SIGNALS, die_with_parent, heeded_signals, stop_signals_blocked
+from framework.distributed.launchers import current_launcher
+from framework.distributed.signals import STOP_SIGNALS, die_with_parent, signals_to_handle, stop_signals_blocked
 
 
 class Forked:
-    """It exits with what `work` returns, and does not outlive this process."""
+    """A child process that exits with what `work` returns, and does not outlive this one."""
 
     def __init__(self, work: Callable[[], int], environment: Mapping[str, str] | None = None) -> None:
         arguments = (work, os.getpid(), dict(environment or {}))
@@ -35,11 +35,11 @@ class Forked:
 
 def _begin(work: Callable[[], int], parent: int, environment: dict[str, str]) -> None:
     die_with_parent(parent)
-    for number in heeded_signals():
+    for number in signals_to_handle():
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     os.environ.update(environment)
-    placement.cache_clear()
+    current_launcher.cache_clear()
     atexit._clear()
     try:
         sys.exit(work())

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from framework.distributed.placement import STORE_FILE, Placement
-from framework.distributed.signals import SHOW_STACKS, STOP_SIGNALS, die_with_parent, heeded_signals
+from framework.distributed.launchers import STORE_FILE, Placement
+from framework.distributed.signals import SHOW_STACKS, STOP_SIGNALS, die_with_parent, signals_to_handle
 from framework.launching.devices import share_of_cores
 from framework.launching.forking import Forked
 
@@ -22,6 +22,8 @@ Process = subprocess.Popen[bytes] | Forked
 
 @dataclass(frozen=True)
 class Ending:
+    """How a group of ranks has exited."""
+
     status: int
     first_pid: int  # rank 0's
     unreported: str | None  # the first cause, if the rank could not report it itself
@@ -55,11 +57,11 @@ def run_ranks(
     """
     ranks: list[Process] = []
     received: list[int] = []
-    earlier = {number: signal.signal(number, lambda got, _: received.append(got)) for number in heeded_signals()}
+    earlier = {number: signal.signal(number, lambda got, _: received.append(got)) for number in signals_to_handle()}
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
         try:
             for rank in range(count):
-                place = Placement("samerun", rank, count, rank, count)
+                place = Placement(rank, count, rank, count)
                 ranks.append(_start(command, place, Path(scratch) / "store", quiet, output))
             status, unreported = _supervise(ranks, received)
         finally:
@@ -83,7 +85,7 @@ def _start(
         return Forked(command, environment)
 
     def prepare() -> None:
-        for number in heeded_signals():
+        for number in signals_to_handle():
             signal.signal(number, signal.SIG_DFL)
         die_with_parent(launcher)
 

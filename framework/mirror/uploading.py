@@ -26,13 +26,15 @@ _LONGEST_RETRY = 15.0
 _ROUND_BYTES, _ROUND_CHECKPOINTS = 2**24, 32
 
 
-class _Order(NamedTuple):
+class _UploadRequest(NamedTuple):
+    """The checkpoints whose shards rank 0 asks the other hosts to upload."""
+
     names: list[str]
     version: Version
 
 
 class Leader(threading.Thread):
-    """Rank 0's. Where hosts share no folder, it tells each other rank's `Follower` what to send."""
+    """Rank 0's upload thread, which also tells each `Follower` what to send where hosts share no folder."""
 
     def __init__(
         self,
@@ -112,7 +114,7 @@ class Leader(threading.Thread):
         publisher.is_in_doubt |= asked > self._answered
         needed, older = publisher.missing(saved, [save.name for save in saves])
         if names := needed if is_last or asked > self._answered else self._one_round_of(needed, older):
-            self._hosts.all_gather_object(_Order(names, publisher.version))
+            self._hosts.all_gather_object(_UploadRequest(names, publisher.version))
             uploaded = upload_checkpoints(self._bucket, self._folder, names, publisher.version, self._hosts)
         publisher.publish(saved, summary, names, uploaded)
         has_more = bool(set(older) - set(names))
@@ -128,7 +130,7 @@ class Leader(threading.Thread):
 
 
 class Follower(threading.Thread):
-    """Any other rank's, where hosts share no folder. One on each host has the `folder`, and sends its shards."""
+    """Any other rank's upload thread, where hosts share no folder. The one with a `folder` sends its shards."""
 
     def __init__(self, bucket: Bucket, folder: RunFolder | None, hosts: ProcessContext) -> None:
         super().__init__(name="mirror", daemon=True)
@@ -139,10 +141,10 @@ class Follower(threading.Thread):
         self.join(patience)
 
     def run(self) -> None:
-        no_order: _Order | None = None
+        no_request: _UploadRequest | None = None
         try:
-            while order := self._hosts.all_gather_object(no_order)[0]:
+            while request := self._hosts.all_gather_object(no_request)[0]:
                 with suppress(Unreachable):  # the leader has heard of it
-                    upload_checkpoints(self._bucket, self._folder, *order, self._hosts)
+                    upload_checkpoints(self._bucket, self._folder, *request, self._hosts)
         except Exception as error:
             self.failure = error

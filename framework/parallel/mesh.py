@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from framework.config.settings import ShardSettings
 from framework.distributed.context import ProcessContext
-from framework.distributed.placement import placement
+from framework.distributed.launchers import placement
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from typing import Protocol
 from framework.cluster.executors import OUTPUT, Executor, Job, Process
 from framework.cluster.leases import Lease
 from framework.cluster.slurm_task import LOGS
-from framework.distributed.placement import placement
+from framework.distributed.launchers import current_launcher
 from framework.distributed.signals import StopRequest
 from framework.errors import Interrupted, RunFailure
 from framework.launching.launcher import launch
@@ -30,6 +30,8 @@ class ClaimLost(Exception):
 
 
 class WorkItem(Protocol):
+    """A job that has been claimed, and what to do while it runs and when it ends."""
+
     job: Job
 
     def should_stop(self) -> bool:
@@ -40,6 +42,8 @@ class WorkItem(Protocol):
 
 
 class WorkSource(Protocol):
+    """A search, as the loop that runs its jobs sees it."""
+
     def has_work(self) -> bool:
         """Whether it is worth getting hardware."""
 
@@ -54,6 +58,8 @@ class WorkSource(Protocol):
 
 @dataclass
 class _Running:
+    """A work item with the process and the hardware that it has."""
+
     item: WorkItem
     process: Process
     lease: Lease
@@ -123,12 +129,12 @@ def _start(source: WorkSource, executor: Executor) -> _Running | None:
 
 def train(request: LaunchRequest) -> int:
     """A job's work. The run of a command that has just been killed may take a moment to follow it."""
-    while placement().launcher is None and request.folder.is_held(without_locks=False):
+    while not current_launcher().started_us and request.folder.is_held(without_locks=False):
         time.sleep(0.05)
     return launch(request, as_job=True)
 
 
-def last_words(folder: Path, status: int) -> str:
+def failure_reason(folder: Path, status: int) -> str:
     """Why a job failed, in a line."""
     if (folder / LOGS).exists() and not (folder / OUTPUT).exists():
         return f"Its Slurm job ended before the run began. Slurm's own output is in {folder / LOGS}."
@@ -139,7 +145,7 @@ def last_words(folder: Path, status: int) -> str:
     return exception_in(report) or (report[0] if "error: " in output else report[-1])
 
 
-class Pace:
+class Throttle:
     """Lets something happen at most every so many seconds."""
 
     def __init__(self, seconds: float) -> None:

@@ -17,7 +17,16 @@ from framework.report.commands import command
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row
 from framework.search.algorithms.bayes import RANDOM_AT_FIRST
-from framework.search.algorithms.planning import Capped, Grid, Planner, Retrying, Sampling, Trial, Walk, over_seeds
+from framework.search.algorithms.planning import (
+    Capped,
+    Grid,
+    InOrder,
+    Planner,
+    Retrying,
+    Sampling,
+    Trial,
+    over_seeds,
+)
 from framework.search.base_config.metric_choice import baseline_with_metric
 from framework.search.base_config.remembered import check_stored_values, to_remember, with_remembered
 from framework.search.results.table import Results
@@ -40,6 +49,8 @@ def study_folder(request: LaunchRequest, name: str) -> StudyFolder:
 
 
 class ConfigStudy:
+    """Sets up and runs the study that a study file describes."""
+
     def __init__(
         self,
         request: LaunchRequest,
@@ -200,7 +211,7 @@ class ConfigStudy:
 def _planner_for(file: StudyFile, seed: int) -> Planner:
     planner: Planner
     if file.method == "grid":
-        planner = Walk([over_seeds(file.experiments or Grid(file.parameters).walk(), file.seeds)])
+        planner = InOrder([over_seeds(file.experiments or Grid(file.parameters).walk(), file.seeds)])
     else:
         cost = file.metric.cost if file.metric and file.method == "bayes" else None
         planner = Sampling(file.parameters, file.seeds, cost, seed)
