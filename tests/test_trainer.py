@@ -23,14 +23,18 @@ def test_the_settings_and_the_split(tmp_path):
 def test_a_subclass_may_have_used_the_newer_names_for_itself(tmp_path):
     class Older(toy.Toy):
         def __init__(self, configs):
-            self.settings, self.split = "mine", 0.8
             self.is_due = self.has_reached = self.log_image = self.request_stop = self.measure_batch_norm = None
             super().__init__(configs)
 
-    (trainer := Older(toy.config(tmp_path / "older", ema={}))).train()
+    Older(toy.config(tmp_path / "older", ema={})).train()
     toy.train(tmp_path / "plain", ema={})
     files.assert_same_run(tmp_path / "older", tmp_path / "plain")
-    assert (trainer.settings, trainer.split) == ("mine", 0.8)
+
+
+@pytest.mark.parametrize("name", ["settings", "split"])
+def test_a_property_that_is_assigned_is_named(name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(toy.Toy(toy.config()), name, 0.8)
 
 
 def test_assigning_the_scheduler_says_what_to_do_instead():

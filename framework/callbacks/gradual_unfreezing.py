@@ -14,6 +14,8 @@ from framework.trainer_protocol import TrainerProtocol
 
 
 class _Stage(Section):
+    """Which parameters thaw, and when."""
+
     match: Patterns
     at: Length
 

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 
 class _Options(Section):
+    """The arguments of `swa`, checked."""
+
     start: Length
     every: Every
     batch_norm_steps: Natural

@@ -13,6 +13,7 @@ from framework.data.datasets.classes import numbered_otherwise
 from framework.data.loading import check_dataset
 from framework.errors import UsageError, abridge, suggest
 from framework.optim.building import needs_closure
+from framework.registry import argument_names
 from framework.shards import is_sharded
 from framework.source.imported import is_users
 from framework.source.usage import Usage
@@ -68,6 +69,8 @@ def check_methods(trainer: TrainerProtocol, callbacks: Iterable[Callback], own_c
         raise UsageError(
             f"{name}.take_step would never run, because it has `yield` or `async`. Make it a plain method."
         )
+    if inspect.isroutine(assigned := vars(trainer).get("take_step")) and "step" in (argument_names(assigned) or ()):
+        raise UsageError(f"self.take_step is assigned, and Samerun calls only the method of {name}. Define it there.")
     if uncalled := list(uncalled_hooks(trainer, callbacks, own_code)):
         refuse("\n".join(uncalled))
     has_phases = any(is_users(base) and "phases" in vars(base) for base in type(trainer).__mro__)

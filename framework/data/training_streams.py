@@ -96,9 +96,7 @@ class IterableLoader(TrainLoader):
 
     def state_dict(self) -> dict[str, Any]:
         cursors = [copy_to_host(vars(cursor), "The training set's cursor") for cursor in self._cursors]
-        readers = self._context.all_gather_object(
-            {"turn": self._turn, "cursors": cursors}
-        )  # waits for every rank's cursors
+        readers = self._context.gather_shares({"turn": self._turn, "cursors": cursors})  # waits for every rank's
         return super().state_dict() | {"readers": readers, "num_shards": self._num_shards, "dealt_by": self._dealt.way}
 
     @contextmanager

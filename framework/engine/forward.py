@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from framework.data.loading import Batch
+from framework.distributed.watchdog import note_background_progress
 from framework.metrics.losses import named_terms
 from framework.parallel.buffers import StepBuffers
 from framework.parallel.numerics import Numerics
@@ -62,6 +63,7 @@ class Forward:
             self.seeder.seed_for_step("forward", *calls.place, batch.number)
             with torch.no_grad():
                 result = self.parallelism.call(functools.partial(self.call, calls.function, batch, argument))
+            note_background_progress()  # sampling for a whole step may take longer than the watchdog allows
             yield result
 
     def counts(self, objective: Objective) -> list[Any]:

@@ -82,9 +82,9 @@ class _Prediction:
         encoded: list[EncodedBatch] = []
 
         def write() -> None:
-            by_rank = context.gather_object(encoded)  # waits for every rank's batch
+            by_share = dict(context.gather_object((context.dp_rank, encoded)))  # waits for every rank's batch
             if context.is_main:
-                self._writer.add(split, [batch for of_rank in by_rank for batch in of_rank])
+                self._writer.add(split, [batch for of_share in by_share.values() for batch in of_share])
                 self._log_now_and_then(split)
             encoded.clear()
 

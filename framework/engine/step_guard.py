@@ -20,7 +20,7 @@ from framework.distributed.context import ProcessContext
 from framework.engine.forward import Forward
 from framework.errors import UsageError, abridge
 from framework.parallel.buffers import Buffers
-from framework.shards import local
+from framework.seeding import generator_states, set_generator_states
 from framework.torch_compat import version_of
 
 
@@ -38,7 +38,8 @@ class StepGuard:
         self._models, self._seeder, self._parallelism = models, forward.seeder, forward.parallelism
         self._context, self._iteration, self._compares_buffers = context, iteration, compares_buffers
         self._is_open = False  # whether take_step's own code is running
-        self._calls = self._loops = 0
+        self._calls = self._loops = self._open_loops = 0
+        self._written_in_loops: set[str] = set()
 
     @contextmanager
     def around_take_step(self, before_optimizer: Callable[[Optimizer], None]) -> Iterator[None]:
@@ -46,6 +47,7 @@ class StepGuard:
 
         def hook(optimizer: Optimizer, *_: Any) -> None:
             if self._is_open:
+                self._check_loops()
                 before_optimizer(optimizer)
 
         self._is_open = True
@@ -62,6 +64,7 @@ class StepGuard:
             ) from error
         finally:
             self._is_open = False
+        self._check_loops()
         self.meet("the end of take_step")
 
     @contextmanager
@@ -72,6 +75,7 @@ class StepGuard:
                 f"step.{method} belongs in take_step itself, where every rank comes to it once. It cannot be called "
                 "from a loss, from a function of step.map, from a callback, or after the iteration."
             )
+        self._check_loops()
         self.meet(f"step.{method}({phase and f'phase={phase!r}'})")
         self._is_open, self._calls, self._loops = False, self._calls + 1, 0
         try:
@@ -123,27 +127,39 @@ class StepGuard:
             yield from items
             return
         self._loops += 1
-        calls, loop, before = self._calls, self._loops, self._versions()
-        for batch, item in zip(batches, items, strict=False):
-            with self._seeder.aside("loop", self._iteration, calls, loop, batch.number):
+        loop = self._loops
+        if not self._open_loops:
+            self._before_loops = generator_states(self._seeder.device), self._versions()
+        self._open_loops += 1
+        try:
+            for batch, item in zip(batches, items, strict=False):
+                self._seeder.seed_for("loop", self._iteration, self._calls, loop, batch.number)
                 yield item
-            if self._calls != calls:
-                raise UsageError(
-                    "A method of the step was called in a loop over step.batches, whose length depends on the process "
-                    "count. Each method goes through all micro-batches by itself, so call it outside the loop."
-                )
-        if written := [name for name, _ in self._versions().items() - before.items()]:
+        finally:  # also for a loop that is left early, where no error could be raised
+            self._open_loops -= 1
+            if not self._open_loops:
+                generators, versions = self._before_loops
+                set_generator_states(generators, self._seeder.device)
+                self._written_in_loops |= {name for name, _ in self._versions().items() - versions.items()}
+
+    def _check_loops(self) -> None:
+        if self._open_loops:
             raise UsageError(
-                f"A loop over step.batches has changed {abridge(sorted(written), 4)}, and each rank has only some of "
-                "the micro-batches. Call models in step.map, get gradients from step.backward, and compute other "
-                "values from what step.gather gives."
+                "A method of the step was called in a loop over step.batches, whose length depends on the process "
+                "count. Each method goes through all micro-batches by itself, so call it outside the loop."
+            )
+        if self._written_in_loops:
+            raise UsageError(
+                f"A loop over step.batches has changed {abridge(sorted(self._written_in_loops), 4)}, and each rank has "
+                "only some of the micro-batches. Call models in step.map, get gradients from step.backward, and "
+                "compute other values from what step.gather gives."
             )
 
     def _versions(self) -> dict[str, tuple[int, int]]:
         parameters = dict(self._models.named_parameters())
         gradients = {f"the gradient of {name}": p.grad for name, p in parameters.items() if p.grad is not None}
         tensors = {**self._buffers(), **parameters, **gradients}
-        return {name: (id(tensor), version_of(local(tensor))) for name, tensor in tensors.items()}
+        return {name: (id(tensor), version_of(tensor)) for name, tensor in tensors.items()}
 
 
 class _MicroBatches(list[Any]):

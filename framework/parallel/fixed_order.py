@@ -52,6 +52,14 @@ class TreeSum:
         return value
 
 
+def add_up(subtrees: Sequence[range], rows: torch.Tensor) -> TreeSum:
+    """What the ranks have sent to the one that owns these elements: a row for each subtree, and any padding after."""
+    tree = TreeSum()
+    for leaves, row in zip(subtrees, rows, strict=False):
+        tree.push(leaves, row)
+    return tree
+
+
 class TreeWithGaps(TreeSum):
     """For one parameter, which not every micro-batch gives a gradient. Those that are left out count as zeros."""
 
@@ -118,9 +126,7 @@ class FixedOrderReducer(GradientReducer):
         incoming = group.empty(sum(counts), width)
         # Waits for every rank's subtrees.
         dist.all_to_all_single(incoming, outgoing, counts, [len(mine)] * ranks, self._context.dp_group)
-        tree = TreeSum()
-        for leaves, value in zip(chain.from_iterable(subtrees_by_rank), incoming, strict=True):
-            tree.push(leaves, value)
+        tree = add_up(list(chain.from_iterable(subtrees_by_rank)), incoming)
         total = group.empty(ranks, width)
         dist.all_gather(list(total), tree.total(), self._context.dp_group)  # waits for every rank's slice
         return total.flatten()

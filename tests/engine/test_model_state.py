@@ -221,18 +221,28 @@ def test_parameters_beside_the_model_are_refused(tmp_path):
         toy.train(tmp_path, Beside)
 
 
-@pytest.mark.parametrize(
-    ("name", "changes", "deviations"),
-    [
-        ("compiled", {"trainer": Research, "does": ["compiles", "fills"], "ema": {}}, []),
-        ("criterion", TEMPERED, [(6, "criterion")]),
-    ],
-)
-def test_a_format_1_run_with_such_a_model_goes_on(tmp_path, name, changes, deviations):
-    """Written by the release of format 1, which also ran the unbroken run."""
-    shutil.copytree(STORED / name, tmp_path, dirs_exist_ok=True)
+def go_on_from_format_1(folder, name, **changes):
+    """Written by the release of format 1, which also ran the unbroken run. Returns the rows of both."""
+    shutil.copytree(STORED / name, folder, dirs_exist_ok=True)
     for events in ({9: "SIGTERM"}, {}):
-        toy.resume(tmp_path, checkpoint={"every": None, "keep": 1}, events=events, **changes)
-    assert files.deviations(tmp_path) == deviations
-    for row, expected in zip(files.rows(tmp_path), files.rows(STORED, f"{name}.jsonl"), strict=True):
+        toy.resume(folder, checkpoint={"every": None, "keep": 1}, events=events, **changes)
+    return list(zip(files.rows(folder), files.rows(STORED, f"{name}.jsonl"), strict=True))
+
+
+def test_a_format_1_run_with_compiled_parts_goes_on(tmp_path):
+    rows = go_on_from_format_1(tmp_path, "compiled", trainer=Research, does=["compiles", "fills"], ema={})
+    assert files.deviations(tmp_path) == [] and "Replaying" not in files.log(tmp_path)
+    for row, expected in rows:
         assert row == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_format_1_run_goes_on_and_trains_its_criterion_from_there(tmp_path):
+    rows = go_on_from_format_1(tmp_path, "criterion", **TEMPERED)
+    assert files.deviations(tmp_path) == [(6, "criterion")] and "They train from here on" in files.log(tmp_path)
+    for row, expected in rows:
+        if "train/lr" in row:
+            assert row["train/lr"] == pytest.approx(expected["train/lr"])
+            assert row.get("train/lr/1") == (row["train/lr"] if row["iter"] > 6 else None)
+            assert (row["train/loss"] == pytest.approx(expected["train/loss"], rel=1e-4)) == (row["iter"] <= 7)
+    steps = [state["step"] for state in files.load(tmp_path)["optimizer"]["state"].values()]
+    assert (steps[0], steps[-1]) == (12, 6)

@@ -10,7 +10,7 @@ from torch import nn
 
 from framework.data.batch_plan import StepLayout
 from framework.distributed.context import ProcessContext
-from framework.parallel.fixed_order import TreeSum, TreeWithGaps, subtrees
+from framework.parallel.fixed_order import TreeWithGaps, add_up
 from framework.parallel.fsdp.collectives import start_reduce_scatter
 from framework.parallel.fsdp.model import ShardedModel
 from framework.parallel.reducer import Forward, GradientReducer
@@ -90,11 +90,8 @@ class ShardedReducer(GradientReducer):
         return by_rank
 
     def _add_to_trees(self, parameters: Sequence[nn.Parameter], by_rank: torch.Tensor, shards: int) -> None:
-        for leaves in subtrees(self._leaves):
-            subtree = TreeSum()
-            for leaf in leaves:
-                subtree.push(range(leaf, leaf + 1), by_rank[leaf - self._leaves.start])
-            sums = subtree.total().to(local(parameters[0]).device, copy=True)  # or it would keep all of `by_rank`
+        for leaves, sums in add_up([range(leaf, leaf + 1) for leaf in self._leaves], by_rank).pending:
+            sums = sums.to(local(parameters[0]).device, copy=True)  # or it would keep all of `by_rank`
             for parameter, piece in _pieces(sums, parameters, shards):
                 self._trees[parameter].push(leaves, piece)
 

@@ -25,6 +25,8 @@ from framework.state.objects.tables import is_table_class
 
 
 class Kind(enum.Enum):
+    """How the walk treats an object."""
+
     VALUE = enum.auto()  # it cannot change: a number, a text, a class
     ARRAY = enum.auto()  # a tensor, a NumPy array or a pandas table
     GENERATOR = enum.auto()

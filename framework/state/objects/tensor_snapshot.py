@@ -11,6 +11,8 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class TensorSnapshot:
+    """Copies on the host of as many tensors as there is room for."""
+
     def __init__(
         self, tensors: Iterable[torch.Tensor], whatever_their_size: Iterable[torch.Tensor] = (), share: float = 1
     ) -> None:

@@ -39,7 +39,7 @@ def test_a_model_inside_a_peft_wrapper_trains_in_train_mode(tmp_path):
     torch.save({key: saved[key] for key in saved if key != "flags"} | {"format": 1}, tmp_path / "old")
     (trainer := Adapted(configs)).load_ckpt(str(tmp_path / "old"))
     trainer.train()
-    assert not trainer.model.get_base_model().training  # a stored run keeps its random draws
+    assert trainer.model.get_base_model().training and files.deviations(tmp_path) == [(2, "train_mode")]
 
 
 def wrapped(parameters, lr):

@@ -178,14 +178,28 @@ def test_a_stream_that_would_lose_samples_is_refused(folder):
     assert not list(folder.glob("*/metrics.jsonl"))
 
 
-@pytest.mark.slow
-def test_a_stored_run_on_such_a_stream_goes_on_as_it_began_and_is_marked(folder):
-    train(folder, "by_rank", "run", evaluates=False, pause_at=2)
+def stored_without_its_way(folder, kind):
+    """As 0.2.0 stored it."""
+    train(folder, kind, "run", evaluates=False, pause_at=2)
     content = torch.load(file := files.checkpoints(folder / "run")[2])
     del content["data"]["dealt_by"], content["datasets"]
     torch.save(content, file)
-    in_group(2, train, folder, "by_rank", "run", evaluates=False)
-    assert (2, "stream") in files.deviations(folder / "run") and "dealt_by" not in files.load(folder / "run")["data"]
+
+
+@pytest.mark.slow
+def test_a_stored_run_on_such_a_stream_is_refused_too_and_loses_nothing(folder):
+    stored_without_its_way(folder, "by_rank")
+    before = files.contents(folder / "run")
+    with pytest.raises(AssertionError, match="splits_itself = True"):
+        in_group(2, train, folder, "by_rank", "run", evaluates=False)
+    assert files.checkpoints(folder / "run")[2].read_bytes() in before.values()
+
+
+@pytest.mark.parametrize(("kind", "deviations"), [("counting", []), ("hf_shuffled", [(2, "stream")])])
+def test_a_stored_run_on_a_stream_goes_on_and_says_if_that_takes_a_new_pass(folder, kind, deviations):
+    stored_without_its_way(folder, kind)
+    train(folder, kind, "run", evaluates=False)
+    assert files.deviations(folder / "run") == deviations and files.summary(folder / "run")["status"] == "finished"
 
 
 OVERLAPPING = """

@@ -122,11 +122,12 @@ def test_what_has_changed_is_saved_and_comes_back_on_other_processes(tmp_path):
     assert changed.keys() == {"last.weight", "last.bias", *statistics}
 
 
-def test_a_stored_run_with_auxiliary_models_goes_on(tmp_path):
+def test_a_stored_run_with_auxiliary_models_goes_on(tmp_path, monkeypatch):
     """`Renewing`, paused after step 2. The fixture is never to be rewritten."""
     fixture = files.FIXTURES / "format_4_auxiliary"
     run = shutil.copytree(fixture / "stopped", tmp_path / "run")
-    train(run, Renewing, pretrained=str(fixture / "start.pt"))
+    monkeypatch.chdir(fixture)
+    train(run, Renewing, pretrained="start.pt")
     assert files.deviations(run) == []
     for row, expected in zip(files.rows(run), files.rows(fixture, "unbroken.jsonl"), strict=True):
         assert row == pytest.approx(expected, rel=1e-3)

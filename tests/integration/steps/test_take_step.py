@@ -116,7 +116,7 @@ def test_a_step_may_update_nothing(tmp_path):
 
 def noisy_in_loops(self, step):
     shift = torch.randn(())
-    noisy = [(x + torch.randn_like(x), y) for x, y in step.batches]
+    noisy = [(x + torch.randn_like(x), y) for (x, y), _ in zip(step.batches, step.batches, strict=False)]
     masks = step.map(lambda batch: torch.rand(len(batch[0])), noisy)
     self.seen = float(torch.cat(step.gather(masks)).sum() + torch.randn(()))
     step.update([(x + shift + torch.rand_like(x), y) for (x, y), _ in zip(step.batches, noisy, strict=True)])
@@ -287,6 +287,7 @@ def steps_the_optimizer(self, step):
         (by_hand, "run without gradients.*call step.backward"),
         (by_hand_with_gradients, "A loop over step.batches has changed"),
         (lambda self, step: [self.model(x) for x, _ in step.batches], "has changed blocks.0.1.num_batches_tracked"),
+        (lambda self, step: [self.model(b[0]) for _, b in zip(range(5), step.batches, strict=False)], "A loop over"),
         (in_a_loop, "called in a loop over step.batches"),
         (steps_the_optimizer, r"passes over clipping. Call step.apply\(\)"),
         (lambda self, step: step.apply(), "no gradients to apply"),
@@ -313,6 +314,14 @@ def test_several_optimizers_need_a_phase(tmp_path):
 def test_a_take_step_that_means_something_else_is_named(tmp_path):
     with pytest.raises(UsageError, match="takes other arguments"):
         train(tmp_path, None, type("Own", (Default,), {"take_step": lambda self, state, action: None}))
+
+
+def test_a_take_step_that_is_assigned_is_not_passed_over_in_silence(tmp_path):
+    def before_training(self):
+        self.take_step = lambda step: step.update()
+
+    with pytest.raises(UsageError, match=r"self\.take_step is assigned"):
+        train(tmp_path, None, type("Own", (Default,), {"before_training": before_training}))
 
 
 def decides_alone(self, step):
