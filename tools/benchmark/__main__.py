@@ -64,6 +64,8 @@ def main() -> None:
         counts = sorted({1, torch.cuda.device_count() if on_gpu else 2})
         for line in steps.step_table(names, counts, options.device, options.rounds):
             print(line, flush=True)
+        if on_gpu:
+            print("", *steps.exactness_on_gpu(names, options.rounds), sep="\n", flush=True)
     for name in chosen:
         for line in _ON_THE_CPU[name](options.rounds) if name in _ON_THE_CPU else ():
             print(f"\n{line}", flush=True)

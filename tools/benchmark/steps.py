@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -79,3 +79,18 @@ def bitwise(rounds: int) -> Iterator[str]:
     ways = {str(on): functools.partial(samerun, micro_batch_size=32, bitwise=on) for on in (False, True)}
     times, _ = _take_turns(ways, "cnn", 2, "cpu", rounds)
     yield f"Step with train.bitwise, over the default: {ratio(times['True'], times['False'])}"
+
+
+def exactness_on_gpu(names: list[str], rounds: int) -> Iterator[str]:
+    """On one GPU, where each of the two settings costs only what its kernels do."""
+    for name in names:
+        settings: dict[str, dict[str, Any]] = {
+            "default": {},
+            "deterministic": {"deterministic": True},
+            "bitwise": {"bitwise": True, "micro_batch_size": WORKLOADS[name].batch_size},
+        }
+        ways = {key: functools.partial(samerun, **train) for key, train in settings.items()}
+        times, _ = _take_turns(ways, name, 1, "cuda", rounds)
+        default = times.pop("default")
+        costs = ", ".join(f"with train.{key} {ratio(values, default)}" for key, values in times.items())
+        yield f"A step of {name}, over the default ({median(default) * 1000:.2f} ms): {costs}"
