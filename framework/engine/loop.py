@@ -9,7 +9,6 @@ from typing import NoReturn
 
 from framework.checks.during_training import NoUpdateCheck, StillTheSame, check_first_step
 from framework.checks.journal import Journaling
-from framework.checks.losses import LossChecks
 from framework.checks.nonfinite import NonFiniteGuard
 from framework.checks.ranks import check_ranks_agree
 from framework.checks.stopping import stop_if_deviated
@@ -20,14 +19,12 @@ from framework.engine.inference import EvaluationInterrupted
 from framework.engine.probes import check_micro_batches_are_apart, check_rank_state
 from framework.engine.run import Run
 from framework.engine.saving import Saver
-from framework.engine.triggers import Due, StepReport, Triggers
+from framework.engine.triggers import Due, Triggers
 from framework.engine.updater import Updater
 from framework.errors import FolderLost, Interrupted, RunFailure
 from framework.metrics.step_result import StepResult
 from framework.metrics.writer import MetricsWriter
-from framework.parallel.buffers import StepBuffers
 from framework.parallel.compiling import warn_if_nothing_ran_compiled
-from framework.parallel.lagged_all_reduce import LaggedAllReduce
 from framework.session.folder import FolderSession
 from framework.tracking.profiling import Profiler
 
@@ -40,7 +37,7 @@ class Loop:
     def __init__(
         self,
         run: Run,
-        buffers: StepBuffers,
+        updater: Updater,
         session: FolderSession,
         metrics: MetricsWriter,
         stop: StopRequest,
@@ -49,13 +46,9 @@ class Loop:
         self.run, self.session, self.metrics, self.stop, self.watchdog = run, session, metrics, stop, watchdog
         state, settings, context = run.state, run.settings, run.context
         self.state, self.progress, self.folder, self.context = state, state.progress, session.folder, context
-        reports = LaggedAllReduce[StepResult](context, len(StepReport._fields))
-        checks = LossChecks(run.trainer, len(state.optimizers.by_name) > 1, state.deviations.refuse)
-        self.updater = Updater(
-            state.weights, state.optimizers, settings, run.forward, run.callbacks, checks, buffers, reports
-        )
+        self.updater = updater
         self.guard = NonFiniteGuard(state, settings, context)
-        self.triggers = Triggers(state, settings, run.parallelism, buffers, reports, stop, self.guard, self.folder)
+        self.triggers = Triggers(state, settings, run.parallelism, updater, stop, self.guard, self.folder)
         self.journal = Journaling(state, settings, run.numerics, run.parallelism, run.rollback, self.folder)
         self.saver = Saver(state, settings, run.parallelism, session, self.guard, self.journal)
         self.profiler = Profiler(settings.train.profile, self.folder, context.rank)

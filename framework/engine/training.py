@@ -10,6 +10,7 @@ from pathlib import Path
 from framework.checks import before_training as checks
 from framework.checks.config import check_config
 from framework.checks.during_training import StillTheSame
+from framework.checks.losses import LossChecks
 from framework.checks.micro_batches import check_loss_separates, check_micro_batches, why_one_micro_batch_each
 from framework.checks.skipping import check_past_is_unchanged
 from framework.checks.stopping import stop_if_deviated
@@ -20,13 +21,17 @@ from framework.distributed.watchdog import Watchdog
 from framework.engine.auto_micro_batch import MicroBatchFitter, memory_advice
 from framework.engine.loop import Loop
 from framework.engine.run import Run
+from framework.engine.triggers import StepReport
+from framework.engine.updater import Updater
 from framework.errors import DamagedCheckpoint, UsageError, out_of_memory_advice
+from framework.metrics.step_result import StepResult
 from framework.metrics.summary import Summary
 from framework.metrics.writer import MetricsWriter
 from framework.mirror.mirror import MirrorTarget
 from framework.nested import map_tensors
 from framework.optim.fusing import unfuse
 from framework.parallel.buffers import StepBuffers
+from framework.parallel.lagged_all_reduce import LaggedAllReduce
 from framework.run_folder.curves import PAUSED, checkpoint_name, evaluated, is_evaluation, read_rows
 from framework.run_folder.json_files import Row
 from framework.session.folder import FolderSession
@@ -56,7 +61,7 @@ def train(run: Run, drive: Callable[[Loop], None] = Loop.train) -> None:
                 "file, or give it with --set."
             )
         trackers = build_trackers(settings.track if context.is_main else [])
-        buffers = _prepare(run, session)
+        updater = _prepare(run, session)
         watchdog, stop = Watchdog(settings.distributed.timeout), StopRequest()
         with session.watched_by(watchdog, stop):
             _sanity_check(run, watchdog)
@@ -68,7 +73,7 @@ def train(run: Run, drive: Callable[[Loop], None] = Loop.train) -> None:
                 if session.mirroring is not None:
                     saved, samples = state.saved if state.origin else None, state.progress.samples
                     uploads.enter_context(session.mirroring.uploading(saved, samples, settings.checkpoint.keep))
-                loop = Loop(run, buffers, session, metrics, stop, watchdog)
+                loop = Loop(run, updater, session, metrics, stop, watchdog)
                 # A failure is reported from the inside, while signals are still held off.
                 with (
                     closing(loop),
@@ -84,8 +89,8 @@ def train(run: Run, drive: Callable[[Loop], None] = Loop.train) -> None:
             metrics.add_logged()
 
 
-def _prepare(run: Run, session: FolderSession) -> StepBuffers:
-    """Up to where every rank has the same weights. Returns what keeps their buffers the same."""
+def _prepare(run: Run, session: FolderSession) -> Updater:
+    """Up to where every rank has the same weights, and is ready for a step."""
     trainer, state, settings = run.trainer, run.state, run.settings
     progress, weights, optimizers, deviations = state.progress, state.weights, state.optimizers, state.deviations
     state.provenance.overrides, saved_config = session.overrides, state.provenance.saved_config
@@ -124,7 +129,10 @@ def _prepare(run: Run, session: FolderSession) -> StepBuffers:
     check_micro_batches(trainer, state.plan, run.context)
     StillTheSame(trainer, weights, optimizers).check()
     run.parallelism.begin_training(weights.all_models, optimizers.by_name.values())
-    return StepBuffers(weights.all_models, run.context, deviations.refuse)
+    buffers = StepBuffers(weights.all_models, run.context, deviations.refuse)
+    reports = LaggedAllReduce[StepResult](run.context, len(StepReport._fields))
+    loss_checks = LossChecks(trainer, len(optimizers.by_name) > 1, deviations.refuse)
+    return Updater(weights, optimizers, settings, run.forward, run.callbacks, loss_checks, buffers, reports)
 
 
 def _compare_with_checkpoint(run: Run) -> bool:

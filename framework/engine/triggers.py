@@ -11,10 +11,10 @@ from framework.checks.nonfinite import NonFiniteGuard
 from framework.config.intervals import Interval
 from framework.config.settings import Settings
 from framework.distributed.signals import StopRequest
+from framework.engine.updater import Updater
 from framework.errors import abridge
 from framework.metrics.step_result import StepResult
-from framework.parallel.buffers import StepBuffers
-from framework.parallel.lagged_all_reduce import LAG, LaggedAllReduce
+from framework.parallel.lagged_all_reduce import LAG
 from framework.parallel.parallelism import Parallelism
 from framework.run_folder.folder import RunFolder
 from framework.state.progress import Progress
@@ -86,14 +86,14 @@ class Triggers:
         state: RunState,
         settings: Settings,
         parallelism: Parallelism,
-        buffers: StepBuffers,
-        reports: LaggedAllReduce[StepResult],
+        updater: Updater,
         stop: StopRequest,
         guard: NonFiniteGuard,
         folder: RunFolder,
     ) -> None:
         self._state, self._context, self._used = state, parallelism.context, parallelism.used
-        self._buffers, self._reports, self._stop, self._guard, self._folder = buffers, reports, stop, guard, folder
+        self._buffers, self._reports = updater.buffers, updater.reports
+        self._stop, self._guard, self._folder = stop, guard, folder
         self._log = _Trigger(settings.train.log_every)
         self._evaluate = _Trigger(settings.eval.interval(state.plan.epoch_length) if state.evaluates else None)
         self._save = _Trigger(settings.checkpoint.interval(state.plan.epoch_length))

@@ -63,7 +63,8 @@ class Updater:
         buffers: StepBuffers,
         reports: LaggedAllReduce[StepResult],
     ) -> None:
-        self._forward, self._callbacks, self._checks, self._buffers = forward, callbacks, checks, buffers
+        self._forward, self._callbacks, self._checks, self.buffers = forward, callbacks, checks, buffers
+        self.reports = reports  # which a reducer may send along with the gradients
         self._parallelism, self._context = forward.parallelism, forward.parallelism.context
         self._scaler, self._parameters = optimizers.scaler, list(weights.trained.parameters())
         self._is_bitwise, self._may_skip = settings.train.bitwise, settings.train.on_nonfinite == "skip"
@@ -85,7 +86,7 @@ class Updater:
         """Before each `take_step`."""
         self._result, self._applied = result, 0
         self._unapplied: set[str] = set()  # the phases that have had `backward`, and no `apply` since
-        self._before_update = self._buffers.snapshot() if self._may_skip else None
+        self._before_update = self.buffers.snapshot() if self._may_skip else None
 
     def drop_gradients(self) -> None:
         """As `zero_grad` does, without walking the modules each time."""
@@ -99,10 +100,10 @@ class Updater:
                 phase.unscaled.give_up()
 
     def map(self, calls: Pass) -> list[Any]:
-        self._buffers.begin_passes(len(calls.batches))
+        self.buffers.begin_passes(len(calls.batches))
         with self._parallelism.uneven_calls(), _gradients_kept(self._parameters):
-            results = list(self._forward.map(calls, self._buffers))
-        self._buffers.end_passes()
+            results = list(self._forward.map(calls, self.buffers))
+        self.buffers.end_passes()
         self._result.logged += [(batch.size, logged) for batch, (_, logged) in zip(calls.batches, results, strict=True)]
         return [result for result, _ in results]
 
@@ -148,7 +149,7 @@ class Updater:
         shares = weights.shares(losses.batches, self._forward.counts(objective), result.layout)
         self._checks.before_backward(losses.function, objective.count, weights.counted)
         if phase.needs_closure:
-            phase.last = objective, shares, self._buffers.snapshot()
+            phase.last = objective, shares, self.buffers.snapshot()
         self._sum_gradients(phase, objective, shares, result)
 
     def _sum_gradients(self, phase: Phase, objective: Objective, shares: Sequence[Shares], result: StepResult) -> None:
@@ -156,10 +157,10 @@ class Updater:
         forwards = [functools.partial(self._loss, objective, *pair, result) for pair in enumerate(shares)]
         waiting = [(p, p.grad) for name in self._unapplied - {phase.name} for p in self.phases[name].parameters]
         self.drop_gradients()
-        self._buffers.begin_passes(len(forwards))
+        self.buffers.begin_passes(len(forwards))
         phase.reducer.accumulate(forwards, result.layout)
         self._checks.after_backward()
-        self._buffers.end_passes()
+        self.buffers.end_passes()
         for parameter, gradient in waiting:  # for the `apply` of another phase
             parameter.grad = gradient
         self._forward.seeder.seed_for_step("update", *objective.losses.place)  # from here on, every rank draws alike
@@ -167,7 +168,7 @@ class Updater:
     def _loss(self, objective: Objective, index: int, shares: Shares, result: StepResult) -> torch.Tensor:
         """One micro-batch's part of the step's loss."""
         batch, observers = objective.losses.batches[index], self._callbacks.observers
-        self._buffers.before_forward()
+        self.buffers.before_forward()
         for observer in observers:
             observer.before_forward(batch, result.position + result.layout.micro_batches[batch.number].start)
         terms, logged = self._forward.loss(objective, index)
@@ -202,7 +203,7 @@ class Updater:
         if gradients:
             self._scaler.update()
         if self._may_skip and not is_skipped:
-            self._before_update = self._buffers.snapshot()
+            self._before_update = self.buffers.snapshot()
         self._applied += 1
         self._unapplied.discard(phase.name)
         return bool(gradients) and not is_skipped
@@ -224,7 +225,7 @@ class Updater:
             with self._parallelism.updating():
                 self._scaler.step(phase.optimizer)
             return
-        after = self._buffers.snapshot()
+        after = self.buffers.snapshot()
         phase.optimizer.step(functools.partial(self._closure, phase, *phase.last))  # type: ignore[arg-type]
         after.restore()
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from framework import UsageError
 from framework.checkpoint.frozen import FrozenWeights
+from framework.distributed.context import ProcessContext
 from tests.support import files, toy
 
 
@@ -211,7 +212,7 @@ def test_a_cosines_floor_scales_with_the_group(tmp_path):
 
 def test_a_frozen_weight_whose_values_swap_places_has_changed():
     model = nn.Linear(2, 1).requires_grad_(False)
-    frozen = FrozenWeights(model)
+    frozen = FrozenWeights(model, ProcessContext(torch.device("cpu")))
     model.weight.copy_(model.weight.flip(1))
     assert list(frozen.split(model.state_dict())) == ["bias"]
 

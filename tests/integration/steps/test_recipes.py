@@ -149,7 +149,7 @@ def stop_and_go_on(folder, name, **changes):
 @pytest.mark.parametrize(
     ("processes", "changes"),
     [
-        (2, {"train__bitwise": False}),
+        pytest.param(2, {"train__bitwise": False}, marks=pytest.mark.oldest),
         (1, {"train__micro_batch_size": "auto", "train__callbacks": [{"name": "swa", "start": 2, "every": 2}]}),
         pytest.param(2, {"distributed__shard": True, "train__activation_checkpointing": True}, marks=pytest.mark.slow),
     ],
