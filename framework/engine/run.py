@@ -56,6 +56,8 @@ class Run:
         trainer, settings, state, parallelism = self.trainer, self.settings, self.state, self.parallelism
         models = {MODEL: trainer.model, **named_auxiliary(auxiliary)}
         parallelism.place(models, vars(trainer))
+        for model in auxiliary.values():  # only now, because transformers then chooses kernels for the device
+            model.eval()
         state.add_models(self._first_weights, auxiliary)
         parallelism.compile(models)
         if state.weights.average is not None:

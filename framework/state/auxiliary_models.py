@@ -40,7 +40,7 @@ def build_auxiliary_model(
 
 
 def freeze_auxiliary_models(built: object, configured: Mapping[str, Any], model: nn.Module) -> "AuxiliaryModels":
-    """Checks what `build_auxiliary_models` has returned, and puts it into eval mode."""
+    """Checks what `build_auxiliary_models` has returned, and freezes it."""
     if not isinstance(built, Mapping):
         raise UsageError(
             f'build_auxiliary_models gave a {type(built).__name__}. Return a dict, like {{"teacher": module}}.'
@@ -64,7 +64,7 @@ def freeze_auxiliary_models(built: object, configured: Mapping[str, Any], model:
                 "freezing or changing one would change both. Give it its own, as with copy.deepcopy(self.model)."
             )
         taken |= own
-        auxiliary.requires_grad_(False).eval()
+        auxiliary.requires_grad_(False)
     return AuxiliaryModels(built)
 
 

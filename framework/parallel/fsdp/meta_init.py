@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakTensorKeyDictionary
+from torch.utils.weak import WeakIdKeyDictionary, WeakTensorKeyDictionary
 
 from framework.distributed.context import ProcessContext
 from framework.distributed.launchers import placement
@@ -19,26 +19,27 @@ from framework.torch_compat import map_nested_tensors, own_buffers, own_paramete
 
 _FIX = "If every process has the memory to build the whole model, set distributed.shard.meta_init to false."
 _MOVES = (torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.cpu)
+# An empty parameter names the device that it has on rank 0, by which transformers chooses its kernels. So does a copy.
+_former_devices = WeakIdKeyDictionary()  # by storage
 
 
 @contextmanager
 def empty_parameters() -> Iterator[None]:
     """Unlike `torch.device("meta")`, this leaves buffers and other tensors their values, which constructors read."""
     emptied = WeakTensorKeyDictionary()  # so that tied weights stay tied
-    mode = _StayOnMeta()
 
     def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         if type(parameter) is not nn.Parameter or parameter.is_meta:
             return parameter
         if parameter not in emptied:
             emptied[parameter] = with_values(parameter, parameter.detach().to("meta"))
-            mode.former_devices[emptied[parameter]] = parameter.device
+            _former_devices[emptied[parameter].untyped_storage()] = parameter.device
         return emptied[parameter]  # type: ignore[no-any-return]
 
     try:
         with (
             nn.modules.module.register_module_parameter_registration_hook(empty),  # type: ignore[arg-type]
-            mode,
+            _StayOnMeta(),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", ".*to a meta parameter")
@@ -61,14 +62,13 @@ def with_values(parameter: nn.Parameter, values: torch.Tensor) -> nn.Parameter:
 class _StayOnMeta(TorchFunctionMode):
     """Lets `build_model` move the model to a device, load weights into it, and call it on a sample."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        # An empty parameter names the device that it has on rank 0, by which transformers chooses its kernels.
-        self.former_devices = WeakTensorKeyDictionary()
-
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__self__", None) is torch.Tensor.device and args[0] in self.former_devices:
-            return self.former_devices[args[0]]
+        asks_device = getattr(func, "__self__", None) is torch.Tensor.device
+        if (asks_device or func is torch.Tensor.clone) and (device := _former_device(args[0])):
+            if asks_device:
+                return device
+            _former_devices[(copied := func(*args, **kwargs or {})).untyped_storage()] = device
+            return copied
         tensors: list[torch.Tensor] = []
         map_nested_tensors(tensors.append, (args, kwargs))
         if func in _MOVES and args[0].is_meta:
@@ -76,6 +76,11 @@ class _StayOnMeta(TorchFunctionMode):
         if func not in _MOVES and len({tensor.is_meta for tensor in tensors}) == 2:
             args, kwargs = map_nested_tensors(lambda t: t if nn.parameter.is_lazy(t) else t.to("meta"), (args, kwargs))
         return func(*args, **kwargs or {})
+
+
+def _former_device(tensor: torch.Tensor) -> torch.device | None:
+    is_empty = not nn.parameter.is_lazy(tensor) and tensor.is_meta and tensor.layout == torch.strided
+    return _former_devices.get(tensor.untyped_storage()) if is_empty else None
 
 
 def take_rest_from_rank_zero(

@@ -18,7 +18,7 @@ class InTheLoss(Trainer):
     """The answers end at different lengths, so the ranks call the model different numbers of times."""
 
     def build_model(self):
-        return transformers.LlamaForCausalLM.from_pretrained(self.configs["base"])
+        return transformers.LlamaForCausalLM.from_pretrained(self.configs["base"]).train()
 
     def build_auxiliary_models(self):
         return {"reference": copy.deepcopy(self.model)}
@@ -47,6 +47,11 @@ class InAMap(InTheLoss):
             step.update(answers, self.loss_of)
 
 
+class InAMapWithItsOwnEval(InAMap):
+    def build_auxiliary_models(self):
+        return {"reference": copy.deepcopy(self.model).eval().requires_grad_(False)}
+
+
 def train(folder, trainer, base, shard, pause_at=None, **more):
     configs = {"base": str(base), "more": more, "out_dir": folder, "pause_at": pause_at, "trainer_mode": "train_resume"}
     train = {"batch_size": 3, "micro_batch_size": 1, "iters": 4, "bitwise": True, "log_every": 1}
@@ -60,7 +65,7 @@ def whole_then_sharded(folder, trainer, base, **more):
     train(folder, trainer, base, True, **more)
 
 
-@pytest.mark.parametrize("trainer", [InTheLoss, InAMap])
+@pytest.mark.parametrize("trainer", [InTheLoss, InAMapWithItsOwnEval])
 def test_sharded_ranks_generate_the_answers_of_one_process(tmp_path, trainer):
     sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=2)
