@@ -323,6 +323,19 @@ def override_for_dtensors(
     table.update({operation: functools.partial(dispatch, table.get(operation)) for operation in handlers})
 
 
+def before_dtensor_data_is_set(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """`check` gets both sides of each `dtensor.data = value`, which leaves the DTensor's values as they were."""
+    from torch.distributed.tensor import DTensor
+
+    torchs: Any = DTensor.data
+
+    def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
+        check(tensor, value)
+        torchs.__set__(tensor, value)
+
+    DTensor.data = property(torchs.__get__, assign)  # type: ignore[assignment]
+
+
 def fsdp_all_gather_input(unit: Any) -> torch.Tensor:
     """The bytes that this rank gives to a unit's all-gather, whether or not it has the unit gathered itself."""
     group = unit._get_fsdp_state()._fsdp_param_group

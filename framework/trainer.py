@@ -1,9 +1,9 @@
 """What a researcher subclasses."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +29,14 @@ from framework.engine.run import Run
 from framework.engine.step import Step
 from framework.engine.training import train
 from framework.errors import UsageError
-from framework.huggingface.loading import load_model
+from framework.huggingface.loading import load_frozen_model, load_model
 from framework.metrics.losses import loss_as_metrics
 from framework.optim.building import build_optimizers, build_scheduler
 from framework.optim.schedules import name_of
 from framework.optim.step_counts import in_steps
 from framework.registry import Factories, build_entry, subclasses_in
 from framework.run_folder.checkpoints import CheckpointRef, followed
-from framework.state.auxiliary_models import AuxiliaryModels, build_auxiliary_model, freeze_auxiliary_models
+from framework.state.auxiliary_models import AuxiliaryModels, freeze_auxiliary_models
 from framework.state.run_state import LoadSwitches
 from framework.tracking.pictures import file_stem, to_png, write_png
 from framework.trainer_protocol import as_default
@@ -55,8 +55,8 @@ def _optional_to_predict(settings: Settings, name: str) -> Iterator[None]:
         logger.info("%s cannot be built here, and is left out. %s", name, error)
 
 
-def _model_of_entry(entry: Any, where: str) -> nn.Module:
-    known: Factories = {**subclasses_in(nn, nn.Module), "huggingface": load_model}
+def _model_of_entry(entry: Any, where: str, from_hub: Callable[..., nn.Module] = load_model) -> nn.Module:
+    known: Factories = {**subclasses_in(nn, nn.Module), "huggingface": from_hub}
     return entry if isinstance(entry, nn.Module) else build_entry(entry, where, known=known)
 
 
@@ -107,7 +107,8 @@ class Trainer:
         with _optional_to_predict(settings, "An auxiliary model"), run.seeder.aside("build", "auxiliary_models"):
             with run.parallelism.building():
                 built = self.build_auxiliary_models()
-            auxiliary = freeze_auxiliary_models(built, settings.train.auxiliary_entries, self.model)
+            auxiliary = freeze_auxiliary_models(built, self.model)
+            run.auxiliary_entries.check_are_among(auxiliary)
         if auxiliary:  # a subclass that has none may use the name for something else
             self.auxiliary_models = auxiliary
         run.place_models(auxiliary)
@@ -129,11 +130,7 @@ class Trainer:
         `self.model` has its `pretrained` weights by now, so you may copy it. Samerun freezes these models, puts them in
         eval mode, and places and shards them like the model. See docs/guides/auxiliary-models.md.
         """
-        loads = self._run.parallelism.loads_pretrained
-        return {
-            name: build_auxiliary_model(entry, f"train.auxiliary_models.{name}", self.model, _model_of_entry, loads)
-            for name, entry in self.settings.train.auxiliary_entries.items()
-        }
+        return self._run.auxiliary_entries.build(self.model, partial(_model_of_entry, from_hub=load_frozen_model))
 
     def build_train_data(self) -> Any:
         """Return a dataset with `__getitem__` and `__len__`, or an `IterableDataset`. The default is `data.train`."""

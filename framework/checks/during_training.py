@@ -77,9 +77,9 @@ def _unsaved(names: list[str]) -> Iterator[str]:
     if names:
         yield (
             f"A checkpoint cannot hold {abridge(names, 4)}, which has changed during training, so a resume would be "
-            "another  Make it in before_training, and let self.num_iterations decide when it acts. Or save what it "
-            "needs in state_dict, and make it in load_state_dict. If it affects no result, name it in the class that "
-            'has it: transient = ("name",).'
+            "another run. Make it in before_training, and let self.num_iterations decide when it acts. Or save what "
+            "it needs in state_dict, and make it in load_state_dict. If it affects no result, name it in the class "
+            'that has it: transient = ("name",).'
         )
 
 
@@ -126,9 +126,11 @@ class StillTheSame:
 class NoUpdateCheck:
     """A single step may have nothing to learn from. A run whose weights never move has a loss that is cut off."""
 
-    def __init__(self, state: RunState, is_open: bool) -> None:
+    def __init__(self, state: RunState, is_main: bool) -> None:
         self._weights, self._progress, self._holders = state.weights, state.progress, state.attributes.holders
-        self._refuse, self._is_open = state.deviations.refuse, is_open
+        has_updated = any(name.startswith("train/grad_norm") for name in state.evaluations.last_values)
+        is_early = state.progress.iteration < _WITHOUT_UPDATE
+        self._refuse, self._is_open = state.deviations.refuse, is_main and is_early and not has_updated
         self._norms: list[float] | None = None
         self._steps = 0  # with a backward pass, and no update
 

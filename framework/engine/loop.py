@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from framework.checks.during_training import NoUpdateCheck, StillTheSame, check_first_step
 from framework.checks.journal import Journaling
+from framework.checks.micro_batches import why_loss_spans_batch
 from framework.checks.nonfinite import NonFiniteGuard
 from framework.checks.ranks import check_ranks_agree
 from framework.checks.stopping import stop_if_deviated
@@ -16,9 +17,10 @@ from framework.data.loading import Batch
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
 from framework.engine.inference import EvaluationInterrupted
-from framework.engine.probes import check_micro_batches_are_apart, check_rank_state
+from framework.engine.probes import Probes
 from framework.engine.run import Run
 from framework.engine.saving import Saver
+from framework.engine.stepper import has_own_step
 from framework.engine.triggers import Due, Triggers
 from framework.engine.updater import Updater
 from framework.errors import FolderLost, Interrupted, RunFailure
@@ -29,6 +31,8 @@ from framework.session.folder import FolderSession
 from framework.tracking.profiling import Profiler
 
 logger = logging.getLogger(__name__)
+
+_PROBED_STEPS = 3
 
 
 class Loop:
@@ -55,8 +59,8 @@ class Loop:
         iterations = range(self.progress.iteration, self.progress.total_iterations)
         self.batches = state.data.steps(iterations, self.progress.samples, state.attributes.holders)
         self._still_the_same = StillTheSame(run.trainer, state.weights, state.optimizers)
-        self._updates = NoUpdateCheck(state, is_open=self.progress.iteration == 0 and context.is_main)
-        self._is_first_step, self._has_saved = True, False
+        self._updates = NoUpdateCheck(state, context.is_main)
+        self._steps, self._has_saved = 0, False  # in this launch
 
     def train(self) -> None:
         due = self.make_pending_evaluation()
@@ -70,13 +74,14 @@ class Loop:
         with self.metrics.data_wait:
             batches = next(self.batches)
         self.beat("in forward, backward or the update")
-        if self._is_first_step:
-            self.before_first_step(batches)
+        if self._steps < _PROBED_STEPS:
+            self.probe(batches)
         self.journal.before_step(batches)
         result = self.run.stepper.take(batches, self.updater)
         self.journal.after_step(result)
         self.stop_if_deviated()
-        if self._is_first_step:
+        self._steps += 1
+        if self._steps == 1:
             self.state.attributes.note_hooks()
         self.state.advance()
         self.run.callbacks.call("after_step")
@@ -84,20 +89,24 @@ class Loop:
         self.metrics.write_images()
         self._still_the_same.check()
         self._updates.after(result)
-        if self._is_first_step:
+        if self._steps == 1:
             self.after_first_step(result)
         return result
 
-    def before_first_step(self, batches: Sequence[Batch]) -> None:
-        """Of this launch."""
-        run, state = self.run, self.state
-        tolerance = run.numerics.rounding_tolerance
-        check_rank_state(run.stepper, batches, state, run.rollback, run.parallelism, tolerance)
-        if run.settings.train.bitwise:
-            check_micro_batches_are_apart(run.stepper, batches, state, run.rollback, run.parallelism, tolerance)
+    def probe(self, batches: Sequence[Batch]) -> None:
+        """Before the first steps of a launch."""
+        run, is_bitwise, is_shared = self.run, self.run.settings.train.bitwise, self.context.dp_size > 1
+        probes = Probes(run.stepper, self.state, run.rollback, run.parallelism, run.numerics.rounding_tolerance)
+        if self._steps == 0:
+            probes.check_loaded_rank_state(batches)
+            if is_bitwise:
+                probes.check_micro_batches_are_apart(batches)
+            if has_own_step(run.trainer) and (is_bitwise or is_shared) and not why_loss_spans_batch(run.trainer):
+                probes.check_step_ignores_dealing(batches)
+        elif self._steps == _PROBED_STEPS - 1 and has_own_step(run.trainer) and is_shared:
+            probes.check_running_numbers(batches)
 
     def after_first_step(self, result: StepResult) -> None:
-        self._is_first_step = False
         if self.context.is_main:
             check_first_step(self.state, self.run.trainer, saves=self.run.settings.checkpoint.enabled)
             if result.updated:

@@ -19,6 +19,7 @@ from framework.parallel.numerics import Numerics
 from framework.parallel.parallelism import MODEL
 from framework.run_folder.checkpoints import CheckpointRef
 from framework.seeding import Seeder
+from framework.state.auxiliary_models import AuxiliaryEntries
 from framework.state.rollback import Rollback
 from framework.state.run_state import LoadSwitches, RunState
 from framework.state.weights import FirstWeights, named_auxiliary
@@ -43,6 +44,8 @@ class Run:
             trainer, settings, parallelism, self.seeder, self.callbacks, self.numerics.kernels()
         )
         self.data_check = state.data_check = DataCheck(trainer, settings, state.attributes, state.deviations, context)
+        entries = settings.train.auxiliary_entries
+        self.auxiliary_entries = AuxiliaryEntries(entries, self.seeder, parallelism.loads_pretrained)
         self.numerics.apply()
 
     def take_model(self, model: nn.Module) -> None:

@@ -47,7 +47,12 @@ class Step:
     @property
     def batches(self) -> list[Any]:
         """This rank's micro-batches, as a list, on the device. It is empty if there are fewer of them than ranks."""
-        return self._guard.watched(self._batches) if self._guard else [batch.data for batch in self._batches]
+        return self._watched([batch.data for batch in self._batches])
+
+    @property
+    def numbers(self) -> list[int]:
+        """The place of each of this rank's micro-batches in a list that `gather` returns."""
+        return [batch.number for batch in self._batches]
 
     def map(self, function: Callable[[Any], Any], batches: Iterable[Any] | None = None) -> list[Any]:
         """Return the function's result for each of `batches`, which by default are this rank's micro-batches.
@@ -57,14 +62,14 @@ class Step:
         """
         calls = self._pass(function, batches, "map")
         with self._calling("map"):
-            return self._work.map(calls)
+            return self._watched(self._work.map(calls))
 
     def gather(self, values: Iterable[Any]) -> list[Any]:
         """From a value for each of this rank's micro-batches, make a list of those of all micro-batches, in order.
 
         Every rank gets the same list, of copies with no gradients.
         """
-        by_number = dict(zip((batch.number for batch in self._batches), self._one_each(values, "gather"), strict=True))
+        by_number = dict(zip(self.numbers, self._one_each(values, "gather"), strict=True))
         with self._calling("gather"):
             return self._work.gather(by_number)
 
@@ -112,6 +117,9 @@ class Step:
         objective = self._objective(batches, loss, count, phase, "update")
         with self._calling("update", objective.phase):
             return self._work.update(objective)
+
+    def _watched(self, items: list[Any]) -> list[Any]:
+        return self._guard.watched(self.numbers, items) if self._guard else items
 
     def _calling(self, method: str, phase: str = ONLY) -> AbstractContextManager[None]:
         return self._guard.calling(method, phase) if self._guard else _UNGUARDED

@@ -4,6 +4,7 @@ Its own code runs on every rank, with the same random numbers and without gradie
 about micro-batches, so whatever would go around them is made to work or is refused here.
 """
 
+import functools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,6 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from framework.checkpoint.frozen import checksum
-from framework.data.loading import Batch
 from framework.distributed.context import ProcessContext
 from framework.engine.forward import Forward
 from framework.errors import UsageError, abridge
@@ -116,14 +116,14 @@ class StepGuard:
         current = Buffers(self._models).current()
         return {".".join(filter(None, slot)): buffer for slot, buffer in current.items() if buffer is not None}
 
-    # Loops over `step.batches`.
+    # Loops over `step.batches`, and over what `step.map` returns.
 
-    def watched(self, batches: Sequence[Batch]) -> list[Any]:
-        return _MicroBatches(batches, self._each)
+    def watched(self, numbers: Sequence[int], items: list[Any]) -> list[Any]:
+        return _PerMicroBatch(items, functools.partial(self._each, numbers))
 
-    def _each(self, batches: Sequence[Batch], items: Iterator[Any]) -> Iterator[Any]:
+    def _each(self, numbers: Sequence[int], items: list[Any]) -> Iterator[Any]:
         """Each turn of a loop draws by its micro-batch's number, and the code after the loop as if there was none."""
-        if not self._is_open:
+        if not self._is_open or len(items) != len(numbers):  # the list may have been kept, or added to
             yield from items
             return
         self._loops += 1
@@ -132,8 +132,8 @@ class StepGuard:
             self._before_loops = generator_states(self._seeder.device), self._versions()
         self._open_loops += 1
         try:
-            for batch, item in zip(batches, items, strict=False):
-                self._seeder.seed_for("loop", self._iteration, self._calls, loop, batch.number)
+            for number, item in zip(numbers, items, strict=True):
+                self._seeder.seed_for("loop", self._iteration, self._calls, loop, number)
                 yield item
         finally:  # also for a loop that is left early, where no error could be raised
             self._open_loops -= 1
@@ -145,13 +145,13 @@ class StepGuard:
     def _check_loops(self) -> None:
         if self._open_loops:
             raise UsageError(
-                "A method of the step was called in a loop over step.batches, whose length depends on the process "
+                "A method of the step was called in a loop over micro-batches, whose length depends on the process "
                 "count. Each method goes through all micro-batches by itself, so call it outside the loop."
             )
         if self._written_in_loops:
             raise UsageError(
-                f"A loop over step.batches has changed {abridge(sorted(self._written_in_loops), 4)}, and each rank has "
-                "only some of the micro-batches. Call models in step.map, get gradients from step.backward, and "
+                f"A loop over micro-batches has changed {abridge(sorted(self._written_in_loops), 4)}, and each rank "
+                "has only some of them. Call models in step.map, get gradients from step.backward, and "
                 "compute other values from what step.gather gives."
             )
 
@@ -162,17 +162,17 @@ class StepGuard:
         return {name: (id(tensor), version_of(tensor)) for name, tensor in tensors.items()}
 
 
-class _MicroBatches(list[Any]):
+class _PerMicroBatch(list[Any]):
     """A list whose loops the guard sees."""
 
-    def __init__(
-        self, batches: Sequence[Batch], each: Callable[[Sequence[Batch], Iterator[Any]], Iterator[Any]]
-    ) -> None:
-        super().__init__(batch.data for batch in batches)
-        self._batches, self._each = batches, each
+    __slots__ = ("_each",)
+
+    def __init__(self, items: list[Any], each: Callable[[list[Any]], Iterator[Any]]) -> None:
+        super().__init__(items)
+        self._each = each
 
     def __iter__(self) -> Iterator[Any]:
-        return self._each(self._batches, super().__iter__())
+        return self._each(self[:])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a plain list."""

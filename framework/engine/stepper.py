@@ -49,6 +49,8 @@ class Stepper:
             updater.drop_gradients()
         self._call_take_step(batches, updater, guard)
         updater.end()
+        if guard is not None:
+            result.logged_by_step, result.samples = dict(self._current.logged), sum(batch.size for batch in batches)
         self._current.step_skipped = result.skipped
         return result
 

@@ -19,9 +19,19 @@ _OF_PRECISION = ("dtype", "torch_dtype", "quantization_config")
 
 def load_model(model: str, auto_class: str | None = None, lora: Any = None, **options: Any) -> nn.Module:
     """By its name on the Hub, or from a folder. Without `auto_class`, it has the class that it was saved from."""
+    return _load(model, auto_class, lora, options, is_trained=True)
+
+
+def load_frozen_model(model: str, auto_class: str | None = None, lora: Any = None, **options: Any) -> nn.Module:
+    """For an auxiliary model, whose weights may have any type, or be quantized."""
+    return _load(model, auto_class, lora, options, is_trained=False)
+
+
+def _load(model: str, auto_class: str | None, lora: Any, options: Mapping[str, Any], is_trained: bool) -> nn.Module:
     auto_class = auto_class or _saved_class(model, options)
     has_lora = lora not in (None, False)
-    precision = precision_options(options if has_lora else {})
+    trains_weights = is_trained and not has_lora
+    precision = precision_options({} if trains_weights else options)
     others = {key: value for key, value in options.items() if key not in _OF_PRECISION}
     network, report = _from_pretrained(auto_class, model, **others | precision | {"output_loading_info": True})
     _refuse_adapter(str(model), options, is_adapter=getattr(network, "_hf_peft_config_loaded", False))
@@ -31,7 +41,7 @@ def load_model(model: str, auto_class: str | None = None, lora: Any = None, **op
         network, report = _from_pretrained(auto_class, model, **others | precision | {"output_loading_info": True})
     if hasattr(network.config, "use_cache"):
         network.config.use_cache = False
-    if not has_lora and ("quantization_config" in options or getattr(network, "is_quantized", False)):
+    if trains_weights and ("quantization_config" in options or getattr(network, "is_quantized", False)):
         raise UsageError('Quantized weights cannot be trained. Add "lora": True to the model, or do not quantize it.')
     keep_trainable_kernels(network)
     if has_lora:

@@ -37,11 +37,8 @@ class MetricsWriter:
         settings: Settings,
         context: ProcessContext,
     ) -> None:
-        self._progress, self._evaluations, self._current = (
-            (progress := state.progress),
-            state.evaluations,
-            state.current,
-        )
+        self._progress = progress = state.progress
+        self._evaluations, self._current = state.evaluations, state.current
         self.summary, self._folder, self._context, self._writes = summary, folder, context, context.is_main
         self._timeout = settings.distributed.timeout
         self.display = ProgressDisplay(progress.iteration, progress.total_iterations, progress.samples, self._writes)
@@ -67,12 +64,13 @@ class MetricsWriter:
         mine = (
             [(micro.backward, name, float(term)) for micro in result.losses for name, term in micro.terms.items()],
             _logged_sums(result, self._current.logged if self._writes else {}),
+            _logged_by_step(result, self._current.logged),
             self.data_wait.take(),
             peak_memory(self._context.device),
         )
-        terms, logged, waits, peaks = zip(*self._context.gather_shares(mine), strict=True)  # waits for every step
+        terms, logged, by_step, waits, peaks = zip(*self._context.gather_shares(mine), strict=True)  # waits for all
         norms = {f"grad_norm/{name}".rstrip("/"): float(norm) for name, norm in result.grad_norms.items()}
-        noted, self._logged_at_launch = self._logged_at_launch | averages_of(logged), {}
+        noted, self._logged_at_launch = self._logged_at_launch | averages_of(logged) | _pooled(by_step), {}
         noted.pop("loss", None)
         values = _mean_losses(chain.from_iterable(terms), result.backwards) | noted | norms | result.rates
         values = {f"train/{name}": value for name, value in values.items()}
@@ -148,6 +146,21 @@ def _mean_losses(terms: Iterable[tuple[int, str, float]], backwards: Sequence[st
         optimizers = [backwards[backward] for backward in {backward for backward, _ in values}]
         means.setdefault(name, exact_sum(value / optimizers.count(backwards[backward]) for backward, value in values))
     return means
+
+
+def _logged_by_step(result: StepResult, logged: dict[str, Any]) -> tuple[dict[str, float], Sums]:
+    """This rank's values, and the same weighted by its samples. `after_step` may have logged a name again."""
+    own = {name: value for name, value in result.logged_by_step.items() if result.samples and logged.get(name) is value}
+    averager = MetricAverager()
+    for name, value in own.items():
+        averager.add(name, value, result.samples)
+    return averages_of_logged(own), averager.on_host()
+
+
+def _pooled(by_rank: Sequence[tuple[dict[str, float], Sums]]) -> dict[str, float]:
+    """Where the ranks have logged different values, each has looked at its own micro-batches."""
+    means = averages_of(sums for _, sums in by_rank).items()
+    return {name: mean for name, mean in means if len({own[name] for own, _ in by_rank if name in own}) > 1}
 
 
 def _logged_sums(result: StepResult, outside_batches: dict[str, Any]) -> Sums:

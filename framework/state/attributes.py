@@ -218,15 +218,32 @@ class Attributes:
     def _differing_entries(self) -> dict[str, Entry]:
         if len(self._loaded) < 2 or self._loaded_on == self._context.world_size:
             return {}
-        first, last = _by_steps(self._loaded[0]), _by_steps(self._loaded[-1])
-        both = (path for path in last if path in first and last[path] is not first[path])
-        return {path: last[path] for path in both if digest_of_encoded(last[path]) != digest_of_encoded(first[path])}
+        return _differing(_by_steps(self._loaded[-1]), _by_steps(self._loaded[0]))
 
     def take_other_ranks(self) -> tuple[list[str], Callable[[], object]]:
         """The paths of that state, and what puts the last rank's in their places."""
         entries, self._of_other_rank = self._of_other_rank, {}
+        return self._swap_for(entries)
+
+    def numbers_of_last_rank(self) -> tuple[list[str], Callable[[], object]]:
+        """The same for the plain numbers and small tensors in which the first and the last rank differ now.
+
+        A collective. A list is left out, because it may rightly hold something for each of a rank's micro-batches.
+        """
+        entries = _by_steps(self._entries()[0]).items()
+        mine = {p: e for p, e in entries if isinstance(e["value"], int | float | torch.Tensor) and _size(e) <= _SMALL}
+        first, *_, last = self._context.all_gather_object(copy_to_host(mine))
+        alike = {p: e for p, e in last.items() if p in first and _size(e) == _size(first[p])}
+        return self._swap_for(_differing(alike, first))
+
+    def _swap_for(self, entries: dict[str, Entry]) -> tuple[list[str], Callable[[], object]]:
         names = [path.removesuffix("[:]") for path in entries]
         return names, lambda: self._changes.restore(entries, self._context.device)
+
+
+def _differing(entries: Mapping[str, Entry], others: Mapping[str, Entry]) -> dict[str, Entry]:
+    both = (path for path in entries if path in others and entries[path] is not others[path])
+    return {path: entries[path] for path in both if digest_of_encoded(entries[path]) != digest_of_encoded(others[path])}
 
 
 def _of_hook(path: str) -> str:

@@ -18,37 +18,61 @@ from framework.config.settings import PretrainedSettings
 from framework.config.validation import validate
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError, abridge, suggest
+from framework.seeding import Seeder
 from framework.state.deviations import Deviations
 
 logger = logging.getLogger(__name__)
 
-
-def build_auxiliary_model(
-    entry: Any, where: str, model: nn.Module, build: Callable[[Any, str], nn.Module], loads_pretrained: bool
-) -> nn.Module:
-    """From an entry of `train.auxiliary_models`. One with no name is a copy of `model`."""
-    pretrained = None
-    if isinstance(entry, Mapping) and isinstance(entry.get("pretrained"), str | Path | Mapping):  # timm's is a bool
-        entry = dict(entry)
-        pretrained = validate(PretrainedSettings, entry.pop("pretrained"), (*where.split("."), "pretrained"))
-    built = copy.deepcopy(model) if entry == {} else build(entry, where)
-    if pretrained is not None and loads_pretrained:
-        if not pretrained.path.expanduser().exists():
-            raise UsageError(f"{where}.pretrained: {pretrained.path} does not exist. Every launch needs that file.")
-        logger.info("%s: %s", where, load_pretrained(built, pretrained))
-    return built
+BuildEntry = Callable[[Any, str], nn.Module]
 
 
-def freeze_auxiliary_models(built: object, configured: Mapping[str, Any], model: nn.Module) -> "AuxiliaryModels":
+class AuxiliaryEntries:
+    """Those of `train.auxiliary_models`. One with no name is a copy of the model."""
+
+    def __init__(self, entries: Mapping[str, Any], seeder: Seeder, loads_pretrained: bool) -> None:
+        self._entries, self._seeder, self._loads_pretrained = entries, seeder, loads_pretrained
+        self._are_built = False
+
+    def build(self, model: nn.Module, build_entry: BuildEntry) -> dict[str, nn.Module]:
+        built, self._are_built = {}, True
+        for name, entry in self._entries.items():
+            with self._seeder.aside("build", "auxiliary_models", name):  # so that a further entry changes no other
+                built[name] = self._build_one(entry, f"train.auxiliary_models.{name}", model, build_entry)
+        return built
+
+    def _build_one(self, entry: Any, where: str, model: nn.Module, build_entry: BuildEntry) -> nn.Module:
+        if isinstance(entry, Path) or (isinstance(entry, str) and "/" in entry):
+            raise UsageError(
+                f'{where} is a path. For a copy of the model with its weights, write {{"pretrained": ...}}.'
+            )
+        pretrained = None
+        if isinstance(entry, Mapping) and isinstance(entry.get("pretrained"), str | Path | Mapping):  # timm's is a bool
+            entry = dict(entry)
+            pretrained = validate(PretrainedSettings, entry.pop("pretrained"), (*where.split("."), "pretrained"))
+        built = copy.deepcopy(model) if entry == {} else build_entry(entry, where)
+        if pretrained is not None and self._loads_pretrained:
+            if not pretrained.path.expanduser().exists():
+                raise UsageError(f"{where}.pretrained: {pretrained.path} does not exist. Every launch needs that file.")
+            logger.info("%s: %s", where, load_pretrained(built, pretrained))
+        return built
+
+    def check_are_among(self, models: Mapping[str, nn.Module]) -> None:
+        """An override of `build_auxiliary_models` may not pass over what the config asks for."""
+        passed_over = [
+            name for name, entry in self._entries.items() if name not in models or (entry != {} and not self._are_built)
+        ]
+        if passed_over:
+            raise UsageError(
+                f"train.auxiliary_models has {abridge(passed_over, 4)}, which build_auxiliary_models leaves out. Add "
+                "what super().build_auxiliary_models() returns to yours, or take the entry out."
+            )
+
+
+def freeze_auxiliary_models(built: object, model: nn.Module) -> "AuxiliaryModels":
     """Checks what `build_auxiliary_models` has returned, and freezes it."""
     if not isinstance(built, Mapping):
         raise UsageError(
             f'build_auxiliary_models gave a {type(built).__name__}. Return a dict, like {{"teacher": module}}.'
-        )
-    if missing := configured.keys() - built.keys():
-        raise UsageError(
-            f"train.auxiliary_models has {abridge(sorted(missing), 4)}, which build_auxiliary_models leaves out. Add "
-            "what super().build_auxiliary_models() returns to yours, or take the entry out."
         )
     taken = {*model.modules(), *model.parameters()}
     for name, auxiliary in built.items():

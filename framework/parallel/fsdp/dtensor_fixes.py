@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from framework.errors import UsageError
 from framework.shards import Sharding, is_sharded, local
-from framework.torch_compat import ITEM, UNSCALE, override_for_dtensors
+from framework.torch_compat import ITEM, UNSCALE, before_dtensor_data_is_set, override_for_dtensors
 
 _aten = torch.ops.aten
 _DRAWS = (_aten.rand_like.default, _aten.randn_like.default, _aten.randint_like.default, _aten.randint_like.low_dtype)
@@ -30,6 +31,14 @@ def act_like_whole_tensors(mesh: Any, whole: Callable[[torch.Tensor], torch.Tens
         is_known = all(placement.is_replicate() for placement in tensor.placements)
         return operation(local(tensor) if is_known else whole(tensor))
 
+    def refuse_new_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+        """`weight.data -= change` assigns too, but only the memory that the weight has already."""
+        if is_on_mesh(tensor) and local(value).data_ptr() != local(tensor).data_ptr():
+            raise UsageError(
+                "`x.data = value` has no effect on a sharded weight or gradient. Write `x.data.copy_(value)` instead."
+            )
+
+    before_dtensor_data_is_set(refuse_new_data)
     override_for_dtensors(
         dict.fromkeys((*_DRAWS, *_DRAWS_IN_PLACE), _draw) | {ITEM: item, UNSCALE: _unscale}, is_on_mesh
     )

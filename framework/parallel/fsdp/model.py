@@ -8,7 +8,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch import nn
 
 from framework.config.settings import ShardSettings
 from framework.distributed.context import ProcessContext
+from framework.errors import UsageError
 from framework.parallel.blocks import Blocks
 from framework.parallel.fsdp.checks import WriteCheck, explained, refuse_gradients_on_shards
 from framework.parallel.fsdp.collectives import gather_shards
@@ -99,6 +100,13 @@ class ShardedModel:
                 refuse_gradients_on_shards(unit)
         for parameter in trainable:
             parameter.requires_grad_(True)
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        """A copy of a module comes here by way of its hooks."""
+        raise UsageError(
+            "A sharded model cannot be copied. Make the copy in build_auxiliary_models, and renew it with "
+            "load_state_dict(self.model.state_dict())."
+        )
 
     # Calls that Samerun makes.
 

@@ -26,7 +26,7 @@ def a_sharded_unit():
     assert compat.class_name(unit) == "Linear" != type(unit).__name__
     assert compat.fsdp_all_gather_input(unit).view(torch.float32).tolist() == [[1, 2], [3, 0]][rank]
     assert compat.sharded_like(shard, 2 * compat.local_tensor(shard)).full_tensor().flatten().tolist() == [2, 4, 6]
-    compat.override_for_dtensors({compat.ITEM: lambda *_: 7.0})
+    compat.override_for_dtensors({compat.ITEM: lambda *_: 7.0}, applies=lambda tensor: tensor.ndim == 0)
     assert shard.sum().item() == 7
 
     whole, mine = torch.empty(2), torch.empty(1)

@@ -79,6 +79,21 @@ def test_each_kind_of_entry(tmp_path):
     made.train()
 
 
+def test_a_further_entry_changes_no_other():
+    alone, second = (build(None, models=dict.fromkeys(names, steps.Blocks)).auxiliary_models for names in ("a", "ba"))
+    files.assert_same_bits(second["a"].state_dict(), alone["a"].state_dict())
+    assert not torch.equal(second["a"].first.weight, second["b"].first.weight)
+
+
+@pytest.mark.slow
+def test_a_hugging_face_teacher_has_the_type_that_its_entry_asks_for(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    transformers.GPT2Model(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)).save_pretrained(tmp_path)
+    entry = {"name": "huggingface", "model": str(tmp_path)}
+    built = build(None, models={"plain": entry, "half": entry | {"dtype": "bfloat16"}}).auxiliary_models
+    assert (built["plain"].dtype, built["half"].dtype) == (torch.float32, torch.bfloat16)
+
+
 @pytest.mark.parametrize("mode", ["train_resume", "eval"])
 def test_a_launch_with_another_teacher_stops_until_that_is_accepted(tmp_path, mode):
     entries, run = {"teacher": {"pretrained": str(tmp_path / "teacher.pt")}}, tmp_path / "run"
@@ -173,6 +188,8 @@ def refusing(**methods):
         (refusing(build_auxiliary_models=lambda self: nn.Linear(8, 3)), {}, "gave a Linear. Return a dict"),
         (refusing(build_auxiliary_models=lambda self: {"teacher": "gpt2"}), {}, "'teacher' is a str"),
         (Copying, {"teacher": {}}, "has teacher, which build_auxiliary_models leaves out"),
+        (Copying, {"reference": {"pretrained": "a.pt"}}, "has reference, which build_auxiliary_models leaves out"),
+        (Distilling, {"teacher": "output/big/run"}, 'is a path.*{"pretrained"'),
         (Distilling, {"teacher": {"width": 3}}, 'teacher has no "name"'),
         (refusing(after_step=lambda self: self.auxiliary_models["referense"]), None, "Did you mean 'reference'"),
         (refusing(after_step=lambda self: self.auxiliary_models.__setitem__("a", None)), None, "cannot be assigned"),

@@ -1,6 +1,9 @@
 """What the methods of a step do, and what they refuse."""
 
+import copy
+import itertools
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from framework import Trainer, UsageError
 from framework.errors import RunFailure
+from framework.shards import is_sharded
 from tests.support import files, steps, toy
 from tests.support.groups import in_group
 
@@ -127,6 +131,86 @@ def test_draws_in_take_step_and_in_its_loops_do_not_depend_on_the_process_count(
     [alone], together = (in_group(n, train, tmp_path / str(n), noisy_in_loops, train__batch_size=6) for n in (1, 3))
     assert together == [alone] * 3, "with two micro-batches, so that a rank has none"
     files.assert_same_run(tmp_path / "3", tmp_path / "1")
+
+
+def noisy_after_a_map(self, step):
+    self.kept = doubled = step.map(lambda batch: (2 * batch[0], batch[1]))
+    self.log("first", torch.cat([x[:, 0] for x, _ in doubled]).mean())
+    self.log("same", 0.1)
+    step.update([(x + torch.randn_like(x), y) for x, y in doubled])
+    doubled.append(None)
+    assert len(list(doubled)) == len(step.batches) + 1
+    assert step.gather(step.numbers) == list(range(5))
+
+
+def test_a_loop_over_what_map_returns_is_seeded_and_a_ranks_own_mean_is_logged_as_that_of_all(tmp_path):
+    train(tmp_path / "1", noisy_after_a_map)
+    for pause in (2, None):
+        in_group(3, train, tmp_path / "3", noisy_after_a_map, pause_at=pause, trainer_mode="train_resume")
+    one, three = (files.load(tmp_path / name) for name in "13")
+    files.assert_same_bits(three["model"], one["model"])
+    assert files.curve(tmp_path / "3", "train/first") == pytest.approx(files.curve(tmp_path / "1", "train/first"))
+    assert set(files.curve(tmp_path / "3", "train/same").values()) == {0.1} and files.deviations(tmp_path / "3") == []
+
+
+def scaled_by_own_mean(self, step):
+    mean = torch.stack(step.map(self.compute_loss)).mean()
+    step.update(loss=lambda batch: self.compute_loss(batch) / mean)
+
+
+def draws_in_a_later_loop(self, step):
+    batches = list(step.batches)
+    step.update([(x + torch.randn_like(x), y) for x, y in batches])
+
+
+def keeps_own_baseline(self, step):
+    step.update(loss=lambda batch: self.compute_loss(batch) * getattr(self, "baseline", 1))
+    self.baseline = float(sum(step.map(self.compute_loss)))
+
+
+@pytest.mark.parametrize("step", [scaled_by_own_mean, draws_in_a_later_loop])
+def test_a_step_that_would_differ_on_more_processes_is_stopped_on_one(tmp_path, step):
+    with pytest.raises(RunFailure, match=r"deviation \(rank_state\)"):
+        train(tmp_path, step)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [(scaled_by_own_mean, "which others its rank has"), (keeps_own_baseline, "its own self.baseline")],
+)
+def test_a_loss_that_depends_on_what_one_rank_has_seen_stops_the_run(tmp_path, step, message):
+    assert "deviation (rank_state)" in refusal(2, tmp_path, step, train__bitwise=False, train__batch_size=6)
+    assert message in files.summary(tmp_path)["deviations"][0]["message"]
+
+
+def test_a_step_that_never_repeats_itself_is_not_taken_for_one_of_those(tmp_path):
+    answers = itertools.count(1)  # as from a server
+
+    train(tmp_path, lambda self, step: step.update(loss=lambda batch: self.compute_loss(batch) * next(answers)))
+    assert files.summary(tmp_path)["status"] == "finished"
+
+
+def test_a_step_that_never_applies_is_refused_after_a_pause_too(tmp_path):
+    forgetful = type("Own", (Default,), {"take_step": lambda self, step: step.backward()})
+    train(tmp_path, None, forgetful, pause_at=1)
+    with pytest.raises(UsageError, match="never uses them"):
+        train(tmp_path, None, forgetful, trainer_mode="train_resume")
+
+
+def assigns_data(self, step):
+    step.update()
+    for weight in self.model.parameters():
+        weight.data -= 0.1
+        with pytest.raises(UsageError, match=r"x\.data\.copy_") if is_sharded(weight) else nullcontext():
+            weight.data = weight.data.clone()
+    with pytest.raises(UsageError, match="Make the copy in build_auxiliary_models"):
+        copy.deepcopy(self.model)
+
+
+@pytest.mark.slow
+def test_what_has_no_effect_on_a_sharded_model_is_refused(tmp_path):
+    in_group(2, train, tmp_path, assigns_data, distributed__shard=True, train__iters=1)
+    assert files.load(tmp_path)["model"]["first.weight"].mean() < -0.05
 
 
 def test_map_draws_what_the_next_forward_pass_does(tmp_path):
@@ -285,10 +369,10 @@ def steps_the_optimizer(self, step):
     ("step", "message"),
     [
         (by_hand, "run without gradients.*call step.backward"),
-        (by_hand_with_gradients, "A loop over step.batches has changed"),
+        (by_hand_with_gradients, "A loop over micro-batches has changed"),
         (lambda self, step: [self.model(x) for x, _ in step.batches], "has changed blocks.0.1.num_batches_tracked"),
         (lambda self, step: [self.model(b[0]) for _, b in zip(range(5), step.batches, strict=False)], "A loop over"),
-        (in_a_loop, "called in a loop over step.batches"),
+        (in_a_loop, "called in a loop over micro-batches"),
         (steps_the_optimizer, r"passes over clipping. Call step.apply\(\)"),
         (lambda self, step: step.apply(), "no gradients to apply"),
         (lambda self, step: step.backward(), r"never uses them, so nothing is learnt. Call step.apply"),
