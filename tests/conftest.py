@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import shutil
 import signal
@@ -28,6 +29,7 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.groups import server_with_transformers  # noqa: E402
 from tests.support.project import Project  # noqa: E402
 
 with suppress(ModuleNotFoundError):  # the GPU tests do without it
@@ -43,6 +45,20 @@ def project(tmp_path):
         yield made
 
 
+@pytest.fixture
+def forks_have_transformers(monkeypatch):
+    """Spares each process of `in_group` and `project.call` the import of transformers and peft."""
+    connect = server_with_transformers.connect_to_new_process
+    monkeypatch.setattr("multiprocessing.forkserver.connect_to_new_process", connect)
+
+
+@pytest.fixture(autouse=True)
+def _forks_have_what_the_module_imports(request):
+    """A fork imports the test's module, to find the function that it is to call."""
+    if "transformers" in vars(request.module):
+        request.getfixturevalue("forks_have_transformers")
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the longest tests, as CI does")
 
@@ -56,6 +72,10 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("first"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or the collector would search every library again and again, here and in each loader worker
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Real processes in a real gloo group, forked from a server that has paid for the imports once."""
 
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import tempfile
@@ -10,9 +11,13 @@ from pathlib import Path
 
 forkserver = multiprocessing.get_context("forkserver")
 _FOR_SHARDING = ["framework.parallel.fsdp.parallelism", "framework.checkpoint.shard_files"]  # if torch can
-forkserver.set_forkserver_preload(
-    ["torch._dynamo", "framework.launching.driver", "tests.support.toy", "pytest", *_FOR_SHARDING]
-)
+_FOR_RUNS = ["torch._dynamo", "framework.launching.driver", "tests.support.toy", "pytest", *_FOR_SHARDING]
+_FOR_HUGGING_FACE = ["transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto", "peft"]
+forkserver.set_forkserver_preload([*_FOR_RUNS, "tests.support.frozen_heap"])
+
+# Apart from the first, so that all other tests still show that a run needs none of these. It starts when first used.
+server_with_transformers = multiprocessing.forkserver.ForkServer()
+server_with_transformers.set_forkserver_preload([*_FOR_RUNS, *_FOR_HUGGING_FACE, "tests.support.frozen_heap"])
 
 
 def in_group(size, function, *args, **kwargs):

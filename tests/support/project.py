@@ -1,6 +1,5 @@
 """A user's project in a temporary folder, and its command line."""
 
-import functools
 import json
 import os
 import subprocess
@@ -13,10 +12,11 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.groups import forkserver
+from tests.support.forked_commands import ForkedCommand
 
 ROOT = Path(__file__).parents[2]
 MAIN = [sys.executable, str(ROOT / "tools/main.py")]
+WITH_FORKED_RANKS = ["-m", "tests.support.forked_commands", "run"]  # in place of MAIN[1], for another Python
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 # Every wait ends here at the latest. It is no claim about speed: the machine may be busy.
 PATIENCE = 180
@@ -94,6 +94,15 @@ class Job:
         self._out.close(), self._err.close()
 
 
+class ForkedJob(Job):
+    """Samerun's command line in a fork of the server."""
+
+    def __init__(self, words, cwd, env, fork_ranks):
+        self._out, self._err = tempfile.NamedTemporaryFile("w+"), tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        self.process = ForkedCommand(list(map(str, words)), cwd, env, [self._out.name, self._err.name], fork_ranks)
+        self.pid, self._family = self.process.pid, []
+
+
 def have_ended(processes):
     def ended(process):
         with suppress(psutil.NoSuchProcess):
@@ -147,24 +156,11 @@ class Project:
         return self.command("run", "--config_file", self.config, *flags, env=env, fork_ranks=fork_ranks)
 
     def command(self, *words, env=None, fork_ranks=False):
-        """The command line in a process that has imported torch already. Returns its status, stdout and stderr."""
-        arguments = list(map(str, words))
-        with tempfile.TemporaryDirectory() as scratch:
-            process = forkserver.Process(target=_call, args=(arguments, self.root, env or {}, scratch, fork_ranks))
-            process.start()
-            process.join(PATIENCE)
-            process.kill()
-            return process.exitcode, Path(scratch, "1").read_text(), Path(scratch, "2").read_text()
+        """Waits for `fork`. Returns its status, stdout and stderr."""
+        job = self.fork(*words, env=env, fork_ranks=fork_ranks).wait()
+        return job.status, job.out, job.err
 
-
-def _call(arguments, cwd, env, scratch, fork_ranks):
-    from framework.cli.main import main
-    from framework.launching import launcher
-
-    if fork_ranks:  # as a study's trial does, which spares each rank the import of torch
-        launcher.launch = functools.partial(launcher.launch, as_job=True)
-    os.chdir(cwd)
-    os.environ.update(env)
-    for descriptor in (1, 2):
-        os.dup2(os.open(f"{scratch}/{descriptor}", os.O_WRONLY | os.O_CREAT), descriptor)
-    sys.exit(main(arguments))
+    def fork(self, *words, env=None, fork_ranks=False):
+        """Starts the command line in a process that has imported torch already."""
+        self._jobs.append(ForkedJob(words, self.root, env or {}, fork_ranks))
+        return self._jobs[-1]

@@ -165,7 +165,7 @@ def test_a_run_goes_on_with_another_number_of_processes_and_threads(project, lla
     project.write_config(f"trainer_configs = {configs!r}", task="language_model")
     assert project.call("--pause_at=3", env={"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2"})[0] == 0
     assert (".base_layer." in " ".join(files.load(project.folder)["model"])) == (kind == "pissa")
-    status, _, errors = project.call("--nproc=2", "--device=cpu")
+    status, _, errors = project.call("--nproc=2", "--device=cpu", fork_ranks=True)
     assert status == 0, errors
     assert project.call("--out_dir", project.root / "whole")[0] == 0
     curves = [list(files.curve(folder, "train/loss").values()) for folder in (project.folder, project.root / "whole")]

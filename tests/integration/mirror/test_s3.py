@@ -58,10 +58,13 @@ class Mirror:
         self.seconds_later = 0
         project.write_config(TOY + CLOCK + HELD + f"trainer_configs['checkpoint']['mirror'] = {self.url!r}")
 
-    def start(self, machine, *flags, through=None, **options):
+    def start(self, machine, *flags, through=None, before=None):
+        """A fork, unless `before` gives the command."""
         env = servers.s3_environment(through or self.server) | {"AWS_MAX_ATTEMPTS": "1"}
         env["SECONDS_LATER"] = str(self.seconds_later)
-        return self.project.start("--out_dir", machine, *flags, env=env, **options)
+        if before:
+            return self.project.start("--out_dir", machine, *flags, env=env, before=before)
+        return self.project.fork("run", "--config_file", self.project.config, "--out_dir", machine, *flags, env=env)
 
     def command(self, *words):
         program = CLOCK + "from framework.cli.main import main\nraise SystemExit(main())"
@@ -106,7 +109,7 @@ def assert_as_unbroken(root, machine, **changes):
 
 def test_the_same_command_goes_on_from_a_wiped_disk_and_readers_take_the_url(mirror, tmp_path):
     mirror.hold(5)
-    job = mirror.start("disk", "--set=checkpoint.keep=2")
+    job = mirror.start("disk", "--set=checkpoint.keep=2", before=MAIN)
     mirror.wait_at(5), wait_for(mirror.iterations, "an upload")
     assert "running" in mirror.command("runs", mirror.url).ends_with(0).out
     job.process.send_signal(signal.SIGTERM), mirror.let_go(5)
@@ -115,7 +118,7 @@ def test_the_same_command_goes_on_from_a_wiped_disk_and_readers_take_the_url(mir
     assert mirror.iterations()[-1] == stopped_at  # the signal has waited for the upload
     shutil.rmtree(tmp_path / "disk")
 
-    mirror.start("disk", "--set=checkpoint.keep=2").ends_with(0)
+    mirror.start("disk", "--set=checkpoint.keep=2", before=MAIN).ends_with(0)
     assert_as_unbroken(tmp_path, "disk", checkpoint__keep=2)
     log = files.log(tmp_path / "disk")
     assert f"Stopped by SIGTERM at iteration {stopped_at}" in log and "Resume check passed" in log

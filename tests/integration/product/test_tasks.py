@@ -14,7 +14,7 @@ from framework.tasks.language_model import LanguageModelTrainer
 from tests.support import files
 from tests.support.groups import in_group
 from tests.support.parts import data_set, hub_model, oldest_python
-from tests.support.project import MAIN, ROOT, sets
+from tests.support.project import MAIN, ROOT, WITH_FORKED_RANKS, sets
 
 # The shipped config, with a trainer that sends itself a signal.
 STOPPABLE = """
@@ -63,7 +63,7 @@ def stop_and_resume(project, python=sys.executable, **changes):
             ended, _, error = project.call("--nproc=2", *flags, env=env, fork_ranks=True)
             assert ended == status, error
         else:
-            project.run(*flags, status=status, env=env, before=[python, MAIN[1], "--nproc=2"])
+            project.run(*flags, status=status, env=env, before=[python, *WITH_FORKED_RANKS, "--nproc=2"])
 
     flags = sets(**FEW_STEPS | changes)
     run(*flags, "--out_dir=unbroken")
@@ -138,6 +138,7 @@ def test_language_model(project, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.first
+@pytest.mark.usefixtures("forks_have_transformers")
 def test_a_hugging_face_model(project):
     root = data_set("shakespeare")  # first, so that nothing is downloaded for a test that then skips
     hub_model("distilbert/distilgpt2")
@@ -148,6 +149,7 @@ def test_a_hugging_face_model(project):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forks_have_transformers")
 def test_a_hugging_face_model_trains_whole_and_sharded_with_the_same_losses(project):
     root = data_set("shakespeare")
     hub_model("distilbert/distilgpt2")
@@ -176,6 +178,7 @@ with torch.no_grad():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("forks_have_transformers")
 def test_a_chat_model_is_tuned_with_lora_across_a_stop_and_opens_in_peft_alone(project):
     pytest.importorskip("peft"), hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     use(project, name := "language_model/dates/smollm2_lora")

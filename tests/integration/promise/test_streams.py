@@ -2,7 +2,6 @@
 
 import os
 import random
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -208,6 +207,6 @@ trainer_configs["data"]["evaluate"]["val"] = {"name": Overlapping, "size": 24}
 @pytest.mark.slow
 def test_verify_finds_shards_that_overlap(project):
     project.write_config(OVERLAPPING)
-    job = project.spawn([sys.executable, "-m", "samerun", "verify", "--steps=4", "--config_file", project.config])
+    job = project.fork("verify", "--steps=4", "--config_file", project.config, fork_ranks=True)
     assert "same     The training set: each sample once a pass" in job.ends_with(1).out
     assert "differs  The split val" in job.out and "all together get 24, but not the same ones" in job.out

@@ -66,5 +66,5 @@ def test_sound_code_passes_and_its_folder_is_not_touched(project):
 @pytest.mark.slow
 def test_a_flaw_is_found_with_its_likely_cause(project, flaw, findings):
     project.write_config(TOY + flaw)
-    job = project.run(before=VERIFY, status=1)
+    job = project.fork("verify", "--steps=4", "--config_file", project.config, fork_ranks=True).ends_with(1)
     assert [finding for finding in findings if finding not in job.out] == [], job.out

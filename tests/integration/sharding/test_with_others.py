@@ -1,7 +1,6 @@
 """Sharding together with other people's libraries, and with searches and `verify`."""
 
 import json
-import sys
 
 import pytest
 import torch
@@ -54,6 +53,7 @@ def train_each(folder, shard, **changes):
         HuggingFace(configs | {"trainer_mode": "train_resume", "optim": {"clip_grad_norm": 0.1}} | changes).train()
 
 
+@pytest.mark.usefixtures("forks_have_transformers")
 def test_hugging_face_models_and_peft_keep_their_bits_and_generate(tmp_path):
     pytest.importorskip("peft")
     train_each(tmp_path / "plain", shard=False)
@@ -85,8 +85,8 @@ BITWISE = ["--set=train.bitwise=true", "--set=train.micro_batch_size=8", "--set=
 
 def test_verify(project):
     project.write_config(SHARDED)
-    command = [sys.executable, "-m", "samerun", "verify", "--steps=4", "--nproc=2", "--config_file", project.config]
-    verdicts = [line.split()[0] for line in project.spawn(command).ends_with(0).out.splitlines()]
+    job = project.fork("verify", "--steps=4", "--nproc=2", "--config_file", project.config, fork_ranks=True)
+    verdicts = [line.split()[0] for line in job.ends_with(0).out.splitlines()]
     assert verdicts.count("same") == 5
 
 
