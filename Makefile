@@ -1,6 +1,7 @@
 # Every target makes the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= 2
 BIN := $(VENV)/bin
 DIGITS := output/classification/digits/cnn
 
@@ -11,7 +12,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python tools/main.py --config_file $(DIGITS)/cnn.py --trainer_mode eval --eval_path $(DIGITS)
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -41,5 +42,5 @@ wheel: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[all,test,compatibility,lint,benchmark,docs]'
+	$(BIN)/python -m pip install --quiet $(PIP_ARGS) --constraint constraints.txt --editable '.[all,test,compatibility,lint,benchmark,docs]'
 	touch $@

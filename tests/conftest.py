@@ -1,5 +1,4 @@
 import atexit
-import gc
 import os
 import shutil
 import signal
@@ -72,10 +71,6 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.get_closest_marker("first"))
-
-
-def pytest_collection_finish():
-    gc.freeze()  # or the collector would search every library again and again, here and in each loader worker
 
 
 def pytest_runtest_setup(item):
