@@ -28,6 +28,7 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
+from framework.launching.worker import lasting_imports  # noqa: E402
 from tests.support.groups import server_with_transformers  # noqa: E402
 from tests.support.project import Project  # noqa: E402
 
@@ -60,6 +61,12 @@ def _forks_have_what_the_module_imports(request):
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the longest tests, as CI does")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with lasting_imports():
+        return (yield)
 
 
 def pytest_ignore_collect(collection_path, config):
