@@ -107,7 +107,7 @@ def test_a_broken_folder_costs_one_warning(lab, capsys, caplog, tmp_path, name, 
 
 
 def test_a_killed_run_is_dead_and_torch_is_never_imported(project, capsys):
-    job = project.start(*sets(events={4: "hang"}))
+    job = project.fork("run", "--config_file", project.config, *sets(events={4: "hang"}))
     project.wait_for_iteration(job, 3)
     assert [item["status"] for item in listed(capsys, project.root)] == ["running"]
     job.end()

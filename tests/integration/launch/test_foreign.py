@@ -52,8 +52,8 @@ def foreign(project):
 @pytest.mark.slow
 def test_all_three_modes_on_two_processes(foreign):
     foreign.run("--nproc", 2)
-    foreign.run("--nproc", 2, "--trainer_mode", "train_resume")
-    foreign.run("--nproc", 2, "--trainer_mode", "eval", "--eval_path", foreign.folder)
+    for mode in (["train_resume"], ["eval", "--eval_path", foreign.folder]):
+        assert foreign.call("--nproc", 2, "--trainer_mode", *mode, fork_ranks=True)[0] == 0
     for rank in (0, 1):
         assert list(map(json.loads, (foreign.root / f"calls{rank}").read_text().splitlines())) == [
             ["train", "train_attmpt", 2],

@@ -83,7 +83,7 @@ def test_launches_side_by_side_and_under_torchrun_are_the_same_run(project):
 
 
 def test_a_folder_in_use_is_refused(project):
-    first = project.start(*sets(nap=0.05, train__iters=10_000))
+    first = project.fork("run", "--config_file", project.config, *sets(nap=0.05, train__iters=10_000))
     project.wait_for_iteration(first, 1)
     status, _, error = project.call()
     assert (status, "is in use by another launch" in error) == (2, True)
