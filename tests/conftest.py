@@ -28,6 +28,8 @@ import pytest  # noqa: E402
 
 pytest.register_assert_rewrite("tests.support")
 
+from framework.launching.worker import lasting_imports  # noqa: E402
+from tests.support.groups import server_with_transformers  # noqa: E402
 from tests.support.project import Project  # noqa: E402
 
 with suppress(ModuleNotFoundError):  # the GPU tests do without it
@@ -43,8 +45,28 @@ def project(tmp_path):
         yield made
 
 
+@pytest.fixture
+def forks_have_transformers(monkeypatch):
+    """Spares each process of `in_group` and `project.call` the import of transformers and peft."""
+    connect = server_with_transformers.connect_to_new_process
+    monkeypatch.setattr("multiprocessing.forkserver.connect_to_new_process", connect)
+
+
+@pytest.fixture(autouse=True)
+def _forks_have_what_the_module_imports(request):
+    """A fork imports the test's module, to find the function that it is to call."""
+    if "transformers" in vars(request.module):
+        request.getfixturevalue("forks_have_transformers")
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the longest tests, as CI does")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with lasting_imports():
+        return (yield)
 
 
 def pytest_ignore_collect(collection_path, config):
