@@ -4,6 +4,7 @@ The main file has an empty tensor on the meta device in the place of each, and u
 checksum of each of its files, and the key of each tensor there.
 """
 
+import enum
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -146,6 +147,8 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("pathlib"):
             return _ignored
+        if (module, name) == ("builtins", "getattr"):  # how early releases of Python 3.11 pickle an enum's member
+            return _enum_member
         is_inert = (
             (module in _METADATA_MODULES and name in _METADATA_CLASSES)
             or (module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)))
@@ -154,6 +157,12 @@ class _MetadataUnpickler(pickle.Unpickler):
         if not is_inert:
             raise DamagedCheckpoint(f"The checkpoint's {SHARD_METADATA} holds a {module}.{name}, which could run code")
         return super().find_class(module, name)
+
+
+def _enum_member(kind: Any, name: str) -> Any:
+    if not (isinstance(kind, enum.EnumMeta) and name in kind.__members__):
+        raise DamagedCheckpoint(f"The checkpoint's {SHARD_METADATA} holds a builtins.getattr, which could run code")
+    return kind[name]
 
 
 def _ignored(*arguments: Any) -> None:

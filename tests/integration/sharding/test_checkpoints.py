@@ -78,13 +78,37 @@ class Payload:
         return open, ("ran", "w")
 
 
+class Member:
+    """As Python 3.11.2, which Debian 12 has, pickles a member of an enum."""
+
+    def __init__(self, *owner_and_name):
+        self.owner_and_name = owner_and_name
+
+    def __reduce__(self):
+        return getattr, self.owner_and_name
+
+
+def replace_metadata(file, content):
+    (metadata := file.parent / "shards/.metadata").write_bytes(pickle.dumps(content))
+    (main_file := torch.load(file))["shards"]["files"][".metadata"] = checksum_of(metadata)
+    torch.save(main_file, file)
+
+
+def test_metadata_opens_however_python_has_pickled_its_enums(runs, run, monkeypatch):
+    from torch.distributed.checkpoint.metadata import _MEM_FORMAT_ENCODING as Encoding
+
+    content = pickle.loads(((file := files.checkpoints(run)[4]).parent / "shards/.metadata").read_bytes())
+    monkeypatch.setattr(Encoding, "__reduce_ex__", lambda member, _: Member(Encoding, member.name).__reduce__())
+    replace_metadata(file, content)
+    assert b"getattr" in (file.parent / "shards/.metadata").read_bytes()
+    files.assert_same_state(run, runs / "plain")
+
+
 def test_the_metadata_cannot_run_code(run, monkeypatch):
     monkeypatch.chdir(run)
-    metadata = (file := files.checkpoints(run)[4]).parent / "shards/.metadata"
-    for payload in (Payload(), os.system):
-        metadata.write_bytes(pickle.dumps(payload))
-        (content := torch.load(file))["shards"]["files"][".metadata"] = checksum_of(metadata)
-        torch.save(content, file)
+    file = files.checkpoints(run)[4]
+    for payload in (Payload(), os.system, Member(torch.Size, "__class__")):
+        replace_metadata(file, payload)
         with pytest.raises(DamagedCheckpoint):
             read_checkpoint(file)
     assert not (run / "ran").exists()
