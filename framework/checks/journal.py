@@ -88,7 +88,7 @@ class Journaling:
             logger.info("Resume check not made: an evaluation that the stop had put off comes first.")
             return
         steps = self._loader.steps(range(iteration, iteration + 1), self._progress.samples)
-        with closing(steps), self._rollback.no_side_effects(), self._parallelism.uneven_calls():
+        with closing(steps), self._rollback.no_side_effects():
             batches = next(steps)
             if check is not None:
                 check.begin(strict(self._header(batches[0])))

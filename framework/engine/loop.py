@@ -20,7 +20,6 @@ from framework.engine.inference import EvaluationInterrupted
 from framework.engine.probes import Probes
 from framework.engine.run import Run
 from framework.engine.saving import Saver
-from framework.engine.stepper import has_own_step
 from framework.engine.triggers import Due, Triggers
 from framework.engine.updater import Updater
 from framework.errors import FolderLost, Interrupted, RunFailure
@@ -65,10 +64,10 @@ class Loop:
     def train(self) -> None:
         due = self.make_pending_evaluation()
         while not (due.last_step or self.state.best.out_of_patience):
-            due = self.do_what_is_due(self.take_step())
+            due = self.do_what_is_due(self.run_iteration())
         self.finish()
 
-    def take_step(self) -> StepResult:
+    def run_iteration(self) -> StepResult:
         self.profiler.before_step(self.progress.iteration + 1)
         self.beat("loading data")
         with self.metrics.data_wait:
@@ -96,14 +95,14 @@ class Loop:
     def probe(self, batches: Sequence[Batch]) -> None:
         """Before the first steps of a launch."""
         run, is_bitwise, is_shared = self.run, self.run.settings.train.bitwise, self.context.dp_size > 1
-        probes = Probes(run.stepper, self.state, run.rollback, run.parallelism, run.numerics.rounding_tolerance)
+        probes = Probes(run.stepper, self.state, run.rollback, self.context, run.numerics.rounding_tolerance)
         if self._steps == 0:
             probes.check_loaded_rank_state(batches)
             if is_bitwise:
                 probes.check_micro_batches_are_apart(batches)
-            if has_own_step(run.trainer) and (is_bitwise or is_shared) and not why_loss_spans_batch(run.trainer):
+            if run.stepper.has_own_step and (is_bitwise or is_shared) and not why_loss_spans_batch(run.trainer):
                 probes.check_step_ignores_dealing(batches)
-        elif self._steps == _PROBED_STEPS - 1 and has_own_step(run.trainer) and is_shared:
+        elif self._steps == _PROBED_STEPS - 1 and run.stepper.has_own_step and is_shared:
             probes.check_running_numbers(batches)
 
     def after_first_step(self, result: StepResult) -> None:
@@ -116,7 +115,7 @@ class Loop:
     def do_what_is_due(self, result: StepResult) -> Due:
         due = self.triggers.after(result)
         self.metrics.display.step(self.progress.iteration, self.progress.samples, self.triggers.recent_loss)
-        if due.log or due.last_step:
+        if due.log or due.last_step or result.wants_row:
             self.metrics.step(result)
         elif self.state.current.has_row:
             self.metrics.values_that_are_due()

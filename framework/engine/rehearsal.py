@@ -3,7 +3,7 @@
 The resume check, `micro_batch_size: "auto"`, BatchNorm's statistics and a replay all need a loss outside a real step.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -19,9 +19,6 @@ from framework.parallel.gathering import gather_in_order
 class Reached(BaseException):
     """Ends the rehearsal. It is no `Exception`, so that the user's code lets it pass."""
 
-    def __init__(self, objective: Objective | None = None) -> None:
-        self.objective = objective
-
 
 class Rehearsal:
     """Stands in for the `Updater`, and leaves the optimizers and the gradients alone. The caller undoes the rest."""
@@ -33,9 +30,11 @@ class Rehearsal:
         forward: Forward,
         guard: StepGuard | None,
         context: ProcessContext,
+        at_backward: Callable[[Objective], None],
     ) -> None:
         """With a `context` of one process, this rank rehearses alone, as if the others had the same micro-batches."""
         self.phases, self._models, self._forward, self._guard, self._context = phases, models, forward, guard, context
+        self._at_backward, self.has_reached_backward = at_backward, False
 
     @cached_property
     def _buffers(self) -> StepBuffers:
@@ -54,7 +53,9 @@ class Rehearsal:
         return gather_in_order(by_number, self._context) * copies
 
     def backward(self, objective: Objective) -> NoReturn:
-        raise Reached(objective)
+        self.has_reached_backward = True
+        self._at_backward(objective)  # here, while any `with` block of the user's is still open
+        raise Reached
 
     update = backward
 

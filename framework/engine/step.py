@@ -148,7 +148,7 @@ class Step:
 
     def _one_each(self, values: Iterable[Any], method: str) -> list[Any]:
         is_one_value = isinstance(values, torch.Tensor | Mapping | str) or not isinstance(values, Iterable)
-        listed = [] if is_one_value else list(values)
+        listed = [] if is_one_value else (self._guard.listed if self._guard else list)(values)
         if is_one_value or len(listed) != len(self._batches):
             given = f"one {type(values).__name__}" if is_one_value else f"{len(listed)} item(s)"
             raise UsageError(

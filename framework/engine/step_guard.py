@@ -6,7 +6,7 @@ about micro-batches, so whatever would go around them is made to work or is refu
 
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,7 +38,9 @@ class StepGuard:
         self._models, self._seeder, self._parallelism = models, forward.seeder, forward.parallelism
         self._context, self._iteration, self._compares_buffers = context, iteration, compares_buffers
         self._is_open = False  # whether take_step's own code is running
-        self._calls = self._loops = self._open_loops = 0
+        self._is_in_backward = False
+        self._calls = self._loops = 0
+        self._open_loops: list[object] = []
         self._written_in_loops: set[str] = set()
 
     @contextmanager
@@ -46,7 +48,8 @@ class StepGuard:
         """`before_optimizer` hears of each optimizer that take_step steps by itself."""
 
         def hook(optimizer: Optimizer, *_: Any) -> None:
-            if self._is_open:
+            stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+            if self._is_open and not stepped.isdisjoint(self._models.parameters()):
                 self._check_loops()
                 before_optimizer(optimizer)
 
@@ -55,7 +58,7 @@ class StepGuard:
             with torch.no_grad(), register_optimizer_step_pre_hook(hook):
                 yield
         except RuntimeError as error:
-            if "does not require grad" not in str(error):
+            if "does not require grad" not in str(error) or self._is_in_backward:
                 raise
             raise UsageError(
                 "take_step and step.map run without gradients. For those of the weights, call step.backward, which "
@@ -78,11 +81,13 @@ class StepGuard:
         self._check_loops()
         self.meet(f"step.{method}({phase and f'phase={phase!r}'})")
         self._is_open, self._calls, self._loops = False, self._calls + 1, 0
+        self._is_in_backward = method != "map"  # and stays so if that raises
         try:
             with torch.enable_grad():
                 yield
         finally:
             self._is_open = True
+        self._is_in_backward = False
         if method == "map":  # which has left the generators as this rank's last micro-batch did
             self._seeder.seed_for("after map", self._iteration, self._calls)
 
@@ -127,20 +132,31 @@ class StepGuard:
             yield from items
             return
         self._loops += 1
-        loop = self._loops
+        loop, key = self._loops, object()
         if not self._open_loops:
             self._before_loops = generator_states(self._seeder.device), self._versions()
-        self._open_loops += 1
+        self._open_loops.append(key)
         try:
             for number, item in zip(numbers, items, strict=True):
                 self._seeder.seed_for("loop", self._iteration, self._calls, loop, number)
                 yield item
         finally:  # also for a loop that is left early, where no error could be raised
-            self._open_loops -= 1
-            if not self._open_loops:
-                generators, versions = self._before_loops
-                set_generator_states(generators, self._seeder.device)
-                self._written_in_loops |= {name for name, _ in self._versions().items() - versions.items()}
+            if key in self._open_loops:
+                self._end_loops(self._open_loops.index(key))
+
+    def listed(self, values: Iterable[Any]) -> list[Any]:
+        outer = len(self._open_loops)
+        items = list(values)
+        self._end_loops(outer)
+        return items
+
+    def _end_loops(self, first: int) -> None:
+        """That one, and all that began after it: `zip` runs only one of its iterators to the end."""
+        ended, self._open_loops = self._open_loops[first:], self._open_loops[:first]
+        if ended and not self._open_loops:
+            generators, versions = self._before_loops
+            set_generator_states(generators, self._seeder.device)
+            self._written_in_loops |= {name for name, _ in self._versions().items() - versions.items()}
 
     def _check_loops(self) -> None:
         if self._open_loops:

@@ -1,6 +1,6 @@
 """Calling the trainer's `take_step`: for an iteration of the run, or as a rehearsal."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from framework.config.settings import TrainSettings
@@ -17,7 +17,8 @@ from framework.optim.schedules import ONLY
 from framework.state.run_state import RunState
 from framework.trainer_protocol import TrainerProtocol, is_overridden
 
-_FIRST_STEPS, _EVERY = 3, 100  # in which the ranks compare their buffers
+# Around a step of the user's, the ranks compare their buffers in the first steps of a launch, and then now and again.
+_FIRST_STEPS, _EVERY = 3, 100
 
 
 def has_own_step(trainer: TrainerProtocol) -> bool:
@@ -31,7 +32,7 @@ class Stepper:
         self._trainer, self._settings, self._forward = trainer, settings, forward
         self._progress, self._plan, self._current = state.progress, state.plan, state.current
         self._weights, self._optimizers = state.weights, state.optimizers
-        self._context, self._has_own_step, self._taken = forward.parallelism.context, has_own_step(trainer), 0
+        self._context, self.has_own_step, self._taken = forward.parallelism.context, has_own_step(trainer), 0
 
     def take(self, batches: Sequence[Batch], updater: Updater) -> StepResult:
         position, rates = self._progress.samples, self._optimizers.schedules.rates()
@@ -51,6 +52,7 @@ class Stepper:
         updater.end()
         if guard is not None:
             result.logged_by_step, result.samples = dict(self._current.logged), sum(batch.size for batch in batches)
+            result.wants_row = bool(self._context.all_reduce_max(self._current.has_row)[0])
         self._current.step_skipped = result.skipped
         return result
 
@@ -66,7 +68,7 @@ class Stepper:
             type(trainer).take_step(trainer, step)
 
     def _guard(self, context: ProcessContext, compares_buffers: bool) -> StepGuard | None:
-        if not self._has_own_step:
+        if not self.has_own_step:
             return None
         return StepGuard(self._weights.all_models, self._forward, context, self._progress.iteration, compares_buffers)
 
@@ -77,39 +79,53 @@ class Stepper:
 
     # Outside a step. The caller puts back what these change.
 
-    def rehearse(self, batches: Sequence[Batch], alone: bool = False) -> Objective | None:
-        """What the next step would differentiate first, if it had these micro-batches. `alone` it is no collective."""
+    def rehearse(self, batches: Sequence[Batch], at_backward: Callable[[Objective], None], alone: bool = False) -> None:
+        """Runs the next step with these micro-batches, up to its first backward pass, and calls `at_backward` there.
+
+        With `alone`, this rank does so by itself, and the call is no collective.
+        """
         if self._settings.skips_step(self._progress.iteration + 1) and not alone:
-            return None
+            return
         context = ProcessContext(self._context.device) if alone else self._context
-        guard = self._guard(context, compares_buffers=False)
-        rehearsal = Rehearsal(self._optimizers.by_name, self._weights.all_models, self._forward, guard, context)
+        guard, models = self._guard(context, compares_buffers=False), self._weights.all_models
+        rehearsal = Rehearsal(self._optimizers.by_name, models, self._forward, guard, context, at_backward)
         try:
-            self._call_take_step(batches, rehearsal, guard)
-        except Reached as reached:
-            return reached.objective
+            with suppress(Reached):
+                self._call_take_step(batches, rehearsal, guard)
         except Exception as error:
-            if guard is not None and not isinstance(error, RanksParted):
+            if guard is not None and not (rehearsal.has_reached_backward or isinstance(error, RanksParted)):
                 with suppress(RanksParted):
                     guard.meet("an error")  # or the other ranks would wait for this one
             raise
-        return None
 
     def objectives(self, batches: Sequence[Batch], alone: bool = False) -> list[Objective]:
-        """All that are known to come in some step: the first of a step of the user's, or else each optimizer's."""
-        if self._has_own_step:
-            return list(filter(None, [self.rehearse(batches, alone)]))
+        """Each optimizer's, for the default step. Of a step of the user's, only the first can be known."""
+        if self.has_own_step:
+            reached: list[Objective] = []
+            self.rehearse(batches, reached.append, alone)
+            return reached
         batches = self._on_device(batches)
         losses = Pass(self._trainer.compute_loss, batches, [batch.data for batch in batches], (0,))
         return [Objective(losses, self._trainer.loss_count, name) for name in self._optimizers.by_name]
 
-    def first_loss(self, batches: Sequence[Batch]) -> float | None:
-        """What the next step's `StepResult.first_loss` will be. Within `uneven_calls`."""
-        return self.loss_of(self.rehearse(batches))
+    def first_loss(
+        self, batches: Sequence[Batch], measure: Callable[[Objective], float | None] | None = None
+    ) -> float | None:
+        """What the next step's `StepResult.first_loss` will be, or what `measure` gives in its place."""
+        found: list[float | None] = [None]
 
-    def loss_of(self, objective: Objective | None) -> float | None:
-        """That of this rank's first micro-batch, with no backward pass. Within `uneven_calls`."""
-        if objective is None or not objective.losses.batches:
+        def at_backward(objective: Objective) -> None:
+            try:
+                found.append((measure or self.loss_of)(objective))
+            finally:  # before the user's code goes on, which may change shards that another rank still needs
+                self._forward.parallelism.wait_for_calls()
+
+        self.rehearse(batches, at_backward)
+        return found[-1]
+
+    def loss_of(self, objective: Objective) -> float | None:
+        """That of this rank's first micro-batch, with no backward pass. No collective."""
+        if not objective.losses.batches:
             return None
 
         def compute() -> float:

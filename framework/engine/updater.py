@@ -40,7 +40,7 @@ class Phase:
     unscaled: UnscaledGradients
     parameters: list[nn.Parameter]
     needs_closure: bool
-    weights: dict[Any, LossWeights] = field(default_factory=dict)  # for each pair of a loss and a count
+    loss_weights: dict[Any, LossWeights] = field(default_factory=dict)  # for each pair of a loss and a count
     # For a closure: the last backward pass of this step, and the buffers that it began with.
     last: tuple[Objective, list[Shares], BufferSnapshot] | None = None
 
@@ -112,6 +112,9 @@ class Updater:
 
     def update(self, objective: Objective) -> bool:
         phase = self.phases[objective.phase]
+        if phase.name in self._unapplied:  # if that earlier pass has overflowed in fp16, this update is skipped too
+            self.backward(objective)
+            return self.apply(phase.name)
         with self._forward.in_phase(phase.name):
             self._backward(phase, objective)
             return self._apply(phase)
@@ -145,7 +148,7 @@ class Updater:
     def _backward(self, phase: Phase, objective: Objective) -> None:
         losses, result = objective.losses, self._result
         kind = _name_of(losses.function), _name_of(objective.count)
-        weights = phase.weights.get(kind) or phase.weights.setdefault(kind, LossWeights(self._context))
+        weights = phase.loss_weights.get(kind) or phase.loss_weights.setdefault(kind, LossWeights(self._context))
         shares = weights.shares(losses.batches, self._forward.counts(objective), result.layout)
         self._checks.before_backward(losses.function, objective.count, weights.counted)
         if phase.needs_closure:

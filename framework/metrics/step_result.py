@@ -32,6 +32,7 @@ class StepResult:
     logged: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # by each call: its samples and its values
     logged_by_step: dict[str, Any] = field(default_factory=dict)  # by a `take_step` of the user's, outside those calls
     samples: int = 0  # on this rank, in such a step
+    wants_row: bool = False  # `Trainer.is_due` has said yes in such a step, on any rank
     first_terms: list[torch.Tensor] = field(default_factory=list)  # of this rank's first loss, not weighted
     grad_norms: dict[str, torch.Tensor] = field(default_factory=dict)  # by optimizer
     updated: list[str] = field(default_factory=list)  # the optimizers that have stepped

@@ -159,8 +159,9 @@ def _logged_by_step(result: StepResult, logged: dict[str, Any]) -> tuple[dict[st
 
 def _pooled(by_rank: Sequence[tuple[dict[str, float], Sums]]) -> dict[str, float]:
     """Where the ranks have logged different values, each has looked at its own micro-batches."""
-    means = averages_of(sums for _, sums in by_rank).items()
-    return {name: mean for name, mean in means if len({own[name] for own, _ in by_rank if name in own}) > 1}
+    means, of_rank_zero = averages_of(sums for _, sums in by_rank), by_rank[0][0]
+    differing = {name for own, _ in by_rank for name, value in own.items() if value != of_rank_zero.get(name)}
+    return {name: mean for name, mean in means.items() if name in differing}
 
 
 def _logged_sums(result: StepResult, outside_batches: dict[str, Any]) -> Sums:

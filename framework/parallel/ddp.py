@@ -16,7 +16,7 @@ from framework.device import numbers_on_device
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
 from framework.parallel.lagged_all_reduce import LaggedAllReduce
-from framework.parallel.reducer import Forward, GradientReducer, with_inputs
+from framework.parallel.reducer import ComputeLoss, GradientReducer, with_inputs
 from framework.parallel.sparse_gradients import average_sparse_gradient, sparse_weights
 from framework.parallel.used_parameters import UsedParameters
 from framework.torch_compat import ddp_without_buffer_sync, spare_hooks_absent_gradients
@@ -43,7 +43,7 @@ class DDPReducer(GradientReducer):
         # DDP averages over the ranks, and we want the sum.
         self._ranks = torch.full((), context.dp_size, dtype=torch.float32, device=context.device)
 
-    def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
+    def accumulate(self, forwards: Sequence[ComputeLoss], layout: StepLayout) -> None:
         requires_grad = [parameter.requires_grad for parameter in self._parameters]
         if requires_grad != self._requires_grad:  # DDP would never sync a parameter that thaws after it was built
             self._requires_grad = requires_grad
@@ -136,5 +136,5 @@ class _Loss(nn.Module):
         """None. DDP's constructor would overwrite each rank's caches with rank 0's, whatever their sizes."""
         return iter(())
 
-    def forward(self, compute: Forward) -> torch.Tensor:
+    def forward(self, compute: ComputeLoss) -> torch.Tensor:
         return compute()

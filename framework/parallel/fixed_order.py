@@ -15,7 +15,7 @@ from torch import nn
 from framework.data.batch_plan import StepLayout
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
-from framework.parallel.reducer import Forward, GradientReducer, backward
+from framework.parallel.reducer import ComputeLoss, GradientReducer, backward
 from framework.parallel.used_parameters import UsedParameters
 
 
@@ -92,7 +92,7 @@ class FixedOrderReducer(GradientReducer):
         self._kinds: list[tuple[bool, torch.dtype, torch.Size]] = []
         self._groups: list[_FlatGroup] = []
 
-    def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
+    def accumulate(self, forwards: Sequence[ComputeLoss], layout: StepLayout) -> None:
         if (kinds := [(p.requires_grad, p.dtype, p.shape) for p in self._parameters]) != self._kinds:
             self._kinds, self._groups = kinds, self._group_by_dtype()
         for group in self._groups:

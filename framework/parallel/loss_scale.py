@@ -10,7 +10,7 @@ from framework.shards import local
 
 
 class UnscaledGradients:
-    """Shows that code one optimizer's true gradients, or zeros if they have overflowed. It waits for no device.
+    """Lets `take_step` see one optimizer's true gradients, or zeros if they have overflowed. It waits for no device.
 
     torch's scaler can unscale only once for an update. The scale is a power of two, so taking it out and putting it
     back changes no bit.

@@ -8,7 +8,7 @@ import torch
 from framework.data.batch_plan import StepLayout
 
 # Runs one micro-batch forward, and returns its part of the step's loss.
-Forward = Callable[[], torch.Tensor]
+ComputeLoss = Callable[[], torch.Tensor]
 
 
 class GradientReducer:
@@ -16,7 +16,7 @@ class GradientReducer:
 
     reuses_memory = False  # whether the next call may overwrite the tensors that this one leaves in `.grad`
 
-    def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
+    def accumulate(self, forwards: Sequence[ComputeLoss], layout: StepLayout) -> None:
         """Leave in each `.grad`, which starts as None, the gradient of the sum of all ranks' losses."""
         for forward in forwards:
             backward(forward())

@@ -133,7 +133,7 @@ class _Replay:
     def _train_until(self, loop: Loop, iteration: int) -> None:
         try:
             while self._run.state.progress.iteration < iteration:
-                loop.do_what_is_due(loop.take_step())
+                loop.do_what_is_due(loop.run_iteration())
         except Diverged as error:
             raise UsageError(f"The replay ends before it gets there. {error} Replay that iteration.") from None
 
@@ -153,7 +153,7 @@ class _Replay:
             findings.watch = watch = StepWatch(unwrapped(model))
             run.callbacks.observers.append(watch)
             with watch.watching():
-                result = loop.take_step()
+                result = loop.run_iteration()
             run.callbacks.observers.remove(watch)
         findings.loss = result.loss().item()
         if math.isfinite(findings.loss):
@@ -174,7 +174,7 @@ class _Replay:
         history, furthest = self._history, min(self._leg.end, self._history.iteration + _FURTHEST)
         logged = [step for step in history.losses if history.start < step <= furthest]
         while logged and self._run.state.progress.iteration < min(logged):
-            loop.do_what_is_due(loop.take_step())
+            loop.do_what_is_due(loop.run_iteration())
 
 
 def _in_front(first: list[Batch], rest: Generator[list[Batch], None, None]) -> Generator[list[Batch], None, None]:

@@ -14,7 +14,7 @@ from framework.checkpoint.pretrained import load_pretrained
 from framework.checkpoint.reading import load_weights
 from framework.checkpoint.store import Checkpoint
 from framework.checkpoint.structure import BuiltStructure
-from framework.config.settings import PretrainedSettings
+from framework.config.settings import PretrainedSettings, Settings
 from framework.config.validation import validate
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError, abridge, suggest
@@ -114,9 +114,13 @@ class AuxiliaryModels(dict[str, nn.Module]):
 class AuxiliaryWeights:
     """A checkpoint holds those that have changed since they were built, and a fingerprint of each of the others."""
 
-    def __init__(self, models: Mapping[str, nn.Module], deviations: Deviations, context: ProcessContext) -> None:
+    def __init__(
+        self, models: Mapping[str, nn.Module], settings: Settings, deviations: Deviations, context: ProcessContext
+    ) -> None:
         """A collective, if the models are sharded."""
-        self._models, self._deviations = models, deviations
+        self._models, self._deviations, pretrained = models, deviations, settings.pretrained
+        lacks_first_weights = pretrained is not None and not pretrained.path.expanduser().exists()
+        self._may_leave_out = lacks_first_weights and settings.trainer_mode == "predict"
         self._frozen = {name: FrozenWeights(model, context, with_buffers=True) for name, model in models.items()}
         self._built = {name: BuiltStructure(model) for name, model in models.items()}
 
@@ -133,7 +137,12 @@ class AuxiliaryWeights:
             if (model := self._models.get(name)) is None:
                 logger.info("The auxiliary model %r is not built here, so its saved weights are left behind.", name)
                 continue
-            if differing := differing_from(model, saved["frozen"]):
+            differing = differing_from(model, saved["frozen"])
+            if differing and self._may_leave_out and isinstance(self._models, AuxiliaryModels):
+                logger.info("The auxiliary model %r is left out, because the config's `pretrained` is not here.", name)
+                dict.__delitem__(self._models, name)
+                continue
+            if differing:
                 self._deviations.require_acceptance(
                     "auxiliary_model",
                     f"The auxiliary model {name!r} is not the one that the checkpoint was saved with: "

@@ -84,11 +84,11 @@ def _with_defaults(saved: Content) -> Content:
         "attributes": {"shared": {}, "by_rank": [], "unsaved": []},
         "flags": {"changed": {}, "by_steps": [], "frozen_by_config": []},
     }
-    books: Content = {"evaluation_due": False, "paused_at": None, "requested": [], "last": {}}
-    books |= {"evaluated_at": int(saved.get("num_iterations") or 0)}
+    evaluations: Content = {"evaluation_due": False, "paused_at": None, "requested": [], "last": {}}
+    evaluations |= {"evaluated_at": int(saved.get("num_iterations") or 0)}
     selection: Content = {"best": None, "to_beat": None, "without_gain": 0, "criterion": None, "former": [], "since": 0}
     saved = defaults | saved
-    saved["books"], saved["selection"] = books | saved.get("books", {}), selection | saved.get("selection", {})
+    saved["books"], saved["selection"] = evaluations | saved.get("books", {}), selection | saved.get("selection", {})
     if saved["data"] and "readers" in saved["data"]:
         saved["data"].setdefault("dealt_by", None)
     return saved

@@ -32,8 +32,26 @@ class Rollback:
             self._state.data.loader.position_kept(),
             self.user_state_kept(),
             self.models_kept(),
+            self._hyperparameters_kept(),
         ):
             yield
+
+    def can_undo_attributes(self) -> bool:
+        """False if they hold arrays or tensors that are too large to copy."""
+        return Undo(self._state.attributes.holders.to_undo()).is_whole
+
+    @contextmanager
+    def _hyperparameters_kept(self) -> Iterator[None]:
+        optimizers = self._state.optimizers.by_name.values() if self._trains else ()
+        groups = [(group, dict(group)) for optimizer in optimizers for group in optimizer.param_groups]
+        tensors = TensorSnapshot(value for _, options in groups for value in options.values() if torch.is_tensor(value))
+        try:
+            yield
+        finally:
+            tensors.restore()
+            for group, options in groups:
+                group.clear()
+                group.update(options)
 
     @contextmanager
     def models_kept(self) -> Iterator[None]:

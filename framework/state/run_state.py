@@ -115,7 +115,7 @@ class RunState:
         """Once they are on their devices."""
         trainer, settings = self._trainer, self._settings
         self.weights = Weights(trainer.model, auxiliary, settings, first_weights, self.current, self._context)
-        self.auxiliary_weights = AuxiliaryWeights(auxiliary, self.deviations, self._context)
+        self.auxiliary_weights = AuxiliaryWeights(auxiliary, self._settings, self.deviations, self._context)
         self.flags = TrainFlags(self.weights, settings.optim.freeze, lambda: self.attributes.holders.all_own_code)
         self.optimizers = Optimizers(
             trainer, settings, self.weights, self.plan, self.progress, self._seeder, self.deviations

@@ -14,6 +14,7 @@ from framework.torch_compat import ITEM, UNSCALE, before_dtensor_data_is_set, ov
 _aten = torch.ops.aten
 _DRAWS = (_aten.rand_like.default, _aten.randn_like.default, _aten.randint_like.default, _aten.randint_like.low_dtype)
 _DRAWS_IN_PLACE = (_aten.normal_.default, _aten.uniform_.default, _aten.bernoulli_.float)
+_DRAWS_FROM_VALUES = (_aten.bernoulli.default, _aten.native_dropout.default)
 
 
 @functools.cache
@@ -38,10 +39,13 @@ def act_like_whole_tensors(mesh: Any, whole: Callable[[torch.Tensor], torch.Tens
                 "`x.data = value` has no effect on a sharded weight or gradient. Write `x.data.copy_(value)` instead."
             )
 
+    def draw_from(operation: Any, args: Any, kwargs: Any) -> Any:
+        drawn, like = operation(whole(args[0]), *args[1:], **kwargs), functools.partial(_laid_out_like, args[0])
+        return tuple(map(like, drawn)) if isinstance(drawn, tuple) else like(drawn)
+
     before_dtensor_data_is_set(refuse_new_data)
-    override_for_dtensors(
-        dict.fromkeys((*_DRAWS, *_DRAWS_IN_PLACE), _draw) | {ITEM: item, UNSCALE: _unscale}, is_on_mesh
-    )
+    draws = dict.fromkeys((*_DRAWS, *_DRAWS_IN_PLACE), _draw) | dict.fromkeys(_DRAWS_FROM_VALUES, draw_from)
+    override_for_dtensors(draws | {ITEM: item, UNSCALE: _unscale}, is_on_mesh)
 
 
 def _unscale(operation: Any, args: Any, kwargs: Any) -> None:
@@ -55,6 +59,10 @@ def _draw(operation: Any, args: Any, kwargs: Any) -> Any:
     """Every rank draws all rows, and keeps its own."""
     tensor, sharding = args[0], Sharding.of(args[0])
     room = torch.empty(tensor.shape, dtype=tensor.dtype, device=sharding.mesh.device_type)
-    values = operation(room, *args[1:], **kwargs)
-    drawn = sharding.shard(values) if sharding.splits_rows_of(tensor) else sharding.replicate(values)
+    drawn = _laid_out_like(tensor, operation(room, *args[1:], **kwargs))
     return tensor.copy_(drawn) if operation in _DRAWS_IN_PLACE else drawn
+
+
+def _laid_out_like(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    sharding = Sharding.of(tensor)
+    return sharding.shard(values) if sharding.splits_rows_of(tensor) else sharding.replicate(values)

@@ -24,7 +24,7 @@ from framework.parallel.fsdp.dtensor_fixes import act_like_whole_tensors
 from framework.parallel.fsdp.lockstep import GATHER, GATHER_WITHOUT_GRAPH, REDUCE, Lockstep, Request, lockstep_of
 from framework.parallel.fsdp.units import Unit, find_units, shard, take_from_rank_zero
 from framework.parallel.numerics import HALF_DTYPES
-from framework.parallel.reducer import Forward, backward, with_inputs
+from framework.parallel.reducer import ComputeLoss, backward, with_inputs
 from framework.shards import Sharding
 from framework.torch_compat import fsdp_all_gather_input, fsdp_disown, fsdp_end_pass, map_nested_tensors
 
@@ -122,7 +122,7 @@ class ShardedModel:
         """For the user's code, which may not be asking on every rank."""
         return self._lockstep.whole(tensor)
 
-    def forward_and_backward(self, forward: Forward | None, reduce: Reduce) -> None:
+    def forward_and_backward(self, forward: ComputeLoss | None, reduce: Reduce) -> None:
         """One micro-batch on each rank, or None on a rank that has none left. A collective."""
         self._reduce, self._lockstep.is_training = reduce, True
         try:
@@ -156,7 +156,7 @@ class ShardedModel:
 
     # The backward pass.
 
-    def _forward_with_hooks(self, forward: Forward) -> torch.Tensor:
+    def _forward_with_hooks(self, forward: ComputeLoss) -> torch.Tensor:
         hooks = self._hooks = list[torch.Tensor]()
         self._writes.before(self.units[-1])
         loss = forward()

@@ -13,7 +13,7 @@ from framework.distributed.context import ProcessContext
 from framework.parallel.fixed_order import TreeWithGaps, add_up
 from framework.parallel.fsdp.collectives import start_reduce_scatter
 from framework.parallel.fsdp.model import ShardedModel
-from framework.parallel.reducer import Forward, GradientReducer
+from framework.parallel.reducer import ComputeLoss, GradientReducer
 from framework.shards import Sharding, is_sharded, local
 from framework.torch_compat import all_gather_into, sharded_like
 
@@ -30,7 +30,7 @@ class ShardedReducer(GradientReducer):
         self._reduce = self._reduce_in_order if bitwise else self._reduce_scatter
         self._replicated = [parameter for parameter in model.parameters() if not is_sharded(parameter)]
 
-    def accumulate(self, forwards: Sequence[Forward], layout: StepLayout) -> None:
+    def accumulate(self, forwards: Sequence[ComputeLoss], layout: StepLayout) -> None:
         count, ranks = len(layout.micro_batches), self._context.dp_size
         self._trees = defaultdict[nn.Parameter, TreeWithGaps](TreeWithGaps)
         self._arriving: Callable[[], None] = lambda: None

@@ -52,8 +52,9 @@ class Undo:
         self._records = list(map(Record.of, nodes))
         self._tensors = tensor_snapshot.TensorSnapshot(self._values(torch.Tensor))
         most = tensor_snapshot.MOST_BYTES // 16
-        arrays = (array for array in self._values(np.ndarray) if array.flags.writeable and array.nbytes <= most)
-        self._arrays = [(array, array.copy()) for array in arrays]
+        arrays = [array for array in self._values(np.ndarray) if array.flags.writeable]
+        self._arrays = [(array, array.copy()) for array in arrays if array.nbytes <= most]
+        self.is_whole = len(self._arrays) == len(arrays) and not self._tensors.left_out
         self._generators = [(g, get_state(g)) for g in self._values(object) if kind_of(g) is Kind.GENERATOR]
 
     def _values(self, kind: type) -> Iterator[Any]:

@@ -117,6 +117,15 @@ def test_only_a_prediction_goes_on_without_the_teachers_file(tmp_path):
     files.assert_same_bits(made.model.state_dict(), files.load(run)["model"])
 
 
+def test_a_prediction_goes_on_without_a_copy_whose_pretrained_weights_are_gone(tmp_path):
+    saved_weights(start := tmp_path / "start.pt", 1)
+    train(run := tmp_path / "run", pretrained=str(start), pause_at=2)
+    start.unlink()
+    (made := build(run, pretrained=str(start), trainer_mode="predict")).load_ckpt(files.checkpoints(run)[2])
+    files.assert_same_bits(made.model.state_dict(), files.load(run)["model"])
+    assert not made.auxiliary_models
+
+
 class Renewing(Distilling):
     """It also puts one layer of its reference into train mode, whose statistics then move."""
 

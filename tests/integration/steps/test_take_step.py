@@ -1,10 +1,10 @@
 """What the methods of a step do, and what they refuse."""
 
 import copy
-import itertools
 import math
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -153,6 +153,78 @@ def test_a_loop_over_what_map_returns_is_seeded_and_a_ranks_own_mean_is_logged_a
     assert set(files.curve(tmp_path / "3", "train/same").values()) == {0.1} and files.deviations(tmp_path / "3") == []
 
 
+def zipped_loosely(self, step):
+    scales = step.map(lambda batch: 2.0)
+    pairs = zip(step.batches, scales)  # noqa: B905
+    inputs = [x * scale for (x, _), scale in pairs]
+    for x in step.map(lambda batch: batch[0].clone().requires_grad_()):
+        torch.optim.SGD([x], lr=0.1).step()
+    step.update(zip(inputs, step.batches), lambda pair: self.compute_loss((pair[0], pair[1][1])))  # noqa: B905
+
+
+def test_a_zip_that_leaves_a_loop_unfinished_and_an_optimizer_of_inputs_are_allowed(tmp_path):
+    train(tmp_path / "zipped", zipped_loosely)
+    train(tmp_path / "plain", lambda self, step: step.update([(2.0 * x, y) for x, y in step.batches]))
+    files.assert_same_bits(files.load(tmp_path / "zipped")["model"], files.load(tmp_path / "plain")["model"])
+
+
+def prepares(self, step):
+    self.optimizer.param_groups[0]["weight_decay"] += 0.1
+    self.model.first.weight.mul_(2)
+    try:
+        step.backward()
+    finally:
+        self.model.first.weight.div_(2)
+    step.apply()
+
+
+@pytest.mark.parametrize("shard", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_rehearsal_has_the_loss_of_the_real_step_and_leaves_the_optimizer_alone(tmp_path, shard):
+    sgd = {"optim": {"name": "SGD", "lr": 0.1}, "distributed__shard": shard, "trainer_mode": "train_resume"}
+    for pause in (2, None):
+        in_group(2, train, tmp_path, prepares, pause_at=pause, **sgd)
+    assert files.load(tmp_path)["optimizer"]["param_groups"][0]["weight_decay"] == pytest.approx(0.4)
+    assert files.deviations(tmp_path) == []
+
+
+def test_no_check_rehearses_a_step_whose_attributes_it_could_not_put_back(tmp_path):
+    class Counting(Default):
+        def before_training(self):
+            self.counts = np.zeros(2**22)
+
+        def take_step(self, step):
+            self.counts[0] += 1
+            self.seen = self.counts[0]
+            step.update()
+
+    assert train(tmp_path, None, Counting, checkpoint__enabled=False)["seen"] == 4
+
+
+def test_an_overflow_in_a_backward_pass_skips_the_update_that_follows(tmp_path):
+    def step(self, step):
+        step.backward(loss=lambda batch: self.compute_loss(batch) * (1e9 if self.num_iterations == 1 else 0.01))
+        step.update(loss=lambda batch: 0.01 * self.compute_loss(batch))
+
+    train(tmp_path, step, train__precision="fp16")
+    saved = files.load(tmp_path)
+    assert (saved["optimizer"]["state"][0]["step"], saved["scaler"]["scale"]) == (3, 32768)
+
+
+def logs_when_due(self, step):
+    if self.is_due(3):
+        self.log("first", torch.cat([x[:, 0] for x, _ in step.batches]).mean())
+    if 4 in step.numbers:
+        self.log("last", 7)
+    step.update()
+
+
+def test_values_that_are_due_and_those_of_one_rank_are_pooled_too(tmp_path):
+    for processes in (1, 2):
+        in_group(processes, train, tmp_path / str(processes), logs_when_due, train__log_every=100)
+    one, two = (files.curve(tmp_path / name, "train/first") for name in "12")
+    assert list(one) == [1, 4] and two == pytest.approx(one) and files.curve(tmp_path / "2", "train/last")[4] == 7
+
+
 def scaled_by_own_mean(self, step):
     mean = torch.stack(step.map(self.compute_loss)).mean()
     step.update(loss=lambda batch: self.compute_loss(batch) / mean)
@@ -183,10 +255,14 @@ def test_a_loss_that_depends_on_what_one_rank_has_seen_stops_the_run(tmp_path, s
     assert message in files.summary(tmp_path)["deviations"][0]["message"]
 
 
-def test_a_step_that_never_repeats_itself_is_not_taken_for_one_of_those(tmp_path):
-    answers = itertools.count(1)  # as from a server
+def asks_a_server(self, step):
+    FORGOTTEN["answers"] = answer = FORGOTTEN.get("answers", 0) + 1
+    self.own_samples = getattr(self, "own_samples", 0) + len(step.batches)
+    step.update(loss=lambda batch: self.compute_loss(batch) * answer)
 
-    train(tmp_path, lambda self, step: step.update(loss=lambda batch: self.compute_loss(batch) * next(answers)))
+
+def test_a_step_that_never_repeats_itself_is_not_taken_for_one_of_those(tmp_path):
+    in_group(2, train, tmp_path, asks_a_server)
     assert files.summary(tmp_path)["status"] == "finished"
 
 
@@ -195,6 +271,20 @@ def test_a_step_that_never_applies_is_refused_after_a_pause_too(tmp_path):
     train(tmp_path, None, forgetful, pause_at=1)
     with pytest.raises(UsageError, match="never uses them"):
         train(tmp_path, None, forgetful, trainer_mode="train_resume")
+
+
+def drops_weights(self, step):
+    step.update()
+    weight = self.model.first.weight
+    weight.mul_(torch.bernoulli(weight.sigmoid()) + 1)
+    weight.add_(torch.native_dropout(weight, 0.5, True)[0])
+
+
+@pytest.mark.slow
+def test_draws_from_the_values_of_a_sharded_weight_are_those_of_the_whole(tmp_path):
+    train(tmp_path / "whole", drops_weights, train__iters=1)
+    in_group(2, train, tmp_path / "sharded", drops_weights, train__iters=1, distributed__shard=True)
+    torch.testing.assert_close(files.load(tmp_path / "sharded")["model"], files.load(tmp_path / "whole")["model"])
 
 
 def assigns_data(self, step):
