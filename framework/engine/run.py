@@ -52,7 +52,8 @@ class Run:
         """Gives it its first weights."""
         check_model(model)
         refuse_if_sharded_by_hand(model)
-        self._first_weights = FirstWeights(model, self.settings.pretrained, self.parallelism.loads_pretrained)
+        loads = self.parallelism.loads_pretrained
+        self._first_weights = FirstWeights(model, self.settings.pretrained, loads, vars(self.trainer))
 
     def place_models(self, auxiliary: Mapping[str, nn.Module]) -> None:
         """Puts all models on their devices, and makes the other parts."""

@@ -95,6 +95,7 @@ def _prepare(run: Run, session: FolderSession) -> Updater:
     progress, weights, optimizers, deviations = state.progress, state.weights, state.optimizers, state.deviations
     state.provenance.overrides, saved_config = session.overrides, state.provenance.saved_config
     weights.first.announce()
+    weights.first.check_copies(deviations.refuse)
     progress.refuse_if_past_end()
     if state.origin is not None:
         logger.info("Resuming from %s, at iteration %d.", session.as_given(state.origin), progress.iteration)

@@ -1,7 +1,7 @@
 """The model's weights through a run: where they start, their average, and what a checkpoint keeps of them."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,11 +41,23 @@ def named_auxiliary(models: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
 class FirstWeights:
     """Loads the pretrained weights, unless another rank does that for all."""
 
-    def __init__(self, model: nn.Module, settings: PretrainedSettings | None, loads: bool) -> None:
+    def __init__(
+        self, model: nn.Module, settings: PretrainedSettings | None, loads: bool, beside: Mapping[str, Any]
+    ) -> None:
+        """`beside` has the trainer's attributes, among which `build_model` may have left a copy of the model."""
         self._settings = settings
         # A run that has moved to another machine has its checkpoint, and need not bring what it started from.
         self._is_missing = bool(loads and settings and not settings.path.expanduser().exists())
+        copies = [name for name, value in beside.items() if _is_copy(value, model)] if loads and settings else []
         self._account = load_pretrained(model, settings) if loads and settings and not self._is_missing else None
+        self._left_behind = [name for name in copies if self._account and not _is_copy(beside[name], model)]
+
+    def check_copies(self, refuse: Callable[[str], None]) -> None:
+        for name in self._left_behind:
+            refuse(
+                f"self.{name} has the weights that the model had before `pretrained` was loaded, as a copy made in "
+                "build_model does. Make it in build_auxiliary_models, where self.model has the pretrained weights."
+            )
 
     def check_exist(self) -> None:
         if self._is_missing and self._settings:
@@ -60,6 +72,15 @@ class FirstWeights:
 
     def note_replaced(self) -> None:
         self._is_missing, self._account = False, None
+
+
+def _is_copy(other: Any, model: nn.Module) -> bool:
+    if not isinstance(other, nn.Module):
+        return False
+    theirs, ours = list(other.parameters()), list(model.parameters())
+    if not ours or len(theirs) != len(ours) or any(nn.parameter.is_lazy(p) or p.is_meta for p in (*theirs, *ours)):
+        return False
+    return all(a is not b and torch.equal(a.cpu(), b.cpu()) for a, b in zip(theirs, ours, strict=True))
 
 
 class Weights:

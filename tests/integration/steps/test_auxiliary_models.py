@@ -57,6 +57,19 @@ def test_a_copy_has_the_pretrained_weights_in_every_launch_and_takes_no_room(tmp
     assert files.load(tmp_path / "run")["attributes"]["shared"] == {} and files.deviations(tmp_path / "run") == []
 
 
+def test_a_copy_that_is_made_before_the_pretrained_weights_come_is_refused(tmp_path):
+    class Early(Distilling):
+        def build_model(self):
+            self.same = model = super().build_model()
+            self.other, self.reference = steps.Blocks(), copy.deepcopy(model)
+            return model
+
+    saved_weights(start := tmp_path / "start.pt", 1)
+    with pytest.raises(UsageError, match=r"self\.reference has the weights that the model had before `pretrained`"):
+        train(tmp_path / "run", Early, {}, pretrained=str(start))
+    train(tmp_path / "run", Early, {})
+
+
 def test_each_kind_of_entry(tmp_path):
     weights, file = saved_weights(tmp_path / "teacher.pt", 1), str(tmp_path / "teacher.pt")
 
