@@ -110,7 +110,7 @@ class StillTheSame:
                 "start, and call their requires_grad_(True). To change to another kind of optimizer, start a new run "
                 "with this one as `pretrained`."
             )
-        if unwrapped(self._trainer.model) is not self._model:
+        if self._trainer.model is not self._model and unwrapped(self._trainer.model) is not self._model:
             raise UsageError(
                 "self.model was assigned after the optimizer was built, so the new model would never train. Return it "
                 "from build_model, or copy its weights with self.model.load_state_dict."

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from framework.data.loading import Batch
 from framework.distributed.watchdog import note_background_progress
 from framework.metrics.losses import named_terms
+from framework.optim.schedules import ONLY
 from framework.parallel.buffers import StepBuffers
 from framework.parallel.numerics import Numerics
 from framework.parallel.parallelism import Parallelism
@@ -83,11 +84,14 @@ class Forward:
         loss, logged = self.call(function, batches[index], inputs[index])
         return named_terms(loss, self.seeder.device, objective.phase or "loss"), logged
 
-    @contextmanager
-    def in_phase(self, name: str) -> Iterator[None]:
+    def in_phase(self, name: str) -> AbstractContextManager[None]:
         """The other optimizers' parameters are frozen, so that no gradient is computed or sent for them."""
+        return nullcontext() if name == ONLY else self._others_frozen(name)
+
+    @contextmanager
+    def _others_frozen(self, name: str) -> Iterator[None]:
         held = [p.requires_grad_(False) for p in self._optimizers.parameters_beside(name) if p.requires_grad]
-        outer, self._current.phase = self._current.phase, name or None
+        outer, self._current.phase = self._current.phase, name
         try:
             yield
         finally:

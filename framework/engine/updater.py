@@ -27,6 +27,7 @@ from framework.parallel.loss_scale import UnscaledGradients
 from framework.parallel.reducer import GradientReducer
 from framework.state.optimizers import Optimizers
 from framework.state.weights import Weights
+from framework.trainer_protocol import is_overridden
 
 
 @dataclass
@@ -147,7 +148,7 @@ class Updater:
 
     def _backward(self, phase: Phase, objective: Objective) -> None:
         losses, result = objective.losses, self._result
-        kind = _name_of(losses.function), _name_of(objective.count)
+        kind = (_name_of(losses.function), _name_of(objective.count)) if is_overridden(objective.count) else None
         weights = phase.loss_weights.get(kind) or phase.loss_weights.setdefault(kind, LossWeights(self._context))
         shares = weights.shares(losses.batches, self._forward.counts(objective), result.layout)
         self._checks.before_backward(losses.function, objective.count, weights.counted)
@@ -279,6 +280,6 @@ def _gradients_kept(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
 
 def _name_of(function: Any) -> str:
     """The same on every rank and in every step, even for a lambda that each step makes anew."""
-    function = getattr(function, "func", function)
+    function = function.func if isinstance(function, functools.partial) else function
     code = getattr(function, "__code__", None)
     return type(function).__name__ if code is None else f"{code.co_name}:{code.co_firstlineno}"

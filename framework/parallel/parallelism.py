@@ -1,7 +1,7 @@
 """How the models are spread over the processes. Nothing outside this package knows."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -92,11 +92,9 @@ class Parallelism:
         """For a method of the trainer that calls the models, with no backward pass to follow. Within `uneven_calls`."""
         return compute()
 
-    @contextmanager
-    def uneven_calls(self) -> Iterator[None]:
-        """In here, each rank may call the models as often as it likes."""
-        yield
-        self.wait_for_calls()
+    def uneven_calls(self) -> AbstractContextManager[None]:
+        """In here, each rank may call the models as often as it likes. It ends with `wait_for_calls`."""
+        return nullcontext()
 
     def wait_for_calls(self) -> None:
         """Until no rank needs this one's shards for a call any more. A collective, if the models are sharded."""

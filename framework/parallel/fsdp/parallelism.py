@@ -98,6 +98,11 @@ class FullySharded(Parallelism):
     def call(self, compute: Callable[[], T]) -> T:
         return self._sharded.call(compute)
 
+    @contextmanager
+    def uneven_calls(self) -> Iterator[None]:
+        yield
+        self.wait_for_calls()
+
     def wait_for_calls(self) -> None:
         self._sharded.finish()
 
