@@ -73,6 +73,7 @@ class _Timed(Trainer):
     """Notes when its first step ended, and the memory in use at `configs["stop_at"]`, where it stops."""
 
     first_step: float | None = None
+    transient = ("first_step", "memory", "workers")  # or a resume would bring back the first launch's
 
     def compute_loss(self, batch: Any) -> Tensor:
         return loss_of(self.model, *batch)
