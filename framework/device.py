@@ -7,8 +7,8 @@ torch that we support, and has no generators.
 import functools
 import platform
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -102,7 +102,7 @@ def synchronize(device: torch.device) -> None:
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """On a stream of its own. The host is ahead of the device, so the copy runs beside the step before."""
-    compute, copies = _module(device).current_stream(device), _copy_stream(device)
+    compute, copies = _module(device).current_stream(device), _stream(device, "copies")
     pinned = tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
     with _module(device).stream(copies):
         uploaded = pinned.to(device, non_blocking=True)
@@ -111,8 +111,24 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return uploaded
 
 
+@contextmanager
+def side_stream(device: torch.device) -> Iterator[None]:
+    """What is queued in here runs after the device's work so far, and beside what is queued next."""
+    side = _stream(device, "side")
+    side.wait_stream(_module(device).current_stream(device))
+    with _module(device).stream(side):
+        yield
+
+
+def way_back_to_stream(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
+    """Makes contexts in which the stream that is current now is so again."""
+    if device.type == "cpu":
+        return nullcontext
+    return functools.partial(_module(device).stream, _module(device).current_stream(device))
+
+
 @functools.cache
-def _copy_stream(device: torch.device) -> Any:
+def _stream(device: torch.device, purpose: str) -> Any:
     return _module(device).Stream(device)
 
 
@@ -121,6 +137,11 @@ def record_event(device: torch.device, timing: bool = False) -> Any:
     event = _module(device).Event(enable_timing=timing)
     event.record()
     return event
+
+
+def wait_for_event(event: Any, device: torch.device) -> None:
+    """Makes the current stream wait, and not the host."""
+    _module(device).current_stream(device).wait_event(event)
 
 
 def numbers_on_device(numbers: Sequence[Any], device: torch.device) -> torch.Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from framework.config.intervals import Interval
@@ -30,21 +30,28 @@ class StepLayout:
 
     batch_size: int
     micro_batches: tuple[range, ...]  # by number: the offsets that it takes from the global batch
-    shares: tuple[range, ...]  # by data-parallel rank: the numbers of its micro-batches. Rank 0 always has number 0.
+    waves: tuple[tuple[range, ...], ...]  # each by data-parallel rank: the numbers of its micro-batches in that wave
 
     @classmethod
     def cut(
-        cls, batch_size: int, micro_batch_size: int | None, dp_size: int, round_robin: bool = False, parts: int = 0
+        cls, batch_size: int, micro_batch_size: int | None, dp_size: int, in_a_row: int | None = None, parts: int = 0
     ) -> "StepLayout":
-        """A rank gets a contiguous run of micro-batches, or `round_robin` every `dp_size`th."""
+        """A wave deals up to `in_a_row` consecutive micro-batches to each rank. With None, one wave deals them all."""
         if micro_batch_size is None:
             micro_batches = split_evenly(batch_size, min(parts or dp_size, batch_size))
         else:
             starts = range(0, batch_size, micro_batch_size)
             micro_batches = tuple(range(start, min(start + micro_batch_size, batch_size)) for start in starts)
         count = len(micro_batches)
-        in_turn = tuple(range(rank, count, dp_size) for rank in range(dp_size))
-        return cls(batch_size, micro_batches, in_turn if round_robin else split_evenly(count, dp_size))
+        per_wave = count if in_a_row is None else in_a_row * dp_size
+        waves = (range(start, min(start + per_wave, count)) for start in range(0, count, per_wave))
+        dealt = (tuple(wave[run.start : run.stop] for run in split_evenly(len(wave), dp_size)) for wave in waves)
+        return cls(batch_size, micro_batches, tuple(dealt))
+
+    @cached_property
+    def shares(self) -> tuple[tuple[int, ...], ...]:
+        """By data-parallel rank: the numbers of all its micro-batches. Rank 0 always has number 0."""
+        return tuple(tuple(chain.from_iterable(runs)) for runs in zip(*self.waves, strict=True))
 
 
 class BatchPlan:
@@ -56,10 +63,10 @@ class BatchPlan:
         dp_size: int,
         find_epoch_length: Callable[[], int | None],
         find_grouped: Callable[[], GroupedSteps | None] = lambda: None,
-        round_robin: bool = False,
+        in_a_row: int | None = None,
     ) -> None:
         """What follows from the training data is asked for on first use, so that evaluating needs none."""
-        self._settings, self._dp_size, self._round_robin = settings, dp_size, round_robin
+        self._settings, self._dp_size, self._in_a_row = settings, dp_size, in_a_row
         self._find_epoch_length, self._find_grouped = find_epoch_length, find_grouped
         self.cut_for = dp_size  # the number of micro-batches, where the config gives them no size
         self._cut_before: int | None = None
@@ -109,7 +116,7 @@ class BatchPlan:
         size = self.micro_batch_size
         if tokens := self._settings.micro_batch_tokens:
             size = math.ceil(batch_size / math.ceil(batch_size / (tokens // width)))  # no more of them, but more even
-        return StepLayout.cut(batch_size, size, self._dp_size, self._round_robin, self.cut_for)
+        return StepLayout.cut(batch_size, size, self._dp_size, self._in_a_row, self.cut_for)
 
     @cached_property
     def grouped(self) -> GroupedSteps | None:

@@ -87,7 +87,7 @@ class MicroBatchFitter:
 
     def _try_out(self, size: int) -> None:
         """Forward and backward twice, because a later micro-batch runs beside the first one's gradients."""
-        reserved = torch.empty(self._bytes_to_come(), dtype=torch.uint8, device=self._context.device)
+        reserved = torch.empty(self._bytes_to_come(size), dtype=torch.uint8, device=self._context.device)
         batch = self._loader.trial_batch(size)
         count = math.ceil(self._plan.largest_layout.batch_size / self._context.dp_size / size)
         batches = [batch._replace(number=number) for number in range(count)]  # a step uploads them all
@@ -98,7 +98,7 @@ class MicroBatchFitter:
                     backward(torch.stack(list(self._forward.loss(objective, 0)[0].values())).sum())
         del reserved
 
-    def _bytes_to_come(self) -> int:
+    def _bytes_to_come(self, size: int) -> int:
         """What training will need beside these passes, counted in copies of the weights."""
         copies = 1  # DDP's buckets, or the optimizer's intermediate values
         if self._is_fresh:
@@ -106,7 +106,8 @@ class MicroBatchFitter:
         if self._settings.ema:
             copies += 2 if self._is_fresh else 1  # the average, and the weights that it stands in for
         if self._settings.train.bitwise:
-            copies += 4  # the tree's partial sums
+            count = math.ceil(self._plan.largest_layout.batch_size / size)
+            copies += math.ceil(count.bit_length() / self._context.dp_size)  # this rank's share of the pending sums
         weights = sum(parameter.nbytes for parameter in self._weights.model.parameters() if parameter.requires_grad)
         total = devices.total_memory(self._context.device) if self._context.on_accelerator else 0
         return copies * weights + int(_HEADROOM * total)

@@ -11,7 +11,12 @@ from framework.checks import before_training as checks
 from framework.checks.config import check_config
 from framework.checks.during_training import StillTheSame
 from framework.checks.losses import LossChecks
-from framework.checks.micro_batches import check_loss_separates, check_micro_batches, why_one_micro_batch_each
+from framework.checks.micro_batches import (
+    check_loss_separates,
+    check_micro_batches,
+    why_loss_spans_batch,
+    why_one_micro_batch_each,
+)
 from framework.checks.skipping import check_past_is_unchanged
 from framework.checks.stopping import stop_if_deviated
 from framework.config.identity import changed_deciding_keys
@@ -129,7 +134,8 @@ def _prepare(run: Run, session: FolderSession) -> Updater:
         check_past_is_unchanged(settings.train, saved_config, progress, state.data.loader)
     check_micro_batches(trainer, state.plan, run.context)
     StillTheSame(trainer, weights, optimizers).check()
-    run.parallelism.begin_training(weights.all_models, optimizers.by_name.values())
+    loss_spans_batch = why_loss_spans_batch(run.trainer) is not None
+    run.parallelism.begin_training(weights.all_models, optimizers.by_name.values(), loss_spans_batch)
     buffers = StepBuffers(weights.all_models, run.context, deviations.refuse)
     reports = LaggedAllReduce[StepResult](run.context, len(StepReport._fields))
     loss_checks = LossChecks(trainer, len(optimizers.by_name) > 1, deviations.refuse)

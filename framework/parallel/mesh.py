@@ -49,6 +49,15 @@ class Mesh:
             return dist.group.WORLD  # which spares a job that does not shard any further group
         return self.device_mesh[axes].get_group()
 
+    def background_group(self) -> Any:
+        """The data-parallel ranks, for collectives beside a backward pass. A collective, the first time.
+
+        On the CPU another thread makes those. In a shared group they could overtake the main thread's.
+        """
+        if self.context.world_size == 1:
+            return None
+        return self.group(*DATA_AXES) if self.context.on_accelerator else _second_group(self)
+
     @property
     def sizes(self) -> dict[str, int]:
         return {"replicate": self.replicate, "shard": self.shard}
@@ -59,6 +68,11 @@ class Mesh:
             return self.context
         group = self.group(*DATA_AXES)
         return replace(self.context, dp_group=group, dp_rank=dist.get_rank(group), dp_size=group.size())
+
+
+@functools.cache
+def _second_group(mesh: Mesh) -> Any:
+    return mesh.context.new_group(dist.get_process_group_ranks(mesh.group(*DATA_AXES)))
 
 
 @functools.cache

@@ -23,6 +23,7 @@ from framework.shards import Sharding, is_sharded
 
 T = TypeVar("T")
 
+_BUCKET_MB = 25  # as in DDP
 MODEL = "model"
 NamedModels = Mapping[str, nn.Module]  # MODEL first, and then the auxiliary ones
 
@@ -38,8 +39,13 @@ class Parallelism:
     loads_pretrained = True  # whether this rank's first weights count
 
     def __init__(self, settings: Settings, mesh: Mesh) -> None:
-        self._settings, self.context = settings, mesh.data_parallel_context()
+        self._settings, self._mesh, self.context = settings, mesh, mesh.data_parallel_context()
         self.used = UsedParameters(self.context)
+
+    @property
+    def micro_batches_in_a_row(self) -> int | None:
+        """How many a rank takes in each wave. The fixed order can add up two in the memory of one."""
+        return 2 if self._settings.train.bitwise else None
 
     # Setting up, in this order.
 
@@ -71,7 +77,7 @@ class Parallelism:
             return {}
         return choose_blocks(model, shard.modules, "distributed.shard.modules", must_match=name == MODEL)
 
-    def begin_training(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    def begin_training(self, model: nn.Module, optimizers: Iterable[Optimizer], loss_spans_batch: bool) -> None:
         """Gives every rank the same weights."""
         self.context.broadcast(p for p in model.parameters() if not is_sharded(p))  # waits for rank 0's
 
@@ -81,7 +87,9 @@ class Parallelism:
     def gradient_reducer(self, model: nn.Module, reports: LaggedAllReduce[Any]) -> GradientReducer:
         """For one optimizer's backward passes. It may send `reports` along with the gradients."""
         if self._settings.train.bitwise:
-            return FixedOrderReducer(model, self.context, self.used)
+            megabytes = self._settings.distributed.ddp.get("bucket_cap_mb") or _BUCKET_MB
+            group = self._mesh.background_group()
+            return FixedOrderReducer(model, self.context, self.used, group, int(megabytes * 2**20))
         if self.context.dp_size == 1:
             return GradientReducer()
         return DDPReducer(model, self.context, reports, self.used, self._settings.distributed.ddp)

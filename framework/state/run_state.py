@@ -99,7 +99,7 @@ class RunState:
             context.dp_size,
             lambda: self.data.loader.epoch_length,
             lambda: self.data.loader.grouped,
-            round_robin=self._sharding is not None,
+            parallelism.micro_batches_in_a_row,
         )
         self.progress = Progress(self.plan, settings.train)
         self.deviations = Deviations(lambda: self.progress.iteration, context.is_main, settings.accept_deviation)

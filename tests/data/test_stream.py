@@ -35,11 +35,13 @@ def test_seeking_equals_reading_from_the_start(length, seed, start, count):
     assert list(stream(length, seed).indices(start, start + count)) == list(whole[start:])
 
 
-@given(st.integers(1, 100), st.none() | st.integers(1, 100), st.integers(1, 12))
-def test_every_split_of_a_batch_covers_it_once(batch_size, micro_batch_size, ranks):
-    layout = StepLayout.cut(batch_size, micro_batch_size, ranks)
-    dealt = [offset for share in layout.shares for number in share for offset in layout.micro_batches[number]]
-    assert dealt == list(range(batch_size))
+@given(st.integers(1, 100), st.none() | st.integers(1, 100), st.integers(1, 12), st.sampled_from([None, 1, 2]))
+def test_every_split_of_a_batch_covers_it_once(batch_size, micro_batch_size, ranks, in_a_row):
+    layout = StepLayout.cut(batch_size, micro_batch_size, ranks, in_a_row)
+    numbers = [number for wave in layout.waves for run in wave for number in run]
+    assert [offset for number in numbers for offset in layout.micro_batches[number]] == list(range(batch_size))
+    dealt = [number for share in layout.shares for number in share]
+    assert (sorted(dealt) if in_a_row else dealt) == numbers
     assert len(layout.shares) == ranks
     assert 0 in layout.shares[0]
     assert all(0 < len(micro) <= (micro_batch_size or batch_size) for micro in layout.micro_batches)

@@ -2,7 +2,8 @@
 
 FSDP expects every rank to call the same units in the same order, and otherwise hangs, or mixes up their weights. Here a
 rank that has no work left joins the collectives of the others. That pads a step or an evaluation without running any of
-the user's code. The agreement is between the hosts, so nobody waits for a device.
+the user's code. The agreement is between the hosts, so nobody waits for a device. An ordinary step follows a routine,
+and so does not wait for the hosts either: see `routine.py`.
 
 All sharded models of a process share one lockstep. A number that is computed from a weight does not tell which model it
 comes from, and one trainer's code may call another trainer's model.
@@ -11,34 +12,27 @@ comes from, and one trainer's code may call another trainer's model.
 import functools
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
+from framework.parallel.fsdp.routine import ACTIONS, GATHER, GATHER_WITHOUT_GRAPH, MEET, Act, Follower, Request, Routine
 from framework.shards import is_sharded, whole
 
 logger = logging.getLogger(__name__)
 
-_MEET, GATHER, REDUCE, GATHER_WITHOUT_GRAPH = range(_ACTIONS := 4)
 PATIENCE = timedelta(seconds=20)  # before a warning
 _NOTHING = -(2**62)
 _ON_EVERY_RANK = (
     "Use it on every rank. One rank alone may call it in a method such as after_evaluation, unless the others wait for "
     "it in a barrier."
 )
-
-
-class Request(NamedTuple):
-    """The collective that a rank wants next."""
-
-    unit: int  # counted through all models
-    action: int
-    parameters: Sequence[bool] = ()  # which of the unit's have a gradient
 
 
 class Lockstep:
@@ -48,15 +42,15 @@ class Lockstep:
         self._context = context
         self._group = context.new_host_group()  # so that no message of ours can be taken for one of the user's
         self._names: list[str] = []
-        self._joins: list[weakref.WeakMethod[Callable[[Request], None]]] = []
+        self._joins: list[weakref.WeakMethod[Act]] = []
         self._most_parameters, self._timeout = 0, timedelta(0)
-        self.is_training = False  # otherwise ranks that want different units take turns
+        self._is_training = False  # otherwise ranks that want different units take turns
+        self._agreed: list[Request] = []  # in this wave of training
+        self._follower: Follower | None = None
         self.builds_graph = False  # whether the gather to come is for a forward pass with gradients
         self.is_expected = False  # whether Samerun made this call of the model, and so knows that all ranks will come
 
-    def add_units(
-        self, names: Sequence[str], most_parameters: int, join: Callable[[Request], None], timeout: float
-    ) -> int:
+    def add_units(self, names: Sequence[str], most_parameters: int, join: Act, timeout: float) -> int:
         """Takes in a model on every rank, and returns the number of its first unit.
 
         `join` is the model's method that takes part in another rank's collective. It does not keep the model alive.
@@ -68,26 +62,57 @@ class Lockstep:
         self._timeout = max(self._timeout, timedelta(seconds=timeout))
         return first
 
-    def agree(self, request: Request) -> Request:
-        """Returns once it is this request's turn, with the parameters that any rank has named."""
-        while (agreed := self._exchange(request)) is not None and agreed[:2] != request[:2]:
-            self._join(agreed)
-        assert agreed is not None
-        return agreed
+    @contextmanager
+    def training(self, routine: Routine) -> Iterator[None]:
+        """Around a wave of micro-batches, which must end with `finish`."""
+        follower = Follower(routine, self._group, self._most_parameters, self._join) if routine.requests else None
+        self._is_training, self._agreed, self._follower = True, [], follower
+        try:
+            yield
+        finally:
+            self._is_training, self._follower = False, None
+        if follower is None:
+            routine.learn(self._agreed)
+        elif follower.is_broken or self._agreed:
+            routine.forget()
 
     def agree_to_gather(self, unit: int) -> None:
-        self.agree(Request(unit, GATHER_WITHOUT_GRAPH if self.is_training and not self.builds_graph else GATHER))
+        """Returns once it is this unit's turn."""
+        request = Request(unit, GATHER_WITHOUT_GRAPH if self._is_training and not self.builds_graph else GATHER)
+        if self._follower is None or not self._follower.follows(request):
+            self._leave_routine()
+            is_behind = self._follower is not None and self._follower.catches_up(request)
+            self._agree(request._replace(action=GATHER_WITHOUT_GRAPH) if is_behind else request)
+
+    def reduce(self, request: Request, act: Act) -> None:
+        """Calls `act` with the parameters that any rank has named: now, or at the latest in `finish`."""
+        if self._follower is None or not self._follower.follows(request, act):
+            self._leave_routine()
+            act(self._agree(request))
 
     def finish(self) -> None:
         """Join the collectives of the other ranks, until each of them has called this too."""
+        self._leave_routine(has_finished=True)
         while (agreed := self._exchange(None)) is not None:
             self._join(agreed)
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """For the user's code, which may not be asking on every rank. No rank can join without knowing the tensor."""
         if is_sharded(tensor):
-            self.agree(Request(0, _MEET))
+            self._leave_routine()
+            self._agree(Request(0, MEET))
         return whole(tensor)  # type: ignore[no-any-return]
+
+    def _leave_routine(self, has_finished: bool = False) -> None:
+        for request, act in self._follower.leave(has_finished) if self._follower else ():
+            act(self._agree(request))
+
+    def _agree(self, request: Request) -> Request:
+        """Returns once it is this request's turn, with the parameters that any rank has named."""
+        while (agreed := self._exchange(request)) is not None and agreed[:2] != request[:2]:
+            self._join(agreed)
+        assert agreed is not None
+        return agreed
 
     def _join(self, request: Request) -> None:
         if (join := self._joins[request.unit]()) is None:
@@ -95,17 +120,23 @@ class Lockstep:
         join(request)
 
     def _exchange(self, mine: Request | None) -> Request | None:
+        if self._context.world_size == 1:
+            return mine
+        agreed = self._highest(mine)
+        if agreed is not None and self._is_training:
+            self._agreed.append(Request(agreed.unit, agreed.action))
+        return agreed
+
+    def _highest(self, mine: Request | None) -> Request | None:
         """The highest of the ranks' requests.
 
         In training, gathers that add nothing to the graph come first, as for `generate`. The other ranks join them, and
         so meet again at the next request that must be the same on all.
         """
         ranks = self._context.world_size
-        if ranks == 1:
-            return mine
         numbers = [_NOTHING, _NOTHING, _NOTHING, 1]
         if mine is not None:
-            code = (mine.unit * _ACTIONS + mine.action) * ranks + self._context.rank
+            code = (mine.unit * ACTIONS + mine.action) * ranks + self._context.rank
             is_urgent = mine.action == GATHER_WITHOUT_GRAPH
             numbers = [code if is_urgent else _NOTHING, code, -code, 0, *mine.parameters]
         message = torch.tensor(numbers + [0] * (4 + self._most_parameters - len(numbers)))
@@ -116,16 +147,16 @@ class Lockstep:
             self._wait(work)
         urgent, highest, minus_lowest, any_has_finished, *parameters = message.tolist()
         if urgent != _NOTHING:
-            return Request(*divmod(urgent // ranks, _ACTIONS))
+            return Request(*divmod(urgent // ranks, ACTIONS))
         if highest == _NOTHING:
             return None
-        unit, action = divmod(highest // ranks, _ACTIONS)
-        if action == _MEET and any_has_finished:
+        unit, action = divmod(highest // ranks, ACTIONS)
+        if action == MEET and any_has_finished:
             raise UsageError(
                 f"Rank {highest % ranks} wants a number that is computed from a sharded weight or gradient, and not "
                 "every rank does. Compute it on every rank, in a method such as after_step."
             )
-        if self.is_training and highest // ranks != -minus_lowest // ranks:
+        if self._is_training and highest // ranks != -minus_lowest // ranks:
             raise UsageError(
                 f"The ranks call different units of the sharded model: {self._describe(-minus_lowest)}, while "
                 f"{self._describe(highest)}. In training, all micro-batches must call the same units in the same "
@@ -136,7 +167,7 @@ class Lockstep:
 
     def _describe(self, code: int) -> str:
         request, rank = divmod(code, self._context.world_size)
-        unit, action = divmod(request, _ACTIONS)
+        unit, action = divmod(request, ACTIONS)
         name = self._names[unit]
         return f"rank {rank} " + ("reads a weight", f"needs {name}", f"is in the backward pass of {name}")[action]
 

@@ -14,14 +14,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from framework import device as devices
 from framework.config.settings import ShardSettings
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
 from framework.parallel.blocks import Blocks
+from framework.parallel.collectives import gather_shards
 from framework.parallel.fsdp.checks import WriteCheck, explained, refuse_gradients_on_shards
-from framework.parallel.fsdp.collectives import gather_shards
 from framework.parallel.fsdp.dtensor_fixes import act_like_whole_tensors
-from framework.parallel.fsdp.lockstep import GATHER, GATHER_WITHOUT_GRAPH, REDUCE, Lockstep, Request, lockstep_of
+from framework.parallel.fsdp.lockstep import Lockstep, lockstep_of
+from framework.parallel.fsdp.routine import REDUCE, Request, Routine
 from framework.parallel.fsdp.units import Unit, find_units, shard, take_from_rank_zero
 from framework.parallel.numerics import HALF_DTYPES
 from framework.parallel.reducer import ComputeLoss, backward, with_inputs
@@ -122,11 +124,14 @@ class ShardedModel:
         """For the user's code, which may not be asking on every rank."""
         return self._lockstep.whole(tensor)
 
-    def forward_and_backward(self, forward: ComputeLoss | None, reduce: Reduce) -> None:
+    def new_routine(self, is_allowed: bool) -> Routine:
+        return Routine(range(self._first, self._first + len(self.units)) if is_allowed else range(0))
+
+    def forward_and_backward(self, forward: ComputeLoss | None, reduce: Reduce, routine: Routine) -> None:
         """One micro-batch on each rank, or None on a rank that has none left. A collective."""
-        self._reduce, self._lockstep.is_training = reduce, True
+        self._reduce, self._on_this_stream = reduce, devices.way_back_to_stream(self._context.device)
         try:
-            with self._calling():
+            with self._calling(), self._lockstep.training(routine):
                 if forward is not None:
                     loss = self._root(functools.partial(self._forward_with_hooks, forward))
                     self._is_in_backward = True
@@ -135,7 +140,7 @@ class ShardedModel:
                 self.finish()
                 self._reduce_the_rest()
         finally:
-            self._lockstep.is_training = self._is_in_backward = False
+            self._is_in_backward = False
             self._hooks, self._hooked, self._recomputed = None, set(), set()
 
     @contextmanager
@@ -201,8 +206,9 @@ class ShardedModel:
     def _end_backward(self, unit: Unit) -> None:
         unit.module.reshard()
         if any(parameter.requires_grad for parameter in unit.parameters):
-            number = self._first + self.units.index(unit)
-            self._join(self._lockstep.agree(Request(number, REDUCE, _has_gradients(unit))))
+            request = Request(self._first + self.units.index(unit), REDUCE, _has_gradients(unit))
+            gradients = _take_gradients(unit, request.parameters)
+            self._lockstep.reduce(request, functools.partial(self._reduce_wanted, gradients))
 
     def _reduce_the_rest(self) -> None:
         flags = iter(
@@ -214,14 +220,17 @@ class ShardedModel:
 
     def _join(self, request: Request) -> None:
         unit = self.units[request.unit - self._first]
-        if request.action in (GATHER, GATHER_WITHOUT_GRAPH):
+        if request.action == REDUCE:
+            self._reduce_wanted(_take_gradients(unit, request.parameters), request)
+        else:
             mine = fsdp_all_gather_input(unit.module)
             gather_shards(mine.new_empty(len(mine) * self._sharding.count), mine, self._sharding.group)
-        elif places := [place for place, is_wanted in enumerate(request.parameters) if is_wanted]:
-            gradients = [unit.gathered[place].grad for place in places]
-            for place in places:
-                unit.gathered[place].grad = None
-            self._reduce([unit.parameters[place] for place in places], gradients)
+
+    def _reduce_wanted(self, gradients: dict[int, torch.Tensor | None], request: Request) -> None:
+        parameters = self.units[request.unit - self._first].parameters
+        if places := [place for place, is_wanted in enumerate(request.parameters) if is_wanted]:
+            with self._on_this_stream():  # a sum that was put off may fall within a gather, which has its own
+                self._reduce([parameters[place] for place in places], [gradients.pop(place, None) for place in places])
 
     # Calls that the user's code makes elsewhere, as in `after_evaluation`.
 
@@ -248,6 +257,13 @@ def _generate_unsynced(model: Any, *args: Any, synced_gpus: Any = None, **kwargs
 
 def _has_gradients(unit: Unit) -> list[bool]:
     return [parameter.grad is not None for parameter in unit.gathered]
+
+
+def _take_gradients(unit: Unit, wanted: Sequence[bool]) -> dict[int, torch.Tensor | None]:
+    taken = {place: unit.gathered[place].grad for place, is_wanted in enumerate(wanted) if is_wanted}
+    for place in taken:
+        unit.gathered[place].grad = None
+    return taken
 
 
 def _eager(hook: Callable[..., Any], *arguments: Any) -> Any:

@@ -24,7 +24,7 @@ from framework.parallel.fsdp.checks import (
 )
 from framework.parallel.fsdp.meta_init import empty_parameters, take_rest_from_rank_zero
 from framework.parallel.fsdp.model import ShardedModel
-from framework.parallel.fsdp.reducer import ShardedReducer
+from framework.parallel.fsdp.reducer import FixedOrderShardedReducer, ReduceScatterReducer
 from framework.parallel.lagged_all_reduce import LaggedAllReduce
 from framework.parallel.mesh import Mesh
 from framework.parallel.parallelism import MODEL, NamedModels, Parallelism, as_one_module
@@ -40,6 +40,7 @@ class FullySharded(Parallelism):
     """Each rank has some rows of every weight, and the ranks gather one unit at a time to compute."""
 
     sharding: Sharding
+    micro_batches_in_a_row = 1  # no rank has room for a whole gradient
 
     def __init__(self, settings: Settings, shard: ShardSettings, mesh: Mesh) -> None:
         super().__init__(settings, mesh)
@@ -68,7 +69,8 @@ class FullySharded(Parallelism):
         timeout = self._settings.distributed.timeout
         self._sharded = ShardedModel(together, blocks, self.sharding, self._shard, self.context, timeout)
 
-    def begin_training(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+    def begin_training(self, model: nn.Module, optimizers: Iterable[Optimizer], loss_spans_batch: bool) -> None:
+        self._loss_spans_batch = loss_spans_batch
         for optimizer in optimizers:
             if isinstance(optimizer, NOT_FUSED_ON_SHARDS):
                 unfuse(optimizer)
@@ -76,7 +78,7 @@ class FullySharded(Parallelism):
         for optimizer in optimizers:
             if type(optimizer) not in ELEMENTWISE:
                 optimizer.register_step_post_hook(lambda stepped, *_: lay_out_as_if_loaded(stepped))
-        super().begin_training(model, optimizers)
+        super().begin_training(model, optimizers, loss_spans_batch)
 
     def announce(self) -> None:
         *units, root = self._sharded.units
@@ -93,7 +95,10 @@ class FullySharded(Parallelism):
             )
 
     def gradient_reducer(self, model: nn.Module, reports: LaggedAllReduce[Any]) -> GradientReducer:
-        return ShardedReducer(self._sharded, model, self.sharding, self.context, self._settings.train.bitwise)
+        kind = FixedOrderShardedReducer if self._settings.train.bitwise else ReduceScatterReducer
+        # A rank that leaves a routine still joins its gathers, and would pass over the loss's own collectives.
+        routine = self._sharded.new_routine(is_allowed=not self._loss_spans_batch)
+        return kind(self._sharded, routine, model, self.sharding, self.context)
 
     def call(self, compute: Callable[[], T]) -> T:
         return self._sharded.call(compute)

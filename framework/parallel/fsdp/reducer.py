@@ -1,8 +1,12 @@
-"""Adding up a step's gradients into shards. The ranks take the micro-batches in rounds, one each at a time."""
+"""Adding up a step's gradients into shards. The ranks take the micro-batches in waves, one each at a time.
 
-import math
+With replicas, a shard group is usually a node, and the links between nodes are the slow ones. So each group adds up its
+own gradients first.
+"""
+
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,122 +14,172 @@ from torch import nn
 
 from framework.data.batch_plan import StepLayout
 from framework.distributed.context import ProcessContext
-from framework.parallel.fixed_order import TreeWithGaps, add_up
-from framework.parallel.fsdp.collectives import start_reduce_scatter
+from framework.parallel.collectives import gather_shards, start_reduce_scatter
 from framework.parallel.fsdp.model import ShardedModel
+from framework.parallel.fsdp.routine import Routine
+from framework.parallel.fsdp.tables import Gradients, as_shard, columns, tables
 from framework.parallel.reducer import ComputeLoss, GradientReducer
+from framework.parallel.tree_sum import Subtree, TreeWithGaps, add_up, reduce_scatter_in_order
 from framework.shards import Sharding, is_sharded, local
 from framework.torch_compat import all_gather_into, sharded_like
 
-Gradients = Sequence[torch.Tensor | None]
+_MESSAGE_BYTES = 2**25  # of the shards that travel between the replicas together
 
 
 class ShardedReducer(GradientReducer):
-    """Sums each unit's gradients as soon as its backward pass is over, and keeps this rank's rows."""
+    """Sums each unit's gradients during the backward pass, and keeps this rank's rows. A subclass says how."""
 
     def __init__(
-        self, sharded: ShardedModel, model: nn.Module, sharding: Sharding, context: ProcessContext, bitwise: bool
+        self, sharded: ShardedModel, routine: Routine, model: nn.Module, sharding: Sharding, context: ProcessContext
     ) -> None:
-        self._sharded, self._sharding, self._context = sharded, sharding, context
-        self._reduce = self._reduce_in_order if bitwise else self._reduce_scatter
+        self._sharded, self._routine, self._sharding, self._context = sharded, routine, sharding, context
         self._replicated = [parameter for parameter in model.parameters() if not is_sharded(parameter)]
 
     def accumulate(self, forwards: Sequence[ComputeLoss], layout: StepLayout) -> None:
-        count, ranks = len(layout.micro_batches), self._context.dp_size
-        self._trees = defaultdict[nn.Parameter, TreeWithGaps](TreeWithGaps)
-        self._arriving: Callable[[], None] = lambda: None
-        for round_, first in enumerate(range(0, count, ranks)):
-            self._leaves = range(first, min(first + ranks, count))
-            self._sharded.forward_and_backward(forwards[round_] if round_ < len(forwards) else None, self._reduce)
-            self._reduce_replicated()
-        self._arriving()
-        self._arriving = lambda: None
-        while self._trees:
-            parameter, tree = self._trees.popitem()
-            _add_to_gradient(parameter, tree.total_of(count))
+        self._count, remaining = len(layout.micro_batches), iter(forwards)
+        of_replicated = defaultdict[nn.Parameter, TreeWithGaps](TreeWithGaps)
+        self._begin()
+        for self._wave in layout.waves:
+            self._sharded.forward_and_backward(next(remaining, None), self._reduce, self._routine)
+            self._reduce_replicated(of_replicated)
+        self._end()
+        for parameter, tree in of_replicated.items():
+            parameter.grad = as_shard(parameter, tree.total_of(self._count))
 
-    def _reduce_scatter(self, parameters: Sequence[nn.Parameter], gradients: Gradients) -> None:
-        """One is under way at a time, beside the backward pass of the next unit."""
-        for alike, table in _tables(parameters, gradients, self._sharding.count, self._context.device):
-            self._arriving()
-            self._start_reduce_scatter(alike, table)
+    def _begin(self) -> None:
+        raise NotImplementedError
 
-    def _start_reduce_scatter(self, parameters: Sequence[nn.Parameter], table: torch.Tensor) -> None:
-        sharding = self._sharding
-        result = start_reduce_scatter(table, sharding.group)
+    def _reduce(self, parameters: Sequence[nn.Parameter], gradients: Gradients) -> None:
+        """Takes this rank's whole gradients in the present wave. A collective."""
+        raise NotImplementedError
 
-        def receive() -> None:
-            sums = result()  # waits for every rank's gradients. On an accelerator, only its stream waits.
-            if sharding.replica_group is not None:
-                dist.all_reduce(sums, group=sharding.replica_group)
-            for parameter, piece in _pieces(sums.to(sharding.device), parameters, sharding.count):
-                _add_to_gradient(parameter, piece)
+    def _end(self) -> None:
+        """Leaves the sums in `.grad`. A collective."""
+        raise NotImplementedError
 
-        self._arriving = receive
-
-    def _reduce_in_order(self, parameters: Sequence[nn.Parameter], gradients: Gradients) -> None:
-        """Each rank gets its own rows of every micro-batch's gradient, and adds them up `train.bitwise`'s tree."""
-        sharding = self._sharding
-        for alike, table in _tables(parameters, gradients, sharding.count, self._context.device):
-            by_rank = torch.empty_like(table)
-            dist.all_to_all_single(by_rank, table, group=sharding.group)  # waits for every rank's gradients
-            if sharding.replica_group is not None:
-                by_rank = self._from_every_rank(by_rank, sharding.replica_group)
-            self._add_to_trees(alike, by_rank, sharding.count)
-
-    def _reduce_replicated(self) -> None:
-        """Scalars, and the parameters of a task's criterion."""
+    def _reduce_replicated(self, trees: dict[nn.Parameter, TreeWithGaps]) -> None:
+        """Scalars, and the parameters of a task's criterion. They are few, so every rank adds up all of them."""
         if not self._replicated:
             return
         flags = self._context.all_reduce_max(*(int(parameter.grad is not None) for parameter in self._replicated))
         used = [parameter for parameter, flag in zip(self._replicated, flags, strict=True) if flag]
-        for alike, table in _tables(used, [parameter.grad for parameter in used], 1, self._context.device):
-            self._add_to_trees(alike, self._from_every_rank(table, self._context.dp_group), 1)
+        for alike, table in tables(used, [parameter.grad for parameter in used], 1, 1, self._context.device):
+            by_rank = table.new_empty(self._context.dp_size, table.numel())
+            all_gather_into(by_rank.view(-1), table.view(-1), self._context.dp_group)  # waits for every rank's
+            _push(add_up([run for run in self._wave if run], by_rank), trees, alike, 1, 1)
         for parameter in used:
             parameter.grad = None
 
-    def _from_every_rank(self, rows: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
-        by_rank = rows.new_empty(self._context.dp_size, rows.shape[1])
-        all_gather_into(by_rank.view(-1), rows.view(-1), group)  # waits for every rank's gradients
-        return by_rank
 
-    def _add_to_trees(self, parameters: Sequence[nn.Parameter], by_rank: torch.Tensor, shards: int) -> None:
-        for leaves, sums in add_up([range(leaf, leaf + 1) for leaf in self._leaves], by_rank).pending:
-            sums = sums.to(local(parameters[0]).device, copy=True)  # or it would keep all of `by_rank`
-            for parameter, piece in _pieces(sums, parameters, shards):
-                self._trees[parameter].push(leaves, piece)
+class ReduceScatterReducer(ShardedReducer):
+    """As FSDP does it: a reduce-scatter in each wave, and between replicas one all-reduce in the last.
+
+    One of each is under way at a time, beside the backward pass. On an accelerator, only its stream waits for them.
+    """
+
+    def _begin(self) -> None:
+        self._unshared: dict[nn.Parameter, torch.Tensor] = {}  # sums that the other replicas have not had
+        self._scattering: tuple[Sequence[nn.Parameter], Callable[[], torch.Tensor], bool] | None = None
+        self._sharing: tuple[Sequence[nn.Parameter], torch.Tensor, Any] | None = None
+
+    def _reduce(self, parameters: Sequence[nn.Parameter], gradients: Gradients) -> None:
+        for alike, table in tables(parameters, gradients, self._sharding.count, 1, self._context.device):
+            self._end_scatter()
+            result = start_reduce_scatter(table[:, 0], self._sharding.group)
+            self._scattering = alike, result, self._wave[-1].stop == self._count
+
+    def _end(self) -> None:
+        self._end_scatter()
+        for alike in _in_messages(list(self._unshared), self._sharding.count):
+            self._share(alike)
+        self._end_sharing()
+
+    def _end_scatter(self) -> None:
+        if self._scattering is None:
+            return
+        (parameters, result, is_last_wave), self._scattering = self._scattering, None
+        sums = result().to(self._sharding.device)  # waits for every rank's gradients
+        for parameter, piece in columns(sums, parameters, self._sharding.count):
+            if self._sharding.replica_group is None:
+                _add_to_gradient(parameter, piece)
+            elif self._unshared.setdefault(parameter, piece) is not piece:
+                self._unshared[parameter].add_(piece)
+        if self._unshared and is_last_wave:
+            self._share(parameters)
+
+    def _share(self, parameters: Sequence[nn.Parameter]) -> None:
+        self._end_sharing()
+        sums = torch.cat([self._unshared.pop(parameter) for parameter in parameters]).to(self._context.device)
+        self._sharing = parameters, sums, dist.all_reduce(sums, group=self._sharding.replica_group, async_op=True)
+
+    def _end_sharing(self) -> None:
+        if self._sharing is not None:
+            (parameters, sums, work), self._sharing = self._sharing, None
+            work.wait()  # for every replica's sums
+            for parameter, piece in columns(sums.to(self._sharding.device), parameters, self._sharding.count):
+                _add_to_gradient(parameter, piece)
 
 
-def _width(parameter: nn.Parameter, shards: int) -> int:
-    """The elements in one shard, with its padding."""
-    return parameter.numel() if shards == 1 else -(-len(parameter) // shards) * math.prod(parameter.shape[1:])
+class FixedOrderShardedReducer(ShardedReducer):
+    """`train.bitwise`. Each rank keeps the tree for its own shard, or with replicas for one part of that."""
+
+    def _begin(self) -> None:
+        self._trees = defaultdict[nn.Parameter, TreeWithGaps](TreeWithGaps)
+        self._shards, self._replicas = self._sharding.count, self._context.dp_size // self._sharding.count
+
+    def _reduce(self, parameters: Sequence[nn.Parameter], gradients: Gradients) -> None:
+        shards, replicas, wave = self._shards, self._replicas, self._wave
+        by_replica = [wave[first : first + shards] for first in range(0, len(wave), shards)]
+        runs, held = by_replica[self._context.dp_rank // shards], len(wave[self._context.dp_rank])
+        for alike, table in tables(parameters, gradients, shards, replicas, self._context.device):
+            sums = reduce_scatter_in_order(table.view(shards, 1, -1)[:, :held], runs, self._sharding.group)
+            if replicas > 1:
+                parts = [value.view(replicas, 1, -1) for _, value in sums]
+                mine = torch.cat(parts or [table.new_empty(replicas, 0, table.shape[2])], dim=1)
+                joined = [range(of_replica[0].start, of_replica[-1].stop) for of_replica in by_replica]
+                sums = reduce_scatter_in_order(mine, joined, self._sharding.replica_group)
+            _push(sums, self._trees, alike, shards, replicas)
+
+    def _end(self) -> None:
+        for alike in _in_messages(list(self._trees), self._shards):
+            totals = [self._trees.pop(parameter).total_of(self._count) for parameter in alike]
+            if self._replicas > 1:
+                mine = torch.cat(totals).to(self._context.device)
+                parts = mine.new_empty(self._replicas, len(mine))
+                gather_shards(parts.view(-1), mine, self._sharding.replica_group)  # waits for every replica's part
+                totals = [total for _, total in columns(parts, alike, self._shards, self._replicas)]
+            for parameter, total in zip(alike, totals, strict=True):
+                _add_to_gradient(parameter, total)
 
 
-def _tables(
-    parameters: Sequence[nn.Parameter], gradients: Gradients, shards: int, device: torch.device
-) -> Iterator[tuple[list[nn.Parameter], torch.Tensor]]:
-    """For each dtype: its parameters, and their gradients side by side, with one row for each shard."""
+def _push(
+    sums: Sequence[Subtree],
+    trees: dict[nn.Parameter, TreeWithGaps],
+    parameters: Sequence[nn.Parameter],
+    shards: int,
+    parts: int,
+) -> None:
+    for leaves, row in sums:
+        row = row.to(local(parameters[0]).device, copy=True)  # a view would keep all that came with it
+        for parameter, piece in columns(row, parameters, shards, parts):
+            trees[parameter].push(leaves, piece)
+
+
+def _in_messages(parameters: Sequence[nn.Parameter], shards: int) -> Iterator[list[nn.Parameter]]:
     for dtype in dict.fromkeys(parameter.dtype for parameter in parameters):
-        alike, columns = [], []
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            if parameter.dtype == dtype:
-                size = shards * _width(parameter, shards)
-                flat = torch.zeros(size, dtype=dtype, device=device) if gradient is None else gradient.reshape(-1)
-                flat = flat if len(flat) == size else nn.functional.pad(flat, (0, size - len(flat)))
-                alike.append(parameter)
-                columns.append(flat.to(dtype).view(shards, size // shards))
-        yield alike, torch.cat(columns, dim=1)
+        message, size = list[nn.Parameter](), 0
+        for parameter in (parameter for parameter in parameters if parameter.dtype == dtype):
+            if size >= _MESSAGE_BYTES * shards:
+                yield message
+                message, size = [], 0
+            message.append(parameter)
+            size += parameter.numel() * dtype.itemsize
+        yield message
 
 
-def _pieces(
-    row: torch.Tensor, parameters: Sequence[nn.Parameter], shards: int
-) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
-    for parameter, padded in zip(parameters, row.split([_width(p, shards) for p in parameters]), strict=True):
-        yield parameter, padded[: local(parameter).numel()].view(local(parameter).shape)
-
-
-def _add_to_gradient(parameter: nn.Parameter, piece: torch.Tensor) -> None:
-    if parameter.grad is not None:
-        local(parameter.grad).add_(piece)
+def _add_to_gradient(parameter: nn.Parameter, padded: torch.Tensor) -> None:
+    shard = as_shard(parameter, padded)
+    if parameter.grad is None:
+        parameter.grad = sharded_like(parameter, shard)
     else:
-        parameter.grad = sharded_like(parameter, piece) if is_sharded(parameter) else piece
+        local(parameter.grad).add_(shard)

@@ -8,7 +8,7 @@ from torch import nn
 
 from framework import UsageError
 from framework.data.batch_plan import split_evenly
-from framework.parallel.fixed_order import TreeSum, subtrees
+from framework.parallel.tree_sum import TreeSum, subtrees
 from tests.support import files, toy
 from tests.support.groups import in_group
 from tests.support.scenarios import move_between, samples_by_step

@@ -57,6 +57,14 @@ class Skipping(Transformer):
         return self.head(hidden)
 
 
+class SkippingLater(Language):
+    """Once the ranks have a routine."""
+
+    def compute_loss(self, batch):
+        forward = Skipping.forward if self.num_iterations == 3 else Transformer.forward
+        return forward(self.model, batch["tokens"]).sum()
+
+
 class ReachingIn(Language):
     def compute_loss(self, batch):
         return self.model.blocks[0].gate(torch.ones(14)).sum()
@@ -145,6 +153,7 @@ def refusal(folder, **changes):
 
 MISTAKES = {
     "different units": ({"model": Skipping}, "rank 0 needs blocks.0, while rank 1 needs blocks.1"),
+    "different units, later": ({"trainer": SkippingLater}, "The ranks call different units"),
     "a part of a unit": ({"trainer": ReachingIn}, "Name smaller modules in distributed.shard.modules"),
     "a gradient for a shard": ({"trainer": Decaying, "train__micro_batch_size": 7}, "use the optimizer's weight_decay"),
     "a write in forward": ({"trainer": Normalising}, "writes to embedding.weight"),

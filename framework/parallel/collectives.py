@@ -1,4 +1,4 @@
-"""The two large collectives of a sharded model. gloo's own go through a fresh copy of the whole unit."""
+"""Two large collectives. gloo's own go through a fresh copy of the whole tensor."""
 
 from collections.abc import Callable
 
