@@ -22,13 +22,25 @@ import torch.distributed as dist
 
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
-from framework.parallel.fsdp.routine import ACTIONS, GATHER, GATHER_WITHOUT_GRAPH, MEET, Act, Follower, Request, Routine
+from framework.parallel.fsdp.routine import (
+    ACTIONS,
+    GATHER,
+    GATHER_WITHOUT_GRAPH,
+    MEET,
+    REDUCE,
+    Act,
+    Follower,
+    Request,
+    Routine,
+)
 from framework.shards import is_sharded, whole
 
 logger = logging.getLogger(__name__)
 
 PATIENCE = timedelta(seconds=20)  # before a warning
 _NOTHING = -(2**62)
+_URGENCY = {GATHER_WITHOUT_GRAPH: 0, GATHER: 1, REDUCE: 2, MEET: 2}  # the lowest goes first
+_CODES = 6  # in a message: for each urgency, the highest request and minus the lowest
 _ON_EVERY_RANK = (
     "Use it on every rank. One rank alone may call it in a method such as after_evaluation, unless the others wait for "
     "it in a barrier."
@@ -128,35 +140,36 @@ class Lockstep:
         return agreed
 
     def _highest(self, mine: Request | None) -> Request | None:
-        """The highest of the ranks' requests.
+        """The highest of the ranks' most urgent requests.
 
         In training, gathers that add nothing to the graph come first, as for `generate`. The other ranks join them, and
-        so meet again at the next request that must be the same on all.
+        so meet again at the next request that must be the same on all. Sums come last, because a rank that still has
+        a unit from such a call does not ask for it again.
         """
         ranks = self._context.world_size
-        numbers = [_NOTHING, _NOTHING, _NOTHING, 1]
+        numbers = [_NOTHING] * _CODES + [mine is None]
         if mine is not None:
-            code = (mine.unit * ACTIONS + mine.action) * ranks + self._context.rank
-            is_urgent = mine.action == GATHER_WITHOUT_GRAPH
-            numbers = [code if is_urgent else _NOTHING, code, -code, 0, *mine.parameters]
-        message = torch.tensor(numbers + [0] * (4 + self._most_parameters - len(numbers)))
+            code, place = (mine.unit * ACTIONS + mine.action) * ranks + self._context.rank, 2 * _URGENCY[mine.action]
+            numbers[place : place + 2] = code, -code
+            numbers += mine.parameters
+        message = torch.tensor(numbers + [0] * (_CODES + 1 + self._most_parameters - len(numbers)))
         work = dist.all_reduce(message, dist.ReduceOp.MAX, self._group, async_op=True)
         if mine is None or self.is_expected:
             work.wait()  # for every rank's next request
         else:
             self._wait(work)
-        urgent, highest, minus_lowest, any_has_finished, *parameters = message.tolist()
-        if urgent != _NOTHING:
-            return Request(*divmod(urgent // ranks, ACTIONS))
-        if highest == _NOTHING:
+        numbers = message.tolist()
+        any_has_finished, *parameters = numbers[_CODES:]
+        if not (wanted := [code for code in numbers[:_CODES] if code != _NOTHING]):
             return None
+        highest, minus_lowest = wanted[:2]
         unit, action = divmod(highest // ranks, ACTIONS)
         if action == MEET and any_has_finished:
             raise UsageError(
                 f"Rank {highest % ranks} wants a number that is computed from a sharded weight or gradient, and not "
                 "every rank does. Compute it on every rank, in a method such as after_step."
             )
-        if self._is_training and highest // ranks != -minus_lowest // ranks:
+        if self._is_training and action != GATHER_WITHOUT_GRAPH and highest // ranks != -minus_lowest // ranks:
             raise UsageError(
                 f"The ranks call different units of the sharded model: {self._describe(-minus_lowest)}, while "
                 f"{self._describe(highest)}. In training, all micro-batches must call the same units in the same "
