@@ -10,6 +10,7 @@ from framework.launching.devices import available_cores
 from tools.benchmark import (
     data,
     fingerprints,
+    link,
     reading,
     resume_check,
     rounds,
@@ -31,6 +32,9 @@ _ON_THE_CPU = {
     "save": saving.saving,
     "memory": inference_memory,
     "shard": sharding.memory_and_step,
+    "link": link.step_times,
+    "copies": link.gradient_copies,
+    "bytes": link.bytes_on_each_link,
     "resume": starts.resuming,
     "tensors": tensors.many_tensors,
     "large": starts.large_datasets,
@@ -40,6 +44,7 @@ _ON_THE_CPU = {
     "search": searches.overheads,
     "reading": reading.tables_and_reports,
 }
+_EXACTNESS = "exactness"  # what train.deterministic and train.bitwise cost on a GPU
 _WORKLOADS = {"cpu": ["mlp", "mlp, whole batches", "narrow transformer", "cnn"], "cuda": ["resnet50", "gpt2"]}
 
 
@@ -48,24 +53,32 @@ def main() -> None:
     parser.add_argument("--device", choices=_WORKLOADS, default="cpu")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
-        "--only", nargs="+", choices=[*steps.WORKLOADS, *_ON_THE_CPU], help="default: all for the device"
+        "--only",
+        nargs="+",
+        choices=[*steps.WORKLOADS, *_ON_THE_CPU, _EXACTNESS],
+        help=f"default: all for the device. Beside {_EXACTNESS}, a workload's name only narrows that down",
     )
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     if on_gpu != torch.cuda.is_available():
         parser.error("torch sees no GPU" if on_gpu else "pass --device cuda, or hide the GPUs: CUDA_VISIBLE_DEVICES=")
+    only_exactness = _EXACTNESS in (options.only or ())
+    if only_exactness and not on_gpu:
+        parser.error(f"--only {_EXACTNESS} needs --device cuda. On the CPU, there is --only bitwise")
     chosen = options.only or _WORKLOADS[options.device] + ([] if on_gpu else list(_ON_THE_CPU))
     rounds.preload("lightning", "accelerate", "ignite.engine", "tools.benchmark.__main__")
 
     gpus = f", {torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if on_gpu else ""
     packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "lightning", "accelerate", "pytorch-ignite"))
     print(f"{available_cores()} {platform.machine()} cores{gpus}. Python {platform.python_version()}, {packages}.\n")
-    if names := [name for name in chosen if name in steps.WORKLOADS]:
+    names = [name for name in chosen if name in steps.WORKLOADS]
+    if names and not only_exactness:
         counts = sorted({1, torch.cuda.device_count() if on_gpu else 2})
         for line in steps.step_table(names, counts, options.device, options.rounds):
             print(line, flush=True)
-        if on_gpu:
-            print("", *steps.exactness_on_gpu(names, options.rounds), sep="\n", flush=True)
+    if on_gpu and (names or only_exactness):
+        for line in steps.exactness_on_gpu(names or _WORKLOADS["cuda"], options.rounds):
+            print(f"\n{line}", flush=True)
     for name in chosen:
         for line in _ON_THE_CPU[name](options.rounds) if name in _ON_THE_CPU else ():
             print(f"\n{line}", flush=True)

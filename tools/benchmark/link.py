@@ -1,0 +1,62 @@
+"""What adding up the gradients costs: time on a slow link, memory, and bytes within and between nodes."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median
+
+from tools.benchmark.one_step import bytes_and_memory, seconds_on_a_slow_link
+from tools.benchmark.rounds import in_turns, ratio
+from tools.benchmark.sleepers import Job
+from tools.benchmark.slow_link import why_no_link
+
+# Seconds for each layer and rank in a step. The backward pass lasts as long as the link needs for the all-reduce.
+_FORWARD, _BACKWARD = 0.024, 0.064
+
+
+def _timed(each: int, shards: int, layers: int) -> Job:
+    """Accumulation cuts the same batch into more micro-batches, so it leaves less time to hide the traffic in."""
+    share = layers / each
+    return Job(2, 2 * each, shards=shards, layers=layers, forward=_FORWARD * share, backward=_BACKWARD * share)
+
+
+def step_times(rounds: int) -> Iterator[str]:
+    if reason := why_no_link():
+        yield f"No step was timed on a slow link: {reason}"
+        return
+    # A sharded model sends each layer in each round, so five layers show as much as 25, in less time.
+    for job in (_timed(1, 1, 25), _timed(4, 1, 25), _timed(1, 2, 25), _timed(4, 2, 5)):
+        jobs = {"by hand": replace(job, by_hand=True), "default": job, "bitwise": replace(job, bitwise=True)}
+        times = in_turns({name: functools.partial(seconds_on_a_slow_link, job) for name, job in jobs.items()}, rounds)
+        by_hand = times["by hand"]
+        yield (
+            f"A {'sharded ' * (job.shards > 1)}step on 1 Gbit/s, with {job.gradient_bytes / 1e6:.0f} MB of gradients "
+            f"and {job.micro_batches} micro-batches on {job.ranks} ranks, over hand-written "
+            f"{'FSDP2' if job.shards > 1 else 'DDP'} ({median(by_hand):.2f} s): {ratio(times['default'], by_hand)}, "
+            f"and with train.bitwise {ratio(times['bitwise'], by_hand)}"
+        )
+
+
+def gradient_copies(rounds: int) -> Iterator[str]:
+    """Memory hardly varies, so there is one round. 47 has five set bits, and leaves five over on seven ranks."""
+    for job in (Job(3, 21), Job(7, 47)):
+        peaks = (bytes_and_memory(replace(job, bitwise=on)).memory for on in (False, True))
+        default, bitwise = (peak / job.gradient_bytes for peak in peaks)
+        yield (
+            f"Peak memory beyond the weights, in copies of a gradient of {job.gradient_bytes / 1e6:.0f} MB, with "
+            f"{job.micro_batches} micro-batches on {job.ranks} ranks: {default:.2f}, and with train.bitwise "
+            f"{bitwise:.2f}, which is {bitwise - default:.2f} more"
+        )
+
+
+def bytes_on_each_link(rounds: int) -> Iterator[str]:
+    """Bytes do not vary, so there is one round."""
+    for each in (1, 4):
+        job, figures = Job(4, 4 * each, shards=2, layers=5), []
+        for bitwise in (False, True):
+            within, between = bytes_and_memory(replace(job, bitwise=bitwise)).bytes_within_and_between(job.shards)
+            figures.append(f"{within / job.gradient_bytes:.2f} and {between / job.gradient_bytes:.2f}")
+        yield (
+            f"Bytes of a step within and between two nodes of two ranks, sharded within each, in copies of the "
+            f"gradient, with {job.micro_batches} micro-batches: {figures[0]}, and with train.bitwise {figures[1]}"
+        )
