@@ -13,7 +13,6 @@ from tools.benchmark.rounds import in_processes
 from tools.benchmark.sleepers import Job, Sleeper, train
 from tools.benchmark.slow_link import Link, new_link
 
-_WARM_UP = 2  # DDP lays out its buckets anew in its second step
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -41,8 +40,13 @@ def _measure(job: Job, link: Link | None) -> Measured:
     _set_allocator(keeps_freed_memory=link is not None)
     if link:
         link.enter()
-    train(job, _WARM_UP + 1, (meter := _Meter(job, link)).tick)
+    train(job, _warm_up(job) + 1, (meter := _Meter(job, link)).tick)
     return meter.measured
+
+
+def _warm_up(job: Job) -> int:
+    """DDP lays out its buckets anew in its second step, and a sharded model learns the order of its collectives."""
+    return 2 if job.shards == 1 else 3
 
 
 def _set_allocator(keeps_freed_memory: bool) -> None:
@@ -61,9 +65,9 @@ class _Meter:
         self._steps += 1
         if self._steps == 0:
             self._memory_at_rest = counters.memory()
-        elif self._steps == _WARM_UP:
+        elif self._steps == _warm_up(self._job):
             self._start()
-        elif self._steps > _WARM_UP:
+        elif self._steps > _warm_up(self._job):
             self._stop()
 
     def _start(self) -> None:

@@ -1,0 +1,132 @@
+"""A step's time, bytes and memory in each mode, derived from the algorithms. No constant is fitted.
+
+It leaves out latency, the optimizer, and the time to copy and add. Every rank has the same number of micro-batches.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+BUCKET = 25 * 2**20
+
+
+@dataclass(frozen=True)
+class Step:
+    ranks: int
+    each: int  # micro-batches for each rank
+    bitwise: bool
+    shards: int  # the size of a group that has the model once. 1 for a model that is not sharded.
+    gradient: float  # bytes, and so are the weights
+    units: int  # layers of equal size
+    forward: float  # seconds for one micro-batch
+    backward: float
+
+
+class Traffic(NamedTuple):
+    sent: float = 0  # bytes, by each rank
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Network:
+    node: int  # ranks
+    within: float  # bytes a second that a rank can send to the others of its node
+    between: float  # bytes a second that can leave a node
+    gloo: bool = False  # where an all-reduce stands in for a reduce-scatter, and the host waits for each gather
+
+    def ring(self, size: float, group: int, stride: int = 1, passes: int = 1) -> Traffic:
+        """An all-gather or a reduce-scatter of `size` bytes, or in two passes an all-reduce. It leaves a node once."""
+        return self._traffic(passes * size, group, stride, leaving=1 / self._in_one_node(group, stride))
+
+    def all_to_all(self, size: float, group: int, stride: int = 1) -> Traffic:
+        """As many bytes as in a ring, but all that are for another node's ranks leave the node."""
+        elsewhere = group - self._in_one_node(group, stride)
+        return self._traffic(size, group, stride, leaving=elsewhere / max(group - 1, 1))
+
+    def _in_one_node(self, group: int, stride: int) -> int:
+        return min(group, max(self.node // stride, 1))
+
+    def _traffic(self, size: float, group: int, stride: int, leaving: float) -> Traffic:
+        sent = size * (group - 1) / group
+        if group == self._in_one_node(group, stride):
+            return Traffic(sent, sent / self.within)
+        return Traffic(sent, max(sent / self.within, self.node * sent * leaving / self.between))
+
+
+class Cost(NamedTuple):
+    seconds: float
+    sent: float  # bytes, by each rank
+    memory: float  # a rank's peak in bytes, beyond weights, optimizer state and activations
+
+
+def cost(step: Step, network: Network) -> Cost:
+    if step.shards > 1:
+        return (_sharded_bitwise if step.bitwise else _sharded)(step, network)
+    return (_bitwise if step.bitwise else _default)(step, network)
+
+
+def _default(step: Step, network: Network) -> Cost:
+    """One all-reduce, beside the last backward pass. The passes before that add up outside DDP's buckets."""
+    all_reduce = network.ring(step.gradient, step.ranks, passes=2)
+    seconds = step.each * (step.forward + step.backward) + _after_backward(step, all_reduce.seconds)
+    return Cost(seconds, all_reduce.sent, min(step.each, 2) * step.gradient + step.gradient / step.units)
+
+
+def _bitwise(step: Step, network: Network) -> Cost:
+    """An all-to-all for each wave of pairs, which has one micro-batch's time before its buffers are needed again."""
+    waves, compute = -(-step.each // 2), step.forward + step.backward
+    scatter, gather = network.all_to_all(step.gradient, step.ranks), network.ring(step.gradient, step.ranks)
+    stall = max(_after_backward(step, scatter.seconds) - compute, 0)
+    seconds = step.each * compute + (waves - 1) * stall + _after_backward(step, scatter.seconds + gather.seconds)
+    pending = _most_pending(2 * step.ranks, waves - 1) * step.gradient / step.ranks
+    buckets = 1 + min(step.each, 2)  # one that arrives, one's gradients, and for a pair's second those as a vector
+    memory = step.gradient + pending + buckets * min(BUCKET, step.gradient)
+    return Cost(seconds, waves * scatter.sent + gather.sent, memory)
+
+
+def _sharded(step: Step, network: Network) -> Cost:
+    """Two gathers and a reduce-scatter in each round, and in the last an all-reduce between the replicas too."""
+    gather = network.ring(step.gradient, step.shards)
+    scatter = network.ring(step.gradient, step.shards, passes=2 if network.gloo else 1)
+    replicas = network.ring(step.gradient / step.shards, step.ranks // step.shards, step.shards, passes=2)
+    late = min(2 / step.units, 1)  # sums begin one unit late, so two come after the backward pass
+
+    def one_round(sums: float) -> float:
+        backward = _with_gathers(step.backward, gather, network, beside=(1 - late) * sums)
+        return _with_gathers(step.forward, gather, network) + backward + late * sums
+
+    seconds = (step.each - 1) * one_round(scatter.seconds) + one_round(scatter.seconds + replicas.seconds)
+    memory = step.gradient / step.shards + _units_in_flight(step)
+    return Cost(seconds, step.each * (2 * gather.sent + scatter.sent) + replicas.sent, memory)
+
+
+def _sharded_bitwise(step: Step, network: Network) -> Cost:
+    """Two gathers in each round, and all-to-alls that nothing hides: in the group, and then of its subtrees."""
+    copies, shard = step.ranks // step.shards, step.gradient / step.shards
+    gather, scatter = network.ring(step.gradient, step.shards), network.all_to_all(step.gradient, step.shards)
+    onward = network.all_to_all(step.shards.bit_count() * shard, copies, step.shards)
+    back = network.ring(shard, copies, step.shards)
+    compute = _with_gathers(step.forward, gather, network) + _with_gathers(step.backward, gather, network)
+    seconds = step.each * (compute + scatter.seconds + onward.seconds) + back.seconds
+    memory = max(_most_pending(step.ranks, step.each) * step.gradient / step.ranks, shard) + _units_in_flight(step)
+    return Cost(seconds, step.each * (2 * gather.sent + scatter.sent + onward.sent) + back.sent, memory)
+
+
+def _after_backward(step: Step, seconds: float) -> float:
+    """What is left of traffic that goes in buckets beside a backward pass: the last bucket, or the link's backlog."""
+    share = min(BUCKET / step.gradient, 1)
+    return max(share * seconds, seconds - (1 - share) * step.backward)
+
+
+def _with_gathers(compute: float, gather: Traffic, network: Network, beside: float = 0) -> float:
+    """A pass through the sharded model, while the link also has `beside` seconds of sums to carry."""
+    return gather.seconds + max(compute, beside) if network.gloo else max(compute, gather.seconds + beside)
+
+
+def _most_pending(leaves_at_a_time: int, times: int) -> int:
+    """The tree keeps a sum for each set bit of the number of leaves so far."""
+    return max((leaves_at_a_time * time).bit_count() for time in range(times + 1))
+
+
+def _units_in_flight(step: Step) -> float:
+    """The weights of two units, the gradients of two, the table to be sent, and the one before it or its answer."""
+    return 6 * step.gradient / step.units
