@@ -387,7 +387,8 @@ class DistributedSettings(Section):
     backend: Literal["nccl", "gloo"] | None = None
     """`"nccl"` or `"gloo"`. The default is NCCL on GPUs, and gloo on the CPU."""
     ddp: dict[str, Any] = {}
-    """Arguments for torch's DDP, like `{"bucket_cap_mb": 100}`. Those that would break the promise are refused."""
+    """Arguments for torch's DDP, like `{"bucket_cap_mb": 100}`. Those that would break the promise are refused.
+    `train.bitwise` reads only `bucket_cap_mb`."""
     shard: ShardSettings | None = None
     """Split the model over the processes with FSDP2. Give `True`, or a dict of the keys below. See
     docs/guides/large-models.md."""
