@@ -49,14 +49,14 @@ class Mesh:
             return dist.group.WORLD  # which spares a job that does not shard any further group
         return self.device_mesh[axes].get_group()
 
-    def background_group(self) -> Any:
-        """The data-parallel ranks, for collectives beside a backward pass. A collective, the first time.
+    def background_group(self, *axes: str) -> Any:
+        """The same ranks as `group`, for collectives beside a backward pass. A collective, the first time.
 
         On the CPU another thread makes those. In a shared group they could overtake the main thread's.
         """
-        if self.context.world_size == 1:
-            return None
-        return self.group(*DATA_AXES) if self.context.on_accelerator else _second_group(self)
+        if self.context.world_size == 1 or self.context.on_accelerator:
+            return self.group(*axes)
+        return _second_group(self, axes)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -71,8 +71,10 @@ class Mesh:
 
 
 @functools.cache
-def _second_group(mesh: Mesh) -> Any:
-    return mesh.context.new_group(dist.get_process_group_ranks(mesh.group(*DATA_AXES)))
+def _second_group(mesh: Mesh, axes: tuple[str, ...]) -> Any:
+    mine = tuple(dist.get_process_group_ranks(mesh.group(*axes)))
+    all_groups = sorted(set(mesh.context.all_gather_object(mine)))  # every rank must make each
+    return {ranks: mesh.context.new_group(ranks) for ranks in all_groups}[mine]
 
 
 @functools.cache

@@ -98,7 +98,7 @@ class FullySharded(Parallelism):
         kind = FixedOrderShardedReducer if self._settings.train.bitwise else ReduceScatterReducer
         # A rank that leaves a routine still joins its gathers, and would pass over the loss's own collectives.
         routine = self._sharded.new_routine(is_allowed=not self._loss_spans_batch)
-        return kind(self._sharded, routine, model, self.sharding, self.context)
+        return kind(self._sharded, routine, model, self.sharding, self._mesh)
 
     def call(self, compute: Callable[[], T]) -> T:
         return self._sharded.call(compute)

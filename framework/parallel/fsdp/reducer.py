@@ -4,6 +4,7 @@ With replicas, a shard group is usually a node, and the links between nodes are 
 own gradients first.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,11 +14,12 @@ import torch.distributed as dist
 from torch import nn
 
 from framework.data.batch_plan import StepLayout
-from framework.distributed.context import ProcessContext
+from framework.parallel.background import Background, Wait
 from framework.parallel.collectives import gather_shards, start_reduce_scatter
 from framework.parallel.fsdp.model import ShardedModel
 from framework.parallel.fsdp.routine import Routine
 from framework.parallel.fsdp.tables import Gradients, as_shard, columns, tables
+from framework.parallel.mesh import Mesh
 from framework.parallel.reducer import ComputeLoss, GradientReducer
 from framework.parallel.tree_sum import Subtree, TreeWithGaps, add_up, reduce_scatter_in_order
 from framework.shards import Sharding, is_sharded, local
@@ -30,9 +32,10 @@ class ShardedReducer(GradientReducer):
     """Sums each unit's gradients during the backward pass, and keeps this rank's rows. A subclass says how."""
 
     def __init__(
-        self, sharded: ShardedModel, routine: Routine, model: nn.Module, sharding: Sharding, context: ProcessContext
+        self, sharded: ShardedModel, routine: Routine, model: nn.Module, sharding: Sharding, mesh: Mesh
     ) -> None:
-        self._sharded, self._routine, self._sharding, self._context = sharded, routine, sharding, context
+        self._sharded, self._routine, self._sharding = sharded, routine, sharding
+        self._context = mesh.data_parallel_context()
         self._replicated = [parameter for parameter in model.parameters() if not is_sharded(parameter)]
 
     def accumulate(self, forwards: Sequence[ComputeLoss], layout: StepLayout) -> None:
@@ -121,26 +124,47 @@ class ReduceScatterReducer(ShardedReducer):
 
 
 class FixedOrderShardedReducer(ShardedReducer):
-    """`train.bitwise`. Each rank keeps the tree for its own shard, or with replicas for one part of that."""
+    """`train.bitwise`. Each rank keeps the tree for its own shard, or with replicas for one part of that.
+
+    One unit's gradients are under way at a time, in the background.
+    """
+
+    def __init__(
+        self, sharded: ShardedModel, routine: Routine, model: nn.Module, sharding: Sharding, mesh: Mesh
+    ) -> None:
+        super().__init__(sharded, routine, model, sharding, mesh)
+        self._shards, self._replicas, self._background = mesh.shard, mesh.replicate, Background(self._context.device)
+        self._shard_group = mesh.background_group("shard")
+        self._replica_group = mesh.background_group("replicate") if mesh.replicate > 1 else None
 
     def _begin(self) -> None:
         self._trees = defaultdict[nn.Parameter, TreeWithGaps](TreeWithGaps)
-        self._shards, self._replicas = self._sharding.count, self._context.dp_size // self._sharding.count
+        self._sent: tuple[torch.Tensor, Wait] | None = None
 
     def _reduce(self, parameters: Sequence[nn.Parameter], gradients: Gradients) -> None:
-        shards, replicas, wave = self._shards, self._replicas, self._wave
+        for alike, table in tables(parameters, gradients, self._shards, self._replicas, self._context.device):
+            self._wait()
+            self._sent = table, self._background.start(functools.partial(self._exchange, alike, table, self._wave))
+
+    def _exchange(self, parameters: Sequence[nn.Parameter], table: torch.Tensor, wave: Sequence[range]) -> None:
+        shards, replicas, rank = self._shards, self._replicas, self._context.dp_rank
         by_replica = [wave[first : first + shards] for first in range(0, len(wave), shards)]
-        runs, held = by_replica[self._context.dp_rank // shards], len(wave[self._context.dp_rank])
-        for alike, table in tables(parameters, gradients, shards, replicas, self._context.device):
-            sums = reduce_scatter_in_order(table.view(shards, 1, -1)[:, :held], runs, self._sharding.group)
-            if replicas > 1:
-                parts = [value.view(replicas, 1, -1) for _, value in sums]
-                mine = torch.cat(parts or [table.new_empty(replicas, 0, table.shape[2])], dim=1)
-                joined = [range(of_replica[0].start, of_replica[-1].stop) for of_replica in by_replica]
-                sums = reduce_scatter_in_order(mine, joined, self._sharding.replica_group)
-            _push(sums, self._trees, alike, shards, replicas)
+        mine = table.view(shards, 1, -1)[:, : len(wave[rank])]
+        sums = reduce_scatter_in_order(mine, by_replica[rank // shards], self._shard_group)
+        if self._replica_group is not None:
+            parts = [value.view(replicas, 1, -1) for _, value in sums]
+            mine = torch.cat(parts or [table.new_empty(replicas, 0, table.shape[2])], dim=1)
+            runs = [range(of_replica[0].start, of_replica[-1].stop) for of_replica in by_replica]
+            sums = reduce_scatter_in_order(mine, runs, self._replica_group)
+        _push(sums, self._trees, parameters, shards, replicas)
+
+    def _wait(self) -> None:
+        if self._sent is not None:
+            self._sent[1]()
+            self._sent = None
 
     def _end(self) -> None:
+        self._wait()
         for alike in _in_messages(list(self._trees), self._shards):
             totals = [self._trees.pop(parameter).total_of(self._count) for parameter in alike]
             if self._replicas > 1:

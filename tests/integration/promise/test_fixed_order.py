@@ -15,7 +15,7 @@ from framework import device as devices
 from framework.data.batch_plan import StepLayout
 from framework.distributed.group import join
 from framework.parallel.fixed_order import FixedOrderReducer
-from framework.parallel.mesh import Mesh
+from framework.parallel.mesh import DATA_AXES, Mesh
 from framework.parallel.used_parameters import UsedParameters
 from tests.support import files, toy
 from tests.support.gpus import ON_GPUS
@@ -33,7 +33,8 @@ def reducer_for(model, bucket_bytes):
     mesh = Mesh.of(join(), None)
     context = mesh.data_parallel_context()
     model.to(context.device)
-    return FixedOrderReducer(model, context, UsedParameters(context), mesh.background_group(), bucket_bytes), context
+    group = mesh.background_group(*DATA_AXES)
+    return FixedOrderReducer(model, context, UsedParameters(context), group, bucket_bytes), context
 
 
 def sums_of_cases(seeds):
