@@ -40,7 +40,10 @@ _ON_THE_CPU = {
     "search": searches.overheads,
     "reading": reading.tables_and_reports,
 }
-_WORKLOADS = {"cpu": ["mlp", "mlp, whole batches", "narrow transformer", "cnn"], "cuda": ["resnet50", "gpt2"]}
+_WORKLOADS = {
+    "cpu": [*(name for name in steps.WORKLOADS if name.startswith("mlp")), "narrow transformer", "cnn"],
+    "cuda": ["resnet50", "gpt2"],
+}
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from tools.benchmark.workloads import LEARNING_RATE, Samples, WholeBatches, Workload, loss_of
+from tools.benchmark.workloads import LEARNING_RATE, WholeBatches, Workload, loss_of
 
 LOG_EVERY = 50
 
@@ -31,7 +31,7 @@ class Entry:
         self.model, self.tensors = self.workload.model(), self.workload.tensors()
         self.tuned = False
         # One epoch, so that no contender pays for starting its loader again.
-        self.samples = Samples(*self.tensors, self.steps * self.workload.batch_size * self.processes)
+        self.samples = self.workload.dataset(*self.tensors, self.steps * self.workload.batch_size * self.processes)
 
     def tune(self) -> None:
         """Turn on the options that Samerun uses, and that any framework's user could set."""

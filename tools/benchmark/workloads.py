@@ -1,9 +1,11 @@
 """What is trained. Every contender gets the same model, samples, loss and optimizer."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -13,18 +15,6 @@ from trainers.convnet import ConvNet
 from trainers.transformer import Transformer
 
 LEARNING_RATE = 1e-3  # for AdamW
-
-
-@dataclass(frozen=True)
-class Workload:
-    model: Callable[[], nn.Module]
-    tensors: Callable[[], tuple[Tensor, Tensor]]
-    batch_size: int  # for each process
-    steps: int
-    whole_batches: bool = False  # whether Samerun and the tuned contenders index a batch at once
-    channels_last: bool = False
-    bf16: bool = False
-    workers: int = 0
 
 
 class Samples(Dataset[tuple[Tensor, Tensor]]):
@@ -46,6 +36,36 @@ class WholeBatches(Samples):
     def __getitems__(self, indices: list[int]) -> list[Tensor]:
         rows = torch.tensor(indices) % self.rows
         return [self.inputs.index_select(0, rows), self.targets.index_select(0, rows)]
+
+
+class TorchNoise(Samples):
+    """This and the next two augment each sample with one random number, each from another global generator."""
+
+    def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
+        return self.inputs[index % self.rows] + torch.rand(1), self.targets[index % self.rows]
+
+
+class PythonNoise(Samples):
+    def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
+        return self.inputs[index % self.rows] + random.random(), self.targets[index % self.rows]
+
+
+class NumpyNoise(Samples):
+    def __getitem__(self, index: Any) -> tuple[Tensor, Tensor]:
+        return self.inputs[index % self.rows] + np.random.rand(), self.targets[index % self.rows]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Callable[[], nn.Module]
+    tensors: Callable[[], tuple[Tensor, Tensor]]
+    batch_size: int  # for each process
+    steps: int
+    whole_batches: bool = False  # whether Samerun and the tuned contenders index a batch at once
+    channels_last: bool = False
+    bf16: bool = False
+    workers: int = 0
+    dataset: type[Samples] = Samples
 
 
 def loss_of(model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -121,6 +141,9 @@ _MLP = Workload(mlp, vectors, 32, 500)
 WORKLOADS = {
     "mlp": _MLP,
     "mlp, whole batches": replace(_MLP, whole_batches=True),
+    "mlp, torch draws": replace(_MLP, dataset=TorchNoise),
+    "mlp, Python draws": replace(_MLP, dataset=PythonNoise),
+    "mlp, NumPy draws": replace(_MLP, dataset=NumpyNoise),
     "narrow transformer": Workload(narrow_transformer, sequences, 8, 50),
     "cnn": Workload(lambda: ConvNet(28, hidden=256), fashion_images, 64, 25, whole_batches=True, channels_last=True),
     "resnet50": Workload(resnet50, photographs, 128, 40, channels_last=True, bf16=True, workers=8),
