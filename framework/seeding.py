@@ -9,10 +9,10 @@ import pickle
 import random
 import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import numpy.typing as npt
@@ -20,8 +20,13 @@ import torch
 
 from framework import device as devices
 
+GlobalGenerator = Literal["python", "numpy", "torch"]
+
 _latest_key = 0
 _BLOCK = 32  # steps
+_KEYS_IN_BLOCK = 2048
+_SEEDS = struct.Struct("<QQQI")  # for Python, torch, the device and NumPy
+_HASHER = hashlib.blake2b(digest_size=_SEEDS.size)
 
 
 class OwnGenerators:
@@ -100,6 +105,19 @@ def position_keys(key: int, start: int, stop: int) -> npt.NDArray[np.uint64]:
     return _mix(np.arange(start + 1, stop + 1, dtype=np.uint64), key)
 
 
+def listed_keys(key: int, start: int, stop: int) -> list[int]:
+    """As `position_keys`, and quicker for short ranges that follow one another."""
+    block, first = divmod(start, _KEYS_IN_BLOCK)
+    if first + stop - start > _KEYS_IN_BLOCK:
+        return position_keys(key, start, stop).tolist()  # type: ignore[no-any-return]
+    return _block_of_keys(key, block)[first : first + stop - start].tolist()  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=4)
+def _block_of_keys(key: int, block: int) -> npt.NDArray[np.uint64]:
+    return position_keys(key, block * _KEYS_IN_BLOCK, (block + 1) * _KEYS_IN_BLOCK)
+
+
 def _mix(numbers: npt.NDArray[np.uint64], key: int) -> npt.NDArray[np.uint64]:
     mixed: npt.NDArray[np.uint64] = numbers * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -115,7 +133,31 @@ def seed_generators(key: int, device: torch.device | None = None) -> None:
 
 def _seeds_of(key: int) -> tuple[int, ...]:
     """The key, and a seed for each generator: with the same one, torch and NumPy draw the same integers."""
-    return key, *struct.unpack("<QQQI", hashlib.blake2b(key.to_bytes(8, "little"), digest_size=28).digest())
+    return key, *_SEEDS.unpack(_digests([key]))
+
+
+def _digests(keys: Iterable[int]) -> bytes:
+    digests = []
+    for key in keys:
+        hasher = _HASHER.copy()  # quicker than making one
+        hasher.update(key.to_bytes(8, "little"))
+        digests.append(hasher.digest())
+    return b"".join(digests)
+
+
+def seeding_in_turn(keys: list[int], generators: Collection[GlobalGenerator] | None) -> Iterator[object]:
+    """Each step seeds these generators as `seed_generators` does for the next key. With None, it is that function."""
+    if generators is None:
+        return map(seed_generators, keys)
+    if not generators:
+        return iter(keys)
+    for_python, for_torch, _, for_numpy = zip(*_SEEDS.iter_unpack(_digests(keys)), strict=True)
+    steps = {
+        "python": map(random.seed, for_python),
+        "numpy": map(np.random.seed, for_numpy),
+        "torch": map(torch.default_generator.manual_seed, for_torch),
+    }
+    return zip(*map(steps.__getitem__, generators), strict=True)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -11,12 +11,20 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from framework.data.fingerprints import Fingerprint, fingerprint_sample
-from framework.data.plain_datasets import only_looks_up
+from framework.data.reach import generators_in_reach
 from framework.data.stacking import stacker
 from framework.data.stream import Indices
 from framework.distributed.signals import obey_only, stop_signals_blocked
 from framework.errors import UsageError
-from framework.seeding import has_new_generators, one_thread, position_keys, seed_generators
+from framework.seeding import (
+    GlobalGenerator,
+    has_new_generators,
+    listed_keys,
+    one_thread,
+    position_keys,
+    seed_generators,
+    seeding_in_turn,
+)
 
 Collate = Callable[[list[Any]], Any]
 StandIns = Callable[[int, int], Iterable[int]]  # from a position and its key, the indices that could take its place
@@ -55,6 +63,7 @@ class IndexedSource:
         self._dataset, self._collate, self._key, self._stand_ins = dataset, collate, key, stand_ins
         self._only_stacks = hasattr(collate, "only_stacks")
         self._stack = stacker(dataset) if self._only_stacks else None
+        self._is_in_doubt = False
 
     def fetch(self, request: BatchRequest) -> Batch:
         assert request.indices is not None
@@ -64,9 +73,7 @@ class IndexedSource:
             return Batch(request.number, size, columns, request.indices, None, fingerprints_of(first, request))
         # On the class: a wrapper that passes unknown attributes on to its inner dataset has not opted in.
         is_whole = hasattr(type(self._dataset), "fetch_batch")
-        if not is_whole and self._stand_ins is None and only_looks_up(self._dataset):
-            return self._look_up(request)
-        fetch = self._fetch_whole if is_whole else self._fetch_seeded
+        fetch = self._fetch_whole if is_whole else self._fetch_samples
         batch = fetch(request)
         return fetch(request) if has_new_generators() else batch
 
@@ -78,37 +85,34 @@ class IndexedSource:
         whole = {f"all {len(keys)}": fingerprint_sample(data)} if request.fingerprinted else None
         return Batch(request.number, len(keys), data, request.indices, None, whole)
 
-    def _look_up(self, request: BatchRequest) -> Batch:
-        assert request.indices is not None
-        samples = list(map(self._read, request.indices.tolist()))
-        fingerprints = fingerprints_of(samples, request)
-        data = self._collate(samples) if self._only_stacks else self._collate_seeded(samples, request)
-        return Batch(request.number, len(samples), data, request.indices, None, fingerprints)
-
     @one_thread()
-    def _fetch_seeded(self, request: BatchRequest) -> Batch:
+    def _fetch_samples(self, request: BatchRequest) -> Batch:
         assert request.indices is not None
-        keys = position_keys(self._key, request.start, request.stop)
+        keys = listed_keys(self._key, request.start, request.stop)
+        seeding = seeding_in_turn([*keys, request.collate_key], self._generators_for(len(keys)))
         indices, samples, unreadable = request.indices, [], dict[int, str]()
-        for place, (index, key) in enumerate(zip(indices.tolist(), keys.tolist(), strict=True)):
+        for index, _ in zip(indices.tolist(), seeding, strict=False):
             try:
-                samples.append(self.sample(index, key))
+                samples.append(self._read(index))
             except (UsageError, RuntimeError) as error:
                 if self._stand_ins is None:
                     raise
-                unreadable[index], indices = str(error), indices.copy()
-                indices[place], sample = self._first_readable(
-                    self._stand_ins(request.start + place, key), key, unreadable
-                )
+                place, unreadable[index], indices = len(samples), str(error), indices.copy()
+                candidates = self._stand_ins(request.start + place, keys[place])
+                indices[place], sample = self._first_readable(candidates, keys[place], unreadable)
                 samples.append(sample)
         fingerprints = fingerprints_of(samples, request)
-        data = self._collate_seeded(samples, request)
-        return Batch(request.number, len(samples), data, indices, None, fingerprints, unreadable)
+        if self._only_stacks:  # which can reach no more than the samples do
+            next(seeding)
+        else:
+            seed_generators(request.collate_key)
+        return Batch(request.number, len(samples), self._collate(samples), indices, None, fingerprints, unreadable)
 
-    @one_thread()
-    def _collate_seeded(self, samples: list[Any], request: BatchRequest) -> Any:
-        seed_generators(request.collate_key)
-        return self._collate(samples)
+    def _generators_for(self, num_samples: int) -> set[GlobalGenerator] | None:
+        """For each batch anew, since a dataset may gain a transform. One in doubt is not worth another look."""
+        generators = None if self._is_in_doubt else generators_in_reach(self._dataset, num_samples)
+        self._is_in_doubt = generators is None
+        return generators
 
     def _first_readable(self, candidates: Iterable[int], key: int, unreadable: dict[int, str]) -> tuple[int, Any]:
         for index in (index for index in candidates if index not in unreadable):
