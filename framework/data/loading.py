@@ -8,7 +8,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from framework.data.fingerprints import Fingerprint, fingerprint_sample
 from framework.data.reach import generators_in_reach
@@ -104,9 +104,11 @@ class IndexedSource:
         fingerprints = fingerprints_of(samples, request)
         if self._only_stacks:  # which can reach no more than the samples do
             next(seeding)
+            data = _stacked(samples) or self._collate(samples)
         else:
             seed_generators(request.collate_key)
-        return Batch(request.number, len(samples), self._collate(samples), indices, None, fingerprints, unreadable)
+            data = self._collate(samples)
+        return Batch(request.number, len(samples), data, indices, None, fingerprints, unreadable)
 
     def _generators_for(self, num_samples: int) -> set[GlobalGenerator] | None:
         """For each batch anew, since a dataset may gain a transform. One in doubt is not worth another look."""
@@ -136,6 +138,19 @@ class IndexedSource:
             raise
         except Exception as error:
             raise RuntimeError(f"Sample {index} of {type(self._dataset).__name__} failed to load: {error!r}") from error
+
+
+def _stacked(samples: list[Any]) -> list[torch.Tensor] | None:
+    """What torch's collate function makes of tuples of tensors, sooner. None leaves it all to that, errors too."""
+    if not samples or type(samples[0]) is not tuple or get_worker_info():  # where it stacks into shared memory
+        return None
+    for part in samples[0]:
+        if type(part) is not torch.Tensor or part.layout != torch.strided or part.is_nested:
+            return None
+    try:
+        return list(map(torch.stack, zip(*samples, strict=True)))
+    except (RuntimeError, TypeError, ValueError):
+        return None
 
 
 def fingerprints_of(samples: list[Any], request: BatchRequest) -> dict[str, Fingerprint] | None:

@@ -1,5 +1,6 @@
 """A dataset goes without seeds only where that cannot change a sample."""
 
+import collections
 import functools
 import math
 import random
@@ -400,7 +401,7 @@ def test_a_stand_in_draws_as_the_unreadable_sample_would_have():
     files.assert_same_bits(batch.data, seeded_by_hand(dataset_with(DRAWING["python"])))
 
 
-@pytest.mark.parametrize("name", ["pair", "sum", *ONLY_ROUND])
+@pytest.mark.parametrize("name", ["dict", *IN_DOUBT])
 def test_samples_are_read_on_one_thread(name):
     @only_stacks
     def count_threads(samples):
@@ -419,3 +420,41 @@ def test_samples_are_read_on_one_thread(name):
 )
 def test_keys_from_a_block_are_those_of_their_positions(start, stop):
     assert listed_keys(5, start, stop) == position_keys(5, start, stop).tolist()
+
+
+PAIR = collections.namedtuple("PAIR", "x y")
+SAMPLES = {
+    "tensors": lambda i: (torch.full((2,), float(i)), torch.tensor(i)),
+    "mixed precisions": lambda i: (torch.ones(1, dtype=torch.float64 if i else torch.float32),),
+    "a number": lambda i: (torch.ones(1), i),
+    "named": lambda i: PAIR(torch.ones(1), torch.tensor(i)),
+    "empty": lambda i: (),
+    "uneven shapes": lambda i: (torch.ones(i),),
+    "uneven lengths": lambda i: (torch.ones(1),) * (i + 1),
+    "a later number": lambda i: (i or torch.ones(1),) if i != 3 else (torch.ones(1),),
+    "sparse": lambda i: (torch.ones(2).to_sparse(),),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_samples_are_stacked_or_refused_as_by_torch(name):
+    def outcome(read):
+        try:
+            return repr(read())
+        except (RuntimeError, TypeError) as error:
+            return repr(error)
+
+    dataset = [SAMPLES[name](index) for index in range(6)]
+    assert outcome(lambda: fetch(IndexedSource(dataset, stack, 5))) == outcome(lambda: seeded_by_hand(dataset))
+
+
+def test_albumentations_draws_as_if_all_were_seeded():
+    albumentations = pytest.importorskip("albumentations")
+    transform = albumentations.Compose([albumentations.HorizontalFlip(), albumentations.RandomBrightnessContrast()])
+    image, own = np.arange(48, dtype=np.uint8).reshape(4, 4, 3), OwnGenerators()
+    for number, part in enumerate([transform, *transform.transforms]):
+        for name in ("random_generator", "py_random"):
+            if hasattr(part, name):
+                own.add(f"{number}.{name}", getattr(part, name))
+    with own.seeded():
+        assert_as_if_all_were_seeded(lambda: dataset_with(lambda self, i: transform(image=image)["image"]))
