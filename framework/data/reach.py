@@ -150,7 +150,7 @@ class _Walk:
             else:
                 value = _in_closure(function, root) if root in code.co_freevars else owner
             is_super = value is super or (root == "__class__" and "super" in code.co_names)  # newer Pythons pass it
-            self._take_chain(owner if is_super else value, attributes)
+            self._take_chain(owner if is_super and not attributes else value, attributes)
 
     def _take_chain(self, value: Any, attributes: tuple[str, ...]) -> None:
         for place, name in enumerate(attributes):
