@@ -9,6 +9,7 @@ from torch import nn
 from framework.callbacks.callback import Callback
 from framework.checkpoint.mapped import release
 from framework.checkpoint.names import under_every_name
+from framework.checkpoint.parking import parked
 from framework.config.settings import EmaSettings
 from framework.nested import plain_name
 from framework.shards import local
@@ -52,14 +53,18 @@ class MovingAverage(Callback):
         averaged = under_every_name(self._averages, self._model)
         return {"ema": {**weights, **averaged}, "ema_state": {"names": list(self._averages), "updates": self._updates}}
 
-    def from_checkpoint(self, saved: Mapping[str, Any]) -> None:
-        """With no average in the checkpoint, a new one starts."""
+    def from_checkpoint(self, saved: Mapping[str, Any], trains: bool) -> None:
+        """With no average in the checkpoint, a new one starts. A launch that does not train reads it only once."""
         state = saved.get("ema_state", {"names": [], "updates": 0})
         self._updates = state["updates"]
+        averages = {name: saved["ema"][name] for name in state["names"]}
+        if not trains and all(self._parameters[name].is_cpu for name in averages):
+            self._averages = parked(averages)
+            return
         self._averages = {}
-        for name in state["names"]:
-            self._averages[name] = saved["ema"][name].to(self._parameters[name].device, copy=True)
-            release(saved["ema"][name])
+        for name, average in averages.items():
+            self._averages[name] = average.to(self._parameters[name].device, copy=True)
+            release(average)
 
 
 def at_least_fp32(parameter: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,9 @@ from torch import nn
 
 from framework.callbacks.moving_average import MovingAverage
 from framework.checkpoint.frozen import FrozenWeights, recover_frozen
+from framework.checkpoint.mapped import release
 from framework.checkpoint.names import named_like, with_plain_names
+from framework.checkpoint.parking import parked
 from framework.checkpoint.pretrained import load_pretrained
 from framework.checkpoint.reading import load_weights
 from framework.checkpoint.store import Checkpoint
@@ -22,7 +24,7 @@ from framework.nested import map_tensors, plain_name
 from framework.optim.groups import freeze
 from framework.optim.schedule_free import ScheduleFree
 from framework.parallel.parallelism import MODEL, as_one_module
-from framework.shards import laid_out_like
+from framework.shards import laid_out_like, local
 from framework.state.current import Current
 from framework.torch_compat import unwrapped
 
@@ -101,6 +103,7 @@ class Weights:
         freeze(self.model, settings.optim.freeze)
         self._frozen = None if settings.saves_frozen else FrozenWeights(self.model, context)
         self.average = MovingAverage(self.model, settings.ema, lambda: current.step_skipped) if settings.ema else None
+        self._trains = settings.trains
         self._built: BuiltStructure | None = None
         self.criterion: nn.Module | None = None  # a task's, if it has parameters. They train beside the model's.
         self.schedule_free = ScheduleFree()
@@ -138,14 +141,17 @@ class Weights:
                 raise UsageError(
                     f"A callback gave weights for {name!r}, which the model lacks. {suggest(name, tensors)}"
                 )
-        replaced = [(tensors[plain_name(n)], tensors[plain_name(n)].detach().clone(), values[n]) for n in values]
+        names = {tensors[plain_name(name)]: name for name in values}  # tied weights have several
+        own = parked({name: local(tensor.detach()) for tensor, name in names.items()})
         try:
-            for tensor, _, value in replaced:
-                tensor.detach().copy_(laid_out_like(tensor, value))
+            for tensor, name in names.items():
+                tensor.detach().copy_(laid_out_like(tensor, values[name]))
+                release(values[name])
             yield
         finally:
-            for tensor, own, _ in replaced:
-                tensor.detach().copy_(own)  # anew, because a forward pass may have assigned to its `.data`
+            for tensor, name in names.items():
+                local(tensor.detach()).copy_(own[name])  # anew, because a forward pass may have assigned to its `.data`
+                release(own[name])
 
     def state_dict(self) -> dict[str, Any]:
         """For a schedule-free optimizer, "model" has the weights to use, and "training_weights" those to train."""
@@ -191,7 +197,7 @@ class Weights:
             load_weights(self.criterion, checkpoint["criterion"], path)
         self.first.note_replaced()
         if self.average:
-            self.average.from_checkpoint(checkpoint)
+            self.average.from_checkpoint(checkpoint, self._trains)
 
     @torch.no_grad()
     def load_training_weights(self, saved: Mapping[str, Any]) -> None:
