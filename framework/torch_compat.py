@@ -9,7 +9,7 @@ import inspect
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from types import CodeType
 from typing import Any
@@ -68,7 +68,18 @@ def foreach_norm(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """All their elements in one vector, with no call from Python for each."""
-    return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+    with _views_untracked():  # autograd's record of a view of each would be half of the work
+        return torch._utils._flatten_dense_tensors(tensors)  # type: ignore[no-any-return]
+
+
+_views_untracked = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", nullcontext)  # torch 2.3 has none
+
+
+def first_in_backward(tensor: torch.Tensor) -> torch.Tensor:
+    """Of the nodes that are ready, autograd runs the newest. From now on it takes this tensor's for that."""
+    if tensor.grad_fn is not None:
+        tensor.grad_fn._set_sequence_nr(2**62)  # type: ignore[attr-defined]
+    return tensor
 
 
 def has_own_loading(module: nn.Module) -> bool:

@@ -107,6 +107,18 @@ def test_what_depends_on_the_version():
 def test_flatten():
     matrix = torch.arange(4.0).view(2, 2)
     assert compat.flatten([matrix.T, torch.tensor(9.0)]).tolist() == [0, 2, 1, 3, 9]
+    assert not compat.is_view(compat.flatten([matrix])) or torch.__version__ < "2.4"
+
+
+def test_an_old_node_can_go_first_in_every_backward_pass():
+    weight, order = torch.ones((), requires_grad=True), []
+    old = compat.first_in_backward(with_inputs(torch.zeros(()), [weight]))
+    old.register_hook(lambda _: order.append("old"))
+    for _ in range(2):
+        new = 2 * weight
+        new.register_hook(lambda _: order.append("new"))
+        (new + old).backward()
+    assert order == ["old", "new"] * 2 and weight.grad == 4
 
 
 def test_a_hook_is_spared_the_gradient_that_never_came_and_can_still_be_removed():

@@ -126,18 +126,25 @@ class ProcessContext:
 
     @torch.no_grad()
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Overwrite the tensors with rank 0's, in one message per dtype."""
+        """Overwrite the tensors with rank 0's, in one message."""
         if self.world_size == 1:
             return
         by_dtype = defaultdict(list)
         for tensor in tensors:
             by_dtype[tensor.dtype].append(tensor)
-        for group in by_dtype.values():
-            flat = torch.cat([tensor.reshape(-1) for tensor in group])
-            dist.broadcast(flat.view(torch.uint8), 0)  # as bytes, because back ends differ in the dtypes that they know
-            if not self.is_main:
-                for tensor, part in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
-                    tensor.copy_(part.view(tensor.shape))
+        if not by_dtype:
+            return
+        dtypes = sorted(by_dtype, key=lambda dtype: -dtype.itemsize)  # so that each is aligned
+        sizes = [sum(tensor.nbytes for tensor in by_dtype[dtype]) for dtype in dtypes]
+        # As bytes, because back ends differ in the dtypes that they know.
+        message = torch.empty(sum(sizes), dtype=torch.uint8, device=by_dtype[dtypes[0]][0].device)
+        groups = [(by_dtype[dtype], part.view(dtype)) for dtype, part in zip(dtypes, message.split(sizes), strict=True)]
+        for group, flat in groups if self.is_main else ():
+            torch.cat([tensor.reshape(-1) for tensor in group], out=flat)
+        dist.broadcast(message, 0)
+        for group, flat in () if self.is_main else groups:
+            for tensor, part in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
+                tensor.copy_(part.view(tensor.shape))
 
     def all_gather_with_grad(self, tensor: torch.Tensor) -> torch.Tensor:
         """Every rank's equally shaped tensor, joined along the first axis. Gradients flow back to where each was."""

@@ -47,7 +47,7 @@ class Phase:
 
     @property
     def gradients(self) -> list[torch.Tensor]:
-        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+        return [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
 
 
 class Updater:

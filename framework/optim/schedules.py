@@ -56,7 +56,7 @@ class Schedules(dict[str, Schedule]):
     def rates(self) -> dict[str, float]:
         """By the names to log them under: "lr", "lr/1" for the next group, "lr/generator" for a named optimizer."""
         return {
-            "/".join(str(part) for part in ("lr", name, group) if part): rate
+            _name_of_rate(name, group): rate
             for name, schedule in self.items()
             for group, rate in enumerate(schedule.rates())
         }
@@ -82,3 +82,8 @@ class Schedules(dict[str, Schedule]):
         for name, schedule in self.items():
             mine = {key: state[key] for key in ("optimizer", "scheduler", "schedule") if state.get(key)}
             schedule.load_state_dict(mine if name == ONLY else {key: mine[key][name] for key in mine}, steps, retyped)
+
+
+@functools.cache
+def _name_of_rate(optimizer: str, group: int) -> str:
+    return "/".join(str(part) for part in ("lr", optimizer, group) if part)

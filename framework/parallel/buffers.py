@@ -172,8 +172,8 @@ class StepBuffers:
             self._take_layout_of_rank_zero()
         current = self._buffers.current() if self._buffers.has_any() else {}
         self._steps_with_unexpected = self._steps_with_unexpected + 1 if len(current) > len(self._layout) else 0
-        # Waits for rank 0, which has micro-batch 0.
-        self._context.broadcast(buffer for slot in self._layout if (buffer := current.get(slot)) is not None)
+        if self._layout:  # waits for rank 0, which has micro-batch 0
+            self._context.broadcast(buffer for slot in self._layout if (buffer := current.get(slot)) is not None)
 
     def _take_layout_of_rank_zero(self) -> None:
         modules, mine = self._buffers.modules, self._buffers.layout()

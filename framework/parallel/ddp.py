@@ -19,7 +19,7 @@ from framework.parallel.lagged_all_reduce import LaggedAllReduce
 from framework.parallel.reducer import ComputeLoss, GradientReducer, with_inputs
 from framework.parallel.sparse_gradients import average_sparse_gradient, sparse_weights
 from framework.parallel.used_parameters import UsedParameters
-from framework.torch_compat import ddp_without_buffer_sync, spare_hooks_absent_gradients
+from framework.torch_compat import ddp_without_buffer_sync, first_in_backward, spare_hooks_absent_gradients
 
 
 class DDPReducer(GradientReducer):
@@ -53,13 +53,15 @@ class DDPReducer(GradientReducer):
             with self._ddp.no_sync():
                 self._backward(self._ddp(forward))
         loss = self._ddp(last)
+        spare_hooks_absent_gradients(self._dense)
         # Sends the gradients, bucket by bucket as they become ready. The last bucket waits for the extras.
-        self._backward(loss, self._dense)
+        self._backward(loss + self._tie)
         used_here = [parameter.grad is not None for parameter in self._trainable]
         used_map = self._send_extras(used_here)
         for parameter in self._sparse:
             average_sparse_gradient(parameter, self._context)
-        for parameter, is_used in zip(self._trainable, self._used.anywhere(used_here, used_map, layout), strict=True):
+        used = self._used.anywhere(used_here, used_map, layout)
+        for parameter, is_used in () if all(used) else zip(self._trainable, used, strict=True):
             if not is_used:  # so that the optimizer passes over it, as in a plain loop
                 parameter.grad = None
 
@@ -92,6 +94,8 @@ class DDPReducer(GradientReducer):
         finally:
             for parameter in self._sparse:
                 parameter.requires_grad_(True)
+        # A zero with every parameter in its graph. No gradient is ready before its node has run, so that goes first.
+        self._tie = first_in_backward(with_inputs(self._zero(), self._dense))
 
     def _lay_out_buckets(self) -> None:
         """DDP fills its buckets in the order in which the gradients of its first step arrive.
@@ -102,13 +106,13 @@ class DDPReducer(GradientReducer):
         self._ddp(self._zero)
         for parameter in [*reversed(self._trainable[1:]), self._extras, *self._trainable[:1]]:
             if parameter.requires_grad:
-                self._backward(self._zero(), [parameter])
+                spare_hooks_absent_gradients([parameter])
+                self._backward(with_inputs(self._zero(), [parameter]))
         for parameter in self._trainable:
             parameter.grad = None
 
-    def _backward(self, loss: torch.Tensor, tied: Sequence[nn.Parameter] = ()) -> None:
-        spare_hooks_absent_gradients(tied)
-        if (loss := with_inputs(loss, tied)).requires_grad:
+    def _backward(self, loss: torch.Tensor) -> None:
+        if loss.requires_grad:
             try:
                 loss.backward(self._ranks)
             except RuntimeError as error:

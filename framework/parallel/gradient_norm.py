@@ -58,9 +58,9 @@ def _norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
 
 def _are_few(gradients: Sequence[torch.Tensor]) -> bool:
     first = gradients[0]
-    if not first.is_cpu or sum(map(torch.numel, gradients)) > _MOST_JOINED:
+    if not first.is_cpu or sum(map(torch.Tensor.numel, gradients)) > _MOST_JOINED:
         return False
-    return all(type(g) is torch.Tensor and not g.is_sparse and g.dtype is first.dtype for g in gradients)
+    return {(type(g), g.dtype, g.is_sparse) for g in gradients} == {(torch.Tensor, first.dtype, False)}
 
 
 def _by_device(gradients: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:

@@ -14,18 +14,57 @@ from tests.support.groups import in_group
 pytestmark = pytest.mark.oldest
 
 
-def collectives_of_steps(folder):
+def collectives_of_steps(folder, norm=False):
     class Profiled(toy.Toy):
         def after_step(self):
             {4: profile.start, 9: profile.stop}.get(self.num_iterations, lambda: None)()
 
     profile = torch.profiler.profile()
-    toy.train(folder, Profiled, model__norm=False, train__log_every=100, eval=False, checkpoint=False)
+    toy.train(folder, Profiled, model__norm=norm, train__log_every=100, eval=False, checkpoint=False)
     return [event.name for event in profile.events() if event.name.startswith("c10d::")]
 
 
 def test_a_step_with_unused_parameters_sends_one_message(tmp_path):
     assert in_group(2, collectives_of_steps, tmp_path) == [["c10d::allreduce_"] * 5] * 2
+
+
+def test_buffers_of_several_dtypes_take_one_more(tmp_path):
+    assert in_group(2, collectives_of_steps, tmp_path, True) == [["c10d::allreduce_", "c10d::broadcast_"] * 5] * 2
+
+
+def odd_tensors(value):
+    kinds = [(3, torch.bool), (3, torch.bfloat16), ((), torch.int64), (0, torch.float64), (1, torch.complex128)]
+    ones = [torch.ones(shape, dtype=dtype) for shape, dtype in kinds]
+    return [(one * value).to(one.dtype) for one in ones] + [(torch.arange(6.0) + value).view(2, 3).T]
+
+
+def broadcast_odd_tensors():
+    context = join("cpu", 60)
+    context.broadcast(tensors := odd_tensors(0 if context.rank else 7))
+    files.assert_same_bits(tensors, odd_tensors(7))
+
+
+def test_one_message_holds_any_dtypes_and_strides():
+    in_group(2, broadcast_odd_tensors)
+
+
+def order_of_backward_passes(folder):
+    order = []
+
+    class Watched(toy.Toy):
+        def before_training(self):
+            self.model.head.weight.register_post_accumulate_grad_hook(lambda _: order.append("head is ready"))
+            self.model.body.register_forward_hook(watch)
+
+    def watch(module, inputs, output):
+        output.register_hook(lambda _: order.append("body begins"))
+
+    toy.train(folder, Watched, train__iters=3, eval=False, checkpoint=False)
+    return order[-4:]
+
+
+def test_a_gradient_can_be_sent_while_the_backward_pass_goes_on(tmp_path):
+    assert in_group(2, order_of_backward_passes, tmp_path) == [["head is ready", "body begins"] * 2] * 2
 
 
 class Shuffled(Trainer):
