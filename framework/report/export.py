@@ -12,7 +12,7 @@ import torch
 
 from framework.atomic_files import replacing
 from framework.checkpoint.frozen import recover_frozen
-from framework.checkpoint.mapped import release
+from framework.checkpoint.mapped import note_mapped, release
 from framework.checkpoint.names import named_like
 from framework.checkpoint.reading import read_checkpoint, read_file
 from framework.config.overrides import with_values
@@ -184,6 +184,7 @@ def _check_reads_back(weights: Weights, file: Path, is_pickle: bool) -> None:
         if fingerprint(written := read(key)) != fingerprint(value):
             raise UsageError(f"The exported file reads back with other values for {key}. Check the disk.")
         if isinstance(written, torch.Tensor):
+            note_mapped({key: written})  # safetensors maps its file too
             release(written)
 
 
