@@ -76,7 +76,10 @@ def _bitwise(step: Step, network: Network) -> Cost:
     waves, compute = -(-step.each // 2), step.forward + step.backward
     scatter, gather = network.all_to_all(step.gradient, step.ranks), network.ring(step.gradient, step.ranks)
     stall = max(_after_backward(step, scatter.seconds) - compute, 0)
-    seconds = step.each * compute + (waves - 1) * stall + _after_backward(step, scatter.seconds + gather.seconds)
+    seconds = max(  # either the computing sets the pace, or the link does from the first wave on
+        step.each * compute + (waves - 1) * stall + _after_backward(step, scatter.seconds + gather.seconds),
+        min(step.each, 2) * compute + _after_backward(step, waves * scatter.seconds + gather.seconds),
+    )
     pending = _most_pending(2 * step.ranks, waves - 1) * step.gradient / step.ranks
     buckets = 1 + min(step.each, 2)  # one that arrives, one's gradients, and for a pair's second those as a vector
     memory = step.gradient + pending + buckets * min(BUCKET, step.gradient)
