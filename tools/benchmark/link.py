@@ -10,30 +10,29 @@ from tools.benchmark.rounds import in_turns, ratio
 from tools.benchmark.sleepers import Job
 from tools.benchmark.slow_link import why_no_link
 
-# Seconds for each layer and rank in a step. The backward pass lasts as long as the link needs for the all-reduce.
-_FORWARD, _BACKWARD = 0.024, 0.064
-
-
-def _timed(each: int, shards: int, layers: int) -> Job:
-    """Accumulation cuts the same batch into more micro-batches, so it leaves less time to hide the traffic in."""
-    share = layers / each
-    return Job(2, 2 * each, shards=shards, layers=layers, forward=_FORWARD * share, backward=_BACKWARD * share)
+# The link needs 64 ms for a layer's all-reduce. Accumulation cuts a batch into more micro-batches, and so leaves less
+# time to hide that in. A sharded model sends each layer in each round, so five layers show as much as 25.
+_TIMED = (
+    Job(2, 2, forward=1.2, backward=2.4),
+    Job(2, 8, forward=0.15, backward=0.4),
+    Job(2, 2, shards=2, forward=0.6, backward=1.6),
+    Job(2, 8, shards=2, layers=5, forward=0.03, backward=0.08),
+)
 
 
 def step_times(rounds: int) -> Iterator[str]:
     if reason := why_no_link():
         yield f"No step was timed on a slow link: {reason}"
         return
-    # A sharded model sends each layer in each round, so five layers show as much as 25, in less time.
-    for job in (_timed(1, 1, 25), _timed(4, 1, 25), _timed(1, 2, 25), _timed(4, 2, 5)):
+    for job in _TIMED:
         jobs = {"by hand": replace(job, by_hand=True), "default": job, "bitwise": replace(job, bitwise=True)}
         times = in_turns({name: functools.partial(seconds_on_a_slow_link, job) for name, job in jobs.items()}, rounds)
         by_hand = times["by hand"]
         yield (
             f"A {'sharded ' * (job.shards > 1)}step on 1 Gbit/s, with {job.gradient_bytes / 1e6:.0f} MB of gradients "
-            f"and {job.micro_batches} micro-batches on {job.ranks} ranks, over hand-written "
-            f"{'FSDP2' if job.shards > 1 else 'DDP'} ({median(by_hand):.2f} s): {ratio(times['default'], by_hand)}, "
-            f"and with train.bitwise {ratio(times['bitwise'], by_hand)}"
+            f"and {job.micro_batches} micro-batches of {job.forward:g} + {job.backward:g} s on {job.ranks} ranks, "
+            f"over hand-written {'FSDP2' if job.shards > 1 else 'DDP'} ({median(by_hand):.2f} s): "
+            f"{ratio(times['default'], by_hand)}, and with train.bitwise {ratio(times['bitwise'], by_hand)}"
         )
 
 
