@@ -16,7 +16,7 @@ def choose_parallelism(settings: Settings, context: ProcessContext) -> Paralleli
     if shard is None or not (
         context.world_size > 1 or shard.param_dtype or (shard.cpu_offload and context.on_accelerator)
     ):
-        return Parallelism(settings, Mesh.of(context, None))
+        return Parallelism(settings, Mesh.of_nodes(context) if settings.train.bitwise else Mesh.of(context, 1))
     if not CAN_SHARD:
         raise UsageError(
             f"distributed.shard needs torch {TORCH_FOR_SHARDING} or newer, and this is {torch.__version__}. Upgrade "
@@ -24,4 +24,4 @@ def choose_parallelism(settings: Settings, context: ProcessContext) -> Paralleli
         )
     from framework.parallel.fsdp.parallelism import FullySharded
 
-    return FullySharded(settings, shard, Mesh.of(context, shard))
+    return FullySharded(settings, shard, Mesh.of(context, shard.within))

@@ -10,18 +10,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from framework.data.batch_plan import StepLayout
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
-from framework.parallel.background import Background, Wait
+from framework.parallel.background import Wait
 from framework.parallel.buckets import Bucket, fill_buckets
-from framework.parallel.collectives import gather_shards
 from framework.parallel.ready_gradients import ReadyGradients
 from framework.parallel.reducer import ComputeLoss, GradientReducer, backward
-from framework.parallel.tree_sum import TreeSum, reduce_scatter_in_order
+from framework.parallel.tree_exchange import TreeExchange
+from framework.parallel.tree_sum import TreeSum
 from framework.parallel.used_parameters import UsedParameters
 
 Backward = Callable[[torch.Tensor, Callable[[int], None]], None]  # takes a loss, and what to do with each bucket
@@ -31,20 +30,13 @@ class FixedOrderReducer(GradientReducer):
     """Needs one copy of the gradient, and its share of the tree's pending sums."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        context: ProcessContext,
-        used: UsedParameters,
-        group: dist.ProcessGroup,
-        bucket_bytes: int,
+        self, model: nn.Module, context: ProcessContext, used: UsedParameters, exchange: TreeExchange, bucket_bytes: int
     ) -> None:
-        """`group` has the data-parallel ranks, and is for use in the background."""
-        self._context, self._used, self._group, self._bucket_bytes = context, used, group, bucket_bytes
+        self._context, self._used, self._exchange, self._bucket_bytes = context, used, exchange, bucket_bytes
         for name, module in model.named_modules():
             _refuse_if_inexact(name or "the model", module)
         self._parameters = list(model.parameters())
         self._kinds: list[tuple[bool, torch.dtype, torch.Size]] | None = None
-        self._background = Background(context.device)
 
     def accumulate(self, forwards: Sequence[ComputeLoss], layout: StepLayout) -> None:
         kinds = [(p.requires_grad, p.dtype, p.shape) for p in self._parameters]
@@ -53,7 +45,7 @@ class FixedOrderReducer(GradientReducer):
             self._trainable, self._ready = [p for p in self._parameters if p.requires_grad], ReadyGradients()
             self._is_large = sum(parameter.nbytes for parameter in self._trainable) > self._bucket_bytes
             self._fill_buckets([])
-        sums = [_BucketSum(bucket, self._context.dp_size, self._group, self._background) for bucket in self._buckets]
+        sums = [_BucketSum(bucket, self._exchange) for bucket in self._buckets]
         remaining = iter(forwards)
         with self._backward_passes() as run_backward:
             for wave in layout.waves:
@@ -106,9 +98,8 @@ def _add(sums: Sequence["_BucketSum"], number: int, ends: Sequence[range] | None
 class _BucketSum:
     """One bucket's way through one step."""
 
-    def __init__(self, bucket: Bucket, ranks: int, group: dist.ProcessGroup, background: Background) -> None:
-        self.bucket, self.used_here = bucket, [False] * len(bucket.parameters)
-        self._ranks, self._group, self._background = ranks, group, background
+    def __init__(self, bucket: Bucket, exchange: TreeExchange) -> None:
+        self.bucket, self._exchange, self.used_here = bucket, exchange, [False] * len(bucket.parameters)
         self._unsent = TreeSum()  # of whole vectors
         self._slice = TreeSum()  # of this rank's slice of all ranks' vectors. Only the background touches it.
         self._sent: tuple[torch.Tensor, Wait] | None = None
@@ -122,20 +113,18 @@ class _BucketSum:
 
     def send(self, wave: Sequence[range], is_last: bool) -> None:
         """A collective, once this rank has added all that it has in this wave."""
-        if self._ranks == 1:
+        if len(wave) == 1:
             return
         self._wait()
-        held = len(self._unsent.pending)  # one subtree, or none
-        vector = self._unsent.total() if held else self.bucket.empty(self.bucket.length)
+        vector = self._unsent.total() if self._unsent.pending else self.bucket.empty(self.bucket.length)
 
         def exchange() -> None:
-            mine = vector.view(self._ranks, 1, -1)[:, :held]
-            for leaves, value in reduce_scatter_in_order(mine, wave, self._group):
+            for leaves, value in self._exchange.reduce_scatter(vector, wave):
                 self._slice.push(leaves, value if is_last else value.clone())  # a view would keep all that came with it
             if is_last:
-                gather_shards(vector, self._slice.total(), self._group)
+                self._exchange.gather(vector, self._slice.total())
 
-        self._sent = vector, self._background.start(exchange)
+        self._sent = vector, self._exchange.background.start(exchange)
 
     def total(self) -> torch.Tensor:
         """Waits for every rank's slice."""

@@ -3,12 +3,11 @@
 import functools
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from framework.config.settings import ShardSettings
 from framework.distributed.context import ProcessContext
 from framework.distributed.launchers import placement
 
@@ -19,24 +18,33 @@ DATA_AXES = ("replicate", "shard")  # ranks that differ along these get differen
 
 @dataclass(frozen=True)
 class Mesh:
-    """Along "replicate" the ranks have copies of the weights, and along "shard" they each have some rows."""
+    """Along "replicate" the ranks have copies of the weights, and along "shard" they each have some rows.
+
+    With whole weights, the ranks along "shard" still split the work of `train.bitwise`'s sums.
+    """
 
     context: ProcessContext
     replicate: int
     shard: int
 
     @classmethod
-    def of(cls, context: ProcessContext, settings: ShardSettings | None) -> "Mesh":
+    def of(cls, context: ProcessContext, within: int | Literal["job", "node"]) -> "Mesh":
         """A collective. A job that cannot be cut into equal groups is one, so that it can come back on any count."""
-        ranks, size = context.world_size, settings.within if settings else 1
-        if size == "node":
+        ranks = context.world_size
+        if within == "node":
             sizes = set(context.all_gather_object(placement().local_size))  # waits for every rank's
-            size = sizes.pop() if len(sizes) == 1 else 0
-        size = ranks if size == "job" else min(size, ranks)
+            within = sizes.pop() if len(sizes) == 1 else 0
+        size = ranks if within == "job" else min(within, ranks)
         if not size or ranks % size:
-            logger.info("The %d processes form no equal groups, so the model is sharded over all of them.", ranks)
+            logger.info("The %d processes form no equal groups, so they count as one group.", ranks)
             size = ranks
         return cls(context, ranks // size, size)
+
+    @classmethod
+    def of_nodes(cls, context: ProcessContext) -> "Mesh":
+        """A collective. For sums that begin within each node, which a node of one rank would only delay."""
+        mesh = cls.of(context, "node")
+        return mesh if mesh.shard > 1 else cls.of(context, "job")
 
     @property
     def device_mesh(self) -> Any:
@@ -47,7 +55,7 @@ class Mesh:
         """The ranks that differ from this one along these axes alone."""
         if all(name in axes or size == 1 for name, size in self.sizes.items()):
             return dist.group.WORLD  # which spares a job that does not shard any further group
-        return self.device_mesh[axes].get_group()
+        return self.device_mesh[axes if len(axes) > 1 else axes[0]].get_group()
 
     def background_group(self, *axes: str) -> Any:
         """The same ranks as `group`, for collectives beside a backward pass. A collective, the first time.

@@ -16,8 +16,9 @@ from framework.parallel.ddp import DDPReducer
 from framework.parallel.fixed_order import FixedOrderReducer
 from framework.parallel.lagged_all_reduce import LaggedAllReduce
 from framework.parallel.memory_layout import keep_freed_memory, to_channels_last
-from framework.parallel.mesh import DATA_AXES, Mesh
+from framework.parallel.mesh import Mesh
 from framework.parallel.reducer import GradientReducer
+from framework.parallel.tree_exchange import TreeExchange
 from framework.parallel.used_parameters import UsedParameters
 from framework.shards import Sharding, is_sharded
 
@@ -88,8 +89,7 @@ class Parallelism:
         """For one optimizer's backward passes. It may send `reports` along with the gradients."""
         if self._settings.train.bitwise:
             megabytes = self._settings.distributed.ddp.get("bucket_cap_mb") or _BUCKET_MB
-            group = self._mesh.background_group(*DATA_AXES)
-            return FixedOrderReducer(model, self.context, self.used, group, int(megabytes * 2**20))
+            return FixedOrderReducer(model, self.context, self.used, TreeExchange(self._mesh), int(megabytes * 2**20))
         if self.context.dp_size == 1:
             return GradientReducer()
         return DDPReducer(model, self.context, reports, self.used, self._settings.distributed.ddp)

@@ -1,10 +1,8 @@
 """`train.bitwise`'s order of additions: one fixed binary tree, whose leaves are the micro-batches by number."""
 
 from collections.abc import Sequence
-from itertools import chain
 
 import torch
-import torch.distributed as dist
 
 from framework.errors import UsageError
 
@@ -71,15 +69,3 @@ def add_up(subtrees: Sequence[range], rows: torch.Tensor) -> list[Subtree]:
     for leaves, row in zip(subtrees, rows, strict=False):
         tree.push(leaves, row)
     return tree.pending
-
-
-def reduce_scatter_in_order(mine: torch.Tensor, runs: Sequence[range], group: dist.ProcessGroup) -> list[Subtree]:
-    """Gives each rank its slice of every rank's subtrees, added up as far as they go. Waits for every rank's.
-
-    `runs` has each rank's leaves. `mine` is laid out as (rank of the group, subtree of this rank's run, element).
-    """
-    by_rank = [subtrees(run) for run in runs]
-    ranks, held, width = mine.shape
-    incoming = mine.new_empty(sum(map(len, by_rank)), width)
-    dist.all_to_all_single(incoming, mine.flatten(0, 1), list(map(len, by_rank)), [held] * ranks, group)
-    return add_up(list(chain.from_iterable(by_rank)), incoming)

@@ -56,11 +56,12 @@ class Simulated(Gpus):
 
     def call(self, processes, function, *args, **kwargs):
         self.need(processes)
-        return in_group(processes, _with_simulated, function, args, kwargs)  # which spares the import of torch
+        return in_group(processes, _with_simulated, max(processes, self.count), function, args, kwargs)
 
 
-def _with_simulated(function, args, kwargs):
-    accelerator.install()
+def _with_simulated(devices, function, args, kwargs):
+    """In a forked process, which spares the import of torch."""
+    accelerator.install(devices)
     return function(*args, **kwargs)
 
 

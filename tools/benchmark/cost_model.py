@@ -42,6 +42,12 @@ class Network:
         elsewhere = group - self._in_one_node(group, stride)
         return self._traffic(size, group, stride, leaving=elsewhere / max(group - 1, 1))
 
+    def in_order(self, size: float, ranks: int, group: int) -> Traffic:
+        """`train.bitwise`'s reduce-scatter: an all-to-all in each group, and one of its whole subtrees between them."""
+        within = self.all_to_all(size, group)
+        between = self.all_to_all(group.bit_count() * size / group, ranks // group, group)
+        return Traffic(within.sent + between.sent, within.seconds + between.seconds)
+
     def _in_one_node(self, group: int, stride: int) -> int:
         return min(group, max(self.node // stride, 1))
 
@@ -72,9 +78,12 @@ def _default(step: Step, network: Network) -> Cost:
 
 
 def _bitwise(step: Step, network: Network) -> Cost:
-    """An all-to-all for each wave of pairs, which has one micro-batch's time before its buffers are needed again."""
+    """An exchange for each wave of pairs, which has one micro-batch's time before its buffers are needed again."""
     waves, compute = -(-step.each // 2), step.forward + step.backward
-    scatter, gather = network.all_to_all(step.gradient, step.ranks), network.ring(step.gradient, step.ranks)
+    node = min(network.node, step.ranks)
+    scatter = network.in_order(step.gradient, step.ranks, node)
+    stages = network.ring(step.gradient / node, step.ranks // node, node), network.ring(step.gradient, node)
+    gather = Traffic(*map(sum, zip(*stages, strict=True)))
     stall = max(_after_backward(step, scatter.seconds) - compute, 0)
     seconds = max(  # either the computing sets the pace, or the link does from the first wave on
         step.each * compute + (waves - 1) * stall + _after_backward(step, scatter.seconds + gather.seconds),
@@ -91,27 +100,28 @@ def _sharded(step: Step, network: Network) -> Cost:
     gather = network.ring(step.gradient, step.shards)
     scatter = network.ring(step.gradient, step.shards, passes=2 if network.gloo else 1)
     replicas = network.ring(step.gradient / step.shards, step.ranks // step.shards, step.shards, passes=2)
-    late = min(2 / step.units, 1)  # sums begin one unit late, so two come after the backward pass
-
-    def one_round(sums: float) -> float:
-        backward = _with_gathers(step.backward, gather, network, beside=(1 - late) * sums)
-        return _with_gathers(step.forward, gather, network) + backward + late * sums
-
-    seconds = (step.each - 1) * one_round(scatter.seconds) + one_round(scatter.seconds + replicas.seconds)
+    seconds = (step.each - 1) * _one_round(step, network, scatter.seconds)
+    seconds += _one_round(step, network, scatter.seconds + replicas.seconds)
     memory = step.gradient / step.shards + _units_in_flight(step)
     return Cost(seconds, step.each * (2 * gather.sent + scatter.sent) + replicas.sent, memory)
 
 
 def _sharded_bitwise(step: Step, network: Network) -> Cost:
-    """Two gathers in each round, and all-to-alls that nothing hides: in the group, and then of its subtrees."""
-    copies, shard = step.ranks // step.shards, step.gradient / step.shards
-    gather, scatter = network.ring(step.gradient, step.shards), network.all_to_all(step.gradient, step.shards)
-    onward = network.all_to_all(step.shards.bit_count() * shard, copies, step.shards)
-    back = network.ring(shard, copies, step.shards)
-    compute = _with_gathers(step.forward, gather, network) + _with_gathers(step.backward, gather, network)
-    seconds = step.each * (compute + scatter.seconds + onward.seconds) + back.seconds
+    """Two gathers and an exchange in each round, and at the end a gather between the replicas that nothing hides."""
+    gather, shard = network.ring(step.gradient, step.shards), step.gradient / step.shards
+    scatter = network.in_order(step.gradient, step.ranks, min(network.node, step.shards))
+    back = network.ring(shard, step.ranks // step.shards, step.shards)
+    seconds = step.each * _one_round(step, network, scatter.seconds) + back.seconds
     memory = max(_most_pending(step.ranks, step.each) * step.gradient / step.ranks, shard) + _units_in_flight(step)
-    return Cost(seconds, step.each * (2 * gather.sent + scatter.sent + onward.sent) + back.sent, memory)
+    return Cost(seconds, step.each * (2 * gather.sent + scatter.sent) + back.sent, memory)
+
+
+def _one_round(step: Step, network: Network, sums: float) -> float:
+    """A sharded micro-batch whose sums take the link so many seconds."""
+    gather = network.ring(step.gradient, step.shards)
+    late = min(2 / step.units, 1)  # sums begin one unit late, so two come after the backward pass
+    backward = _with_gathers(step.backward, gather, network, beside=(1 - late) * sums)
+    return _with_gathers(step.forward, gather, network) + backward + late * sums
 
 
 def _after_backward(step: Step, seconds: float) -> float:

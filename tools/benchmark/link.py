@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from statistics import median
 
 from tools.benchmark.one_step import bytes_and_memory, seconds_on_a_slow_link
@@ -50,12 +51,14 @@ def gradient_copies(rounds: int) -> Iterator[str]:
 
 def bytes_on_each_link(rounds: int) -> Iterator[str]:
     """Bytes do not vary, so there is one round."""
-    for each in (1, 4):
-        job, figures = Job(4, 4 * each, shards=2, layers=5), []
+    for (shards, mode), each in product(
+        {1: "whole", 2: "sharded in each node", 4: "sharded over both"}.items(), (1, 4)
+    ):
+        job, figures = Job(4, 4 * each, shards=shards, layers=3, node=2), []
         for bitwise in (False, True):
-            within, between = bytes_and_memory(replace(job, bitwise=bitwise)).bytes_within_and_between(job.shards)
+            within, between = bytes_and_memory(replace(job, bitwise=bitwise)).bytes_within_and_between(2)
             figures.append(f"{within / job.gradient_bytes:.2f} and {between / job.gradient_bytes:.2f}")
         yield (
-            f"Bytes of a step within and between two nodes of two ranks, sharded within each, in copies of the "
-            f"gradient, with {job.micro_batches} micro-batches: {figures[0]}, and with train.bitwise {figures[1]}"
+            f"Bytes of a step within and between two nodes of two ranks, {mode}, in copies of the gradient, with "
+            f"{job.micro_batches} micro-batches: {figures[0]}, and with train.bitwise {figures[1]}"
         )

@@ -40,6 +40,8 @@ def _measure(job: Job, link: Link | None) -> Measured:
     _set_allocator(keeps_freed_memory=link is not None)
     if link:
         link.enter()
+    if job.node:
+        os.environ.update(LOCAL_WORLD_SIZE=str(job.node), LOCAL_RANK=str(int(os.environ["RANK"]) % job.node))
     train(job, _warm_up(job) + 1, (meter := _Meter(job, link)).tick)
     return meter.measured
 

@@ -33,6 +33,7 @@ class Job:
     layers: int = 25
     forward: float = 0  # seconds for one micro-batch through all layers
     backward: float = 0
+    node: int | None = None  # the ranks of a machine, as they are told. None has them all on one.
 
     @property
     def gradient_bytes(self) -> int:

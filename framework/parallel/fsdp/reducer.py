@@ -14,14 +14,15 @@ import torch.distributed as dist
 from torch import nn
 
 from framework.data.batch_plan import StepLayout
-from framework.parallel.background import Background, Wait
+from framework.parallel.background import Wait
 from framework.parallel.collectives import gather_shards, start_reduce_scatter
 from framework.parallel.fsdp.model import ShardedModel
 from framework.parallel.fsdp.routine import Routine
 from framework.parallel.fsdp.tables import Gradients, as_shard, columns, tables
 from framework.parallel.mesh import Mesh
 from framework.parallel.reducer import ComputeLoss, GradientReducer
-from framework.parallel.tree_sum import Subtree, TreeWithGaps, add_up, reduce_scatter_in_order
+from framework.parallel.tree_exchange import TreeExchange
+from framework.parallel.tree_sum import Subtree, TreeWithGaps, add_up
 from framework.shards import Sharding, is_sharded, local
 from framework.torch_compat import all_gather_into, sharded_like
 
@@ -133,9 +134,8 @@ class FixedOrderShardedReducer(ShardedReducer):
         self, sharded: ShardedModel, routine: Routine, model: nn.Module, sharding: Sharding, mesh: Mesh
     ) -> None:
         super().__init__(sharded, routine, model, sharding, mesh)
-        self._shards, self._replicas, self._background = mesh.shard, mesh.replicate, Background(self._context.device)
-        self._shard_group = mesh.background_group("shard")
-        self._replica_group = mesh.background_group("replicate") if mesh.replicate > 1 else None
+        self._shards, self._replicas, nodes = mesh.shard, mesh.replicate, Mesh.of_nodes(mesh.context)
+        self._exchange = TreeExchange(nodes if mesh.shard % nodes.shard == 0 else mesh)  # if a group has whole nodes
 
     def _begin(self) -> None:
         self._trees = defaultdict[nn.Parameter, TreeWithGaps](TreeWithGaps)
@@ -144,19 +144,13 @@ class FixedOrderShardedReducer(ShardedReducer):
     def _reduce(self, parameters: Sequence[nn.Parameter], gradients: Gradients) -> None:
         for alike, table in tables(parameters, gradients, self._shards, self._replicas, self._context.device):
             self._wait()
-            self._sent = table, self._background.start(functools.partial(self._exchange, alike, table, self._wave))
+            job = functools.partial(self._add_to_trees, alike, table, self._wave)
+            self._sent = table, self._exchange.background.start(job)
 
-    def _exchange(self, parameters: Sequence[nn.Parameter], table: torch.Tensor, wave: Sequence[range]) -> None:
-        shards, replicas, rank = self._shards, self._replicas, self._context.dp_rank
-        by_replica = [wave[first : first + shards] for first in range(0, len(wave), shards)]
-        mine = table.view(shards, 1, -1)[:, : len(wave[rank])]
-        sums = reduce_scatter_in_order(mine, by_replica[rank // shards], self._shard_group)
-        if self._replica_group is not None:
-            parts = [value.view(replicas, 1, -1) for _, value in sums]
-            mine = torch.cat(parts or [table.new_empty(replicas, 0, table.shape[2])], dim=1)
-            runs = [range(of_replica[0].start, of_replica[-1].stop) for of_replica in by_replica]
-            sums = reduce_scatter_in_order(mine, runs, self._replica_group)
-        _push(sums, self._trees, parameters, shards, replicas)
+    def _add_to_trees(self, parameters: Sequence[nn.Parameter], table: torch.Tensor, wave: Sequence[range]) -> None:
+        # The exchange cuts first by the rank within a node, and then by the node.
+        by_node = table.unflatten(0, (-1, self._exchange.shards)).movedim(0, 2).contiguous()
+        _push(self._exchange.reduce_scatter(by_node, wave), self._trees, parameters, self._shards, self._replicas)
 
     def _wait(self) -> None:
         if self._sent is not None:

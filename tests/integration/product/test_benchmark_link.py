@@ -84,6 +84,16 @@ def test_the_ranks_send_what_the_cost_model_says(job, bitwise):
     assert sent / job.ranks == pytest.approx(model_check.predicted(job).sent, rel=0.01)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [1, 2, 4])
+def test_bitwise_adds_up_within_a_node_before_it_sends_to_another(shards):
+    """Each node sends half of its sum. Whole sums then come back, or else the weights travel, twice."""
+    job = Job(4, 4, bitwise=True, shards=shards, layers=2, node=2)
+    _, between = one_step.bytes_and_memory(job).bytes_within_and_between(2)
+    gather = (2 + 3 + 2 + 3) / 4  # of the three messages of gloo's broadcast from each rank, those that cross
+    assert between / job.gradient_bytes == pytest.approx(1 + (2 * gather if shards == 4 else 1), rel=0.01)
+
+
 def test_an_all_to_all_leaves_a_node_more_often_than_a_ring():
     network = Network(node=8, within=1e9, between=1)
     assert network.ring(64, 64).seconds == 63  # one link of the ring

@@ -15,7 +15,8 @@ from framework import device as devices
 from framework.data.batch_plan import StepLayout
 from framework.distributed.group import join
 from framework.parallel.fixed_order import FixedOrderReducer
-from framework.parallel.mesh import DATA_AXES, Mesh
+from framework.parallel.mesh import Mesh
+from framework.parallel.tree_exchange import TreeExchange
 from framework.parallel.used_parameters import UsedParameters
 from tests.support import files, toy
 from tests.support.gpus import ON_GPUS
@@ -29,18 +30,17 @@ SEEDS = range(40)
 OF_0_2_0 = "3c4e739f73755eda155b866cbcc98cd6b259b95ec594cdb6350cc4ea6f793132"  # by the reducer of commit 37ce7e4
 
 
-def reducer_for(model, bucket_bytes):
-    mesh = Mesh.of(join(), None)
+def reducer_for(model, bucket_bytes, node="job"):
+    mesh = Mesh.of(join(), node)
     context = mesh.data_parallel_context()
     model.to(context.device)
-    group = mesh.background_group(*DATA_AXES)
-    return FixedOrderReducer(model, context, UsedParameters(context), group, bucket_bytes), context
+    return FixedOrderReducer(model, context, UsedParameters(context), TreeExchange(mesh), bucket_bytes), context
 
 
-def sums_of_cases(seeds):
+def sums_of_cases(seeds, node="job"):
     digests = []
     for case in map(Case, seeds):
-        reducer, context = reducer_for(case.model, case.bucket_bytes)
+        reducer, context = reducer_for(case.model, case.bucket_bytes, node)
         for step, count in enumerate(case.counts):
             layout = StepLayout.cut(count, 1, context.dp_size, 2)
             reducer.accumulate(case.forwards(step, layout.shares[context.dp_rank]), layout)
@@ -58,16 +58,20 @@ def test_the_definition_is_the_arithmetic_of_0_2_0():
     assert hashlib.sha256("".join(by_definition(SEEDS)).encode()).hexdigest() == OF_0_2_0
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (4, 5, 7))])
-def test_any_ranks_micro_batches_and_buckets_give_those_bits(ranks):
-    seeds = SEEDS if ranks <= 2 else SEEDS[ranks % 4 :: 4]
-    assert in_group(ranks, sums_of_cases, seeds) == [by_definition(seeds)] * ranks
+MANY = [pytest.param(*shape, marks=pytest.mark.slow) for shape in [(3, 1), (4, 2), (5, 5), (6, 2), (6, 3), (7, 7)]]
+
+
+@pytest.mark.parametrize(("ranks", "node"), [(1, 1), (2, 2), (3, 3), *MANY])
+def test_any_ranks_micro_batches_and_buckets_give_those_bits(ranks, node):
+    seeds = SEEDS if ranks <= 2 else SEEDS[(ranks + node) % 5 :: 5]
+    assert in_group(ranks, sums_of_cases, seeds, node) == [by_definition(seeds)] * ranks
 
 
 @ON_GPUS
 @pytest.mark.slow
-def test_so_they_do_on_devices(gpus):
-    assert gpus.call(2, sums_of_cases, SEEDS[:12]) == [by_definition(SEEDS[:12])] * 2
+@pytest.mark.parametrize(("ranks", "seeds"), [(2, SEEDS[:12]), (4, SEEDS[12:16])], ids=["one node", "two nodes"])
+def test_so_they_do_on_devices(gpus, ranks, seeds):
+    assert gpus.call(ranks, sums_of_cases, seeds, 2) == [by_definition(seeds)] * ranks
 
 
 def sends_during_backward():

@@ -76,3 +76,10 @@ def test_no_device_ever_holds_the_whole_model(tmp_path, gpus):
 @pytest.mark.parametrize("train", [{}, {"bitwise": True}], ids=["default", "bitwise"])
 def test_an_ordinary_sharded_step_never_waits_for_the_gpu(tmp_path, gpus, train):
     gpus.call(2, peaks, tmp_path, True, never_waits=True, **train)
+
+
+def test_two_groups_of_two_keep_the_bits(tmp_path, gpus):
+    changes = {"train__iters": 3, "eval": False}
+    gpus.call(1, sharded.train, tmp_path / "plain", shard=False, **changes)
+    gpus.call(4, sharded.train, tmp_path / "groups", shard={"within": 2}, **changes)
+    files.assert_same_state(tmp_path / "groups", tmp_path / "plain")

@@ -1,5 +1,6 @@
 """Ordinary steps of a sharded model, in which no rank waits for an agreement, and steps that are not ordinary."""
 
+import os
 import random
 from collections import Counter
 
@@ -99,16 +100,19 @@ def test_nor_do_they_on_devices(tmp_path, gpus):
     files.assert_same_bits(*(files.load(tmp_path / name)["model"] for name in ("sharded", "plain")))
 
 
-@pytest.mark.parametrize(("ranks", "within", "batch_size"), [(4, 2, 7), (6, 3, 13), (6, 2, 9)])
-def test_nodes_that_add_up_their_own_gradients_first(tmp_path, ranks, within, batch_size):
+@pytest.mark.parametrize(
+    ("ranks", "node", "within", "batch_size"), [(4, 2, "job", 7), (6, 3, "node", 13), (6, 6, 2, 9), (8, 2, 4, 11)]
+)
+def test_nodes_that_add_up_their_own_gradients_first(tmp_path, ranks, node, within, batch_size):
     changes = {"train__batch_size": batch_size, "train__micro_batch_size": 1, "train__iters": 2, "eval": False}
     changes |= {"optim": {"name": "SGD", "lr": 0.1}}
     expected = files.load(train_on(1, tmp_path / "plain", shard=False, **changes))["model"]
-    in_group(ranks, in_both_ways, tmp_path, shard={"within": within}, **changes)
+    in_group(ranks, in_both_ways, tmp_path, node, shard={"within": within}, **changes)
     files.assert_same_bits(files.load(tmp_path / "True")["model"], expected)
     torch.testing.assert_close(files.load(tmp_path / "False")["model"], expected)
 
 
-def in_both_ways(folder, **changes):
+def in_both_ways(folder, node, **changes):
+    os.environ.update(LOCAL_WORLD_SIZE=str(node), LOCAL_RANK=str(sharded.rank() % node))
     for bitwise in (True, False):
         sharded.train(folder / str(bitwise), train__bitwise=bitwise, **changes)

@@ -52,6 +52,13 @@ def register():
         _replace_kernel(name, _collective)
     for name in ("send", "recv_"):
         _replace_kernel(name, _start_on_host)
+    dist.device_mesh.split_group = _split_group
+
+
+def _split_group(parent_pg, split_ranks, timeout=None, **_):
+    """For a `DeviceMesh`, which takes it that a group with a `device_id` can be split as NCCL's can."""
+    assert parent_pg is dist.group.WORLD
+    return dist.new_subgroups_by_enumeration(split_ranks, timeout)[0]
 
 
 @functools.cache
