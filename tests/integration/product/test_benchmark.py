@@ -7,8 +7,9 @@ from itertools import product
 import pytest
 import torch
 
-from tests.support.groups import forkserver
+from tests.support.groups import forkserver, in_group
 from tools.benchmark import contenders, rounds, workloads
+from tools.benchmark.inference_memory import peak_of
 
 CONTENDERS = (contenders.plain_loop, *contenders.PEERS, contenders.samerun)
 
@@ -53,3 +54,14 @@ def test_the_large_models_have_their_published_sizes():
 
 def test_a_ratio_pairs_the_rounds():
     assert rounds.ratio([2, 20, 600], [1, 10, 100]) == "2.00 (2.00 to 4.00)"
+
+
+@pytest.mark.slow
+def test_an_export_is_checked_without_a_second_copy_of_the_weights(tmp_path):
+    def peak(job, width):
+        return in_group(1, peak_of, job, str(tmp_path / str(width)), width)[0]
+
+    for width in (2, 768):
+        peak("train", width)
+    weights = 36 * 768 * 769 * 4
+    assert peak("export as safetensors", 768) - peak("export as safetensors", 2) < 1.5 * weights
