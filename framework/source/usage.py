@@ -27,6 +27,7 @@ class Usage:
     strings: set[str] = field(default_factory=set)
     global_names: set[str] = field(default_factory=set)  # builtins too
     globals: dict[str, Any] = field(default_factory=dict)  # of the user's modules, like {"trainers.noise.rng": rng}
+    namespaces: dict[int, dict[str, Any]] = field(default_factory=dict)  # of those modules, by identity
 
     def names(self, name: str) -> bool:
         """Also as a string, which may be for getattr."""
@@ -78,18 +79,17 @@ def _note(function: FunctionType, usage: Usage) -> None:
         usage.strings.update(value for value in constants if isinstance(value, str))
         usage.global_names.update(code.co_names)
         if is_users(function):
-            usage.globals |= _globals_named(function.__globals__, code.co_names)
+            _note_globals(function.__globals__, code.co_names, usage)
 
 
-def _globals_named(namespace: dict[str, Any], names: tuple[str, ...], depth: int = 3) -> dict[str, Any]:
-    found = {}
+def _note_globals(namespace: dict[str, Any], names: tuple[str, ...], usage: Usage, depth: int = 3) -> None:
+    usage.namespaces[id(namespace)] = namespace
     for name in namespace.keys() & names:
         value = namespace[name]
         if not isinstance(value, ModuleType):
-            found[f"{namespace.get('__name__')}.{name}"] = value
+            usage.globals[f"{namespace.get('__name__')}.{name}"] = value
         elif depth and is_users(value):  # as in `noise.rng.normal()`
-            found |= _globals_named(vars(value), names, depth - 1)
-    return found
+            _note_globals(vars(value), names, usage, depth - 1)
 
 
 def methods_of(kind: type, names: Iterable[str] | None = None) -> Iterator[FunctionType]:

@@ -1,5 +1,8 @@
 """A dataset that the run changes gives the samples of a plain loop, with any number of workers and across a resume."""
 
+import importlib
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -67,6 +70,48 @@ def test_the_next_step_sees_the_change(tmp_path, way):
     for pause, workers in ((4, 2), (8, 0), (None, 1)):
         train(tmp_path, Changing, way=way, pause_at=pause, data={"num_workers": workers})
     assert files.curve(tmp_path, "train/value") == {step + 1: 1 + step // 3 for step in range(10)}
+
+
+HELPER = """
+import numpy as np
+LEVEL, OPTIONS, TABLE = 0, {"more": 0}, np.zeros(200_000)
+def step(x): return x
+def augment(x): return step(x) + LEVEL + OPTIONS["more"] + TABLE[-1]
+"""
+helper = None
+
+
+class Augmented(Rows):
+    def __getitem__(self, index):
+        return self.options["transform"](torch.ones(6)).float()
+
+
+@pytest.mark.parametrize("way", ["number", "dict", "array", "function"])
+def test_so_it_does_a_change_to_a_global_of_the_transforms_module(tmp_path, monkeypatch, way):
+    (tmp_path / "augmentations.py").write_text(HELPER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(globals(), "helper", importlib.import_module("augmentations"))
+
+    class Switching(Changing):
+        def build_train_data(self):
+            return Augmented({"transform": helper.augment})
+
+        def after_step(self):
+            level = self.num_iterations // 3
+            if way == "number":
+                helper.LEVEL = level
+            elif way == "dict":
+                helper.OPTIONS.update(more=level)
+            elif way == "array":
+                helper.TABLE[-1] = level
+            elif self.num_iterations % 3 == 0:
+                helper.step = lambda x: x + level
+
+    try:
+        train(tmp_path / "run", Switching, data={"num_workers": 2})
+    finally:
+        del sys.modules["augmentations"]
+    assert files.curve(tmp_path / "run", "train/value") == {step + 1: 1 + step // 3 for step in range(10)}
 
 
 class ByEpoch(torch.utils.data.Dataset):

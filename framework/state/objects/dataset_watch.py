@@ -38,22 +38,24 @@ class DatasetWatch:
         names |= set(filter(str.isidentifier, of_collate.strings)) - _OF_EVERY_STEP  # for getattr
         self._follows_every_step = bool(names & _OF_EVERY_STEP or held & set(map(id, holders.modules.values())))
 
-        of_trainer = [Node("", value, trainer, name) for name, value in vars(trainer).items() if name in names]
-        nodes = [*parts, *holders.within(node for node in of_trainer if node.name not in (*OF_SAMERUN, "_run"))]
+        # The globals that both sides name, in any module that the reading passes through.
+        modules = (holders.reading.namespaces | of_collate.namespaces).values()
+        shared = (holders.reading.global_names | of_collate.global_names) & steering.global_names
+        named = (holders.reading.globals | of_collate.globals).items()
+        roots = [Node("", value, None, name) for path, value in named if (name := path.rpartition(".")[2]) in shared]
+        roots += [Node("", value, trainer, name) for name, value in vars(trainer).items() if name in names]
+        roots = [root for root in roots if root.name not in (*OF_SAMERUN, "_run")]
+        nodes = list({id(node.value): node for node in (*holders.within(roots), *parts)}.values())
         nodes = [node for node in nodes if not holders.is_cache(node.owner, node.name, node.value)]
-        nodes = [node for node in nodes if steering.names(node.name) or _is_small(node)]
+        nodes = [node for node in nodes if steering.names(node.name) or node.name in shared or _is_small(node)]
         self._records = [Record.of(node) for node in nodes if kind_of(node.value) is not Kind.ARRAY]
         arrays = (node.value for node in nodes if kind_of(node.value) is Kind.ARRAY and _can_change(node.value))
         self._arrays = [(array, _digest(array)) for array in arrays]
 
         # The trainer's attributes, and those of a class or a module, as in `Pictures.size = 16`.
         classes = [base for base in {base for node in nodes for base in type(node.value).__mro__} if is_users(base)]
-        modules = {id(method.__globals__): method.__globals__ for kind in classes for method in own_methods(kind)}
-        shared = (holders.reading.global_names | of_collate.global_names) & steering.global_names
         self._slots: list[tuple[Mapping[str, Any], str]] = [(vars(trainer), name) for name in names]
-        self._slots += [
-            (space, name) for space in (*map(vars, classes), *modules.values()) for name in shared & space.keys()
-        ]
+        self._slots += [(space, name) for space in (*map(vars, classes), *modules) for name in shared & space.keys()]
         self._values = self._read_slots()
 
     def has_changed(self) -> bool:
