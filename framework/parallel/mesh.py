@@ -89,6 +89,6 @@ def _second_group(mesh: Mesh, axes: tuple[str, ...]) -> Any:
 def _device_mesh(mesh: Mesh) -> Any:
     sizes = {name: size for name, size in mesh.sizes.items() if size > 1 or name == "shard"}
     device_mesh = init_device_mesh(mesh.context.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-    for group in device_mesh.get_all_groups():
-        mesh.context.adopt(group)
+    for name in sizes:
+        mesh.context.adopt(device_mesh.get_group(name))
     return device_mesh
