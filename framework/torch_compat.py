@@ -75,6 +75,19 @@ def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 _views_untracked = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", nullcontext)  # torch 2.3 has none
 
 
+def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:
+    """Copies nothing until one of the two is written to, if torch has allocated the memory."""
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # it is NumPy's, for example
+        return tensor.clone()
+
+
+def is_unwritten(tensor: torch.Tensor, clone: torch.Tensor) -> bool:
+    """Whether it still shares its memory with this lazy clone. Asking for `data_ptr` would count as a write."""
+    return bool(torch._C._data_address(tensor) == torch._C._data_address(clone))  # type: ignore[attr-defined]
+
+
 def first_in_backward(tensor: torch.Tensor) -> torch.Tensor:
     """Of the nodes that are ready, autograd runs the newest. From now on it takes this tensor's for that."""
     if tensor.grad_fn is not None:

@@ -47,6 +47,17 @@ def test_operations_on_lists():
     assert [tensor.tolist() for tensor in tensors] == [[4.5, 6], [3]]
 
 
+def test_a_lazy_clone_shows_any_write_and_no_read():
+    tensor = torch.ones(3)
+    copy = compat.lazy_clone(tensor)
+    assert torch.cat([tensor, tensor]).sum() == 6 and compat.is_unwritten(tensor, copy)
+    tensor.data.mul_(2)
+    later = compat.lazy_clone(tensor)
+    assert compat.is_unwritten(tensor, later) and not compat.is_unwritten(tensor, copy) and copy.tolist() == [1, 1, 1]
+    of_numpy = torch.from_numpy(tensor.numpy())
+    assert not compat.is_unwritten(of_numpy, copy := compat.lazy_clone(of_numpy)) and copy.tolist() == [2, 2, 2]
+
+
 def test_a_model_is_compiled_in_place_and_can_be_called_without():
     calls, model = [], nn.Sequential(nn.Linear(1, 1))
     compat.compile_in_place(model, {"backend": lambda graph, _: lambda *args: calls.append(1) or graph(*args)})

@@ -29,17 +29,20 @@ class Bucket:
     def empty(self, *shape: int) -> torch.Tensor:
         return self._all_used.new_empty(shape)
 
-    def take_gradients(self) -> tuple[torch.Tensor, list[bool]]:
-        """Moves them into a new vector. Also returns which parameters had one."""
+    def copy_gradients(self) -> tuple[torch.Tensor, list[bool]]:
+        """Into a new vector. Also returns which parameters had one."""
         used, parts = [parameter.grad is not None for parameter in self.parameters], []
         for parameter, gap in zip(self.parameters, self._gaps, strict=True):
-            gradient, parameter.grad = parameter.grad, None
             parts += [gap] if gap.numel() else []
-            parts.append(gap.new_zeros(parameter.numel()) if gradient is None else gradient.reshape(-1))
+            parts.append(gap.new_zeros(parameter.numel()) if parameter.grad is None else parameter.grad.reshape(-1))
         flags = self._all_used
         if not all(used):
             flags = numbers_on_device(used + [False] * (len(flags) - len(used)), flags.device).to(flags.dtype)
         return torch.cat([*parts, flags], out=self.empty(self.length)), used
+
+    def drop_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
 
     def used_map(self, vector: torch.Tensor) -> torch.Tensor:
         return vector[self._end : self._end + len(self.parameters)] != 0

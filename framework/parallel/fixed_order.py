@@ -5,9 +5,7 @@ while the backward pass goes on. Each rank is sent one slice of the bucket, and 
 the last wave the slices are put together again.
 """
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -23,11 +21,9 @@ from framework.parallel.tree_exchange import TreeExchange
 from framework.parallel.tree_sum import TreeSum
 from framework.parallel.used_parameters import UsedParameters
 
-Backward = Callable[[torch.Tensor, Callable[[int], None]], None]  # takes a loss, and what to do with each bucket
-
 
 class FixedOrderReducer(GradientReducer):
-    """Needs one copy of the gradient, and its share of the tree's pending sums."""
+    """Needs a micro-batch's gradient, one copy more in the buckets, and its share of the tree's pending sums."""
 
     def __init__(
         self, model: nn.Module, context: ProcessContext, used: UsedParameters, exchange: TreeExchange, bucket_bytes: int
@@ -43,20 +39,20 @@ class FixedOrderReducer(GradientReducer):
         is_new, self._kinds = kinds != self._kinds, kinds
         if is_new:
             self._trainable, self._ready = [p for p in self._parameters if p.requires_grad], ReadyGradients()
-            self._is_large = sum(parameter.nbytes for parameter in self._trainable) > self._bucket_bytes
+            is_large = sum(parameter.nbytes for parameter in self._trainable) > self._bucket_bytes
+            self._overlaps = is_large and self._context.dp_size > 1  # a single bucket is ready only at the end
             self._fill_buckets([])
         sums = [_BucketSum(bucket, self._exchange) for bucket in self._buckets]
         remaining = iter(forwards)
-        with self._backward_passes() as run_backward:
+        with self._ready.watching([bucket.parameters for bucket in self._buckets if self._overlaps]):
             for wave in layout.waves:
                 mine, is_last = wave[self._context.dp_rank], wave is layout.waves[-1]
                 for number in mine:
-                    ends = wave if number == mine[-1] else None
-                    run_backward(next(remaining)(), functools.partial(_add, sums, number, ends, is_last))
+                    self._backward(next(remaining)(), sums, number, wave if number == mine[-1] else None, is_last)
                 for bucket_sum in () if mine else sums:
                     bucket_sum.send(wave, is_last)
         self._set_gradients(sums, layout)
-        if is_new and self._is_large:
+        if is_new and self._overlaps:
             places = {parameter: place for place, parameter in enumerate(self._trainable)}
             self._fill_buckets(self._context.on_main(lambda: [places[p] for p in self._ready.order]))
 
@@ -65,18 +61,25 @@ class FixedOrderReducer(GradientReducer):
         order = dict.fromkeys([*first, *reversed(range(len(self._trainable)))])
         self._buckets = fill_buckets(self._trainable, order, self._bucket_bytes, self._context.dp_size)
 
-    @contextmanager
-    def _backward_passes(self) -> Iterator[Backward]:
-        if not self._is_large:  # one bucket is ready only at the end, so hooks would gain nothing
-            yield self._backward_then_take
-            return
-        with self._ready.watching([bucket.parameters for bucket in self._buckets]):
-            yield self._ready.backward
+    def _backward(
+        self, loss: torch.Tensor, sums: Sequence["_BucketSum"], number: int, ends: Sequence[range] | None, is_last: bool
+    ) -> None:
+        """Of one micro-batch. `ends` is its wave, if this rank has no more in that."""
 
-    def _backward_then_take(self, loss: torch.Tensor, take: Callable[[int], None]) -> None:
-        backward(loss)
-        for number in range(len(self._buckets)):
-            take(number)
+        def add_and_send(place: int) -> None:
+            sums[place].add(number)
+            if ends is not None:
+                sums[place].send(ends, is_last)
+
+        if ends is not None and self._overlaps:
+            sent = self._ready.backward(loss, add_and_send)
+        else:
+            backward(loss)
+            sent = 0
+        for place, bucket in enumerate(self._buckets):
+            if place >= sent:
+                add_and_send(place)
+            bucket.drop_gradients()  # only now, because a hook may read any of them
 
     def _set_gradients(self, sums: Sequence["_BucketSum"], layout: StepLayout) -> None:
         if not sums:
@@ -87,12 +90,6 @@ class FixedOrderReducer(GradientReducer):
         used = dict(zip((p for bucket in self._buckets for p in bucket.parameters), anywhere, strict=True))
         for bucket, total in totals:
             bucket.set_gradients(total, used)
-
-
-def _add(sums: Sequence["_BucketSum"], number: int, ends: Sequence[range] | None, is_last: bool, place: int) -> None:
-    sums[place].add(number)
-    if ends is not None:
-        sums[place].send(ends, is_last)
 
 
 class _BucketSum:
@@ -107,7 +104,7 @@ class _BucketSum:
     def add(self, number: int) -> None:
         """The gradients of this micro-batch."""
         self._wait()  # so that there is one vector at a time
-        vector, used = self.bucket.take_gradients()
+        vector, used = self.bucket.copy_gradients()
         self._unsent.push(range(number, number + 1), vector)
         self.used_here = list(map(max, self.used_here, used))
 

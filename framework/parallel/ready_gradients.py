@@ -11,25 +11,26 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from framework.errors import UsageError
 from framework.parallel.reducer import backward
+from framework.torch_compat import is_unwritten, lazy_clone
 
 
 class ReadyGradients:
     """A gradient is complete once autograd has accumulated it, or at once if the loss's graph does not lead to it.
 
-    That is untrue if a node runs a backward pass of its own, as reentrant checkpointing does. So a pass is only watched
-    if it has a new kind of node, and after any such nested pass no gradient counts as complete before the end.
+    That is untrue if a hook clips it later, or if a node adds to it, as reentrant checkpointing does. So a pass with a
+    new kind of node is only watched, and after any such late write no gradient counts as complete before the end.
     """
 
     def __init__(self) -> None:
         self.order: dict[nn.Parameter, None] = {}  # in which they first arrived
         self._known_kinds: set[str] = set()
-        self._has_nested = False
+        self._has_late_writes = False
         self._on_arrival: Callable[[Node], None] | None = None
 
     @contextmanager
     def watching(self, buckets: Sequence[Sequence[nn.Parameter]]) -> Iterator[None]:
         """Around forward passes too. A node that is made here accumulates on this stream, whichever the model uses."""
-        self._buckets = [{get_gradient_edge(parameter).node for parameter in bucket} for bucket in buckets]
+        self._buckets = [{get_gradient_edge(p).node: p for p in bucket} for bucket in buckets]
         with ExitStack() as hooks:
             for node in set[Node]().union(*self._buckets):
                 hooks.enter_context(node.register_hook(functools.partial(self._hook, node)))
@@ -38,40 +39,72 @@ class ReadyGradients:
             finally:
                 self._buckets, self._on_arrival = [], None
 
-    def backward(self, loss: torch.Tensor, take: Callable[[int], None]) -> None:
-        """Calls `take` with each bucket's number, in order, and as early as is safe."""
-        graph = _nodes_behind(loss)
+    def backward(self, loss: torch.Tensor, send: Callable[[int], None]) -> int:
+        """Calls `send` with the numbers of the first buckets, as each is complete. Returns how many those were."""
+        if self._has_late_writes:
+            backward(loss)
+            return 0
+        graph, buckets, sent = _nodes_behind(loss), self._buckets, 0
         kinds = {type(node).__name__ for node in graph}
-        is_safe = kinds <= self._known_kinds and not self._has_nested
-        awaited, taken = [bucket & graph for bucket in self._buckets], 0
+        is_known = kinds <= self._known_kinds
+        complete = [{node: _Complete(p) for node, p in bucket.items() if node not in graph} for bucket in buckets]
 
         def on_arrival(node: Node) -> None:
-            nonlocal taken
-            self.order.setdefault(node.variable)  # type: ignore[attr-defined]
-            number = next(number for number, bucket in enumerate(self._buckets) if node in bucket)
-            if number < taken:
-                raise UsageError(
-                    "A parameter got more gradient from a second backward pass, after train.bitwise had sent its "
-                    "first. If the model calls torch.utils.checkpoint, pass it use_reentrant=False. In a hook or an "
-                    "autograd Function, use torch.autograd.grad in place of backward()."
-                )
-            self._has_nested |= node not in awaited[number]
-            awaited[number].discard(node)
-            while is_safe and not self._has_nested and taken < len(awaited) and not awaited[taken]:
-                take(taken)
-                taken += 1
+            nonlocal sent
+            number = next(number for number, bucket in enumerate(buckets) if node in bucket)
+            self.order.setdefault(buckets[number][node])
+            self._has_late_writes |= node in complete[number]
+            complete[number].setdefault(node, _Complete(buckets[number][node]))
+            while is_known and sent < len(buckets) and len(complete[sent]) == len(buckets[sent]):
+                self._has_late_writes |= any(gradient.was_written() for gradient in complete[sent].values())
+                if self._has_late_writes:
+                    return
+                send(sent)
+                sent += 1
 
         self._on_arrival = on_arrival
         backward(loss)
         self._on_arrival = None
         self._known_kinds |= kinds
-        for number in range(taken, len(awaited)):
-            take(number)
+        for number, gradients in enumerate(complete):
+            for gradient in filter(_Complete.was_written, gradients.values()):
+                self._has_late_writes = True
+                if number < sent and gradient.differs():
+                    raise UsageError(_changed_after_sending(buckets))
+        return sent
 
     def _hook(self, node: Node, *_: Any) -> None:
         """On the node, and so after the user's hooks on the parameter."""
         if self._on_arrival is not None:
             self._on_arrival(node)
+
+
+class _Complete:
+    """A gradient as it was when it seemed complete. A version counter would miss a write through `.data`."""
+
+    def __init__(self, parameter: nn.Parameter) -> None:
+        self._parameter, self._gradient = parameter, parameter.grad
+        self._copy = None if parameter.grad is None else lazy_clone(parameter.grad)
+
+    def was_written(self) -> bool:
+        """Perhaps with the same values, as by clipping that is not needed yet."""
+        if (now := self._parameter.grad) is None or self._copy is None:
+            return now is not self._copy
+        return now is not self._gradient or not is_unwritten(now, self._copy)
+
+    def differs(self) -> bool:
+        """Once it was written. Waits for the device."""
+        now, then = self._parameter.grad, self._copy
+        return now is None or then is None or not torch.allclose(now, then, rtol=0, atol=0, equal_nan=True)
+
+
+def _changed_after_sending(buckets: Sequence[dict[Node, nn.Parameter]]) -> str:
+    megabytes = sum(parameter.nbytes for bucket in buckets for parameter in bucket.values()) // 2**20 + 1
+    return (
+        "A hook or an autograd Function changed a parameter's .grad late in the backward pass, after train.bitwise had "
+        f"sent it. No earlier pass had done so. Go on with --set distributed.ddp.bucket_cap_mb={megabytes}, which "
+        "sends nothing before a pass has ended, and changes no bit."
+    )
 
 
 def _nodes_behind(loss: torch.Tensor) -> set[Node]:

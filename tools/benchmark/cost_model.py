@@ -90,8 +90,8 @@ def _bitwise(step: Step, network: Network) -> Cost:
         min(step.each, 2) * compute + _after_backward(step, waves * scatter.seconds + gather.seconds),
     )
     pending = _most_pending(2 * step.ranks, waves - 1) * step.gradient / step.ranks
-    buckets = 1 + min(step.each, 2)  # one that arrives, one's gradients, and for a pair's second those as a vector
-    memory = step.gradient + pending + buckets * min(BUCKET, step.gradient)
+    buckets = min(step.each, 2)  # one that arrives, and for a pair's second one that is being added
+    memory = 2 * step.gradient + pending + buckets * min(BUCKET, step.gradient)
     return Cost(seconds, waves * scatter.sent + gather.sent, memory)
 
 

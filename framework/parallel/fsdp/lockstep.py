@@ -167,7 +167,8 @@ class Lockstep:
         if action == MEET and any_has_finished:
             raise UsageError(
                 f"Rank {highest % ranks} wants a number that is computed from a sharded weight or gradient, and not "
-                "every rank does. Compute it on every rank, in a method such as after_step."
+                "every rank does. In compute_loss that happens once a rank has run out of micro-batches. Compute it on "
+                "every rank, in a method such as after_step."
             )
         if self._is_training and action != GATHER_WITHOUT_GRAPH and highest // ranks != -minus_lowest // ranks:
             raise UsageError(

@@ -119,8 +119,8 @@ def copies_after_warming_up(count):
 @ON_GPUS
 @pytest.mark.slow
 def test_the_pending_sums_are_spread_over_the_ranks(gpus):
-    """On two ranks, 15 micro-batches leave two pending sums of half a copy each."""
-    assert all(2 <= copies < 2.25 for copies in gpus.call(2, copies_after_warming_up, 15))
+    """Beside the gradients and the buckets, 15 micro-batches on two ranks leave two pending sums of half a copy."""
+    assert all(3 <= copies < 3.25 for copies in gpus.call(2, copies_after_warming_up, 15))
 
 
 class Recomputing(Trainer):
@@ -147,21 +147,90 @@ def test_reentrant_checkpointing_keeps_its_bits_in_small_buckets(tmp_path):
     files.assert_same_bits(*(files.load(tmp_path / name)["model"] for name in ("three", "one")))
 
 
-class Afterthought(Recomputing):
-    def compute_loss(self, batch):
-        def once_more(_):
-            with torch.enable_grad():
-                self.model[3].weight.sum().backward()
-
-        hidden = self.model[0](batch["x"])
-        if self.num_iterations == 2:
-            hidden.register_hook(once_more)
-        return nn.Sequential(*self.model[1:])(hidden).square().mean()
+def clip(layers):
+    nn.utils.clip_grad_norm_(layers.parameters(), 0.01)
 
 
-def test_a_gradient_that_comes_after_its_bucket_has_gone_is_never_lost_silently(tmp_path):
-    with pytest.raises(UsageError, match="second backward pass"):
-        bitwise(tmp_path, Afterthought, distributed__ddp={"bucket_cap_mb": 1e-4})
+def through_data(layers):
+    layers[3].weight.grad.data.neg_()
+
+
+def replace(layers):
+    layers[3].weight.grad = layers[3].weight.grad / 2
+
+
+def once_more(layers):
+    with torch.enable_grad():
+        layers[3].weight.sum().backward()
+
+
+def by_hand(layers):
+    """For a weight that is no part of the graph, as a fused kernel would."""
+    layers[1].weight.grad = layers[3].weight.grad.clone()
+
+
+def only_read(layers):
+    return layers[3].weight.grad.norm()
+
+
+def meddling(meddle, first_step):
+    class Meddling(Recomputing):
+        def compute_loss(self, batch):
+            def hook(gradient):
+                factor = meddle(self.model) if self.num_iterations >= first_step else None
+                return gradient if factor is None else gradient * factor
+
+            (hidden := self.model[0](batch["x"])).register_hook(hook)
+            return nn.Sequential(*self.model[2:])(hidden).square().mean()
+
+    return Meddling
+
+
+WRITERS = [clip, through_data, replace, once_more, by_hand]
+SMALL_BUCKETS = {"distributed__ddp": {"bucket_cap_mb": 1e-4}, "train__iters": 4}
+
+
+def meddle_in_each_way(folder, **changes):
+    for meddle, first_step in [*((writer, 0) for writer in WRITERS), (only_read, 2)]:
+        bitwise(folder / meddle.__name__, meddling(meddle, first_step), **changes)
+
+
+def assert_same_in_each_way(folder):
+    for meddle in (*WRITERS, only_read):
+        files.assert_same_bits(*(files.load(folder / name / meddle.__name__)["model"] for name in ("two", "one")))
+
+
+def test_a_hook_may_read_and_change_any_gradient(tmp_path):
+    meddle_in_each_way(tmp_path / "one", train__iters=4)
+    in_group(2, meddle_in_each_way, tmp_path / "two", **SMALL_BUCKETS)
+    assert_same_in_each_way(tmp_path)
+
+
+@ON_GPUS
+@pytest.mark.slow
+def test_so_it_may_on_devices(tmp_path, gpus):
+    gpus.call(1, meddle_in_each_way, tmp_path / "one", train__iters=4)
+    gpus.call(2, meddle_in_each_way, tmp_path / "two", **SMALL_BUCKETS)
+    assert_same_in_each_way(tmp_path)
+
+
+def meddle_late(folder, meddle):
+    with pytest.raises(UsageError, match=r"--set distributed.ddp.bucket_cap_mb=1,"):
+        bitwise(folder / "stopped", meddling(meddle, 2), **SMALL_BUCKETS)
+
+
+def take_the_advice(folder, meddle):
+    bitwise(folder, meddling(meddle, 2), distributed__ddp={"bucket_cap_mb": 1}, train__iters=4)
+
+
+@pytest.mark.parametrize(
+    "meddle", [through_data, *(pytest.param(w, marks=pytest.mark.slow) for w in (replace, once_more))]
+)
+def test_a_change_to_a_gradient_that_has_gone_is_never_lost_silently(tmp_path, meddle):
+    in_group(2, meddle_late, tmp_path, meddle)
+    in_group(2, take_the_advice, tmp_path / "two", meddle)
+    bitwise(tmp_path / "one", meddling(meddle, 2), train__iters=4)
+    files.assert_same_bits(*(files.load(tmp_path / name)["model"] for name in ("two", "one")))
 
 
 class Talking(Recomputing):
