@@ -44,6 +44,7 @@ version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")  # c
 # Where a module keeps what is not in its plain attributes, and the rest that every module has.
 PARAMETERS, BUFFERS, CHILDREN, CACHE_NAMES = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 MODULE_WIRING = frozenset({*vars(nn.Module()), "_compiled_call_impl"}) - {"training"}
 MODULE_WIRING -= {PARAMETERS, BUFFERS, CHILDREN, CACHE_NAMES}
 
@@ -51,9 +52,10 @@ MODULE_WIRING -= {PARAMETERS, BUFFERS, CHILDREN, CACHE_NAMES}
 WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
-def hooks_of(owner: nn.Module | torch.Tensor) -> list[tuple[int, Any]]:
+def hooks_of(
+    owner: nn.Module | torch.Tensor, tables: Sequence[str] = (*FORWARD_HOOKS, *BACKWARD_HOOKS)
+) -> list[tuple[int, Any]]:
     """Each with a number that no other hook has."""
-    tables = (*FORWARD_HOOKS, "_backward_hooks", "_backward_pre_hooks")
     return [item for table in tables for item in (getattr(owner, table, None) or {}).items()]
 
 

@@ -12,7 +12,8 @@ from framework.errors import UsageError
 from framework.nested import plain_name
 from framework.parallel.fsdp.units import Unit
 from framework.shards import Sharding, is_sharded, local
-from framework.torch_compat import has_gradient_hooks, version_of
+from framework.source.usage import usage_of
+from framework.torch_compat import BACKWARD_HOOKS, has_gradient_hooks, hooks_of, version_of
 
 ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -90,6 +91,14 @@ def _refuse_hooks(model: nn.Module, are_ours: bool) -> None:
             raise UsageError(
                 f"{plain_name(name)} has a gradient hook, which a sharded model would never call. Change the gradient "
                 "in before_update instead."
+            )
+    for path, module in model.named_modules():
+        usage = usage_of(hook for _, hook in hooks_of(module, BACKWARD_HOOKS))
+        writes = "grad" in usage.attributes and usage.written & {"grad", "data"}
+        if writes or usage.global_names & {"clip_grad_norm_", "clip_grad_value_"}:
+            raise UsageError(
+                f"A backward hook of {plain_name(path) or 'the model'} changes a .grad, and a sharded model has its "
+                "gradients only after the backward pass. Change them in before_update instead."
             )
 
 

@@ -81,6 +81,12 @@ class Normalising(Language):
         return super().compute_loss(batch)
 
 
+class ClippingInAHook(Language):
+    def before_training(self):
+        head = self.model.head
+        self.model.blocks[0].register_full_backward_hook(lambda *_: nn.utils.clip_grad_value_(head.parameters(), 1))
+
+
 class Masking(Language):
     def before_training(self):
         self.model.head.bias.register_hook(torch.relu)
@@ -158,6 +164,7 @@ MISTAKES = {
     "a gradient for a shard": ({"trainer": Decaying, "train__micro_batch_size": 7}, "use the optimizer's weight_decay"),
     "a write in forward": ({"trainer": Normalising}, "writes to embedding.weight"),
     "a gradient hook": ({"trainer": Masking}, "head.bias has a gradient hook"),
+    "a module's hook": ({"trainer": ClippingInAHook}, "backward hook of blocks.0 changes a .grad"),
     "by hand": ({"trainer": ShardedByHand, "shard": False}, "Take out fully_shard"),
     "by hand, later": ({"trainer": ShardedLater, "shard": False}, "Take out fully_shard"),
     "a norm on one rank": ({"trainer": PrintingAlone}, "Compute it on every rank"),
