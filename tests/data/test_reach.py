@@ -18,7 +18,6 @@ from framework.data.stacking import only_stacks
 from framework.seeding import OwnGenerators, listed_keys, position_keys, seed_generators
 from tests.support import files
 
-pytestmark = pytest.mark.oldest
 SCALE, JITTER = 255, random.random
 
 
@@ -134,6 +133,7 @@ def stack(samples):
 
 @pytest.mark.parametrize("name", [*PLAIN, *DRAWING, *IN_DOUBT])
 @pytest.mark.parametrize("wrap", [lambda dataset: dataset, lambda dataset: Subset(dataset, range(7, -1, -1))])
+@pytest.mark.oldest
 def test_a_batch_is_that_of_seeding_each_sample(name, wrap):
     first, second = (wrap(dataset_with((PLAIN | DRAWING | IN_DOUBT)[name])) for _ in range(2))
     if name not in ONLY_ROUND:
@@ -141,6 +141,7 @@ def test_a_batch_is_that_of_seeding_each_sample(name, wrap):
     files.assert_same_bits(fetch(IndexedSource(first, stack, 5)), seeded_by_hand(second))
 
 
+@pytest.mark.oldest
 def test_a_plain_dataset_is_read_with_no_seeding_until_it_gains_a_transform():
     dataset = dataset_with(transforming)
     source, before = IndexedSource(dataset, stack, 5), positions()
@@ -150,6 +151,7 @@ def test_a_plain_dataset_is_read_with_no_seeding_until_it_gains_a_transform():
     files.assert_same_bits(fetch(source), seeded_by_hand(dataset))
 
 
+@pytest.mark.oldest
 def test_the_users_collate_keeps_its_seed():
     def mix(samples):
         return default_collate(samples) * random.random()
@@ -312,6 +314,7 @@ def assert_as_if_all_were_seeded(make, collate=stack):
 
 
 @pytest.mark.parametrize("name", REACHING)
+@pytest.mark.oldest
 def test_only_the_generators_in_reach_are_seeded_and_the_draws_stay(name):
     method, generators = REACHING[name]
     assert generators_in_reach(dataset_with(method), 24) == generators
@@ -319,6 +322,7 @@ def test_only_the_generators_in_reach_are_seeded_and_the_draws_stay(name):
 
 
 @pytest.mark.parametrize("name", ["torch", "python", "numpy"])
+@pytest.mark.oldest
 def test_the_other_generators_are_left_alone(name):
     seed_generators(1)
     before = positions()
@@ -326,6 +330,7 @@ def test_the_other_generators_are_left_alone(name):
     assert [generator for generator, state in positions().items() if state != before[generator]] == [name]
 
 
+@pytest.mark.oldest
 def test_a_subclass_and_a_concatenation_reach_what_their_parts_do():
     class Parent(TensorDataset):
         def __getitem__(self, index):
@@ -342,6 +347,7 @@ def test_a_subclass_and_a_concatenation_reach_what_their_parts_do():
     assert_as_if_all_were_seeded(make)
 
 
+@pytest.mark.oldest
 def test_a_change_deep_inside_a_transform_counts_from_the_next_batch():
     dataset = dataset_with(transforming)
     dataset.transform = Compose(torch.rand_like)
@@ -351,6 +357,7 @@ def test_a_change_deep_inside_a_transform_counts_from_the_next_batch():
     files.assert_same_bits(fetch(source), seeded_by_hand(dataset))
 
 
+@pytest.mark.oldest
 def test_a_long_list_is_not_looked_through():
     dataset = dataset_with(lambda self, i: self.cache[i])
     dataset.cache = [0] * 10
@@ -360,6 +367,7 @@ def test_a_long_list_is_not_looked_through():
 
 
 @pytest.mark.parametrize("make", [random.Random, np.random.RandomState, np.random.default_rng, torch.Generator])
+@pytest.mark.oldest
 def test_the_users_own_generator_is_seeded(make):
     def draw(self, index):
         return torch.rand(1, generator=generator) if make is torch.Generator else generator.random()
@@ -371,6 +379,7 @@ def test_the_users_own_generator_is_seeded(make):
         assert generators_in_reach(dataset_with(lambda self, i: generator), 32) is None
 
 
+@pytest.mark.oldest
 def test_dgl_is_seeded_for_a_dataset_that_calls_it(monkeypatch):
     dgl, inner = types.ModuleType("dgl"), random.Random()
     dgl.seed, dgl.sample = inner.seed, inner.random
@@ -379,6 +388,7 @@ def test_dgl_is_seeded_for_a_dataset_that_calls_it(monkeypatch):
     assert_as_if_all_were_seeded(lambda: dataset_with(lambda self, i: dgl.sample()))
 
 
+@pytest.mark.oldest
 def test_a_collate_function_draws_from_a_generator_that_the_dataset_leaves_alone():
     def mix(samples):
         return default_collate(samples) * random.random() * np.random.rand()
@@ -386,6 +396,7 @@ def test_a_collate_function_draws_from_a_generator_that_the_dataset_leaves_alone
     assert_as_if_all_were_seeded(lambda: dataset_with(REACHING["torch"][0]), mix)
 
 
+@pytest.mark.oldest
 def test_a_stand_in_draws_as_the_unreadable_sample_would_have():
     def read(self, index):
         value = random.random()
@@ -402,6 +413,7 @@ def test_a_stand_in_draws_as_the_unreadable_sample_would_have():
 
 
 @pytest.mark.parametrize("name", ["dict", *IN_DOUBT])
+@pytest.mark.oldest
 def test_samples_are_read_on_one_thread(name):
     @only_stacks
     def count_threads(samples):
@@ -418,6 +430,7 @@ def test_samples_are_read_on_one_thread(name):
 @pytest.mark.parametrize(
     ("start", "stop"), [(0, 32), (2016, 2048), (2040, 2050), (2048, 2049), (5, 9000), (2**40, 2**40)]
 )
+@pytest.mark.oldest
 def test_keys_from_a_block_are_those_of_their_positions(start, stop):
     assert listed_keys(5, start, stop) == position_keys(5, start, stop).tolist()
 
@@ -437,6 +450,7 @@ SAMPLES = {
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.oldest
 def test_samples_are_stacked_or_refused_as_by_torch(name):
     def outcome(read):
         try:

@@ -24,8 +24,6 @@ from tests.support.gradient_cases import Case, digest
 from tests.support.groups import in_group
 from tests.support.project import PATIENCE
 
-pytestmark = pytest.mark.oldest
-
 SEEDS = range(40)
 OF_0_2_0 = "3c4e739f73755eda155b866cbcc98cd6b259b95ec594cdb6350cc4ea6f793132"  # by the reducer of commit 37ce7e4
 
@@ -54,6 +52,7 @@ def by_definition(seeds):
     return [digest(case.by_definition(step)) for case in map(Case, seeds) for step in range(len(case.counts))]
 
 
+@pytest.mark.oldest
 def test_the_definition_is_the_arithmetic_of_0_2_0():
     assert hashlib.sha256("".join(by_definition(SEEDS)).encode()).hexdigest() == OF_0_2_0
 
@@ -62,6 +61,7 @@ MANY = [pytest.param(*shape, marks=pytest.mark.slow) for shape in [(3, 1), (4, 2
 
 
 @pytest.mark.parametrize(("ranks", "node"), [(1, 1), (2, 2), (3, 3), *MANY])
+@pytest.mark.oldest
 def test_any_ranks_micro_batches_and_buckets_give_those_bits(ranks, node):
     seeds = SEEDS if ranks <= 2 else SEEDS[(ranks + node) % 5 :: 5]
     assert in_group(ranks, sums_of_cases, seeds, node) == [by_definition(seeds)] * ranks
@@ -95,6 +95,7 @@ def sends_during_backward():
     return seen, context.dp_size
 
 
+@pytest.mark.oldest
 def test_a_bucket_is_sent_while_the_backward_pass_goes_on():
     assert in_group(2, sends_during_backward) == [([True], 2)] * 2
 
@@ -141,6 +142,7 @@ def bitwise(folder, trainer, **changes):
     toy.train(folder, trainer, eval=False, train__bitwise=True, train__micro_batch_size=3, **changes)
 
 
+@pytest.mark.oldest
 def test_reentrant_checkpointing_keeps_its_bits_in_small_buckets(tmp_path):
     bitwise(tmp_path / "one", Recomputing)
     in_group(3, bitwise, tmp_path / "three", Recomputing, distributed__ddp={"bucket_cap_mb": 1e-4})
@@ -200,6 +202,7 @@ def assert_same_in_each_way(folder):
         files.assert_same_bits(*(files.load(folder / name / meddle.__name__)["model"] for name in ("two", "one")))
 
 
+@pytest.mark.oldest
 def test_a_hook_may_read_and_change_any_gradient(tmp_path):
     meddle_in_each_way(tmp_path / "one", train__iters=4)
     in_group(2, meddle_in_each_way, tmp_path / "two", **SMALL_BUCKETS)
@@ -226,6 +229,7 @@ def take_the_advice(folder, meddle):
 @pytest.mark.parametrize(
     "meddle", [through_data, *(pytest.param(w, marks=pytest.mark.slow) for w in (replace, once_more))]
 )
+@pytest.mark.oldest
 def test_a_change_to_a_gradient_that_has_gone_is_never_lost_silently(tmp_path, meddle):
     in_group(2, meddle_late, tmp_path, meddle)
     in_group(2, take_the_advice, tmp_path / "two", meddle)
