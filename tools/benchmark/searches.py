@@ -14,10 +14,12 @@ _CONFIG = """
 import os, time
 
 began = time.time()
+import torch
 from tools.benchmark.workloads import Samples, mlp, vectors
 
 with open(os.path.dirname(__file__) + "/times", "a") as file:
     print(began, file=file)
+torch.manual_seed(0)  # or a member would come back to other data
 samples = Samples(*vectors(), 64)
 trainer_configs = {
     "model": mlp,
