@@ -85,7 +85,7 @@ def _step(entry: Entry, model: nn.Module, optimizer: Any, step: int, batch: Any)
 
 
 def plain_loop(entry: Entry) -> None:
-    """The baseline, as torch's tutorials have it. Tuned, it is the limit: it has every option that Samerun uses."""
+    """The baseline, as torch's tutorials have it. Tuned, it has every option that Samerun uses."""
     model, optimizer = entry.wrapped(), entry.optimizer()
     batches: Iterable[Any] = entry.shuffled_loader()
     if entry.tuned and entry.workload.whole_batches:  # with no loader at all, which is faster than WholeBatches

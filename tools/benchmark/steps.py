@@ -58,12 +58,12 @@ def _take_turns(
 def step_table(names: list[str], counts: list[int], device: str, rounds: int) -> Iterator[str]:
     ways: dict[str, Contender] = {
         "Baseline": plain_loop,
-        "Limit": functools.partial(_tuned, plain_loop),
+        "Tuned loop": functools.partial(_tuned, plain_loop),
         "Samerun": samerun,
     }
     for peer in PEERS:
         ways |= {peer.__name__.title(): peer, f"{peer.__name__.title()}, tuned": functools.partial(_tuned, peer)}
-    columns = ["Workload", "Processes", *ways, "Samerun over the limit", "The same, in CPU time"]
+    columns = ["Workload", "Processes", *ways, "Samerun over the tuned loop", "The same, in CPU time"]
     yield f"| {' | '.join(columns)} |"
     yield "| --- " * len(columns) + "|"
     for name in names:
@@ -71,7 +71,7 @@ def step_table(names: list[str], counts: list[int], device: str, rounds: int) ->
             wall, cpu = _take_turns(ways, name, count, device, rounds)
             baseline = wall.pop("Baseline")
             ratios = [ratio(values, baseline) for values in wall.values()]
-            ratios += [ratio(times["Samerun"], times["Limit"]) for times in (wall, cpu)]
+            ratios += [ratio(times["Samerun"], times["Tuned loop"]) for times in (wall, cpu)]
             yield f"| {name} | {count} | {median(baseline) * 1000:.2f} ms | {' | '.join(ratios)} |"
 
 
