@@ -57,13 +57,15 @@ def test_the_definition_is_the_arithmetic_of_0_2_0():
     assert hashlib.sha256("".join(by_definition(SEEDS)).encode()).hexdigest() == OF_0_2_0
 
 
-MANY = [pytest.param(*shape, marks=pytest.mark.slow) for shape in [(3, 1), (4, 2), (5, 5), (6, 2), (6, 3), (7, 7)]]
+MANY = [
+    pytest.param(*shape, marks=pytest.mark.slow) for shape in [(3, 1), (4, 2), (4, 4), (5, 5), (6, 2), (6, 3), (7, 7)]
+]
 
 
 @pytest.mark.parametrize(("ranks", "node"), [(1, 1), (2, 2), (3, 3), *MANY])
 @pytest.mark.oldest
 def test_any_ranks_micro_batches_and_buckets_give_those_bits(ranks, node):
-    seeds = SEEDS if ranks <= 2 else SEEDS[(ranks + node) % 5 :: 5]
+    seeds = SEEDS if ranks <= 2 else SEEDS[ranks % 4 :: 4]
     assert in_group(ranks, sums_of_cases, seeds, node) == [by_definition(seeds)] * ranks
 
 
@@ -247,6 +249,7 @@ class Talking(Recomputing):
         return nn.Sequential(*self.model)(batch["x"]).square().mean()
 
 
+@pytest.mark.oldest
 def test_the_background_does_not_mix_with_the_collectives_of_a_loss(tmp_path):
     bitwise(tmp_path / "one", Talking)
     in_group(2, bitwise, tmp_path / "two", Talking, distributed__ddp={"bucket_cap_mb": 1e-4})
