@@ -57,14 +57,14 @@ class Mesh:
             return dist.group.WORLD  # which spares a job that does not shard any further group
         return self.device_mesh[axes if len(axes) > 1 else axes[0]].get_group()
 
-    def background_group(self, *axes: str) -> Any:
+    def background_group(self, axis: str) -> Any:
         """The same ranks as `group`, for collectives beside a backward pass. A collective, the first time.
 
         On the CPU another thread makes those. In a shared group they could overtake the main thread's.
         """
         if self.context.world_size == 1 or self.context.on_accelerator:
-            return self.group(*axes)
-        return _second_group(self, axes)
+            return self.group(axis)
+        return _second_group(self, axis)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -79,8 +79,8 @@ class Mesh:
 
 
 @functools.cache
-def _second_group(mesh: Mesh, axes: tuple[str, ...]) -> Any:
-    mine = tuple(dist.get_process_group_ranks(mesh.group(*axes)))
+def _second_group(mesh: Mesh, axis: str) -> Any:
+    mine = tuple(dist.get_process_group_ranks(mesh.group(axis)))
     all_groups = sorted(set(mesh.context.all_gather_object(mine)))  # every rank must make each
     return {ranks: mesh.context.new_group(ranks) for ranks in all_groups}[mine]
 

@@ -53,8 +53,10 @@ class ReadyGradients:
             nonlocal sent
             number = next(number for number, bucket in enumerate(buckets) if node in bucket)
             self.order.setdefault(buckets[number][node])
-            self._has_late_writes |= node in complete[number]
-            complete[number].setdefault(node, _Complete(buckets[number][node]))
+            if node in complete[number]:
+                self._has_late_writes = True
+            else:
+                complete[number][node] = _Complete(buckets[number][node])
             while is_known and sent < len(buckets) and len(complete[sent]) == len(buckets[sent]):
                 self._has_late_writes |= any(gradient.was_written() for gradient in complete[sent].values())
                 if self._has_late_writes:

@@ -25,6 +25,9 @@ class Traffic(NamedTuple):
     sent: float = 0  # bytes, by each rank
     seconds: float = 0
 
+    def then(self, other: "Traffic") -> "Traffic":
+        return Traffic(self.sent + other.sent, self.seconds + other.seconds)
+
 
 @dataclass(frozen=True)
 class Network:
@@ -46,7 +49,7 @@ class Network:
         """`train.bitwise`'s reduce-scatter: an all-to-all in each group, and one of its whole subtrees between them."""
         within = self.all_to_all(size, group)
         between = self.all_to_all(group.bit_count() * size / group, ranks // group, group)
-        return Traffic(within.sent + between.sent, within.seconds + between.seconds)
+        return within.then(between)
 
     def _in_one_node(self, group: int, stride: int) -> int:
         return min(group, max(self.node // stride, 1))
@@ -82,8 +85,7 @@ def _bitwise(step: Step, network: Network) -> Cost:
     waves, compute = -(-step.each // 2), step.forward + step.backward
     node = min(network.node, step.ranks)
     scatter = network.in_order(step.gradient, step.ranks, node)
-    stages = network.ring(step.gradient / node, step.ranks // node, node), network.ring(step.gradient, node)
-    gather = Traffic(*map(sum, zip(*stages, strict=True)))
+    gather = network.ring(step.gradient / node, step.ranks // node, node).then(network.ring(step.gradient, node))
     stall = max(_after_backward(step, scatter.seconds) - compute, 0)
     seconds = max(  # either the computing sets the pace, or the link does from the first wave on
         step.each * compute + (waves - 1) * stall + _after_backward(step, scatter.seconds + gather.seconds),
