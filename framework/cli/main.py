@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from framework import __version__
-from framework.cli import debugging, hardware, reading, searching
+from framework.cli import debugging, hardware, reading, repeating, searching
 from framework.cli.parser import Parser, add_config_flags, add_run_flags
 from framework.errors import Interrupted, RunFailure, UsageError, explain_full_disk, is_disk_full
 from framework.logs.streams import reopen_closed_streams
@@ -43,7 +43,7 @@ def build_parser() -> Parser:
     add_config_flags(sub, with_devices=False)
     sub.flag("workers", type=int, metavar="N", help="processes that read (default: one for each core)")
 
-    for group in (reading, debugging, searching, hardware):
+    for group in (reading, debugging, repeating, searching, hardware):
         group.add_commands(command)
     command(new, "Write a small project that trains at once. It overwrites nothing.").add_argument(
         "folder", metavar="DIR", type=Path, help="a new or empty folder"
