@@ -243,6 +243,9 @@ class OptimSettings(OpenSection):
     """Clip each element of the whole step's gradient to this size."""
     groups: list[GroupSettings] = []
     """Rules that give some parameters other options. See docs/guides/fine-tuning.md#parameter-groups."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Lower the learning rate by this factor for each layer, from the model's last layer back to its first. See
+    docs/guides/fine-tuning.md#parameter-groups."""
     freeze: Patterns = []
     """Patterns for the parameters that must not train."""
     parts: dict[str, "OptimSettings"] = {}
