@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,24 +12,18 @@ from torch.optim import Optimizer, lr_scheduler
 
 from framework.config.settings import OptimSettings
 from framework.errors import UsageError, suggest
+from framework.optim.decays import cosine, linear, wsd
 from framework.optim.fusing import can_fuse, fused_by_us
 from framework.optim.groups import parameter_groups, refuse_unknown_options
 from framework.registry import argument_names, blamed_on, build_entry, parse_entry, subclasses_in
 
-
-def cosine(optimizer: Optimizer, total_steps: int, min_lr: float = 0.0) -> lr_scheduler.LRScheduler:
-    """Half a cosine, from the end of the warm-up to the end of the run. Groups keep the ratios of their rates."""
-    rate = optimizer.defaults.get("lr", optimizer.param_groups[0]["lr"])
-    if not min_lr or all(group["lr"] == rate for group in optimizer.param_groups):
-        return lr_scheduler.CosineAnnealingLR(optimizer, total_steps, min_lr)
-    floor = min_lr / rate  # torch's has one floor for all, to which a group with a lower rate would rise
-    return lr_scheduler.LambdaLR(
-        optimizer, lambda n: floor + (1 - floor) * (1 + math.cos(math.pi * n / total_steps)) / 2
-    )
-
-
 OPTIMIZERS = subclasses_in(torch.optim, Optimizer)
-SCHEDULERS = subclasses_in(lr_scheduler, lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau)
+SCHEDULERS: dict[str, Callable[..., Any]] = {
+    **subclasses_in(lr_scheduler, lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau),
+    "cosine": cosine,
+    "linear": linear,
+    "wsd": wsd,
+}
 _OF_FIVE_STEPS = (lr_scheduler.LinearLR, lr_scheduler.PolynomialLR, lr_scheduler.ConstantLR)
 
 
@@ -87,7 +80,7 @@ def _build(spec: Any, where: str, optimizer: Optimizer, steps: int, mode: Callab
         entry = entry if "mode" in entry else entry | {"mode": mode()}
         return build_entry(entry, where, optimizer, known={})
 
-    special = {"cosine": cosine, "SequentialLR": sequential, "ChainedScheduler": chained, "ReduceLROnPlateau": plateau}
+    special = {"SequentialLR": sequential, "ChainedScheduler": chained, "ReduceLROnPlateau": plateau}
     offered = {"T_max": steps}
     if not (isinstance(spec, Mapping) and "steps_per_epoch" in spec):  # OneCycleLR's other way to give its length
         offered["total_steps"] = steps

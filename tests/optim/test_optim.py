@@ -15,6 +15,8 @@ pytestmark = pytest.mark.oldest
 
 SCHEDULERS = [
     {"name": "cosine", "min_lr": 1e-3},
+    {"name": "linear", "min_lr": 1e-3},
+    {"name": "wsd", "decay": 0.75, "shape": "1-sqrt"},
     {"name": "StepLR", "step_size": 3},
     {"name": "MultiStepLR", "milestones": [2, 7]},
     {"name": "ExponentialLR", "gamma": 0.9},
@@ -135,6 +137,11 @@ def sequence(first, second):
         (FALLING | {"total_iters": 5}, lambda n: max(1 - n / 5, 0)),
         ({"name": "PolynomialLR", "power": 2}, lambda n: (1 - n / 12) ** 2),
         (sequence({"name": "ConstantLR", "factor": 0.5}, FALLING), lambda n: 0.5 if n < 4 else (12 - n) / 8),
+        (sequence("linear", {"name": "wsd", "decay": 4}), lambda n: 1 - n / 4 if n < 4 else min((12 - n) / 4, 1)),
+        (
+            {"name": "ChainedScheduler", "schedulers": [{"name": "ExponentialLR", "gamma": 0.9}, "linear"]},
+            lambda n: (1 - n / 12) * 0.9**n,
+        ),
         (sequence("LinearLR", "PolynomialLR"), lambda n: 1 / 3 + n / 6 if n < 4 else (12 - n) / 8),
         (
             {"name": "ChainedScheduler", "schedulers": [FALLING, {"name": "ExponentialLR", "gamma": 0.9}]},
