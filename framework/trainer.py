@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
@@ -15,17 +15,20 @@ from torch.utils.data import default_collate
 from framework.checks.before_training import check_splits
 from framework.config.intervals import parse_interval, parse_point
 from framework.config.settings import Settings
+from framework.config.stages import has_stages
 from framework.config.validation import parse_settings
 from framework.data.building import data_root
 from framework.data.datasets import build_dataset
 from framework.data.datasets.chat_entries import chat_defaults
 from framework.data.datasets.classes import class_names, has_inferred_classes, shared_classes
 from framework.data.loading import check_dataset
+from framework.data.no_dataset import Numbers
 from framework.data.stacking import only_stacks
 from framework.engine.batch_norm import measure_batch_norm
 from framework.engine.evaluation import evaluate
 from framework.engine.prediction import predict
 from framework.engine.run import Run
+from framework.engine.stages import CALL, Call, Stages
 from framework.engine.step import Step
 from framework.engine.training import train
 from framework.errors import UsageError
@@ -38,10 +41,13 @@ from framework.registry import Factories, build_entry, subclasses_in
 from framework.run_folder.checkpoints import CheckpointRef, followed
 from framework.state.auxiliary_models import AuxiliaryModels, freeze_auxiliary_models
 from framework.state.run_state import LoadSwitches
+from framework.state.stage import Stage
 from framework.tracking.pictures import file_stem, to_png, write_png
 from framework.trainer_protocol import as_default
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -58,6 +64,16 @@ def _optional_to_predict(settings: Settings, name: str) -> Iterator[None]:
 def _model_of_entry(entry: Any, where: str, from_hub: Callable[..., nn.Module] = load_model) -> nn.Module:
     known: Factories = {**subclasses_in(nn, nn.Module), "huggingface": from_hub}
     return entry if isinstance(entry, nn.Module) else build_entry(entry, where, known=known)
+
+
+class _assignable_property(Generic[T]):
+    """A subclass may already use the name for an attribute of its own."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        self.fget, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, trainer: Any, owner: type) -> T:
+        return self if trainer is None else self.fget(trainer)  # type: ignore[return-value]
 
 
 class Trainer:
@@ -84,9 +100,20 @@ class Trainer:
     transient: Collection[str] = ()
     auxiliary_models: Mapping[str, nn.Module] = AuxiliaryModels()
 
+    _samerun_stages: Stages | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        trainer = super().__new__(cls)
+        vars(trainer)[CALL] = Call(args, kwargs)  # each of `train.stages` calls the constructor again
+        return trainer
+
     def __init__(self, configs: Mapping[str, Any]) -> None:
-        self.configs = configs
-        self._run = run = Run(self, settings := parse_settings(configs))
+        call = vars(self).pop(CALL, None)
+        if self._samerun_stages is None and has_stages(configs):
+            self._samerun_stages = Stages.begun_by_script(self, call, configs)
+        stages = self._samerun_stages
+        self.configs = configs = stages.config_in(configs) if stages else configs
+        self._run = run = Run(self, settings := parse_settings(configs), stages.stage() if stages else Stage())
         self.device, self.rank = run.context.device, run.context.rank
         # To evaluate, training data that the config describes need not be there. An override may set attributes.
         if settings.trains or type(self).build_train_data is not Trainer.build_train_data:
@@ -102,6 +129,8 @@ class Trainer:
         run.seeder.seed_for("build", "model")
         with run.parallelism.building():
             self.model: nn.Module = self.build_model()
+        if stages:
+            stages.note_model(self.model, is_sharded=run.parallelism.sharding is not None)
         run.take_model(self.model)
         auxiliary = AuxiliaryModels()
         with _optional_to_predict(settings, "An auxiliary model"), run.seeder.aside("build", "auxiliary_models"):
@@ -135,13 +164,20 @@ class Trainer:
     def build_train_data(self) -> Any:
         """Return a dataset with `__getitem__` and `__len__`, or an `IterableDataset`. The default is `data.train`."""
         data = self.settings.data
+        if data.has_no_dataset:
+            return Numbers(1)
         if data.train is None:
-            raise UsageError("There is no training set. Add data.train to the config, or override build_train_data.")
+            raise UsageError(
+                "There is no training set. Add data.train to the config, or override build_train_data. If the loss "
+                'needs no data, say so with "data": {"train": None}.'
+            )
         return self._dataset_of_entry(data.train, "data.train")
 
     def build_eval_data(self) -> Mapping[str, Any]:
         """Return a dataset for each split, like `{"val": dataset}`. The default is `data.evaluate`."""
-        splits = self.settings.data.splits
+        data, splits = self.settings.data, self.settings.data.splits
+        if data.has_no_dataset and data.evaluate is None and type(self).build_train_data is Trainer.build_train_data:
+            return {"val": Numbers(self.settings.train.batch_sizes[0])}
         return {split: self._dataset_of_entry(spec, f"data.evaluate.{split}") for split, spec in splits.items()}
 
     def build_predict_data(self) -> Mapping[str, Any]:
@@ -163,7 +199,8 @@ class Trainer:
     def build_scheduler(self, optimizer: Optimizer) -> Any:
         """Return a scheduler, or None. The default is `optim.scheduler`.
 
-        It steps once in every iteration, from the end of the warm-up. This method may be called more than once.
+        It steps once in every iteration, from the end of the warm-up. This method may be called more than once. To a
+        scheduler, a stage is the whole run: here and in its steps, the trainer's counters count from the stage's start.
         """
         plan, best = self._run.state.plan, self._run.state.best
         settings = self.settings.optim.part(name_of(optimizer, self.optimizer))
@@ -314,7 +351,7 @@ class Trainer:
         return not point or self._run.state.progress.has_reached(parse_point(point))
 
     def iterations_in(self, length: int | str) -> int:
-        """The number of steps that a length like `"2ep"` takes, from the start of the run."""
+        """The number of steps that a length like `"2ep"` takes, from the start of the run or of the present stage."""
         return self._run.state.plan.in_iterations(parse_point(length)) if length else 0
 
     def measure_batch_norm(self, weights: Mapping[str, torch.Tensor], steps: int) -> dict[str, torch.Tensor]:
@@ -424,17 +461,30 @@ class Trainer:
     @property
     def num_iterations(self) -> int:
         """The number of finished steps. It is 0 during the first."""
-        return self._run.state.progress.iteration
+        progress = self._run.state.progress
+        return max(progress.iteration - progress.zero[0], 0)
 
     @property
     def num_samples(self) -> int:
         """The number of samples in the finished steps, over all processes."""
-        return self._run.state.progress.samples
+        progress = self._run.state.progress
+        return max(progress.samples - progress.zero[1], 0)
 
     @property
     def total_iterations(self) -> int:
-        """The length of the run, in steps."""
-        return self._run.state.progress.total_iterations
+        """The length of the run, in steps. With `train.stages`, up to the end of the present stage."""
+        progress = self._run.state.progress
+        return progress.total_iterations - progress.zero[0]
+
+    @_assignable_property
+    def stage(self) -> int:
+        """The number of the present one of `train.stages`, from 0."""
+        return self._run.state.stage.number
+
+    @_assignable_property
+    def stage_start(self) -> int:
+        """The number of steps before the present stage."""
+        return self._run.state.plan.start_iteration - self._run.state.progress.zero[0]
 
     @property
     def eval_dir(self) -> Path:
@@ -448,7 +498,7 @@ class Trainer:
 
     def train(self) -> None:
         """Train to the end of the run. A stop signal raises `SystemExit` once the checkpoint is safe."""
-        train(self._run)
+        train(self)
 
     def evaluate(self) -> dict[str, float]:
         """Evaluate the present weights, and add a row to eval.jsonl."""
@@ -474,4 +524,7 @@ class Trainer:
         - `load_optimize`: the optimizer, the scheduler and the loss scale.
         """
         switches = LoadSwitches(load_model, load_schedule, load_random, load_optimize)
-        self._run.load(CheckpointRef(followed(Path(path).expanduser().absolute())), switches)
+        checkpoint = CheckpointRef(followed(Path(path).expanduser().absolute()))
+        if self._samerun_stages is not None and load_schedule:
+            self._samerun_stages.build_for(checkpoint)
+        self._run.load(checkpoint, switches)

@@ -18,8 +18,12 @@ class TimeLimit(Callback):
     _draws_random_numbers = _state_follows_batches = False
 
     def __init__(self, limit: str) -> None:
-        self._limit, self._deadline = limit, time.monotonic() + _seconds(limit)
-        self._has_said = False
+        self._limit, self._has_said = limit, False
+        self.count_from(time.monotonic())
+
+    def count_from(self, start: float) -> None:
+        """A later stage has a new trainer, in the same launch."""
+        self._deadline = start + _seconds(self._limit)
 
     def after_step(self, trainer: TrainerProtocol) -> None:
         if time.monotonic() >= self._deadline:

@@ -16,6 +16,7 @@ def check_config(
     """Once the checkpoint has been loaded. `added` are the keys that --set has added to the config."""
     settings, config, stored = trainer.settings, provenance.config, provenance.saved_config
     owners, values = [trainer, *callbacks.by_key.values()], [dict(settings), dict(settings.data)]
+    added = [*added, *(provenance.stage.added_keys if settings.trains else ())]
     refuse_unread_keys(
         type(trainer), config, added, stored, lambda: mentions_in_reach(owners, values), only_added=not settings.trains
     )

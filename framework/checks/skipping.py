@@ -26,7 +26,7 @@ def check_past_is_unchanged(
             "before that with --resume_from, or change it back."
         )
     changed = {index for index, first in now.skip_samples.items() ^ then.skip_samples.items() if first <= done}
-    if (index := _first_drawn(changed, loader, progress.samples)) is not None:
+    if (index := _first_drawn(changed, loader, progress.in_data)) is not None:
         kept = {n: first for n, first in now.skip_samples.items() if n not in changed}
         fit = kept | {
             n: then.skip_samples[n] if then.skip_samples.get(n, math.inf) <= done else done + 1 for n in changed

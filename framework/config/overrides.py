@@ -1,19 +1,22 @@
 """`--set key.path=value`."""
 
 import ast
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from framework.config.plain import MOST_LEVELS
+from framework.config.plain import MOST_LEVELS, value_at
 from framework.config.secrets import MASK, masked
 from framework.errors import UsageError
 
 _WORDS = {"true": True, "false": False, "null": None}
 _SWITCHES = ("distributed.shard.", "checkpoint.")  # true or false, or a dict
+_IN_STAGE = re.compile(r"train\.stages\.(\d{1,9})(?:\.(.+))?")
 # A run has one length, and sizes or budgets. So setting one of these keys of `train` drops its rivals.
 RIVALS = {
     "iters": ("epochs",),
     "epochs": ("iters",),
+    "stages": ("iters", "epochs"),
     "batch_size": ("batch_tokens", "micro_batch_tokens"),
     "batch_tokens": ("batch_size", "micro_batch_size"),
 }
@@ -82,12 +85,30 @@ def with_values(configs: Mapping[str, Any], values: Iterable[tuple[str, Any]]) -
     result = dict(configs)
     for key, value in values:
         _check_depth(key)
+        if match := _IN_STAGE.fullmatch(key):
+            result = _with_stage_ready(result, int(match[1]), match[2])
         result = _with_value(result, key.split("."), value, key)
         for rival in (
             RIVALS.get(key.removeprefix("train."), ()) if key.startswith("train.") and value is not None else ()
         ):
             result["train"].pop(rival, None)
     return result
+
+
+def _with_stage_ready(configs: dict[str, Any], number: int, key: str | None) -> dict[str, Any]:
+    """For a value at this key of a stage: one more stage may be added, and no other spelling of the key stays."""
+    stages = value_at(("train", "stages"), configs)
+    if not isinstance(stages, list | tuple):
+        raise UsageError(f"train.stages.{number} cannot be set, because the config has no list of train.stages.")
+    stages = [*stages, {}] if number == len(stages) else list(stages)
+    if key is not None and number < len(stages) and isinstance(stage := stages[number], Mapping):
+        replaced = [
+            name
+            for name in stage
+            if name in RIVALS.get(key, ()) or ("." in str(name) and f"{name}.".startswith(f"{key}."))
+        ]
+        stages[number] = {name: value for name, value in stage.items() if name not in replaced}
+    return {**configs, "train": {**configs["train"], "stages": stages}}
 
 
 def _with_value(node: Any, path: list[str], value: Any, key: str) -> Any:

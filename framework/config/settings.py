@@ -73,6 +73,9 @@ class TrainSettings(Section):
     iters: Count | None = None
     """The length of the run in iterations. One iteration is one call of `take_step`, and by default one optimizer
     step."""
+    stages: Any = None
+    """The parts of the run, in place of `epochs` or `iters`. Each has its length, and the config keys that change at
+    its start: `[{"iters": 800}, {"iters": 200, "optim": {"scheduler": "linear"}}]`. See docs/guides/stages.md."""
     log_every: Every = Interval.parse(50)
     """How often to write the training loss. See docs/reference/configs.md#intervals."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -191,7 +194,8 @@ class TrainSettings(Section):
 
 class DataSettings(OpenSection):
     train: Any = None
-    """An entry for the training set. See docs/reference/datasets.md."""
+    """An entry for the training set. See docs/reference/datasets.md. `None` trains with no dataset, as in
+    docs/guides/special-losses.md#no-dataset."""
     evaluate: dict[str, Any] | None = None
     """An entry for each evaluation split, like `{"val": ...}`. `None` in place of an entry drops that split. A split
     cannot be called `train`, `time` or `best`."""
@@ -206,6 +210,11 @@ class DataSettings(OpenSection):
     """The number of loader workers for each process. It does not change the result, except for a stream."""
     allow_length_change: bool = False
     """Resume even though the training set now has another length."""
+
+    @property
+    def has_no_dataset(self) -> bool:
+        """By the user's word, and not because `train` was left out."""
+        return self.train is None and "train" in self.model_fields_set
 
     @property
     def splits(self) -> dict[str, Any]:
@@ -297,7 +306,8 @@ class PeriodicSection(Section):
 
 class CheckpointSettings(PeriodicSection):
     keep: Count | None = None
-    """Keep only this many of the newest checkpoints, and the best one. By default all are kept."""
+    """Keep only this many of the newest checkpoints, and the best one. By default all are kept. For each stage that has
+    ended, its last checkpoint and the one that was best then stay too."""
     backup_every: Every = Interval.parse("15min")
     """Also save when this much time has passed since the last save. Such a backup is deleted once there is a later
     checkpoint, and does not count for `keep`. `None` turns it off."""
@@ -457,6 +467,15 @@ class Settings(OpenSection):
     """Where to pause. The launcher sets it from `--pause_at`."""
     accept_deviation: bool = False
     """Let this one launch go on past a deviation. The launcher sets it from `--accept_deviation`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_dataset(cls, configs: Any) -> Any:
+        """Such a run needs no batch size. Its step is then one call of the loss."""
+        data, train = configs.get("data"), configs.get("train")
+        if not (isinstance(data, dict) and data.get("train", True) is None and isinstance(train, dict)):
+            return configs
+        return configs if "batch_tokens" in train else configs | {"train": {"batch_size": 1} | train}
 
     @model_validator(mode="after")
     def _check_sharding(self) -> "Settings":

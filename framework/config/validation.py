@@ -8,14 +8,23 @@ from pydantic import BaseModel, ValidationError
 
 from framework.config.plain import check_depth
 from framework.config.settings import CheckpointSettings, DistributedSettings, Settings
+from framework.config.stages import blamed_on_stage, has_stages, stage_configs
 from framework.errors import UsageError, suggest
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
 
 
 def parse_settings(configs: Mapping[str, Any]) -> Settings:
+    """Of a config with stages, those of the first, once all have been found valid."""
     check_depth(configs)
-    return validate(Settings, dict(configs), ())
+    if not has_stages(configs):
+        return validate(Settings, dict(configs), ())
+    first, *later = stage_configs(configs)
+    settings = validate(Settings, first, ())
+    for number, config in enumerate(later, start=1):
+        with blamed_on_stage(number):
+            validate(Settings, config, ())
+    return settings
 
 
 def parse_section(kind: type[Parsed], configs: Mapping[str, Any], key: str) -> Parsed:

@@ -55,7 +55,7 @@ class StepLayout:
 
 
 class BatchPlan:
-    """A position is the number of samples that the run has trained on."""
+    """A position is the number of samples that the run has trained on. Lengths count from the start of the stage."""
 
     def __init__(
         self,
@@ -64,10 +64,14 @@ class BatchPlan:
         find_epoch_length: Callable[[], int | None],
         find_grouped: Callable[[], GroupedSteps | None] = lambda: None,
         in_a_row: int | None = None,
+        start: tuple[int, int] = (0, 0),
     ) -> None:
         """What follows from the training data is asked for on first use, so that evaluating needs none."""
         self._settings, self._dp_size, self._in_a_row = settings, dp_size, in_a_row
         self._find_epoch_length, self._find_grouped = find_epoch_length, find_grouped
+        self.start_iteration, self.start = start
+        self.shift = -self.start  # from a position in the run to that in the present training set
+        self.repeats_one_batch = settings.overfit_batch
         self.cut_for = dp_size  # the number of micro-batches, where the config gives them no size
         self._cut_before: int | None = None
         self.is_auto = settings.micro_batch_size == "auto"
@@ -157,12 +161,12 @@ class BatchPlan:
 
     def batch_size_at(self, position: int) -> int:
         if self.grouped:
-            return self.grouped.step_at(position)[0]
+            return self.grouped.step_at(position + self.shift)[0]
         return self._stages[bisect.bisect_right(self._stages, (position, math.inf)) - 1][1]
 
     def layout_at(self, position: int) -> StepLayout:
         if self.grouped:
-            return self._layout(*self.grouped.step_at(position))
+            return self._layout(*self.grouped.step_at(position + self.shift))
         return self._layout(*self._repeated or (self.batch_size_at(position), 1))
 
     def steps(self, iterations: range, position: int) -> Iterator[tuple[int, int, StepLayout]]:
@@ -175,25 +179,29 @@ class BatchPlan:
     def total_iterations(self, iterations_done: int, position: int) -> int:
         """The iteration at which the run ends. The part already done may have had another batch size."""
         if self._settings.iters is not None:
-            return self._settings.iters
+            return self.start_iteration + self._settings.iters
         assert self.epoch_length is not None, "Settings.check_without_epochs refuses this"
-        return iterations_done + self.steps_between(position, Fraction(str(self._settings.epochs)) * self.epoch_length)
+        if position < self.start:  # the checkpoint has yet to be loaded
+            iterations_done, position = self.start_iteration, self.start
+        end = self.start + Fraction(str(self._settings.epochs)) * self.epoch_length
+        return iterations_done + self.steps_between(position, end)
 
     def in_iterations(self, length: Interval | None, after: int = 0) -> int:
-        """The steps that a stretch takes, which starts `after` so many steps of the run."""
+        """The steps that a stretch takes, which starts `after` so many steps of the stage."""
         if length is None:
             return 0
         if length.unit == "iter":
             return int(length.amount)
         if length.unit == "ep" and self.epoch_length is None:
             raise UsageError("The training set has no length, so a schedule cannot count in epochs. Give iterations.")
-        start = self._position_after(after)
+        start = self.position_after(after)
         return self.steps_between(start, start + length.in_samples(self.epoch_length))
 
     def steps_between(self, position: int, target: Fraction) -> int:
         """How many steps lead from `position` to at least `target`. Negative if that was a whole step ago."""
         if self.grouped:
-            return self.grouped.steps_before(math.ceil(target)) - self.grouped.steps_before(position)
+            steps_before = self.grouped.steps_before
+            return steps_before(math.ceil(target) + self.shift) - steps_before(position + self.shift)
         count = 0
         for change, _ in self._stages:
             if position < change < target:
@@ -204,10 +212,11 @@ class BatchPlan:
             return count
         return count + math.ceil((target - position) / self.batch_size_at(min(position, math.ceil(target) - 1)))
 
-    def _position_after(self, steps: int) -> int:
+    def position_after(self, steps: int) -> int:
+        """So many steps into the stage."""
         if self.grouped:
-            return self.grouped.position_after(steps)
-        position = 0
+            return self.grouped.position_after(self.grouped.steps_before(self.start + self.shift) + steps) - self.shift
+        position = self.start
         for change, _ in self._stages:
             size = self.batch_size_at(position)
             taken = min(max(math.ceil(Fraction(change - position, size)), 0), steps)
@@ -218,6 +227,6 @@ class BatchPlan:
         return {"micro_batch_size": self.micro_batch_size, "cut_for": self.cut_for if self._cuts_by_processes else None}
 
     def load_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        self._cut_before = checkpoint["cut_for"]
+        self._cut_before, self.shift = checkpoint["cut_for"], (checkpoint["data"] or {}).get("shift", 0)
         if self.is_auto and checkpoint["micro_batch_size"]:
             self.set_micro_batch_size(checkpoint["micro_batch_size"])

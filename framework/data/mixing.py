@@ -1,12 +1,11 @@
 """The order of a weighted mixture: each source is read pass after pass, and the sources take even turns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from framework.data.orders import Indices, Order
-from framework.seeding import derive_key, keyed_permutation
 
 
 class Stretch(NamedTuple):
@@ -36,9 +35,12 @@ class Stretch(NamedTuple):
 class InTurns(Order):
     """One epoch. A source's passes go on across epochs and stretches, so no sample returns before all have come."""
 
-    def __init__(self, ends: Sequence[int], stretches: Sequence[Stretch], epoch: range, key: int) -> None:
+    def __init__(
+        self, ends: Sequence[int], stretches: Sequence[Stretch], epoch: range, pass_of: Callable[[int, int], Order]
+    ) -> None:
+        """`pass_of` gives the order of a source's pass, by their numbers."""
         self._firsts, self._sizes = [0, *ends[:-1]], np.diff(ends, prepend=0).tolist()
-        self._stretches, self._epoch, self._key = stretches, epoch, key
+        self._stretches, self._epoch, self._pass_of = stretches, epoch, pass_of
 
     def __len__(self) -> int:
         return len(self._epoch)
@@ -58,5 +60,5 @@ class InTurns(Order):
         order = np.argsort(passes := drawn // size, kind="stable")
         numbers, starts = np.unique(passes[order], return_index=True)
         for number, mine in zip(numbers.tolist(), np.split(order, starts[1:]), strict=False):
-            indices[mine] = keyed_permutation(drawn[mine] % size, size, derive_key(self._key, "source", source, number))
+            indices[mine] = self._pass_of(source, number).at(drawn[mine] % size)
         return self._firsts[source] + indices

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from framework.data import orders
-from framework.data.orders import Indices, Order, Shuffle
+from framework.data.orders import OWN_ORDER, Indices, Order, PassOfSource, Shuffle, epoch_key
 from framework.errors import UsageError
-from framework.seeding import derive_key, generators_kept, seed_generators
+from framework.seeding import generators_kept, seed_generators
 
 # (epoch, key) -> that epoch's indices, or None for a shuffle of the whole dataset
 EpochIndices = Callable[[int, int], Any]
@@ -22,6 +22,7 @@ class IndexStream:
     def __init__(self, dataset_length: int, seed: int, epoch_indices: EpochIndices) -> None:
         self._dataset_length, self._seed, self._epoch_indices = dataset_length, seed, epoch_indices
         first = self._from_trainer(0)
+        self.order = OWN_ORDER  # or another, if an earlier stage had the set in a mixture
         self.is_chosen = first is not None
         self.epoch_length = dataset_length if first is None else len(first)
         self.holds_orders = max(self.epoch_length, dataset_length) <= orders.LONGEST_HELD
@@ -58,7 +59,7 @@ class IndexStream:
         if self._latest is None or self._latest[0] != epoch:
             order = self._from_trainer(epoch)
             if order is None:
-                order = Shuffle(self._dataset_length, self._key(epoch))
+                order = self._shuffle(epoch)
             if len(order) != self.epoch_length:
                 raise UsageError(
                     f"epoch_indices gave {len(order)} indices for epoch {epoch} and {self.epoch_length} for epoch 0. "
@@ -69,8 +70,13 @@ class IndexStream:
             self._latest = epoch, self._latest[1].as_held()
         return self._latest[1]
 
+    def _shuffle(self, epoch: int) -> Order:
+        if self.order == OWN_ORDER:
+            return Shuffle(self._dataset_length, self._key(epoch))
+        return PassOfSource(self._dataset_length, self._key(0), self.order, epoch)
+
     def _key(self, epoch: int) -> int:
-        return derive_key(self._seed, "epoch", epoch)
+        return epoch_key(self._seed, epoch)
 
     def _from_trainer(self, epoch: int) -> Indices | Order | None:
         with generators_kept(torch.device("cpu")):  # it may be asked in the middle of other code, for the run's length

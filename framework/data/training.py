@@ -13,6 +13,7 @@ from framework.config.settings import Settings, TrainSettings
 from framework.data.batch_plan import BatchPlan
 from framework.data.grouping import Bins, GroupedSteps, per_sample
 from framework.data.loading import Batch, BatchRequest, Collate, IndexedSource, Source, check_dataset, load
+from framework.data.orders import OWN_ORDER
 from framework.data.stream import EpochIndices, IndexStream, Indices
 from framework.data.unreadable import Unreadable
 from framework.distributed.context import ProcessContext
@@ -28,6 +29,11 @@ Deviate = Callable[[str, str], None]  # takes a deviation's kind and message
 
 
 class TrainLoader:
+    """`steps` and `sample_alone` take positions in the run, and the other methods positions in the training set.
+
+    The two differ once a stage has changed the set.
+    """
+
     grouped: GroupedSteps | None = None
 
     def __init__(
@@ -67,7 +73,8 @@ class TrainLoader:
         for iteration, position, layout in self._plan.steps(iterations, first_position):
             for number in layout.shares[self._context.dp_rank]:
                 offsets = layout.micro_batches[number]
-                start, stop = position + offsets.start, position + offsets.stop
+                start = position + self._plan.shift + offsets.start
+                stop = start + len(offsets)
                 key = derive_key(self._settings.seed, "collate", iteration, number)
                 fingerprinted = self._fingerprints_for(iteration) if number == 0 else 0
                 yield BatchRequest(
@@ -96,7 +103,8 @@ class TrainLoader:
         """One of a micro-batch that starts at `position`, augmented as it was there. None without random access."""
         if batch.indices is None:
             return None
-        request = BatchRequest(batch.number, position + place, position + place + 1, self._key)
+        start = position + self._plan.shift + place
+        request = BatchRequest(batch.number, start, start + 1, self._key)
         return self._source().fetch(request._replace(indices=batch.indices[place : place + 1]))
 
     def check_readable(self) -> None:
@@ -141,10 +149,10 @@ class IndexedLoader(TrainLoader):
         epoch_indices: EpochIndices,
     ) -> None:
         super().__init__(dataset, settings, plan, context, collate)
-        self._stream = IndexStream(len(dataset), settings.seed, epoch_indices)
-        self.epoch_length = self._stream.epoch_length
+        self.stream = IndexStream(len(dataset), settings.seed, epoch_indices)
+        self.epoch_length = self.stream.epoch_length
         self._unreadable = Unreadable(settings.train.max_unreadable, context)
-        self.grouped = _grouped_steps(dataset, settings.train, self._stream)
+        self.grouped = _grouped_steps(dataset, settings.train, self.stream)
         self._skipped = np.array(sorted(settings.train.skip_samples), np.int64)
         if len(self._skipped) and self._skipped[-1] >= len(dataset):
             raise UsageError(
@@ -153,12 +161,12 @@ class IndexedLoader(TrainLoader):
             )
 
     def forget_orders(self, position: int) -> None:
-        self._stream.forget_from(position)
+        self.stream.forget_from(position)
         if self.grouped is not None:
             self.grouped.forget()
 
     def indices(self, start: int, stop: int) -> Indices:
-        return (self.grouped or self._stream).indices(start, stop)
+        return (self.grouped or self.stream).indices(start, stop)
 
     def indices_in_step(self, iteration: int, start: int, stop: int) -> Indices:
         """A sample of `train.skip_samples` has a stand-in, so that no other sample moves."""
@@ -181,14 +189,14 @@ class IndexedLoader(TrainLoader):
     def _stand_ins(self, position: int, key: int) -> Iterator[int]:
         """From the same epoch, so none that the trainer holds out. One for a grouped step must fit into it."""
         epoch, length, draws = (
-            position // self._stream.epoch_length,
-            self._stream.epoch_length,
+            position // self.stream.epoch_length,
+            self.stream.epoch_length,
             position_keys(key, 0, _STAND_INS).tolist(),
         )
         if self.grouped is None:
             places = (epoch * length + draw % length for draw in draws)
             return (int(self.indices(place, place + 1)[0]) for place in places)
-        order, unreadable = self._stream.whole_epoch(epoch), self.indices(position, position + 1)[0]
+        order, unreadable = self.stream.whole_epoch(epoch), self.indices(position, position + 1)[0]
         fitting = self.grouped.bins.alike(unreadable, order)
         return (int(fitting[draw % len(fitting)]) for draw in draws)
 
@@ -201,20 +209,21 @@ class IndexedLoader(TrainLoader):
         return {"budget": self.grouped.budget, "bins": self.grouped.bins.digest()} if self.grouped else None
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"computes_orders": not self._stream.holds_orders, "grouped": self._cutting()}
+        own: dict[str, Any] = {"computes_orders": not self.stream.holds_orders, "grouped": self._cutting()}
+        own |= {} if self.stream.order == OWN_ORDER else {"order": self.stream.order}
         return super().state_dict() | own | {"unreadable": self._unreadable.of_all_ranks()}
 
     def load_state_dict(self, state: Mapping[str, Any], deviate: Deviate, position: int) -> None:
         super().load_state_dict(state, deviate, position)
         is_resized = (state["length"], state["epoch_length"]) != (self.length, self.epoch_length)
-        self._stream.holds_orders = self._stream.holds_orders if is_resized else not state.get("computes_orders")
+        self.stream.holds_orders = self.stream.holds_orders if is_resized else not state.get("computes_orders")
         if self._settings.train.max_unreadable:
             self._unreadable.add(state.get("unreadable", ()))
-        if state.get("grouped") != self._cutting() and position % self._stream.epoch_length and not is_resized:
+        if state.get("grouped") != self._cutting() and position % self.stream.epoch_length and not is_resized:
             raise UsageError(
                 "The budget of a step, or the training set's lengths or batch_groups, have changed in the middle of an "
                 "epoch, so the rest of it would repeat some samples and miss others. Change it back, and finish the "
-                f"epoch first with --pause_at {position // self._stream.epoch_length + 1}ep."
+                f"epoch first with --pause_at {position // self.stream.epoch_length + 1}ep."
             )
 
 

@@ -29,7 +29,7 @@ def measure_batch_norm(
     forward: Forward,
     rollback: Rollback,
 ) -> Statistics:
-    """The mean over the micro-batches of the run's first steps, added in their order. A collective."""
+    """The mean over the micro-batches of the stage's first steps, added in their order. A collective."""
     layers = {
         path: module
         for path, module in state.weights.model.named_modules()
@@ -48,7 +48,7 @@ def measure_batch_norm(
         uncompiled(models),
         state.weights.replaced(weights),
         Buffers(models, with_caches=True).unchanged() as buffers,
-        closing(state.data.loader.steps(range(steps), 0)) as batches_by_step,
+        closing(state.data.loader.steps(range(steps), state.plan.start)) as batches_by_step,
     ):
         for step, batches in enumerate(batches_by_step):
             objectives = stepper.objectives(batches)

@@ -64,7 +64,7 @@ class Evaluator:
             with closing(self._batches(name, poll, first_only)) as batches:
                 for batch in batches:
                     had_batch = True
-                    self._forward.parallelism.call(functools.partial(self._add_batch, batch, averager))
+                    self._forward.parallelism.call(functools.partial(self._add_batch, name, batch, averager))
             seeder.seed_for("evaluate", name, "results")
             metrics = averager.averages(context) | evaluators.results(split.evaluators, had_batch, context)
             derived = {key: float(value) for key, value in trainer.derive_metrics(dict(metrics)).items()}
@@ -82,8 +82,8 @@ class Evaluator:
         if not (yield from self._inference.deal(split, batches, poll)):
             raise UsageError(f"The evaluation set {split!r} is empty: it gave no samples. Check its path and filters.")
 
-    def _add_batch(self, batch: Batch, averager: MetricAverager) -> None:
-        values, logged = self._forward.call(self._trainer.eval_step, batch, batch.data)
+    def _add_batch(self, split: str, batch: Batch, averager: MetricAverager) -> None:
+        values, logged = self._inference.call(self._trainer.eval_step, split, batch)
         if not isinstance(values, Mapping | None):
             raise UsageError(f'eval_step gave a {type(values).__name__}. Return a dict, like {{"accuracy": correct}}.')
         for name, value in {**logged, **(values or {})}.items():

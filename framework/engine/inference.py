@@ -3,20 +3,21 @@
 import signal
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
+from typing import Any
 
 import torch
 
 from framework.callbacks.runner import CallbackRunner
 from framework.data.loading import Batch
 from framework.data.transfer import to_device
-from framework.engine.forward import Forward
+from framework.engine.forward import Forward, Logged
 from framework.errors import out_of_memory_advice
 from framework.parallel.buffers import Buffers
 from framework.parallel.parallelism import MODEL, as_one_module
 from framework.state.rollback import Rollback
 from framework.state.train_flags import in_eval_mode
 from framework.state.weights import Weights
-from framework.torch_compat import uncompiled
+from framework.torch_compat import map_nested_tensors, uncompiled
 from framework.trainer_protocol import TrainerProtocol
 
 # Called with the split's name before each batch. Returns the signal that this rank has had, if any.
@@ -42,7 +43,8 @@ class Inference:
         forward: Forward,
     ) -> None:
         self._trainer, self._weights, self._callbacks, self._rollback = trainer, weights, callbacks, rollback
-        self._seeder, self._parallelism = forward.seeder, forward.parallelism
+        self._seeder, self._parallelism, self._forward = forward.seeder, forward.parallelism, forward
+        self._needs_gradients = False
 
     @contextmanager
     def models_ready(self, batch_size: int | None, is_followed_up: bool = False) -> Iterator[None]:
@@ -83,6 +85,20 @@ class Inference:
             raise
         if not is_followed_up:
             undo()
+
+    def call(self, method: Callable[[Any], Any], split: str, batch: Batch) -> tuple[Any, Logged]:
+        """Without gradients, unless it turns out to differentiate the model, as a physics-informed loss does."""
+        if not self._needs_gradients:
+            try:
+                return self._forward.call(method, batch, batch.data)
+            except RuntimeError as error:
+                if "does not require grad" not in str(error):
+                    raise
+            self._needs_gradients = True
+            self._seeder.seed_for("evaluate", split, "forward", batch.number)
+        with torch.enable_grad():
+            values, logged = self._forward.call(method, batch, batch.data)
+        return map_nested_tensors(torch.Tensor.detach, values), logged
 
     def deal(
         self,

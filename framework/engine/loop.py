@@ -59,13 +59,17 @@ class Loop:
         self.batches = state.data.steps(iterations, self.progress.samples, state.attributes.holders)
         self._still_the_same = StillTheSame(run.trainer, state.weights, state.optimizers)
         self._updates = NoUpdateCheck(state, context.is_main)
-        self._steps, self._has_saved = 0, False  # in this launch
+        self._steps, self._has_saved = 0, False  # in this launch and stage
+        self.next_stage_follows = False
 
     def train(self) -> None:
         due = self.make_pending_evaluation()
         while not (due.last_step or self.state.best.out_of_patience):
             due = self.do_what_is_due(self.run_iteration())
-        self.finish()
+        if self.state.stage_has_ended and not (self.state.stage.is_last or self.state.at_pause or due.stop_requested):
+            self.end_stage()
+        else:
+            self.finish()
 
     def run_iteration(self) -> StepResult:
         self.profiler.before_step(self.progress.iteration + 1)
@@ -107,7 +111,7 @@ class Loop:
 
     def after_first_step(self, result: StepResult) -> None:
         if self.context.is_main:
-            check_first_step(self.state, self.run.trainer, saves=self.run.settings.checkpoint.enabled)
+            check_first_step(self.state, self.run.trainer, saves=self.state.will_be_loaded)
             if result.updated:
                 warn_if_nothing_ran_compiled(self.run.trainer.model)
             self.saver.prepare()
@@ -177,7 +181,7 @@ class Loop:
         """
         run, state, progress, folder, started = self.run, self.state, self.progress, self.folder, time.perf_counter()
         name = progress.checkpoint_name
-        for_pause = not (due.evaluate or due.requested_evaluation or state.is_finished)
+        for_pause = not (due.evaluate or due.requested_evaluation or state.stage_has_ended)
         self.guard.check_state()
         self.context.on_main(lambda: folder.set_predictions_aside(folder.train_predictions, name))
         state.current.take_logged()  # the step's, which are not this evaluation's
@@ -212,7 +216,7 @@ class Loop:
             self._has_saved = True
             check_ranks_agree(self.state.weights, self.state.deviations, self.context)
         self.stop_if_deviated()
-        if self.run.settings.checkpoint.enabled:
+        if self.run.settings.checkpoint.enabled or (self.state.stage_has_ended and self.state.will_be_loaded):
             self.beat("saving")
             self.saver.save(is_backup)
             self.triggers.note_saved()
@@ -220,6 +224,17 @@ class Loop:
             self.guard.check_state()
 
     # Ending.
+
+    def end_stage(self) -> None:
+        """Its last step has been evaluated and saved."""
+        self.state.origin = self.session.store.ref(self.progress.checkpoint_name)  # also if a fork has copied it here
+        self.finish_saving()
+        [number] = self.context.all_reduce_max(self.stop.signal or 0)  # also waits until the checkpoint is safe
+        if number:
+            self.leave(signal.Signals(number))
+        self.metrics.end_stage()
+        self.hand_over()
+        self.next_stage_follows = True
 
     def finish(self) -> None:
         """At the end of the run, or at a pause."""
@@ -260,7 +275,7 @@ class Loop:
 
     def hand_over(self) -> None:
         """Leave the next launch a loss to check itself against, and the mirror up to date."""
-        if self.state.origin is not None and self._has_saved and not self.state.is_finished:
+        if self.state.origin is not None and self._has_saved and not self.state.stage_has_ended:
             self.context.barrier()  # waits until the checkpoint is safe, whatever the trainer's code does next
             self.beat("computing the next loss, for the resume check")
             self.journal.look_ahead(self.run.stepper.first_loss, self.batches)

@@ -103,7 +103,7 @@ class _Prediction:
         return file
 
     def _encode(self, split: str, batch: Batch) -> EncodedBatch:
-        values, _ = self._run.forward.call(self._run.trainer.predict_step, batch, batch.data)
+        values, _ = self._run.inference.call(self._run.trainer.predict_step, split, batch)
         first = batch.number * (self._run.evaluator.batch_size or 0) if batch.indices is None else int(batch.indices[0])
         return encode_batch(values, split, range(first, first + batch.size))
 

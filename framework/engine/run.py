@@ -22,6 +22,8 @@ from framework.seeding import Seeder
 from framework.state.auxiliary_models import AuxiliaryEntries
 from framework.state.rollback import Rollback
 from framework.state.run_state import LoadSwitches, RunState
+from framework.state.stage import Stage
+from framework.state.stage_change import StageEnd, for_next_stage
 from framework.state.weights import FirstWeights, named_auxiliary
 from framework.trainer_protocol import TrainerProtocol
 
@@ -29,7 +31,7 @@ from framework.trainer_protocol import TrainerProtocol
 class Run:
     """Only the entry points get it: training with its loop, an evaluation and a prediction."""
 
-    def __init__(self, trainer: TrainerProtocol, settings: Settings) -> None:
+    def __init__(self, trainer: TrainerProtocol, settings: Settings, stage: Stage) -> None:
         """Joins the job, and makes the parts that need no model. The trainer builds its models next."""
         group, shard = settings.distributed, settings.distributed.shard
         needs_group = bool(shard and (shard.cpu_offload or shard.param_dtype))
@@ -41,7 +43,7 @@ class Run:
         self.numerics = Numerics(settings, context, parallelism.sharding)
         self.callbacks = CallbackRunner(trainer, settings.train.callbacks, self.seeder, parallelism)
         self.state = state = RunState(
-            trainer, settings, parallelism, self.seeder, self.callbacks, self.numerics.kernels()
+            trainer, settings, parallelism, self.seeder, self.callbacks, self.numerics.kernels(), stage
         )
         self.data_check = state.data_check = DataCheck(trainer, settings, state.attributes, state.deviations, context)
         entries = settings.train.auxiliary_entries
@@ -79,9 +81,12 @@ class Run:
         with self.state.attributes.generators.seeded():
             yield
 
-    def load(self, ref: CheckpointRef, switches: LoadSwitches) -> None:
+    def load(self, ref: CheckpointRef, switches: LoadSwitches, after: StageEnd | None = None) -> None:
+        """`after` says that the checkpoint is that of the stage before, which has just ended."""
         checkpoint = self.state.read(ref, with_optimizer=switches.load_optimize)
         _ = self.state.attributes.generators  # the record of what was built comes before anything is restored
         if switches.load_schedule:
             self.data_check.probe()
+        if after is not None:
+            for_next_stage(checkpoint, self.state, after, self.data_check.has_training_set)
         self.state.load(checkpoint, switches)

@@ -2,173 +2,121 @@
 
 import logging
 import math
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
+from typing import Any
 
-from framework.checks import before_training as checks
 from framework.checks.config import check_config
-from framework.checks.during_training import StillTheSame
-from framework.checks.losses import LossChecks
-from framework.checks.micro_batches import (
-    check_loss_separates,
-    check_micro_batches,
-    why_loss_spans_batch,
-    why_one_micro_batch_each,
-)
-from framework.checks.skipping import check_past_is_unchanged
 from framework.checks.stopping import stop_if_deviated
-from framework.config.identity import changed_deciding_keys
+from framework.config.plain import describe_changes
 from framework.data.datasets.origins import trained_text
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
-from framework.engine.auto_micro_batch import MicroBatchFitter, memory_advice
+from framework.engine.auto_micro_batch import memory_advice
 from framework.engine.loop import Loop
+from framework.engine.preparing import prepare, sanity_check
 from framework.engine.run import Run
-from framework.engine.triggers import StepReport
-from framework.engine.updater import Updater
 from framework.errors import DamagedCheckpoint, UsageError, out_of_memory_advice
-from framework.metrics.step_result import StepResult
 from framework.metrics.summary import Summary
 from framework.metrics.writer import MetricsWriter
 from framework.mirror.mirror import MirrorTarget
-from framework.nested import map_tensors
-from framework.optim.fusing import unfuse
-from framework.parallel.buffers import StepBuffers
-from framework.parallel.lagged_all_reduce import LaggedAllReduce
 from framework.run_folder.curves import PAUSED, checkpoint_name, evaluated, is_evaluation, read_rows
 from framework.run_folder.json_files import Row
 from framework.session.folder import FolderSession
 from framework.session.starting_point import StartingPoint
 from framework.state.best_metric import BestMetric
+from framework.state.stage_change import StageEnd
 from framework.tracking.banner import log_model
-from framework.tracking.relay import build_trackers
+from framework.tracking.relay import Relay, build_trackers
 
 logger = logging.getLogger(__name__)
 
 
-def train(run: Run, drive: Callable[[Loop], None] = Loop.train) -> None:
+def train(trainer: Any, drive: Callable[[Loop], None] = Loop.train) -> None:
     """`drive` is for a replay, which takes the steps its own way."""
-    state, settings, context = run.state, run.settings, run.context
-    mirror = MirrorTarget(url) if (url := settings.checkpoint.mirror) else None
-    with run.working(), FolderSession.hold(settings.out_dir, context, mirror=mirror) as session, ExitStack() as uploads:
+    with ExitStack() as stack:
+        launch = _Launch(trainer, stack, drive)
+        while end := launch.train_stage(trainer._run):
+            with launch.session.reporting():
+                launch.session.provide(end.checkpoint)
+                trainer._samerun_stages.begin_next(end)
+
+
+class _Launch:
+    """What lasts from one stage to the next. It holds no part of a stage, so that each can be freed."""
+
+    def __init__(self, trainer: Any, stack: ExitStack, drive: Callable[[Loop], None]) -> None:
+        settings, context = trainer._run.settings, trainer._run.context
+        mirror = MirrorTarget(url) if (url := settings.checkpoint.mirror) else None
+        self.session = session = stack.enter_context(FolderSession.hold(settings.out_dir, context, mirror=mirror))
         if not session.launched:  # the launcher does this before it calls `train`
-            session.restore("train" if state.origin else settings.trainer_mode, state.provenance.config)
-            start = StartingPoint(session, settings.trainer_mode)
-            if state.origin is None:
-                start.load_into(run.trainer)
-            if drive is Loop.train:
-                check_config(run.trainer, run.callbacks, state.provenance)
+            _start_script(trainer, session, is_replay=drive is not Loop.train)
         if mirror is not None and session.mirroring is None:
             raise UsageError(
                 "checkpoint.mirror was set too late, for the run may have to come from there. Put it into the config "
                 "file, or give it with --set."
             )
-        trackers = build_trackers(settings.track if context.is_main else [])
-        updater = _prepare(run, session)
-        watchdog, stop = Watchdog(settings.distributed.timeout), StopRequest()
-        with session.watched_by(watchdog, stop):
-            _sanity_check(run, watchdog)
-            stop_if_deviated(state.deviations, settings.train, session)
-            with stop:
-                _open_folder(run, session)
-                summary = Summary(state, session.folder, run.data_check.digests, context.is_main)
-                metrics = MetricsWriter(state, summary, session.folder, trackers, settings, context)
-                if session.mirroring is not None:
-                    saved, samples = state.saved if state.origin else None, state.progress.samples
-                    uploads.enter_context(session.mirroring.uploading(saved, samples, settings.checkpoint.keep))
-                loop = Loop(run, updater, session, metrics, stop, watchdog)
+        self._relay = Relay(build_trackers(settings.track if context.is_main else []))
+        self._stack, self._drive, self._stop, self._has_begun = stack, drive, StopRequest(), False
+        self._signals = ExitStack()
+
+    def train_stage(self, run: Run) -> StageEnd | None:
+        """Returns its end, if the next stage is to follow."""
+        state, settings, session = run.state, run.settings, self.session
+        with run.working():
+            updater, watchdog = prepare(run, session), Watchdog(settings.distributed.timeout)
+            with session.watched_by(watchdog, self._stop):
+                sanity_check(run, watchdog)
+                stop_if_deviated(state.deviations, settings.train, session)
+                if not self._has_begun:
+                    self._begin(run)
+                _announce_stage(run)
+                summary = Summary(state, session.folder, run.data_check.digests, run.context.is_main)
+                metrics = MetricsWriter(state, summary, session.folder, self._relay, settings, run.context)
+                loop = Loop(run, updater, session, metrics, self._stop, watchdog)
+                advice = memory_advice(state.plan, settings.train)
                 # A failure is reported from the inside, while signals are still held off.
-                with (
-                    closing(loop),
-                    session.reporting(),
-                    out_of_memory_advice(memory_advice(state.plan, settings.train)),
-                ):
-                    drive(loop)
-        if state.is_finished and drive is Loop.train:
-            state.weights.schedule_free.eval()
-            run.seeder.seed_for("checkpoint", state.progress.iteration)  # as the last save left them
-            state.current.take_logged()
-            run.callbacks.call("after_training")
-            metrics.add_logged()
+                with closing(loop), session.reporting(), out_of_memory_advice(advice):
+                    self._drive(loop)
+            if loop.next_stage_follows:
+                return StageEnd.of(state)
+            self._signals.close()
+            if state.is_finished and self._drive is Loop.train:
+                _after_training(run, metrics)
+        return None
+
+    def _begin(self, run: Run) -> None:
+        """Every check has passed. From here on, a signal waits for a save."""
+        state, session, self._has_begun = run.state, self.session, True
+        self._stack.enter_context(self._signals).enter_context(self._stop)
+        _open_folder(run, session)
+        if session.mirroring is not None:
+            saved, samples = state.saved if state.origin else None, state.progress.samples
+            self._stack.enter_context(session.mirroring.uploading(saved, samples, run.settings.checkpoint.keep))
+        self._stack.callback(self._relay.close, 2)
 
 
-def _prepare(run: Run, session: FolderSession) -> Updater:
-    """Up to where every rank has the same weights, and is ready for a step."""
-    trainer, state, settings = run.trainer, run.state, run.settings
-    progress, weights, optimizers, deviations = state.progress, state.weights, state.optimizers, state.deviations
-    state.provenance.overrides, saved_config = session.overrides, state.provenance.saved_config
-    weights.first.announce()
-    weights.first.check_copies(deviations.refuse)
-    progress.refuse_if_past_end()
-    if state.origin is not None:
-        logger.info("Resuming from %s, at iteration %d.", session.as_given(state.origin), progress.iteration)
-    is_edited = _compare_with_checkpoint(run)
-    _ = weights.built, optimizers.schedules  # both are made on first use, which must come before user code
-    weights.schedule_free.train(optimizers.by_name.values())
-    if progress.iteration == progress.total_iterations:
-        state.evaluations.forget_pause_at(progress.iteration)
-    if settings.train.bitwise:  # fused kernels round an element by where in its tensor it lies
-        for optimizer in optimizers.by_name.values():
-            unfuse(optimizer)
-    with state.flags.restored(), state.attributes.restored(is_edited):
-        run.seeder.seed_for("before_training", 0)  # as at the first launch, so that a fixed mask stays fixed
-        run.callbacks.call("before_training")
-
-    if run.parallelism.sharding is None:
-        checks.refuse_if_sharded_by_hand(trainer.model)  # since it was built
-    own_code = state.attributes.holders.all_own_code
-    checks.check_methods(trainer, run.callbacks.of_user.values(), own_code, deviations.refuse)
-    checks.check_class_numbers(trainer, own_code, deviations.refuse)
-    checks.check_optimizers(trainer, weights, optimizers)
-    checks.check_ddp_arguments(settings.distributed)
-    check_loss_separates(trainer, state.plan)
-
-    if state.plan.is_auto:
-        MicroBatchFitter(state, settings, run.stepper, run.forward, run.rollback).fit()
-    if news := state.plan.keep_cuts(why_one_micro_batch_each(trainer)):
-        logger.info("%s", news)
-    state.data.seek(deviations.note)
-    if saved_config:
-        check_past_is_unchanged(settings.train, saved_config, progress, state.data.loader)
-    check_micro_batches(trainer, state.plan, run.context)
-    StillTheSame(trainer, weights, optimizers).check()
-    loss_spans_batch = why_loss_spans_batch(run.trainer) is not None
-    run.parallelism.begin_training(weights.all_models, optimizers.by_name.values(), loss_spans_batch)
-    buffers = StepBuffers(weights.all_models, run.context, deviations.refuse)
-    reports = LaggedAllReduce[StepResult](run.context, len(StepReport._fields))
-    loss_checks = LossChecks(trainer, len(optimizers.by_name) > 1, deviations.refuse)
-    return Updater(weights, optimizers, settings, run.forward, run.callbacks, loss_checks, buffers, reports)
+def _start_script(trainer: Any, session: FolderSession, is_replay: bool) -> None:
+    """Loading may build the trainer anew, for another stage, so its run is looked up each time."""
+    mode, is_loaded = trainer._run.settings.trainer_mode, trainer._run.state.origin is not None
+    session.restore("train" if is_loaded else mode, trainer._run.state.provenance.whole_config)
+    start = StartingPoint(session, mode)
+    if not is_loaded:
+        start.load_into(trainer)
+    if is_replay:
+        return
+    check_config(trainer, trainer._run.callbacks, trainer._run.state.provenance)
+    if trainer._samerun_stages is not None:
+        trainer._samerun_stages.check_from_script()
 
 
-def _compare_with_checkpoint(run: Run) -> bool:
-    """Says what has changed since. Returns whether the config or the code has."""
-    state, provenance, saved_config = run.state, run.state.provenance, run.state.provenance.saved_config
-    is_elsewhere, files = run.context.on_main(lambda: (provenance.is_elsewhere, provenance.edited_files()))
-    provenance.announce_changes(state.is_finished, state.deviations.note)
-    keys = changed_deciding_keys(saved_config, provenance.config) if saved_config else []
-    if saved_config or run.settings.checkpoint.enabled:
-        run.data_check.compare(keys, is_elsewhere)
-    return bool(keys or files)
-
-
-def _sanity_check(run: Run, watchdog: Watchdog) -> None:
-    """Try what would otherwise first happen far into the run: evaluating, and saving."""
-    state, iteration = run.state, run.state.progress.iteration
-    schedules, produced = state.optimizers.schedules, dict[str, float]()
-    state.data.loader.check_readable()
-    if run.settings.checkpoint.enabled:
-        map_tensors({"model": run.trainer.model.state_dict(), **schedules.state_dict()}, lambda t, _: t, "checkpoint")
-        state.user_state.check_callbacks_can_be_saved()
-    with run.rollback.user_state_kept(), tempfile.TemporaryDirectory() as scratch:  # which also tries load_state_dict
-        if state.evaluates:
-            produced = run.evaluator.evaluate(
-                lambda: Path(scratch), lambda split: watchdog.beat(f"evaluating {split}", iteration), first_only=True
-            )
-    starts_again = state.best.settle(produced, schedules.follow_metric, run.data_check.changed_splits, iteration)
-    if starts_again and state.is_finished:  # no later evaluation will come
-        state.evaluations.evaluated_at = 0
+def _after_training(run: Run, metrics: MetricsWriter) -> None:
+    state = run.state
+    state.weights.schedule_free.eval()
+    run.seeder.seed_for("checkpoint", state.progress.iteration)  # as the last save left them
+    state.current.take_logged()
+    run.callbacks.call("after_training")
+    metrics.add_logged()
 
 
 def _open_folder(run: Run, session: FolderSession) -> None:
@@ -187,7 +135,8 @@ def _open_folder(run: Run, session: FolderSession) -> None:
             best = state.best.evaluation
             session.store.copy_in(origin, progress.checkpoint_name, best["checkpoint"] if best else None)
         provenance = state.provenance
-        session.begin_training(provenance.config, progress.iteration, lambda: provenance.code, state.plan.cut_for)
+        config = provenance.whole_config
+        session.begin_training(config, progress.iteration, lambda: provenance.code, state.plan.cut_for)
     if origin is not None and (forks or attempt is not None):
         _replace_pruned_best(state.best, state.evaluations.evaluated_at, session)
     log_model(model)
@@ -196,10 +145,26 @@ def _open_folder(run: Run, session: FolderSession) -> None:
     if run.context.is_main and (text := trained_text(run.trainer.train_data, 0)):
         logger.info("The first sample: %s", text)
     run.parallelism.announce()
-    layout, length = state.plan.layout_at(progress.samples), state.plan.epoch_length
+
+
+def _announce_stage(run: Run) -> None:
+    state, stage, progress = run.state, run.state.stage, run.state.progress
+    if stage.has_just_begun:
+        changes = describe_changes(stage.earlier[-1]["config"], state.provenance.config)
+        changes = [change for change in changes if not change.startswith(("train.iters:", "train.epochs:"))]
+        logger.info(
+            "Stage %d begins after iteration %d.%s",
+            stage.number,
+            progress.iteration,
+            "".join(f"\n  {change}" for change in changes),
+        )
+    if stage.is_listed and state.stage_has_ended and not stage.is_last:
+        return
+    length = f"Stage {stage.number} trains up to iteration %d" if stage.is_listed else "Training for %d iterations"
+    layout, epoch = state.plan.layout_at(progress.samples), state.plan.epoch_length
     logger.info(
-        "Training for %d iterations. The next has %d samples, in %d micro-batch(es). An epoch has %s samples.",
-        *(progress.total_iterations, layout.batch_size, len(layout.micro_batches), length or "an unknown number of"),
+        f"{length}. The next has %d samples, in %d micro-batch(es). An epoch has %s samples.",
+        *(progress.total_iterations, layout.batch_size, len(layout.micro_batches), epoch or "an unknown number of"),
     )
 
 

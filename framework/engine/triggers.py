@@ -30,7 +30,8 @@ class Due:
     requested_evaluation: bool = False
     save: bool = False
     backup: bool = False  # by checkpoint.backup_every
-    last_step: bool = False  # of the run, or before a pause
+    last_step: bool = False  # of the stage, or before a pause
+    stop_requested: bool = False
     signal: Signals | None = None
     folder_moved: bool = False
     new_buffers: bool = False
@@ -182,6 +183,7 @@ class Triggers:
 
     def _grant(self, due: Due, asked_at: int, stop: float, save: float, evaluation: float) -> None:
         due.last_step |= stop > 0
+        due.stop_requested |= stop > 0
         due.save |= save > 0
         if evaluation > 0 and self._state.evaluates:
             # An evaluation can steer the run, so even one process waits for as long as several may need.

@@ -2,20 +2,24 @@
 
 import logging
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from framework.checks.config import check_config
+from framework.config.identity import params_hash
 from framework.config.overrides import show_override
 from framework.config.plain import for_the_record
 from framework.config.secrets import masked
+from framework.config.stages import has_stages, refuse_overruled
 from framework.config.unread_keys import KeyPath
 from framework.config.validation import group_settings, mirror_url, wants_repeatable_sums
 from framework.distributed.group import join, leave
 from framework.distributed.job import describe_job, is_restart
 from framework.distributed.launchers import current_launcher
-from framework.errors import UsageError
+from framework.engine.stages import Stages, build_trainer, stages_before
+from framework.errors import DamagedCheckpoint, UsageError
 from framework.launching.commands import command_of
 from framework.launching.fetching import with_local_paths
 from framework.launching.project import Project
@@ -26,7 +30,9 @@ from framework.launching.worker import Adapter
 from framework.logs.capture import show_debug_records
 from framework.mirror.bucket import is_url
 from framework.mirror.mirror import MirrorTarget
+from framework.run_folder.checkpoints import CheckpointRef
 from framework.run_folder.earlier_run import EarlierRun, asked_for
+from framework.run_folder.json_files import read_json
 from framework.session.folder import FolderSession
 from framework.session.starting_point import WHOLE_STATE, StartingPoint
 from framework.source.record import Code
@@ -85,7 +91,7 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
         if request.trainer_mode == "eval":
             _evaluate(trainer_class, configs, session, ours, added)
         elif request.trainer_mode == "predict":
-            trainer = trainer_class(configs=configs)
+            trainer = build_trainer(trainer_class, configs, CheckpointRef(Path(configs["eval_ckpts"][0])))
             trainer.load_ckpt(configs["eval_ckpts"][0], **FOR_INFERENCE)
             _check_config(trainer, added)
             Trainer.write_predictions(trainer)  # a subclass may use the name for something else
@@ -97,13 +103,33 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
             if start.resumes:
                 configs["trainer_mode"] = "train_resume"
             if ours:
-                trainer = trainer_class(configs=configs)
+                refuse_overruled(configs, request.overrides)
+                trainer = _trainer_to_train(trainer_class, configs, session, start)
                 start.load_into(trainer)
                 _check_config(trainer, added)
                 trainer.train()
             else:
                 _train_foreign(trainer_class, configs, session, start)
     leave()
+
+
+def _trainer_to_train(
+    trainer_class: type, configs: dict[str, Any], session: FolderSession, start: StartingPoint
+) -> Any:
+    if not has_stages(configs):
+        return trainer_class(configs=configs)
+    stages, origin = Stages.of_class(trainer_class, configs), next(iter(start.candidates()), None)
+    if origin is not None and session.store.holds(origin):
+        with suppress(DamagedCheckpoint):  # loading says so, and takes the one before
+            session.provide(origin)
+    earlier = session.context.on_main(lambda: stages_before(origin))
+    summary = session.context.on_main(lambda: read_json(session.folder.summary) if session.store.holds(origin) else {})
+    if (summary.get("params_hash"), summary.get("stage")) == (params_hash(for_the_record(configs)), len(earlier)):
+        stages.lengths = [0] * (len(earlier) + 1) + summary["later_stages"]  # an earlier launch has checked them
+    else:
+        stages.check(earlier)
+    stages.build(earlier)
+    return stages.trainer
 
 
 def _check_config(trainer: Trainer, added: list[KeyPath]) -> None:
@@ -163,7 +189,9 @@ def _evaluate(
     trainer_class: type, configs: dict[str, Any], session: FolderSession, ours: bool, added: list[KeyPath]
 ) -> None:
     files, plain = list(configs["eval_ckpts"]), for_the_record(configs)
-    trainer = trainer_class(configs=configs)
+    trainer = (
+        build_trainer(trainer_class, configs, CheckpointRef(Path(files[0]))) if ours else trainer_class(configs=configs)
+    )
     for file in files:
         trainer.load_ckpt(file, **FOR_INFERENCE)
         if ours and file == files[0]:

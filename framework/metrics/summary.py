@@ -26,9 +26,10 @@ class Summary:
         self._deviations, self._folder, self._writes = state.deviations, folder, writes
         self._parameter_count = sum(parameter.numel() for parameter in state.weights.model.parameters())
         self._others: dict[str, object] = {"data_digests": data_digests} if data_digests else {}
+        self._state = state
         self._status: Status = "running"
         self._written = 0.0
-        self.params_hash = params_hash(state.provenance.config)
+        self.params_hash = params_hash(state.provenance.whole_config)
 
     def note_stop_was_requested(self) -> None:
         self._others["stop_requested"] = True
@@ -50,7 +51,7 @@ class Summary:
             "status": self._status,
             "iter": progress.iteration,
             "samples": progress.samples,
-            "total_iters": progress.total_iterations,
+            "total_iters": self._state.run_length,
             "params_hash": self.params_hash,
             "parameter_count": self._parameter_count,
             "monitor": self._best.monitor,
@@ -58,9 +59,21 @@ class Summary:
             "last": self._evaluations.last_values,
             "best": best,
             "deviations": self._deviations.found,
+            **self._stages(),
             **self._others,
         }
         folder.despite_renames(lambda: write_json(folder.summary, summary, durable=self._status != "running"))
+
+    def _stages(self) -> dict[str, object]:
+        stage, progress = self._state.stage, self._progress
+        if not stage.is_listed:
+            return {}
+        ends = [{key: end[key] for key in ("iter", "samples", "checkpoint")} for end in stage.earlier]
+        if self._state.stage_has_ended and self._state.origin is not None:
+            ends.append(
+                {"iter": progress.iteration, "samples": progress.samples, "checkpoint": progress.checkpoint_name}
+            )
+        return {"stage": stage.number, "stages": ends, "later_stages": stage.later_lengths}
 
     def announce_finish(self, saves: bool) -> None:
         monitor, best, path = self._best.monitor, self._best.evaluation, self._folder.path

@@ -19,7 +19,7 @@ from framework.state.run_state import RunState
 from framework.tracking.pictures import write_png
 from framework.tracking.progress import ProgressDisplay, format_metrics
 from framework.tracking.relay import Relay
-from framework.tracking.tracker import TrackedRun, Tracker
+from framework.tracking.tracker import TrackedRun
 from framework.tracking.usage import DataWait, StarvationWarning, peak_memory
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class MetricsWriter:
         state: RunState,
         summary: Summary,
         folder: RunFolder,
-        trackers: Sequence[Tracker],
+        relay: Relay,
         settings: Settings,
         context: ProcessContext,
     ) -> None:
@@ -41,7 +41,7 @@ class MetricsWriter:
         self._evaluations, self._current = state.evaluations, state.current
         self.summary, self._folder, self._context, self._writes = summary, folder, context, context.is_main
         self._timeout = settings.distributed.timeout
-        self.display = ProgressDisplay(progress.iteration, progress.total_iterations, progress.samples, self._writes)
+        self.display = ProgressDisplay(progress.iteration, state.run_length, progress.samples, self._writes)
         self.data_wait, self._starvation = DataWait(context.device), StarvationWarning(settings.data.num_workers)
         if self._writes:
             drop_last_rows(folder.metrics, self._will_be_written_again)
@@ -49,11 +49,12 @@ class MetricsWriter:
         self._logged_at_launch = averages_of_logged(self._current.logged) if self._writes else {}  # for the first row
         self.write_images()
         summary.write()
-        name, run_id = "/".join(folder.path.parts[-2:]), folder.read_record()["id"] if trackers else ""
+        name, run_id = "/".join(folder.path.parts[-2:]), folder.read_record()["id"] if relay.trackers else ""
         tracked = TrackedRun(
-            run_id, name, folder.path, state.provenance.config, summary.params_hash, progress.iteration, 0
+            run_id, name, folder.path, state.provenance.whole_config, summary.params_hash, progress.iteration, 0
         )
-        self._relay = Relay(trackers, tracked, folder)
+        self._relay = relay
+        relay.start(tracked, folder)
 
     def _will_be_written_again(self, row: dict[str, Any]) -> bool:
         iteration, now = row.get("iter", 0), self._progress.iteration
@@ -122,6 +123,11 @@ class MetricsWriter:
         now = self._progress.iteration
         self._relay.send_through(now - 1 if self._evaluations.is_owed(now) else now)
 
+    def end_stage(self) -> None:
+        self.display.close()
+        self.summary.write()
+        self.release()
+
     def end(self, status: Status) -> None:
         self.display.close()
         self.summary.write(status)
@@ -132,7 +138,6 @@ class MetricsWriter:
     def close(self) -> None:
         """However the loop ended."""
         self.display.close()
-        self._relay.close(2)
 
 
 def _mean_losses(terms: Iterable[tuple[int, str, float]], backwards: Sequence[str]) -> dict[str, float]:

@@ -15,7 +15,7 @@ from framework.shards import Sharding, is_sharded, whole
 
 def saved_groups_of(optimizer: Optimizer, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
     """An optimizer that saves none has them as it was built."""
-    part = _in_torchs_form(saved)
+    part = in_torchs_form(saved)
     return list(part["param_groups"]) if part else [dict(group) for group in optimizer.param_groups]
 
 
@@ -23,7 +23,7 @@ def load_with_groups(
     optimizer: Optimizer, saved: dict[str, Any], groups: list[dict[str, Any]], retyped: Collection[torch.Tensor]
 ) -> None:
     """Load `saved` exactly, after putting these parameter groups into it."""
-    if (part := _in_torchs_form(saved)) is None:
+    if (part := in_torchs_form(saved)) is None:
         optimizer.load_state_dict(with_deques(saved))
         for group, wanted in zip(optimizer.param_groups, with_deques(groups), strict=True):
             group.update(wanted)
@@ -75,11 +75,11 @@ def lay_out_as_if_loaded(optimizer: Optimizer) -> None:
                 state[name] = _sharded_like(parameter, whole(value))
 
 
-def _in_torchs_form(saved: Any) -> dict[str, Any] | None:
+def in_torchs_form(saved: Any) -> dict[str, Any] | None:
     """The dict that has "param_groups". A wrapper may keep that under a key, beside a state of its own."""
     if not isinstance(saved, dict):
         return None
-    return saved if "param_groups" in saved else next(filter(None, map(_in_torchs_form, saved.values())), None)
+    return saved if "param_groups" in saved else next(filter(None, map(in_torchs_form, saved.values())), None)
 
 
 def _undo_casts(optimizer: Optimizer, saved: Mapping[str, Any], retyped: Collection[torch.Tensor]) -> None:

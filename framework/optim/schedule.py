@@ -19,7 +19,7 @@ from framework.optim.step_counts import had_torchs_lengths
 
 logger = logging.getLogger(__name__)
 
-_SCHEDULED = ("lr", "momentum", "betas")  # what torch's schedulers write to
+SCHEDULED = ("lr", "momentum", "betas")  # what torch's schedulers write to
 
 
 class Schedule:
@@ -31,20 +31,20 @@ class Schedule:
         members = [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
         self._members = fingerprint([[name and plain_name(name) for name in group] for group in members])
         self.scheduler: Any = None
-        self._pristine = _hyperparameters(optimizer)
+        self.pristine = hyperparameters(optimizer)
 
     def start(self, total_steps: int, build_scheduler: Callable[[], Any]) -> None:
         """Go to step 0 of a run of this length."""
-        _set_hyperparameters(self.optimizer, self._pristine)
+        _set_hyperparameters(self.optimizer, self.pristine)
         self.scheduler = build_scheduler()
         self._steps = 0
         self._scores: list[tuple[int, float]] = []  # what a plateau scheduler has seen, for a replay
-        self._full_rates = [group["lr"] for group in _hyperparameters(self.optimizer)]
+        self._full_rates = [group["lr"] for group in hyperparameters(self.optimizer)]
         self._recipe = to_plain(
             {
                 "optimizer": type(self.optimizer).__name__,
                 "members": self._members,
-                "groups": list(map(_without_implementation, self._pristine)),
+                "groups": list(map(without_implementation, self.pristine)),
                 "warmup": self.warmup,
                 "scheduler": self.scheduler and [self._entry, total_steps, self._scheduler_state()],
             }
@@ -102,7 +102,7 @@ class Schedule:
 
         `retyped` are the parameters that had another dtype in the checkpoint.
         """
-        saved_groups = list(map(_without_implementation, saved_groups_of(self.optimizer, state["optimizer"])))
+        saved_groups = list(map(without_implementation, saved_groups_of(self.optimizer, state["optimizer"])))
         record = state.get("schedule") or {"recipe": self._unknown_recipe(saved_groups), "scores": []}
         recipe, scores = record["recipe"], [(step, score) for step, score in record["scores"]]
         self._check_same_optimizer(recipe["optimizer"], saved_groups)
@@ -121,7 +121,7 @@ class Schedule:
         if recipe == self._recipe or ("schedule" not in state and self.follows_metric and state.get("scheduler")):
             self._steps, self._scores = steps, scores
             # Groups saved by another version of torch may lack some of this one's keys.
-            groups = [now | saved for now, saved in zip(_hyperparameters(self.optimizer), saved_groups, strict=True)]
+            groups = [now | saved for now, saved in zip(hyperparameters(self.optimizer), saved_groups, strict=True)]
             if self.scheduler is not None:
                 self.scheduler.load_state_dict(with_deques(state["scheduler"]))
         else:
@@ -133,7 +133,7 @@ class Schedule:
 
     def _unknown_recipe(self, saved_groups: list[dict[str, Any]]) -> dict[str, Any]:
         """For a hand-written launcher's checkpoint, which names no optimizer. The commonest mix-up still shows."""
-        alike = ("betas" in saved_groups[0]) == ("betas" in self._pristine[0])
+        alike = ("betas" in saved_groups[0]) == ("betas" in self.pristine[0])
         return {"optimizer": self._recipe["optimizer"] if alike else "another kind", "groups": [{}] * len(saved_groups)}
 
     def _replay(self, steps: int, scores: Mapping[int, float]) -> None:
@@ -158,15 +158,15 @@ def _merge(
     saved: dict[str, Any], then: dict[str, Any], now: dict[str, Any], replayed: dict[str, Any]
 ) -> dict[str, Any]:
     """The replayed group, but for what the optimizer itself keeps there (a step count, say) and no change touches."""
-    kept = [key for key in now if key in saved and key not in _SCHEDULED and key in then and then[key] == now[key]]
+    kept = [key for key in now if key in saved and key not in SCHEDULED and key in then and then[key] == now[key]]
     return replayed | {key: saved[key] for key in (*kept, "params")}
 
 
-def _without_implementation(group: Mapping[str, Any]) -> dict[str, Any]:
+def without_implementation(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in IMPLEMENTATION}
 
 
-def _hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
+def hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [copy.deepcopy({k: v for k, v in group.items() if k != "params"}) for group in optimizer.param_groups]
 
 

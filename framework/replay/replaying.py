@@ -18,6 +18,7 @@ from framework.config.overrides import parse_override, with_values
 from framework.data.loading import Batch
 from framework.distributed.group import join
 from framework.engine.loop import Loop
+from framework.engine.stages import build_trainer
 from framework.engine.training import train
 from framework.errors import Diverged, UsageError
 from framework.launching.devices import available_cores
@@ -30,8 +31,10 @@ from framework.replay.history import History, Leg
 from framework.replay.samples import describe, rank_samples
 from framework.replay.streams import read_stream_as_on
 from framework.replay.watching import StepWatch
+from framework.run_folder.checkpoints import CheckpointRef
 from framework.run_folder.curves import read_rows
 from framework.session.starting_point import WHOLE_STATE
+from framework.state.stage_change import StageEnd
 from framework.torch_compat import uncompiled, unwrapped
 from framework.trainer import Trainer
 
@@ -72,9 +75,19 @@ def replay(history: History, options: ReplayOptions) -> Findings:
             if "OMP_NUM_THREADS" not in os.environ and leg.hardware:  # sums round differently on another number
                 torch.set_num_threads(min(leg.hardware["threads"], available_cores()))
             own = [*_OF_REPLAY.items(), ("out_dir", str(Path(scratch, str(number))))]
-            trainer = project.trainer_class(configs=with_values(configs, own))
-            origin = _Replay(trainer, history, leg, options, findings).go_on_from(origin)
+            trainer = _trainer_at(project.trainer_class, with_values(configs, own), origin)
+            origin = _Replay(trainer, history, leg, options, findings).go_on()
     return findings
+
+
+def _trainer_at(trainer_class: type, configs: dict[str, Any], checkpoint: Path | None) -> Trainer:
+    """Ready for the step after the checkpoint, which may be the first of another stage."""
+    trainer: Trainer = build_trainer(trainer_class, configs, CheckpointRef(checkpoint) if checkpoint else None)
+    if checkpoint is not None:
+        trainer.load_ckpt(str(checkpoint), **WHOLE_STATE)
+    if trainer._samerun_stages and trainer._run.state.stage_has_ended and not trainer._run.state.stage.is_last:
+        trainer._samerun_stages.begin_next(StageEnd.of(trainer._run.state))
+    return trainer
 
 
 @contextmanager
@@ -96,11 +109,9 @@ class _Replay:
         self._options, self._findings = options, findings
         self._handed_on: Path | None = None
 
-    def go_on_from(self, checkpoint: Path | None) -> Path | None:
+    def go_on(self) -> Path | None:
         """Returns a checkpoint for the next leg."""
         run = self._run
-        if checkpoint is not None:
-            self._trainer.load_ckpt(str(checkpoint), **WHOLE_STATE)
         if run.state.plan.is_auto and (size := run.state.plan.micro_batch_size or self._history.micro_batch_size()):
             run.state.plan.is_auto = False
             run.state.plan.set_micro_batch_size(size)
@@ -113,12 +124,17 @@ class _Replay:
         self._findings.note_trainer(self._leg, run.settings.train, run.context.device, run.numerics.rounding_tolerance)
         if not run.state.evaluation_may_steer():
             self._trainer.eval_data = {}  # no evaluation can have steered the run
-        train(run, self._drive)
+        train(self._trainer, self._drive)
         return self._handed_on
 
     def _drive(self, loop: Loop) -> None:
         run, history = self._run, self._history
         loop.make_pending_evaluation()
+        if min(self._leg.end, history.iteration) > run.state.progress.total_iterations:
+            raise UsageError(
+                f"The checkpoint at the end of stage {run.state.stage.number} is gone, and a replay cannot pass from "
+                "one stage to the next. Train up to the step again with `samerun fork`, and replay that run."
+            )
         self._train_until(loop, min(self._leg.end, history.iteration - 1))
         if self._leg.end < history.iteration:
             self._handed_on = loop.folder.path / "handed_on.pt"
@@ -172,6 +188,7 @@ class _Replay:
 
     def _reach_a_logged_step(self, loop: Loop) -> None:
         history, furthest = self._history, min(self._leg.end, self._history.iteration + _FURTHEST)
+        furthest = min(furthest, self._run.state.progress.total_iterations)
         logged = [step for step in history.losses if history.start < step <= furthest]
         while logged and self._run.state.progress.iteration < min(logged):
             loop.do_what_is_due(loop.run_iteration())

@@ -75,7 +75,7 @@ def _with_defaults(saved: Content) -> Content:
     was_cut_by_processes = not saved.get("micro_batch_size")
     defaults: Content = {
         **dict.fromkeys(("config", "processor", "overrides", "code", "data", "micro_batch_size"), None),
-        **{key: [] for key in ("deviations", "backups", "extra", "changed_buffers")},
+        **{key: [] for key in ("deviations", "backups", "extra", "changed_buffers", "stages")},
         **{key: {} for key in ("datasets", "callbacks", "inner_optimizers", "auxiliary_models", "scaler")},
         "began_before_checks": False,
         "world_size": 1,

@@ -1,5 +1,6 @@
 """The trainer's optimizers, with their schedules and the loss scale."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch.optim import Optimizer
 from framework.checkpoint.store import Checkpoint
 from framework.config.settings import Settings
 from framework.data.batch_plan import BatchPlan
+from framework.nested import plain_name
+from framework.optim.carrying import Outline, carry_state
 from framework.optim.deques import deques_as_dicts
 from framework.optim.saved_state import inner_optimizers, load_inner_optimizer, unsaved_inner_optimizers
 from framework.optim.schedules import ONLY, Schedules, by_name, name_of
@@ -47,8 +50,21 @@ class Optimizers:
     def schedules(self) -> Schedules:
         """Built on first use, because the run's length may need the training data."""
         schedules = Schedules.of(self.by_name, self._optim, self._plan.in_iterations, self._weights.parameter_names())
-        schedules.start(self._progress.total_iterations, self._build_scheduler)
+        with self._progress.counted_from_stage():
+            schedules.start(self._progress.total_iterations, self._build_scheduler)
         return schedules
+
+    def advance(self) -> None:
+        """Set the rates for the next step."""
+        if not self._plan.start:  # which spares most runs a little time in each step
+            self.schedules.advance()
+            return
+        with self._progress.counted_from_stage():
+            self.schedules.advance()
+
+    def outlines(self) -> dict[str, Outline]:
+        names = self._weights.parameter_names()
+        return {name: Outline.of(schedule, names) for name, schedule in self.schedules.items()}
 
     def parameters_beside(self, name: str) -> list[nn.Parameter]:
         """Those that this optimizer does not train, if there are several."""
@@ -75,16 +91,12 @@ class Optimizers:
         return any(value is own for own in (*self.by_name.values(), *(schedule.scheduler for schedule in schedules)))
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
-        iteration = checkpoint.iteration
         self._progress.refuse_if_past_end()
-        self.schedules.start(self._progress.total_iterations, self._build_scheduler)
-        if self._weights.criterion is not None and "criterion" not in checkpoint:
-            add_criterion_group(checkpoint, self._trainer.optimizer)
-            message = "This run began without training its criterion's parameters. They train from here on."
-            self._deviations.note("criterion", message, iteration)
-        sharing = self._inner_that_share_groups()
-        self.schedules.load_state_dict(checkpoint, iteration, self._weights.retyped_since(checkpoint))
-        for name, states in checkpoint["inner_optimizers"].items():
+        with self._progress.counted_from_stage():
+            self.schedules.start(self._progress.total_iterations, self._build_scheduler)
+            sharing = self._inner_that_share_groups()
+            inner_states = self._carry(checkpoint) if "earlier_optimizers" in checkpoint else self._load(checkpoint)
+        for name, states in inner_states.items():
             for part, state in states.items():
                 load_inner_optimizer(inner_optimizers(self.by_name[name])[part], state)
         for wrapper, inner in sharing:  # loading has given the wrapper new ones
@@ -92,6 +104,35 @@ class Optimizers:
         self._weights.schedule_free.train(self.by_name.values())
         if checkpoint["scaler"] and self.scaler.is_enabled():
             self.scaler.load_state_dict(checkpoint["scaler"])
+
+    def _load(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
+        """Returns the states of the optimizers inside others."""
+        iteration = checkpoint.iteration
+        if self._weights.criterion is not None and "criterion" not in checkpoint:
+            add_criterion_group(checkpoint, self._trainer.optimizer)
+            message = "This run began without training its criterion's parameters. They train from here on."
+            self._deviations.note("criterion", message, iteration)
+        steps = iteration - self._plan.start_iteration
+        self.schedules.load_state_dict(checkpoint, steps, self._weights.retyped_since(checkpoint))
+        return checkpoint["inner_optimizers"]  # type: ignore[no-any-return]
+
+    def _carry(self, checkpoint: Checkpoint) -> Mapping[str, Any]:
+        """At the start of a stage, whose schedules begin anew. Returns the same."""
+        before, inner_states = checkpoint["earlier_optimizers"], {}
+        saved, schedules = (
+            {ONLY: checkpoint[key]} if ONLY in before else checkpoint[key] for key in ("optimizer", "schedule")
+        )
+        # As they were built when they were saved, which an edit of the config may have changed since.
+        before = {name: old._replace(options=schedules[name]["recipe"]["groups"]) for name, old in before.items()}
+        retyped, names, kept = self._weights.retyped_since(checkpoint), self._weights.parameter_names(), set[str]()
+        for name, outline in self.outlines().items():
+            if (same := carry_state(self.by_name[name], outline, before, saved, retyped)) is not None:
+                inner_states[name] = checkpoint["inner_optimizers"].get(same, {})
+            kept.update(plain_name(names[p]) for p in self.by_name[name].state if p in names)
+        if "training_weights" in checkpoint:  # another kind goes on from the weights that a schedule-free one evaluates
+            weights = checkpoint["training_weights"]
+            checkpoint["training_weights"] = {name: weights[name] for name in weights.keys() & kept}
+        return inner_states
 
     def _inner_that_share_groups(self) -> list[tuple[Optimizer, Optimizer]]:
         pairs = ((outer, inner) for outer in self.by_name.values() for inner in inner_optimizers(outer).values())

@@ -1,5 +1,7 @@
 """How far a run has come."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from framework.checkpoint.store import Checkpoint
@@ -8,16 +10,36 @@ from framework.config.settings import TrainSettings
 from framework.data.batch_plan import BatchPlan
 from framework.errors import UsageError
 from framework.run_folder.checkpoints import folder_name
+from framework.state.stage import Stage
 
 
 class Progress:
     """The counts of finished steps and of their samples."""
 
-    def __init__(self, plan: BatchPlan, settings: TrainSettings) -> None:
-        self._plan, self._length_key = plan, "train.iters" if settings.iters else "train.epochs"
+    def __init__(self, plan: BatchPlan, settings: TrainSettings, stage: Stage) -> None:
+        section = f"train.stages.{stage.number}" if stage.is_listed else "train"
+        self._plan, self._length_key = plan, f"{section}.{'iters' if settings.iters else 'epochs'}"
         self.iteration = 0  # finished steps
         self.samples = 0
         self._last_batch_size = 0
+        self.zero = (0, 0)  # the iteration and the samples from which the trainer's counters count
+
+    @contextmanager
+    def counted_from_stage(self) -> Iterator[None]:
+        """To a scheduler, which counts its steps from there, a stage is the whole run."""
+        outer, self.zero = self.zero, (self._plan.start_iteration, self._plan.start)
+        try:
+            yield
+        finally:
+            self.zero = outer
+
+    @property
+    def in_data(self) -> int:
+        """The position in the present training set."""
+        return self.samples + self._plan.shift
+
+    def _samples_for(self, interval: Interval) -> int:
+        return self.in_data if interval.unit == "ep" else self.samples
 
     def advance(self) -> None:
         self._last_batch_size = self._plan.batch_size_at(self.samples)
@@ -30,18 +52,19 @@ class Progress:
 
     @property
     def epoch(self) -> float:
-        return self.samples / self._plan.epoch_length if self._plan.epoch_length else 0.0
+        return self.in_data / self._plan.epoch_length if self._plan.epoch_length else 0.0
 
     @property
     def checkpoint_name(self) -> str:
         return folder_name(int(self.epoch), self.iteration, self.samples)
 
     def has_reached(self, point: Interval) -> bool:
-        return point.is_reached(self.iteration, self.samples, self._epoch_length_for(point))
+        return point.is_reached(self.iteration, self._samples_for(point), self._epoch_length_for(point))
 
     def is_due(self, interval: Interval) -> bool:
         """Whether the step that has just finished reached one of the interval's points."""
-        return interval.is_due(self.iteration, self.samples, self._last_batch_size, self._epoch_length_for(interval))
+        samples, epoch_length = self._samples_for(interval), self._epoch_length_for(interval)
+        return interval.is_due(self.iteration, samples, self._last_batch_size, epoch_length)
 
     def _epoch_length_for(self, interval: Interval) -> int | None:
         if interval.unit == "ep" and self._plan.epoch_length is None:

@@ -16,6 +16,7 @@ from framework.distributed.context import ProcessContext
 from framework.errors import UsageError, abridge
 from framework.source.imported import edited
 from framework.source.record import Code
+from framework.state.stage import Stage
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +33,16 @@ class Provenance:
     """Records how the run is made, and compares that with the record of a checkpoint."""
 
     def __init__(
-        self, config: dict[str, Any], settings: Settings, kernels: Mapping[str, Any], context: ProcessContext
+        self,
+        config: dict[str, Any],
+        stage: Stage,
+        settings: Settings,
+        kernels: Mapping[str, Any],
+        context: ProcessContext,
     ) -> None:
         """`kernels` are the settings that change only the rounding, which matters under `train.bitwise`."""
-        self.config, self._seed, self._context = config, settings.seed, context
+        self.config, self.stage, self._seed, self._context = config, stage, settings.seed, context
+        self.whole_config = stage.whole_config or config  # with all its stages, for the run's files
         self._arithmetic: dict[str, Any] | None = (
             {"version": _ARITHMETIC, "kernels": dict(kernels)} if settings.train.bitwise else None
         )
@@ -70,14 +77,15 @@ class Provenance:
         then = self._loaded.get("code")
         return edited(then["files"], self.code.identity()["files"]) if then else []
 
-    def announce_changes(self, is_finished: bool, deviate: Deviate) -> None:
-        """Before training goes on from a checkpoint."""
+    def announce_changes(self, has_ended: bool, deviate: Deviate) -> None:
+        """Before training goes on from a checkpoint. `has_ended` says that its stage has no step left."""
         then, world_size = self._loaded, self._context.world_size
         if not then:
             return
-        if is_finished:
+        if has_ended and self.stage.is_last:
             self._refuse_changes(then["config"])
-        for change in describe_changes(then["config"], self.config):
+        self.stage.refuse_changes_to_past(then["config"], has_ended)
+        for change in () if self.stage.has_just_begun else describe_changes(then["config"], self.config):
             logger.info("Changed since the checkpoint: %s", change)
         if then["world_size"] != world_size:
             logger.info("Changed since the checkpoint: processes: %d -> %d", then["world_size"], world_size)
@@ -95,7 +103,7 @@ class Provenance:
         if changes := [c for c in changes if _SHAPES_TRAINING.match(c) and not c.startswith(_LENGTHS)]:
             raise UsageError(
                 f"The run has finished, so this cannot take effect: {abridge(changes, 4)}. Make the run longer too, "
-                "go back with --resume_from, or start a new one."
+                "give it another stage, go back with --resume_from, or start a new one."
             )
 
     def state_dict(self) -> dict[str, Any]:

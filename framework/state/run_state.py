@@ -28,6 +28,7 @@ from framework.state.objects.holders import Holders
 from framework.state.optimizers import Optimizers
 from framework.state.progress import Progress
 from framework.state.provenance import Provenance
+from framework.state.stage import Stage
 from framework.state.train_data import TrainData
 from framework.state.train_flags import TrainFlags
 from framework.state.user_state import UserState
@@ -56,6 +57,7 @@ class LoadSwitches(NamedTuple):
 
 # In the order in which they are loaded, each with the switch that loads it.
 _PARTS = {
+    "stage": "load_schedule",
     "deviations": "load_schedule",
     "data_check": "load_schedule",
     "weights": "load_model",
@@ -87,23 +89,25 @@ class RunState:
         seeder: Seeder,
         callbacks: CallbackRunner,
         kernels: Mapping[str, Any],
+        stage: Stage,
     ) -> None:
         """The parts that need no model. `add_models` makes the others."""
         self._trainer, self._settings, self._seeder, self._callbacks = trainer, settings, seeder, callbacks
         self._sharding, self._context = parallelism.sharding, (context := parallelism.context)
         self.origin: CheckpointRef | None = None  # the checkpoint that has the present position, if one has
         self.weights_origin: CheckpointRef | None = None  # and the one that has the present weights
-        self.current = Current()
+        self.stage, self.current = stage, Current()
         self.plan: BatchPlan = BatchPlan(
             settings.train,
             context.dp_size,
             lambda: self.data.loader.epoch_length,
             lambda: self.data.loader.grouped,
             parallelism.micro_batches_in_a_row,
+            stage.start,
         )
-        self.progress = Progress(self.plan, settings.train)
+        self.progress = Progress(self.plan, settings.train, stage)
         self.deviations = Deviations(lambda: self.progress.iteration, context.is_main, settings.accept_deviation)
-        self.provenance = Provenance(for_the_record(trainer.configs), settings, kernels, context)
+        self.provenance = Provenance(for_the_record(trainer.configs), stage, settings, kernels, context)
         self.data: TrainData = TrainData(trainer, settings, self.plan, context)
         self.evaluations = EvaluationStatus()
         self.best = BestMetric(settings.eval)
@@ -133,8 +137,25 @@ class RunState:
     # Where the run stands.
 
     @property
-    def is_finished(self) -> bool:
+    def stage_has_ended(self) -> bool:
         return self.progress.iteration >= self.progress.total_iterations or self.best.out_of_patience
+
+    @property
+    def is_finished(self) -> bool:
+        return self.stage_has_ended and self.stage.is_last
+
+    @property
+    def will_be_loaded(self) -> bool:
+        """Whether a checkpoint will be saved to go on from, as the next stage does even if saving is turned off."""
+        return self._settings.checkpoint.enabled or not self.stage.is_last
+
+    @property
+    def run_length(self) -> int:
+        """In iterations, with the later stages. Only to show, for no step may depend on them."""
+        ends_early = self.best.out_of_patience and not self.stage.is_last
+        return (self.progress.iteration if ends_early else self.progress.total_iterations) + sum(
+            self.stage.later_lengths
+        )
 
     @property
     def at_pause(self) -> bool:
@@ -148,7 +169,7 @@ class RunState:
     @property
     def saved(self) -> Saved:
         """For the checkpoint of the present position."""
-        return Saved(self.progress.checkpoint_name, self.best.protected, self.backups.names)
+        return Saved(self.progress.checkpoint_name, [*self.best.protected, *self.stage.protected], self.backups.names)
 
     def evaluation_may_steer(self) -> bool:
         """Whether later steps could depend on an evaluation. It calls the trainer's `state_dict`, on every rank."""
@@ -160,7 +181,7 @@ class RunState:
         """By one step."""
         self.progress.advance()
         self.origin = self.weights_origin = None
-        self.optimizers.schedules.advance()
+        self.optimizers.advance()
 
     # Saving and loading.
 
@@ -210,6 +231,8 @@ class RunState:
             checkpoint.setdefault("num_samples", 0)
         if switches.load_schedule and switches.load_random:
             self.provenance.check_seed(checkpoint)
+        if switches.load_schedule and self._settings.trains:
+            self.stage.check_fits(checkpoint)
         needed = ["num_iterations", "num_samples"] if switches.load_schedule else []
         needed += ["optimizer", "num_iterations"] if switches.load_optimize else []
         if missing := [key for key in needed if checkpoint.get(key) is None]:

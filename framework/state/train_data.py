@@ -14,6 +14,7 @@ from framework.data.datasets.classes import class_names
 from framework.data.datasets.sampling import Mixture
 from framework.data.grouping import per_sample
 from framework.data.loading import Batch
+from framework.data.no_dataset import NoDatasetLoader, Numbers
 from framework.data.training import Deviate, IndexedLoader, TrainLoader
 from framework.data.training_streams import IterableLoader
 from framework.distributed.context import ProcessContext
@@ -39,6 +40,8 @@ class TrainData:
             arguments = trainer.train_data, self._settings, self._plan, self._context, trainer.collate
             if isinstance(trainer.train_data, IterableDataset):
                 return IterableLoader(*arguments)
+            if isinstance(trainer.train_data, Numbers):
+                return NoDatasetLoader(*arguments)
             return IndexedLoader(*arguments, trainer.epoch_indices)
 
     def seek(self, deviate: Deviate) -> None:
@@ -59,7 +62,7 @@ class TrainData:
                     iterations, position = iterations[1:], position + self._plan.batch_size_at(position)
                     self._check_is_the_same_set()
                     if watching is not None and watching.has_changed():
-                        self.loader.forget_orders(position)
+                        self.loader.forget_orders(position + self._plan.shift)
                         break
 
     def _check_is_the_same_set(self) -> None:
@@ -77,17 +80,30 @@ class TrainData:
 
     def state_dict(self) -> dict[str, Any]:
         dataset = self.loader.dataset
-        mixture = {"mixture": dataset.stretches} if isinstance(dataset, Mixture) else {}
-        classes = class_names(dataset)
-        return {"data": self.loader.state_dict() | mixture} | ({"classes": classes} if classes else {})
+        data, classes = self.loader.state_dict(), class_names(dataset)
+        if isinstance(dataset, Mixture):
+            data["mixture"] = dataset.stretches
+        if self._plan.start:  # in a later stage
+            data |= {"shift": self._plan.shift} | ({"orders": dataset.orders} if isinstance(dataset, Mixture) else {})
+        return {"data": data} | ({"classes": classes} if classes else {})
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         self._loaded = checkpoint["data"]
         self.saved_classes = checkpoint.get("classes")
-        self._position = int(checkpoint["num_samples"])
+        self._position = int(checkpoint["num_samples"]) + self._plan.shift
+        if (
+            self._loaded
+            and self._settings.trains
+            and "order" in self._loaded
+            and isinstance(self.loader, IndexedLoader)
+        ):
+            self.loader.stream.order = self._loaded["order"]
+            self.loader.forget_orders(0)
         if self._loaded and self._settings.trains and isinstance(mixture := self._trainer.train_data, Mixture):
             position, length = self._position, self.loader.epoch_length or 1
             if self._settings.train.batch_tokens or per_sample(mixture, "batch_groups") is not None:
                 position += -position % length  # the steps of this epoch were cut from all of it
             mixture.go_on(self._loaded.get("mixture"), position)
+            if len(self._loaded.get("orders", ())) == len(mixture.orders):
+                mixture.keep_orders(self._loaded["orders"], self._settings.seed)
             self.loader.forget_orders(0)

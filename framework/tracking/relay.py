@@ -43,9 +43,14 @@ def build_trackers(specs: Sequence[Any]) -> list[Tracker]:
 
 
 class Relay:
-    def __init__(self, trackers: Sequence[Tracker], run: TrackedRun, folder: RunFolder) -> None:
-        seen, self._followers = Counter[str](), []
-        for tracker in trackers:
+    """One serves all the stages of a launch."""
+
+    def __init__(self, trackers: Sequence[Tracker]) -> None:
+        self.trackers, self._followers = trackers, list[_Follower]()
+
+    def start(self, run: TrackedRun, folder: RunFolder) -> None:
+        seen = Counter[str]()
+        for tracker in () if self._followers else self.trackers:
             seen[kind := type(tracker).__name__] += 1
             name = kind if seen[kind] == 1 else f"{kind}-{seen[kind]}"
             self._followers.append(_Follower(tracker, name, run, folder))

@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from framework.data import orders
 from framework.data.grouping import per_sample
 from framework.data.mixing import InTurns, Stretch
-from framework.data.orders import Indices, Order, Shuffle
+from framework.data.orders import OWN_ORDER, HeldShuffle, Indices, Order, PassOfSource, Shuffle, epoch_key
 from framework.data.stacking import Stack, stacker
 from framework.errors import UsageError
 from framework.seeding import derive_key, random_state
@@ -19,7 +19,7 @@ from framework.seeding import derive_key, random_state
 class Mixture(ConcatDataset[Any]):
     """With `weights`, each set has that share of the run, and no sample comes twice before all of its set have."""
 
-    transient = ("_stretches", "_key")  # the checkpoint's position in the data has them
+    transient = ("_stretches", "_key", "_seed", "orders")  # the checkpoint's position in the data has them
 
     def __init__(self, datasets: Sequence[Any], weights: Any, epoch_length: int | None, where: str) -> None:
         super().__init__(datasets)
@@ -31,7 +31,8 @@ class Mixture(ConcatDataset[Any]):
             raise UsageError(f"{where}.weights leave a set with no sample in an epoch. Raise {where}.epoch_length.")
         takes_turns = weights is not None or epoch_length is not None
         self._stretches = [Stretch(0, self._counts.tolist(), [0] * len(sizes))] if takes_turns else None
-        self._key = 0
+        self._key = self._seed = 0
+        self.sizes, self.orders = sizes, list(range(len(sizes)))  # a set keeps its order from stage to stage
 
     def epoch_indices(self, epoch: int, key: int) -> Indices | Order:
         length = int(self._counts.sum())
@@ -39,8 +40,23 @@ class Mixture(ConcatDataset[Any]):
         order: Order = _Shuffled(self.cumulative_sizes, self._counts, key)
         if self._stretches is not None:
             span = range(epoch * length, (epoch + 1) * length)
-            order = InTurns(self.cumulative_sizes, self._stretches, span, self._key)
+            order = InTurns(self.cumulative_sizes, self._stretches, span, self._pass_of)
         return order.as_held() if max(len(order), len(self)) <= orders.LONGEST_HELD else order
+
+    def _pass_of(self, source: int, number: int) -> Order:
+        size, order = self.sizes[source], self.orders[source]
+        if order != OWN_ORDER:
+            return PassOfSource(size, self._key, order, number)
+        kind = HeldShuffle if size <= orders.LONGEST_HELD else Shuffle
+        return kind(size, epoch_key(self._seed, number))
+
+    @property
+    def counts(self) -> list[int]:
+        """Each set's samples in an epoch."""
+        return self._counts.tolist()  # type: ignore[no-any-return]
+
+    def keep_orders(self, saved: list[int], seed: int) -> None:
+        self.orders, self._seed = list(saved), seed
 
     @property
     def stretches(self) -> list[list[Any]] | None:
@@ -51,7 +67,7 @@ class Mixture(ConcatDataset[Any]):
 
         A run that has shuffled each epoch on its own goes on like that, because nothing says what each set has given.
         """
-        counts = self._counts.tolist()
+        counts = self.counts
         self._stretches = [stretch for stretch in map(Stretch._make, saved or ()) if stretch.start <= position] or None
         if self._stretches and self._stretches[-1].counts != counts:
             self._stretches.append(self._stretches[-1].followed_by(position, counts))

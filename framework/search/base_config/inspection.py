@@ -17,7 +17,7 @@ from framework.data.datasets import DATASETS
 from framework.errors import UsageError, nearest, suggest
 from framework.launching.project import load_project
 from framework.launching.request import LaunchRequest
-from framework.optim.building import OPTIMIZERS, SCHEDULERS, cosine
+from framework.optim.building import OPTIMIZERS, SCHEDULERS
 from framework.registry import argument_names, parse_entry, subclasses_in
 from framework.search.base_config.baseline import Baseline, Doubt, Examples
 from framework.search.specs.metric_names import has_loose_words
@@ -27,7 +27,7 @@ from framework.trainer import Trainer
 
 _OPEN: dict[str, type[BaseModel]] = {"": Settings, "data": DataSettings, "optim": OptimSettings}
 _CLOSED = ("train", "checkpoint", "eval", "distributed", "ema", "pretrained", "params_hash")  # Settings checks these
-_KNOWN: dict[str, Any] = {**subclasses_in(nn, nn.Module), **OPTIMIZERS, **SCHEDULERS, **DATASETS, "cosine": cosine}
+_KNOWN: dict[str, Any] = {**subclasses_in(nn, nn.Module), **OPTIMIZERS, **SCHEDULERS, **DATASETS}
 _MOST_EXAMPLES = 50  # for each key
 
 

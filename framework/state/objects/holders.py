@@ -54,7 +54,7 @@ class Holders:
 
         def follows(node: Node, member: Node) -> bool:
             is_data = isinstance(member.value, Dataset) or any(member.value is data.value for data in self.datasets)
-            return not (is_data or member.name == PARAMETERS or _is_long(node.value)) and self._counts(node, member)
+            return not (is_data or member.name == PARAMETERS or is_long(node.value)) and self._counts(node, member)
 
         return walk(self._roots, follows)
 
@@ -89,7 +89,7 @@ class Holders:
     def _searches(self, node: Node, member: Node) -> bool:
         if isinstance(node.value, nn.Module) and member.name in MODULE_WIRING:
             return False
-        return not _is_long(node.value) and self._counts(node, member)
+        return not is_long(node.value) and self._counts(node, member)
 
     def _is_watched(self, node: Node, member: Node) -> bool:
         if kind_of(node.value) is Kind.STATEFUL or not self._counts(node, member):
@@ -200,7 +200,7 @@ def _is_part_of_dataset(node: Node) -> bool:
     return kind_of(node.value) in (Kind.OBJECT, Kind.FUNCTION)
 
 
-def _is_long(value: Any) -> bool:
+def is_long(value: Any) -> bool:
     if not isinstance(value, CONTAINERS) or len(value) <= LONGEST_SEARCHED:
         return False
     return not (type(value) is list and isinstance(value[0], Dataset))  # the parts of a ConcatDataset
