@@ -85,14 +85,20 @@ def with_values(configs: Mapping[str, Any], values: Iterable[tuple[str, Any]]) -
     result = dict(configs)
     for key, value in values:
         _check_depth(key)
-        if match := _IN_STAGE.fullmatch(key):
-            result = _with_stage_ready(result, int(match[1]), match[2])
+        if place := stage_in_key(key):
+            result = _with_stage_ready(result, *place)
         result = _with_value(result, key.split("."), value, key)
         for rival in (
             RIVALS.get(key.removeprefix("train."), ()) if key.startswith("train.") and value is not None else ()
         ):
             result["train"].pop(rival, None)
     return result
+
+
+def stage_in_key(key: str) -> tuple[int, str | None] | None:
+    """Of "train.stages.1.optim.lr", 1 and "optim.lr"."""
+    match = _IN_STAGE.fullmatch(key)
+    return (int(match[1]), match[2]) if match else None
 
 
 def _with_stage_ready(configs: dict[str, Any], number: int, key: str | None) -> dict[str, Any]:

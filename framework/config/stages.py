@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from framework.config.inheritance import extend
-from framework.config.overrides import parse_override, with_values
+from framework.config.overrides import with_values
 from framework.config.plain import LAUNCH_KEYS, MISSING, flatten, to_plain, value_at
 from framework.errors import UsageError
 
@@ -104,12 +104,18 @@ def added_by_stage(configs: Mapping[str, Any], number: int) -> list[tuple[str, .
     return list(added(after, ()))
 
 
-def refuse_overruled(configs: Mapping[str, Any], overrides: Iterable[str]) -> None:
-    """A --set value that the first stage replaces would hold for no step. `configs` has the values already."""
+def stage_lengths(configs: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Its stages, with their lengths alone."""
+    stages = _listed_stages(configs) if has_stages(configs) else []
+    return [{key: stage[key] for key in LENGTHS if key in stage} for stage in stages]
+
+
+def refuse_overruled(configs: Mapping[str, Any], keys: Iterable[str]) -> None:
+    """A value that the first stage replaces would hold for no step. `configs` has been given values at these keys."""
     if not has_stages(configs):
         return
     first = stage_configs(configs)[0]
-    for key, _ in map(parse_override, overrides):
+    for key in keys:
         given, used = (value_at(key.split("."), config) for config in (configs, first))
         if not isinstance(given, Mapping) and not key.startswith("train.stages") and to_plain(given) != to_plain(used):
             raise UsageError(

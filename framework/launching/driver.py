@@ -9,7 +9,7 @@ from typing import Any
 
 from framework.checks.config import check_config
 from framework.config.identity import params_hash
-from framework.config.overrides import show_override
+from framework.config.overrides import parse_override, show_override
 from framework.config.plain import for_the_record
 from framework.config.secrets import masked
 from framework.config.stages import has_stages, refuse_overruled
@@ -103,7 +103,7 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
             if start.resumes:
                 configs["trainer_mode"] = "train_resume"
             if ours:
-                refuse_overruled(configs, request.overrides)
+                refuse_overruled(configs, [parse_override(text)[0] for text in request.overrides])
                 trainer = _trainer_to_train(trainer_class, configs, session, start)
                 start.load_into(trainer)
                 _check_config(trainer, added)

@@ -26,6 +26,7 @@ class Baseline:
     doubt: Doubt | None = None  # only where the name may be matched, and then `monitoring` is yet to be found
     implied_goal: Goal | None = None  # by the name of the search's metric
     earlier_params_hash: str | None = None  # as releases up to 0.2.0 computed it
+    stage_lengths: tuple[Row, ...] = ()
 
     def has_hash(self, stored: str) -> bool:
         """Whether a search that stored this `params_hash` had the same config."""

@@ -9,10 +9,11 @@ from torch import nn
 
 from framework.config.earlier_hash import earlier_params_hash
 from framework.config.identity import params_hash
-from framework.config.overrides import with_values
+from framework.config.overrides import stage_in_key, with_values
 from framework.config.plain import flatten, for_the_record, to_plain
 from framework.config.settings import DataSettings, OptimSettings, Settings
-from framework.config.validation import validate
+from framework.config.stages import LENGTHS, blamed_on_stage, has_stages, refuse_overruled, stage_configs, stage_lengths
+from framework.config.validation import parse_settings
 from framework.data.datasets import DATASETS
 from framework.errors import UsageError, nearest, suggest
 from framework.launching.project import load_project
@@ -35,11 +36,15 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, m
     trainer_class, configs, _ = load_project(request)
     ours, track = issubclass(trainer_class, Trainer), to_plain(configs.get("track"))
     for key in examples:
-        _check_key(configs, key, examples, ours)
+        if ours and (place := stage_in_key(key)) and place[1] not in (None, *LENGTHS):
+            _check_key_of_stage(configs, place[0], key, examples)
+        else:
+            _check_key(configs, key, examples, ours)
     implied = _implied_goal(metric.name) if metric else None
     if not ours:
         return Baseline("", None, metric, {}, track, implied_goal=implied)
     settings, monitoring = _check_values(configs, examples), {}
+    refuse_overruled(with_first_values(configs, examples), examples)
     best, own = BestMetric(settings.eval), None
     monitor = best.monitor or (DEFAULT_MONITOR if "val" in settings.data.splits else None)
     if monitor and settings.eval.enabled:
@@ -53,8 +58,19 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, m
         monitoring = {"eval.monitor": metric.name, "eval.mode": metric.goal[:3]} if differs else {}
     identity = params_hash(for_the_record(configs)), configs.get("seed", 0)
     has_mirror, splits = settings.checkpoint.mirror is not None, tuple(settings.data.splits)
-    earlier = earlier_params_hash(configs)
-    return Baseline(*identity, metric or own, monitoring, track, has_mirror, splits, doubt, implied, earlier)
+    earlier, lengths = earlier_params_hash(configs), tuple(stage_lengths(configs))
+    return Baseline(*identity, metric or own, monitoring, track, has_mirror, splits, doubt, implied, earlier, lengths)
+
+
+def _check_key_of_stage(configs: Mapping[str, Any], number: int, key: str, examples: Examples) -> None:
+    """Against the config that this stage has, with those of its other keys that the search varies."""
+    prefix = f"train.stages.{number}."
+    own = {name.removeprefix(prefix): values for name, values in examples.items() if name.startswith(prefix)}
+    stages = stage_configs(with_first_values(configs, {k: v for k, v in examples.items() if not k.startswith(prefix)}))
+    if number > len(stages) or (number == len(stages) and own.keys().isdisjoint(LENGTHS)) or not has_stages(configs):
+        raise UsageError(f"The config has no train.stages.{number}. Stages are numbered from 0.")
+    with blamed_on_stage(number):
+        _check_key(stages[min(number, len(stages) - 1)], key.removeprefix(prefix), own, ours=True)
 
 
 def _check_key(configs: Mapping[str, Any], key: str, examples: Examples, ours: bool) -> None:
@@ -117,13 +133,14 @@ def _check_values(configs: Mapping[str, Any], examples: Examples) -> Settings:
     variants = [_with_if_it_fits(first, key, v) for key, values in examples.items() for v in values[1:_MOST_EXAMPLES]]
     sound = []
     for variant in (first, *variants):
+        stages = stage_configs(variant)
         try:
-            sound.append(Settings.model_validate(variant))
+            sound += list(map(Settings.model_validate, stages))
         except ValidationError:
-            validate(Settings, variant, ())
+            parse_settings(variant)
         except UsageError:
             continue
-    return sound[0] if sound else validate(Settings, dict(configs), ())
+    return sound[0] if sound else parse_settings(configs)
 
 
 def with_first_values(configs: Mapping[str, Any], examples: Examples) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ import torch
 
 from framework.config.overrides import with_values
 from framework.config.settings import Settings
+from framework.config.stages import has_stages
 from framework.config.validation import parse_settings
 from framework.errors import UsageError
 from framework.launching.project import load_project
@@ -67,6 +68,11 @@ def check_population(request: LaunchRequest, file: PbtFile) -> Row:
     trainer_class, configs, _ = load_project(request)
     if not issubclass(trainer_class, Trainer):
         raise UsageError(f"A population pauses its members, so {trainer_class.__name__} must inherit from Trainer.")
+    if has_stages(configs):
+        raise UsageError(
+            "A population finds its own schedule, which train.stages would overrule at each change. Give the config "
+            "train.iters or train.epochs, or search the stages with samerun study."
+        )
     varied = [key for key, distribution in file.parameters.items() if distribution.size != 1]
     for key in varied:
         for pattern, reason in _FIXED.items():

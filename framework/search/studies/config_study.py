@@ -35,6 +35,7 @@ from framework.search.storage.folder import StudyFolder
 from framework.search.storage.trial_store import TrialStore
 from framework.search.studies.comparable import Comparable, comparable_trials
 from framework.search.studies.config_trials import ConfigSearch
+from framework.search.studies.shared_stages import describe_saving
 from framework.search.studies.trial_request import trial_request
 from framework.search.studies.trials import Limits, began_badly
 from framework.source.record import edited_since
@@ -42,6 +43,7 @@ from framework.source.record import edited_since
 logger = logging.getLogger(__name__)
 
 _SHOWN_OF_ENDLESS = 10
+_MOST_COUNTED = 1000  # trials, to say what they share
 
 
 def study_folder(request: LaunchRequest, name: str) -> StudyFolder:
@@ -132,7 +134,11 @@ class ConfigStudy:
             upcoming = itertools.takewhile(lambda trial: trial.number < max(foreseen, len(trials)), upcoming)
         elif count is None and self._total() is None:
             yield f"# The next {(count := _SHOWN_OF_ENDLESS)} follow."
-        for trial in itertools.islice(upcoming, count):
+        upcoming, ahead = itertools.tee(itertools.islice(upcoming, count))
+        points = (trial.values for trial in itertools.islice(ahead, _MOST_COUNTED))
+        if saving := describe_saving(points, self._baseline.stage_lengths):
+            yield f"# {saving} Each command below trains its trial alone."
+        for trial in upcoming:
             values = trial.values | (
                 {"checkpoint.mirror": None} if self._baseline.has_mirror else {}
             )  # not one for all

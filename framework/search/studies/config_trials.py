@@ -27,11 +27,14 @@ from framework.search.storage.folder import StudyFolder
 from framework.search.storage.trial_store import TrialStore
 from framework.search.studies.comparable import Comparable
 from framework.search.studies.same_data import changed_data
+from framework.search.studies.shared_stages import SharedStages
 from framework.search.studies.trial_request import trial_request
 from framework.search.studies.trials import Search
 from framework.source.record import code_versions
 
 logger = logging.getLogger(__name__)
+
+_MOST_WAITING_OF_GRID = 100
 
 
 def _kinds(summary: Row) -> str | None:
@@ -54,6 +57,7 @@ class ConfigSearch(Search):
         super().__init__(folder, store, planner, baseline.metric)
         self._file, self._base, self._baseline = file, base, baseline
         self._comparable, self._watch = comparable, CodeWatch()
+        self._shared = SharedStages(folder, baseline.stage_lengths, base.nproc or 1, comparable.first)
         self._edits: list[str] = []  # that it has warned of
         self._tails: dict[int, Tail] = {}
         self._final_curves: dict[int, Curve] = {}
@@ -62,9 +66,19 @@ class ConfigSearch(Search):
     def job(self, trial: Trial) -> Job:
         folder = self.folder.trial(trial.number)
         request = trial_request(self._base, self._baseline, trial.values, folder)
+        if self._shared.has_stages(trial):  # a checkpoint of a shared stage remembers another trial's values
+            origin = self._shared.origin(trial, self.trials)
+            request = replace(request, remembers=False, resume_from=str(origin) if origin else None)
         # With the study's id, because a study that is begun again may give that number to other values.
         part = f"{self.folder.path.name}-{self.folder.read()['id'][:8]}/{folder.name}"
         return Job(functools.partial(train, replace(request, mirror_part=part)), folder)
+
+    def waits(self, trial: Trial) -> bool:
+        return self._shared.must_wait(trial, self.trials)
+
+    def most_waiting(self, workers: int) -> int:
+        """A grid is known in advance. Any other search would draw its next points without the results to come."""
+        return _MOST_WAITING_OF_GRID if self._file.method == "grid" else workers
 
     def _rows(self, trial: Trial) -> list[Row]:
         """Those that have the metric."""

@@ -62,6 +62,14 @@ class Search(ABC):
         """Make a new trial of what the planner gave. Returns the values to record."""
         return values
 
+    def waits(self, trial: Trial) -> bool:
+        """Whether it should not start yet, because it can take over work that another is still doing."""
+        return False
+
+    def most_waiting(self, workers: int) -> int:
+        """How many trials may be planned ahead, in the search for one that need not wait."""
+        return workers
+
     def lags(self, trial: Trial) -> bool:
         return False
 
@@ -73,7 +81,7 @@ class Search(ABC):
 
     def run(self, executor: Executor, limits: Limits) -> None:
         self._executor, self._limits, self._control_file = executor, limits, ControlFile(self.folder.path)
-        self._started, self._halted, self._waits = 0, False, False
+        self._started, self._halted, self._waits_for_others = 0, False, False
         self._begun: list[int] = []
         self._ended: list[int] = []
         self._patience = FIRST_FEW + 2 * len(self.trials)  # each command gets further, in case the values are the cause
@@ -103,14 +111,22 @@ class Search(ABC):
         if not self._may_start:
             return False
         self.trials = self.store.trials()
-        interrupted = (trial.state == "running" and self.store.claims.is_free(trial.number) for trial in self.trials)
-        return any(interrupted) or self._plan() is not None
+        unclaimed = [
+            trial for trial in self.trials if trial.state == "running" and self.store.claims.is_free(trial.number)
+        ]
+        return not all(map(self.waits, unclaimed)) or self._plan_beside(len(unclaimed)) is not None
+
+    def _plan_beside(self, waiting: int) -> Row | None:
+        left = math.inf if self._limits.count is None else self._limits.count - self._started
+        return self._plan() if waiting < min(self.most_waiting(self._executor.workers), left) else None
 
     def claim(self) -> "_RunningTrial | None":
         with self.store.exclusively():
-            if not (found := self._claim_interrupted()) and (values := self._plan()) is not None:
+            while not (found := self._claim_interrupted()):
+                waiting = sum(trial.state == "running" and self.waits(trial) for trial in self.trials)
+                if (values := self._plan_beside(waiting)) is None:
+                    break
                 self.store.add(len(self.trials), functools.partial(self.prepare, len(self.trials), values))
-                found = self._claim_interrupted()
         if not found:
             return None
         self._started += 1
@@ -123,7 +139,7 @@ class Search(ABC):
     def _claim_interrupted(self) -> Trial | None:
         self.trials = self.store.trials()
         for trial in self.trials:
-            if trial.state == "running" and self.store.claims.take(trial.number):
+            if trial.state == "running" and not self.waits(trial) and self.store.claims.take(trial.number):
                 if self.store.trials()[trial.number].state == "running":  # and has not just been ended
                     return trial
                 self.store.claims.release(trial.number)
@@ -142,9 +158,9 @@ class Search(ABC):
     def is_done(self) -> bool:
         """Not while another command runs a trial: it may die, and leave that to us."""
         others = [trial.number for trial in self.trials if trial.state == "running"] if self._may_start else []
-        if others and not self._waits:
+        if others and not self._waits_for_others:
             logger.info("Waiting for %d trial(s) that other commands are running.", len(others))
-        self._waits = bool(others)
+        self._waits_for_others = bool(others)
         return not others
 
     def refresh(self) -> None:
