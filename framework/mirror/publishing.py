@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 
 from framework.mirror.blocks import BlockWriter
 from framework.mirror.bucket import Bucket
 from framework.mirror.checkpoints import is_stored
 from framework.mirror.claim import Claim
 from framework.mirror.manifest import Manifest, StoredCheckpoint, versions
-from framework.run_folder.checkpoints import samples_in
+from framework.run_folder.checkpoints import iteration_in_name, samples_in
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.journal import JOURNAL
 from framework.run_folder.retention import Saved
@@ -64,6 +65,9 @@ class Publisher:
         self._blocks = BlockWriter(self._bucket, self._manifest)
         here = {file.parent.name for file in self._folder.checkpoints()}
         self._unsent = {name for name in here - whole.keys() if saved and samples_in(name) <= samples_in(saved.name)}
+        forked_at = self._folder.read_record().get("parent", {}).get("iter", 0)
+        inherited = {name for name in self._unsent if (iteration_in_name(Path(name)) or 0) < forked_at}
+        self._unsent -= inherited - set(saved.protected if saved else ())  # a resume needs no more of a parent's
 
     def publish(
         self, saved: Saved | None, summary: bytes, tried: Collection[str], uploaded: Mapping[str, StoredCheckpoint]
