@@ -1,6 +1,8 @@
 """Where a run's checkpoints are kept: saving, listing, loading, pruning and copying them."""
 
 import itertools
+import logging
+import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,12 +12,28 @@ from typing import Any
 from framework.atomic_files import sync
 from framework.checkpoint.pruning import prune
 from framework.checkpoint.seal import save_sealed
-from framework.run_folder.checkpoints import FILE_NAME, SHARDS, CheckpointRef, shard_files
+from framework.checkpoint.sharing import copy_rows, link_or_copy, share_pictures
+from framework.errors import UsageError
+from framework.run_folder.checkpoints import (
+    FILE_NAME,
+    SHARDS,
+    CheckpointRef,
+    iteration_in_name,
+    samples_in,
+    shard_files,
+)
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.journal import JOURNAL
 from framework.run_folder.retention import Saved
 
+logger = logging.getLogger(__name__)
+
 _DRAFT = ".saving"  # always the same name, so that kills leave one draft at most
+_MOST_COPIED = 2**30  # bytes of a parent's earlier checkpoints
+
+
+class _Pruned(UsageError):
+    """A parent that is still training has taken away the checkpoint."""
 
 
 class Checkpoint(dict[str, Any]):
@@ -61,21 +79,55 @@ class CheckpointStore:
                 prune(run, keep, saved)
 
     def copy_in(self, origin: CheckpointRef, name: str, best_name: str | None) -> None:
-        """A checkpoint from elsewhere, with its run's metrics and best checkpoint, so that this run stands alone."""
-        if origin.run is not None:
-            source = CheckpointStore(folder := RunFolder(origin.run))
-            if folder.metrics.exists():
-                shutil.copyfile(folder.metrics, self._folder.metrics)
-            if best_name and best_name != name and source.exists(best_name):
-                self._copy(source.ref(best_name), best_name)
-        self._copy(origin, name)
+        """A checkpoint from elsewhere, with its run's history up to there, so that this run stands alone."""
+        if origin.run is None:
+            self._bring(origin, name, shutil.copyfile)
+            return
+        parent, before = RunFolder(origin.run), self.list()
+        try:
+            copy_rows(parent, self._folder, iteration_in_name(Path(name)) or 0)
+            self._bring(origin, name, _way_to_bring(parent))
+            self._bring_earlier(parent, samples_in(name), best_name)
+            share_pictures(parent, self._folder, samples_in(name))
+        except Exception:  # the files that made room for these are about to come back
+            for checkpoint in set(self.list()) - set(before):
+                shutil.rmtree(checkpoint.file.parent, ignore_errors=True)
+            self._folder.metrics.unlink(missing_ok=True)
+            raise
 
-    def _copy(self, checkpoint: CheckpointRef, name: str) -> None:
-        originals = {f"{file.parent.name}/{file.name}": file for file in shard_files(checkpoint.file)}
-        originals[FILE_NAME] = checkpoint.file
-        self.receive(name, originals, lambda file, path: shutil.copyfile(originals[file], path))
-        with suppress(FileNotFoundError):
-            shutil.copyfile(checkpoint.file.with_name(JOURNAL), self.ref(name).file.with_name(JOURNAL))
+    def _bring_earlier(self, parent: RunFolder, samples: int, best_name: str | None) -> None:
+        """Links cost nothing. Copies keep the other ranks waiting, so apart from the best there is a limit to them."""
+        earlier = [found for found in CheckpointStore(parent).list()[::-1] if samples_in(found.name) < samples]
+        copied, left = 0, 0
+        for checkpoint in earlier:
+            if copied > _MOST_COPIED and checkpoint.name != best_name:
+                left += 1
+                continue
+            with suppress(_Pruned):
+                self._bring(checkpoint, checkpoint.name, _way_to_bring(parent))
+                main = self.ref(checkpoint.name).file
+                stats = [file.stat() for file in (main, *shard_files(main))]
+                copied += sum(stat.st_size for stat in stats if stat.st_nlink == 1)
+        if left:
+            logger.info("%d earlier checkpoint(s) stay in %s alone, because they cannot be linked.", left, parent.path)
+
+    def _bring(self, checkpoint: CheckpointRef, name: str, bring: Callable[[Path, Path], object]) -> None:
+        with self.draft():
+            try:
+                before = checkpoint.file.stat()
+                for file in (*shard_files(checkpoint.file), checkpoint.file):
+                    part = FILE_NAME if file == checkpoint.file else f"{file.parent.name}/{file.name}"
+                    (path := self.draft_path / part).parent.mkdir(exist_ok=True)
+                    bring(file, path)
+                    sync(path)
+                is_whole = os.path.samestat(before, checkpoint.file.stat())  # its shards go after it
+            except FileNotFoundError:
+                is_whole = False
+            if not is_whole:
+                raise _Pruned(f"{checkpoint} has just been pruned or replaced by its run. Name a later checkpoint.")
+            with suppress(FileNotFoundError):  # never linked, because it is appended to and written again
+                shutil.copyfile(checkpoint.file.with_name(JOURNAL), self.draft_path / JOURNAL)
+            self._publish(name)
 
     def receive(self, name: str, files: Iterable[str], fetch: Callable[[str, Path], object]) -> None:
         """A checkpoint with these files. `fetch` writes one of them to a path."""
@@ -132,6 +184,11 @@ class CheckpointStore:
             self.draft_path.rename(target)
             sync(self._folder.path / name)
         sync(self._folder.path)
+
+
+def _way_to_bring(parent: RunFolder) -> Callable[[Path, Path], object]:
+    """Samerun only ever replaces a checkpoint whole. A loop of the user's own, with no metrics, may write in place."""
+    return link_or_copy if parent.metrics.exists() else shutil.copyfile
 
 
 def _remove(shards: Collection[Path]) -> None:

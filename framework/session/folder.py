@@ -55,6 +55,7 @@ class FolderSession:
         self.obstacle: str | None = None  # or else why not, if the folder has a run
         self.command: LaunchCommand | None = None
         self._resumes = self._training = False
+        self._foreign_origin: CheckpointRef | None = None
 
     @classmethod
     @contextmanager
@@ -149,6 +150,9 @@ class FolderSession:
             return f"{self.fetched[1]}/{checkpoint.name}"
         return str(checkpoint)
 
+    def _run_as_given(self, run: Path) -> str:
+        return self.fetched[1] if self.fetched is not None and run == self.fetched[0] else str(run.resolve())
+
     @contextmanager
     def reporting(self) -> Iterator[None]:
         """Put a failure's first cause in the log and the summary."""
@@ -219,6 +223,7 @@ class FolderSession:
         else:
             self._record.keeps_id = self._resumes and origin is None  # it had died before its first checkpoint
             self._record.forget_launches()
+            self._foreign_origin = origin
             attempt = self.owners.on_each(lambda: self.folder.archive(with_trackers=not self._record.keeps_id))
         if attempt is not None:
             logger.info("Moved %s to %s", "later checkpoints" if self.store.holds(origin) else "earlier files", attempt)
@@ -230,10 +235,13 @@ class FolderSession:
         self, config: Mapping[str, Any], iteration: int, code: Callable[[], Code], cut_for: int | None = None
     ) -> None:
         """`cut_for` is the number of processes that the steps are cut for, if that is another."""
+        origin, self._foreign_origin = self._foreign_origin, None
 
         def write() -> None:
-            code().write(self.folder, iteration)
-            self._record.write(iteration, cut_for, self.mirroring.link if self.mirroring else None)
+            if origin is not None and origin.run is not None and iteration:
+                self._record.inherit(RunFolder(origin.run), self._run_as_given(origin.run), iteration)
+            version = code().write(self.folder, iteration)
+            self._record.write(iteration, cut_for, self.mirroring.link if self.mirroring else None, version)
             replace_text(self.folder.train_config, to_yaml(config))
             write_json(self.folder.summary, {"status": "running", "params_hash": params_hash(config)})
 

@@ -12,6 +12,8 @@ from framework.distributed.job import describe_job, is_restart
 from framework.distributed.launchers import current_launcher
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row
+from framework.session.launches import as_parent, launches_before
+from framework.source.record import inherit_code
 from framework.tracking.banner import describe_hardware
 
 
@@ -24,6 +26,9 @@ class RunRecord:
         self.launch = launch or {}
         self.job = describe_job(context.all_gather_object(current_launcher().restart_id()))  # waits for every rank
         self.keeps_id = False  # whether this launch trains the run that was recorded, and no new one
+        self._is_new = False  # whether the launches that the folder had no longer lead up to this one
+        self._inherited: list[Row] = []
+        self._parent: Row | None = None
         self.read()
 
     def read(self) -> None:
@@ -44,19 +49,30 @@ class RunRecord:
         return list(map(show_override, self.launch["overrides"])) if self.launch else None
 
     def forget_launches(self) -> None:
-        self.earlier["launches"] = []
+        self._is_new = True
 
-    def write(self, iteration: int, cut_for: int | None, mirror_link: Row | None) -> None:
+    def inherit(self, source: RunFolder, shown_as: str, iteration: int) -> None:
+        """On rank 0 alone. The run begins with the history of another, up to this iteration."""
+        theirs = source.read_record()
+        self._inherited = launches_before(source, theirs, iteration)
+        inherit_code(source, self._folder, [launch["code"] for launch in self._inherited])
+        if source.path.resolve().parent == self._folder.path.resolve() / "attempts":  # the same run, at another time
+            self._parent = theirs.get("parent")
+        else:
+            self._parent = as_parent(theirs, shown_as, iteration)
+
+    def write(self, iteration: int, cut_for: int | None, mirror_link: Row | None, code: str) -> None:
         """On rank 0 alone. This launch takes the place of those that began at `iteration` or later."""
-        launches = [launch for launch in self.earlier.get("launches", []) if launch["iter"] < iteration]
-        for earlier in launches:
-            if earlier.get("overrides"):  # 0.2.0 knew fewer secrets
-                earlier["overrides"] = list(map(show_override, earlier["overrides"]))
+        launches = self._inherited if self._is_new else launches_before(self._folder, self.earlier, iteration)
+        parent = self._parent if self._is_new and not self.keeps_id else self.earlier.get("parent")
         launch = {"iter": iteration, "processes": self._context.world_size, "overrides": self.overrides}
+        launch |= {"config": self.launch.get("config"), "code": code}
         if cut_for not in (None, self._context.world_size):
             launch["cut_for"] = cut_for
-        launches.append(launch | {"hardware": describe_hardware(self._context.device)})
+        launches = [*launches, launch | {"hardware": describe_hardware(self._context.device)}]
         run_id = (self.keeps_id and self.earlier.get("id")) or uuid.uuid4().hex[:12]
         process = {"host": socket.gethostname(), "pid": os.getpid(), "job": self.job}
         link = {} if mirror_link is None else {"mirror": mirror_link}
+        if parent is not None:  # a fork that goes back to before its start leaves its parent there
+            link["parent"] = parent | {"iter": min(parent["iter"], iteration)}
         self._folder.write_record({"id": run_id, **self.launch, **process, "launches": launches, **link})

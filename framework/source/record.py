@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,18 +56,16 @@ class Code:
             logger.info("Packages that have changed since the checkpoint: %s", abridge(packages, 20))
         return files + packages
 
-    def write(self, folder: RunFolder, iteration: int) -> None:
+    def write(self, folder: RunFolder, iteration: int) -> str:
+        """Returns the name of its version."""
         home = folder.code
         if home.name != "code" and not home.exists():
             logger.info("%s is not Samerun's, so the record of the code goes to %s", folder.path / "code", home)
         versions = code_versions(folder)
         if versions and {key: versions[-1][key] for key in ("files", "packages")} == self.identity():
-            return
-        if not home.exists():  # it appears with its index, by which it is known to be ours
-            draft = folder.path / ".code"
-            draft.mkdir(exist_ok=True)
-            write_json(draft / CODE_INDEX, {"format": FORMAT, "versions": []}, durable=False)
-            draft.rename(home)
+            return str(versions[-1]["folder"])
+        if not home.exists():
+            _begin_record(folder, [], home)
         copy = home / str(len(versions) + 1)
         shutil.rmtree(copy, ignore_errors=True)  # what a launch left that was killed just here
         packages = "".join(f"{name}=={version}\n" for name, version in self.packages.items())
@@ -76,6 +74,27 @@ class Code:
             _write(copy / name, masked_source(source.decode(errors="surrogateescape")))
         versions.append({"folder": copy.name, "iter": iteration, **self.identity()})
         write_json(home / CODE_INDEX, {"format": FORMAT, "versions": versions})
+        return copy.name
+
+
+def inherit_code(parent: RunFolder, fork: RunFolder, used: Collection[str | None]) -> None:
+    """The parent's versions up to the last of those `used`, under the same numbers."""
+    versions = code_versions(parent)
+    while versions and versions[-1]["folder"] not in used:
+        versions.pop()
+    if versions and not fork.code.exists():
+        _begin_record(fork, versions, parent.code)
+
+
+def _begin_record(folder: RunFolder, versions: list[Row], source: Path) -> None:
+    """It appears with its index, by which it is known to be ours."""
+    shutil.rmtree(draft := folder.path / ".code", ignore_errors=True)
+    draft.mkdir()
+    for number in map(str, range(1, len(versions) + 1)):
+        if (source / number).is_dir():
+            shutil.copytree(source / number, draft / number, symlinks=True, copy_function=shutil.copyfile)
+    write_json(draft / CODE_INDEX, {"format": FORMAT, "versions": versions}, durable=False)
+    draft.rename(folder.code)
 
 
 def code_versions(folder: RunFolder) -> list[Row]:

@@ -1,0 +1,46 @@
+"""Giving a fork the files of its parent, which may be training, saving and pruning meanwhile."""
+
+import os
+import shutil
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+
+from framework.run_folder.checkpoints import samples_in_name
+from framework.run_folder.curves import parse_row, pictures_in
+from framework.run_folder.folder import RunFolder
+
+
+def link_or_copy(original: Path, path: Path) -> None:
+    """Only for a file that is never changed in place."""
+    try:
+        os.link(original.resolve(), path)
+    except OSError:  # another file system, one without hard links, or another user's file
+        shutil.copyfile(original, path)
+
+
+def copy_rows(parent: RunFolder, fork: RunFolder, iteration: int) -> None:
+    """Those of metrics.jsonl up to this iteration."""
+
+    def is_in_time(line: bytes) -> bool:
+        row = parse_row(line)
+        return line.endswith(b"\n") and (row is None or row["iter"] <= iteration)
+
+    with suppress(FileNotFoundError), parent.metrics.open("rb") as rows, fork.metrics.open("wb") as copy:
+        copy.writelines(takewhile(is_in_time, rows))
+
+
+def share_pictures(parent: RunFolder, fork: RunFolder, samples: int) -> None:
+    """Those of the evaluations and the training steps up to this sample count."""
+
+    def steps_in(folder: Path) -> list[Path]:
+        return [step for step in folder.glob("epc*") if (samples_in_name(step) or 0) <= samples]
+
+    files = [file for step in steps_in(parent.train_predictions) for file in pictures_in(step).values()]
+    files += [file for step in steps_in(parent.train_images) for file in step.glob("*.png")]
+    for file in files:
+        path = fork.path / file.relative_to(parent.path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            link_or_copy(file, path)
