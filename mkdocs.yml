@@ -37,6 +37,7 @@ nav:
       - guides/scripts.md
   - Models and data:
       - guides/fine-tuning.md
+      - guides/stages.md
       - guides/language-models.md
       - guides/chat-data.md
       - guides/hugging-face.md

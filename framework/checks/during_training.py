@@ -107,8 +107,7 @@ class StillTheSame:
             raise UsageError(
                 "self.optimizer was assigned during training, which a resume could not do again. Return all the "
                 "optimizers from build_optimizer. To thaw a part later, give the optimizer its parameters from the "
-                "start, and call their requires_grad_(True). To change to another kind of optimizer, start a new run "
-                "with this one as `pretrained`."
+                "start, and call their requires_grad_(True). To change to another kind of optimizer, use train.stages."
             )
         if self._trainer.model is not self._model and unwrapped(self._trainer.model) is not self._model:
             raise UsageError(

@@ -9,7 +9,7 @@ from typing import Any
 
 from framework.config.files import loaded_project
 from framework.config.intervals import as_whole_number
-from framework.config.plain import LAUNCH_KEYS, flatten
+from framework.config.plain import LAUNCH_KEYS, flatten, without_stage
 from framework.config.settings import HashSettings
 from framework.config.validation import parse_section
 
@@ -46,7 +46,8 @@ def _name_of(entry: Any) -> Any:
 
 
 def _under(key: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(key, pattern) or fnmatchcase(key, f"{pattern}.*") for pattern in patterns)
+    names = {key, without_stage(key)}
+    return any(fnmatchcase(name, form) for pattern in patterns for form in (pattern, f"{pattern}.*") for name in names)
 
 
 def params_hash(plain: Mapping[str, Any]) -> str:

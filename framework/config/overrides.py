@@ -105,7 +105,7 @@ def _with_stage_ready(configs: dict[str, Any], number: int, key: str | None) -> 
     """For a value at this key of a stage: one more stage may be added, and no other spelling of the key stays."""
     stages = value_at(("train", "stages"), configs)
     if not isinstance(stages, list | tuple):
-        raise UsageError(f"train.stages.{number} cannot be set, because the config has no list of train.stages.")
+        return configs
     stages = [*stages, {}] if number == len(stages) else list(stages)
     if key is not None and number < len(stages) and isinstance(stage := stages[number], Mapping):
         replaced = [

@@ -143,9 +143,16 @@ def flatten(plain: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """The values by their dotted keys. An empty dict is one: "ema": {} turns the average on."""
     flat: dict[str, Any] = {}
     for key, value in plain.items():
+        if f"{prefix}{key}" == "train.stages" and isinstance(value, list):  # each key is one that --set can give
+            value = dict(enumerate(value))
         is_branch = isinstance(value, Mapping) and len(value) > 0
         flat |= flatten(value, f"{prefix}{key}.") if is_branch else {f"{prefix}{key}": value}
     return flat
+
+
+def without_stage(key: str) -> str:
+    """What a dotted key sets. For train.stages.1.optim.lr, that is optim.lr."""
+    return re.sub(r"^train\.stages\.\d+\.", "", key)
 
 
 def describe_changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from framework.config.plain import without_stage
 from framework.source.imported import is_users
 
 # These are matched against a dotted key without its list positions.
@@ -42,7 +43,7 @@ def risk_of(
     for name, leaf in _plain_leaves([(key, value)]).items():
         if name in written and written[name] == leaf:
             continue
-        if risk := _risk_of_leaf(re.sub(r"\.\d+(?=\.|$)", "", name), leaf, project):
+        if risk := _risk_of_leaf(re.sub(r"\.\d+(?=\.|$)", "", without_stage(name)), leaf, project):
             return f"{name!r} {risk}"
         if isinstance(leaf, str) and runs_remote_code and _CHOOSES_MODEL_FILES.search(name):
             return f"{name!r} chooses files whose code trust_remote_code would run"
@@ -55,7 +56,8 @@ def _plain_leaves(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     for key, value in pairs:
         if isinstance(value, Mapping | list | tuple | set):
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
-            leaves |= _plain_leaves((f"{key}.{str(step).replace('.', '_')}", item) for step, item in items)
+            dot = "." if re.fullmatch(r"train\.stages\.\d+", str(key)) else "_"  # in a stage, a dot leads a level down
+            leaves |= _plain_leaves((f"{key}.{str(step).replace('.', dot)}", item) for step, item in items)
         elif isinstance(value, str | bytes | int | float | None):
             leaves[str(key)] = value
     return leaves

@@ -10,7 +10,7 @@ from framework.config.plain import LAUNCH_KEYS, MISSING, flatten, to_plain, valu
 from framework.errors import UsageError
 
 LENGTHS = ("iters", "epochs")
-MOST_STAGES = 1000
+MOST_STAGES = 200
 _EXAMPLE = '[{"iters": 800}, {"iters": 200, "optim": {"scheduler": "linear"}}]'
 # What is settled once for a whole launch or a whole run.
 _OF_THE_WHOLE_RUN = (

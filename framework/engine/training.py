@@ -158,6 +158,8 @@ def _announce_stage(run: Run) -> None:
             progress.iteration,
             "".join(f"\n  {change}" for change in changes),
         )
+        if warmup := max(schedule.warmup for schedule in state.optimizers.schedules.values()):
+            logger.info("The learning rate warms up from zero, for %d iterations. See optim.warmup.", warmup)
     if stage.is_listed and state.stage_has_ended and not stage.is_last:
         return
     length = f"Stage {stage.number} trains up to iteration %d" if stage.is_listed else "Training for %d iterations"

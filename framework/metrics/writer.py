@@ -88,7 +88,8 @@ class MetricsWriter:
 
     def evaluation(self, metrics: dict[str, float], started: float, is_best: bool, paused: bool) -> None:
         progress, best = self._progress, "  (best so far)" if is_best else ""
-        logger.info("iter %d, epoch %.4g:  %s%s", progress.iteration, progress.epoch, format_metrics(metrics), best)
+        epoch = f", epoch {progress.epoch:.4g}" if progress.epoch else ""  # not every run has epochs
+        logger.info("iter %d%s:  %s%s", progress.iteration, epoch, format_metrics(metrics), best)
         self._row(metrics, {"time/eval": time.perf_counter() - started} | ({PAUSED: True} if paused else {}))
         self.summary.write()
 

@@ -68,6 +68,8 @@ RISKY = [
     "track=[{'name': 'tensorboard', 'log_dir': '/theirs'}]",
     "track.0.entity=them",
     "output_dir=/theirs",
+    "train.stages.1.model.config_file=their_run/model.py",
+    "train.stages=[{'iters': 1, 'model.trust_remote_code': True}]",
 ]
 
 

@@ -1,4 +1,4 @@
-"""The trainers of two fixtures. Their checkpoints name these classes, so keep the names and what they compute."""
+"""The trainers of some fixtures. Their checkpoints name these classes, so keep the names and what they compute."""
 
 import copy
 import dataclasses
@@ -113,3 +113,30 @@ CARELESS = {
     "optim": {"name": "SGD", "lr": 0.1, "scheduler": {"name": "LinearLR"}},
     "epochs": 3,
 }
+
+_SETS = [Noisy, {"name": Noisy, "offset": 1}]
+STAGED = {
+    "data": {"train": Noisy},
+    "optim": {"name": "Adam", "lr": 0.05},
+    "train": {
+        "iters": None,
+        "batch_size": 5,
+        "stages": [
+            {"iters": 2},
+            {
+                "iters": 5,
+                "data.train": {"name": "concat", "datasets": _SETS[::-1], "weights": [2, 1]},
+                "optim.warmup": 2,
+            },
+            {"iters": 3, "data.train": _SETS[1], "optim.scheduler": "linear"},
+        ],
+    },
+}
+
+
+class Staged(Trainer):
+    def build_model(self):
+        return nn.Linear(6, 1)
+
+    def compute_loss(self, batch):
+        return (self.model(batch.float()) - 1).square().mean()

@@ -18,7 +18,7 @@ from framework.parallel.lagged_all_reduce import LaggedAllReduce
 from framework.parallel.used_parameters import UsedParameters
 from framework.tasks.classification import ClassificationTrainer
 from framework.tasks.segmentation import SegmentationTrainer
-from tests.support import files, parts, toy
+from tests.support import files, parts, staged, toy
 from tests.support.callbacks import Annealed, Swapping
 from tests.support.gpus import ON_GPUS, REAL, SIMULATED, Gpus
 from tests.support.project import ROOT, TOY, have_ended, sets, wait_for
@@ -105,6 +105,22 @@ def test_callbacks_resume_exactly(tmp_path, gpus):
     callbacks = [{"name": "swa", "start": 2, "every": 2, "batch_norm_steps": 2}, unfreezing, "gradient_norms"]
     gpus.call(2, stop_often, tmp_path, train__callbacks=[*callbacks, Annealed, Swapping], train__deterministic=True)
     files.assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def stages_with_stops(folder, shard):
+    stages = [staged.STAGES[0] | {"train.precision": "fp16"}, staged.STAGES[1] | {"train.precision": "fp32"}]
+    same = {"stages": [*stages, staged.STAGES[2]], "train__deterministic": True, "distributed__shard": shard}
+    staged.train(folder / "unbroken", **same)
+    for pause_at in (5, 7, None):
+        staged.resume(folder / "broken", pause_at=pause_at, **same)
+
+
+@ON_GPUS
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", [False, True])
+def test_stages_resume_exactly(tmp_path, gpus, shard):
+    gpus.call(2, stages_with_stops, tmp_path, shard)
+    files.assert_same_state(tmp_path / "broken", tmp_path / "unbroken")
 
 
 def crash_and_resume(folder, does):

@@ -9,6 +9,7 @@ import pytest
 
 from framework import Study, UsageError
 from framework.cluster.slurm import SlurmSettings
+from tests.integration.stages import test_shared_by_trials as shared
 from tests.support import files, toy
 from tests.support.parts import slurm
 from tests.support.project import TOY, sets, wait_for
@@ -119,6 +120,14 @@ def test_a_studys_jobs_outlive_its_command_and_are_found_again(project, capsys, 
     functions = Study(lambda _: os.environ["SLURM_JOB_GPUS"], {}, folder=project.root, slurm={"gpus_per_node": 1})
     functions.run()
     assert list(functions.outcomes["outcome"]) == ["0"]
+
+
+def test_a_studys_jobs_train_a_shared_stage_once(project, capsys, ask):
+    project.write_config(HELD + shared.COUNTING)
+    study = Search(project, capsys).write(LOSS + "method: grid\nparameters: {train.stages.2.iters: {values: [1, 2]}}")
+    study.run("--executor=slurm")
+    assert shared.steps_by_stage(study) == {0: 4, 1: 3, 2: 3}
+    shared.assert_equals_lone_run(study, 1, shared.STAGES)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,9 @@ import torch
 from torch import nn
 
 from framework import Callback, Tracker, Trainer
+from framework.torch_compat import CAN_SHARD
 from tests.support import files, staged, toy
+from tests.support.groups import in_group
 
 X, Y = (torch.randn(16, size, generator=torch.Generator().manual_seed(size)) for size in (4, 2))
 pytestmark = pytest.mark.oldest
@@ -171,20 +173,29 @@ def test_callbacks_and_trackers_through_the_stages(tmp_path):
     assert sorted(map(str, calls)) == ["3", "4", "5", "end", "finished", "start"] and logged == [1, 2, 3, 4, 5]
 
 
-def test_a_model_is_freed_before_the_next_is_built(tmp_path):
+def models_alive_at_each_build(folder, shard):
     class Counting(Fit):
         def build_model(self):
             alive.append(len(models))
-            models.add(model := network())
-            return model
+            return network()
+
+        def build_optimizer(self):
+            models.add(next(self.model.parameters()))
+            return super().build_optimizer()
 
     models, alive = weakref.WeakSet(), []
     gc.disable()
     try:
-        fit(tmp_path, [{"iters": 2}] * 3, {}, Counting, ema={})
+        fit(folder, [{"iters": 2}] * 3, {}, Counting, ema={}, distributed={"shard": shard})
     finally:
         gc.enable()
-    assert alive[-2:] == [0, 0] and max(alive) == 1
+    return alive
+
+
+@pytest.mark.parametrize(("ranks", "shard"), [(1, False), (2, False), (2, True)])
+def test_the_weights_are_freed_before_the_next_stage_builds_its_own(tmp_path, ranks, shard):
+    for alive in in_group(ranks, models_alive_at_each_build, tmp_path, shard and CAN_SHARD):
+        assert alive[-2:] == [0, 0] and max(alive) == 1  # a script's own is there while the others are checked
 
 
 def test_objects_in_the_config_and_attributes_of_a_script_last(tmp_path):
