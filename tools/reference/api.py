@@ -30,7 +30,7 @@ def blocks() -> Iterator[str]:
 
 
 def _signature(name: str, value: Any) -> str:
-    signature = inspect.signature(value)
+    signature = inspect.signature(value.__init__ if inspect.isclass(value) else value)
     bare = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
     return f"```python\n{name}{inspect.Signature(bare)}\n```"
 
