@@ -30,7 +30,7 @@ class NonFiniteGuard:
         self._weights, self._optimizers, self._progress = state.weights, state.optimizers, state.progress
         self._loader, self._settings, self._context = state.data.loader, settings, context
         self._can_replay = state.provenance.overrides is not None  # a script's run has no config file
-        self._skips_in_a_row = 0
+        self._plan, self._skips_in_a_row = state.plan, 0
         names = state.weights.parameter_names()
         self._parameter_names = {  # in the order in which each optimizer's state dict numbers them
             part: [names[parameter] for group in optimizer.param_groups for parameter in group["params"]]
@@ -112,10 +112,10 @@ class NonFiniteGuard:
         culprits = {number: names for theirs in by_rank for number, names in theirs.items()}
         layout = result.layout
         spans = [layout.micro_batches[number] for number in sorted(culprits)] or [range(layout.batch_size)]
-        start = 0 if self._settings.train.overfit_batch else result.position
+        start = 0 if self._settings.train.overfit_batch else result.position + self._plan.shift
         indices = [self._loader.indices_in_step(result.iteration, start + s.start, start + s.stop) for s in spans]
         if indices[0] is None:
-            samples = "positions in the stream: " + abridge((result.position + i for s in spans for i in s), 512)
+            samples = "positions in the stream: " + abridge((start + i for s in spans for i in s), 512)
         else:
             samples = "dataset indices: " + abridge((index for part in indices for index in part), 512)  # type: ignore[union-attr]
         terms = sorted({name for names in culprits.values() for name in names} - {"loss"})

@@ -61,11 +61,11 @@ def build_dataset(
     def subset(dataset: Any, start: int | None = None, stop: int | None = None) -> Subset[Any]:
         return _slice(inner(dataset, "dataset"), start, stop, where)
 
-    def concat(datasets: Sequence[Any], weights: Any = None, epoch_length: int | None = None) -> Any:
+    def concat(datasets: Sequence[Any], weights: Any = None, epoch_length: int | None = None, names: Any = None) -> Any:
         if not isinstance(datasets, list | tuple) or not datasets:
             raise UsageError(f"{where}.datasets should be a list of dataset entries, not {datasets!r}.")
         return Mixture(
-            [inner(entry, f"datasets.{n}") for n, entry in enumerate(datasets)], weights, epoch_length, where
+            [inner(entry, f"datasets.{n}") for n, entry in enumerate(datasets)], weights, epoch_length, where, names
         )
 
     def weighted(dataset: Any, weights: Any, epoch_length: int | None = None) -> Weighted:

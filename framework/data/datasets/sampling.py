@@ -21,8 +21,11 @@ class Mixture(ConcatDataset[Any]):
 
     transient = ("_stretches", "_key", "_seed", "orders")  # the checkpoint's position in the data has them
 
-    def __init__(self, datasets: Sequence[Any], weights: Any, epoch_length: int | None, where: str) -> None:
+    def __init__(
+        self, datasets: Sequence[Any], weights: Any, epoch_length: int | None, where: str, names: Any = None
+    ) -> None:
         super().__init__(datasets)
+        self.names = _checked_names(names, len(datasets), where)
         sizes = [len(dataset) for dataset in datasets]
         shares = _probabilities(sizes if weights is None else weights, len(sizes), "datasets", where)
         edges = np.rint(shares.cumsum() * _epoch_length(epoch_length, len(self), where)).astype(np.int64)
@@ -42,6 +45,10 @@ class Mixture(ConcatDataset[Any]):
             span = range(epoch * length, (epoch + 1) * length)
             order = InTurns(self.cumulative_sizes, self._stretches, span, self._pass_of)
         return order.as_held() if max(len(order), len(self)) <= orders.LONGEST_HELD else order
+
+    def sources_at(self, indices: Sequence[int]) -> Indices:
+        """The number of the set that each of these samples comes from."""
+        return np.searchsorted(self.cumulative_sizes, indices, side="right")
 
     def _pass_of(self, source: int, number: int) -> Order:
         size, order = self.sizes[source], self.orders[source]
@@ -152,6 +159,15 @@ def _probabilities(weights: Any, count: int, of: str, where: str) -> npt.NDArray
             f"not {np.array2string(values, threshold=8)}."
         )
     return values.astype(np.float64) / values.sum(dtype=np.float64)  # type: ignore[no-any-return]
+
+
+def _checked_names(names: Any, count: int, where: str) -> list[str]:
+    if names is None:
+        return list(map(str, range(count)))
+    is_text = isinstance(names, list | tuple) and all(isinstance(name, str) and name for name in names)
+    if not is_text or not len(set(names)) == len(names) == count:
+        raise UsageError(f"{where}.names should be a different name for each of the {count} datasets, not {names!r}.")
+    return list(names)
 
 
 def _epoch_length(given: int | None, default: int, where: str) -> int:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from framework import Callback, Tracker, Trainer
+from framework.errors import Diverged
 from framework.torch_compat import CAN_SHARD
 from tests.support import files, staged, toy
 from tests.support.groups import in_group
@@ -298,6 +299,12 @@ def test_epochs_are_those_of_the_stage_s_own_set(tmp_path):
     first, second = drawn(tmp_path, [{"iters": 2}, {"epochs": 2} | alone(B)], train__batch_size=10, checkpoint={})
     assert len(first) == 20 and Counter(second) == {(50, index): 2 for index in range(50)}
     assert list(files.checkpoints(tmp_path)) == [2, 7, 12]
+
+
+def test_a_sample_that_is_not_finite_is_named_in_a_later_stage_too(tmp_path):
+    stages = [{"iters": 3}, {"epochs": 1} | alone(B | {"poison": 17})]
+    with pytest.raises(Diverged, match=r"by dataset indices: 17\."):
+        staged.train(tmp_path, stages, train__micro_batch_size=1, model__norm=False)
 
 
 class Uneven(Labelled):
