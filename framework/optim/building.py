@@ -15,6 +15,7 @@ from framework.errors import UsageError, suggest
 from framework.optim.decays import cosine, linear, wsd
 from framework.optim.fusing import can_fuse, fused_by_us
 from framework.optim.groups import parameter_groups, refuse_unknown_options
+from framework.optim.layer_decay import Scales, layer_scales, split_by_layer
 from framework.registry import argument_names, blamed_on, build_entry, parse_entry, subclasses_in
 
 OPTIMIZERS = subclasses_in(torch.optim, Optimizer)
@@ -30,23 +31,47 @@ _OF_FIVE_STEPS = (lr_scheduler.LinearLR, lr_scheduler.PolynomialLR, lr_scheduler
 def build_optimizers(settings: OptimSettings, model: nn.Module) -> Optimizer | dict[str, Optimizer]:
     """One for the whole model, or one for each submodule that `optim.parts` names."""
     if not settings.parts:
-        return _build_optimizer(settings, "optim", model, model)
+        return _build_optimizer(settings, "optim", model, model, _layer_scales(settings, "optim", model))
     modules = dict(model.named_modules())
     for name in settings.parts:
         if not name or name not in modules:
             raise UsageError(f"optim.parts: the model has no {name!r}. {suggest(name, filter(None, modules))}")
-    return {n: _build_optimizer(settings.part(n), f"optim.parts.{n}", model, modules[n]) for n in settings.parts}
+    optimizers, common = {}, _layer_scales(settings, "optim", model)
+    for name, own in settings.parts.items():
+        merged, where, part = settings.part(name), f"optim.parts.{name}", modules[name]
+        scales = _layer_scales(merged, where, part) if "layer_decay" in own.model_fields_set else common
+        optimizers[name] = _build_optimizer(merged, where, model, part, scales)
+    return optimizers
 
 
-def _build_optimizer(settings: OptimSettings, where: str, model: nn.Module, part: nn.Module) -> Optimizer:
+def _layer_scales(settings: OptimSettings, where: str, model: nn.Module) -> Scales:
+    if settings.layer_decay is None or _takes_layer_decay(settings, where):
+        return {}
+    return layer_scales(model, settings.layer_decay, f"{where}.layer_decay")
+
+
+def _takes_layer_decay(settings: OptimSettings, where: str) -> bool:
+    """An optimizer of the user's that has an argument of this name gets the value, and sees to the decay itself."""
+    factory, _ = parse_entry(settings.optimizer, where, OPTIMIZERS)
+    return "layer_decay" in (argument_names(factory) or ())
+
+
+def _build_optimizer(
+    settings: OptimSettings, where: str, model: nn.Module, part: nn.Module, scales: Scales
+) -> Optimizer:
     entry, parameters = settings.optimizer, list[Any](part.parameters())
-    if settings.groups:
+    if settings.layer_decay is not None and _takes_layer_decay(settings, where):
+        entry["layer_decay"] = settings.layer_decay
+    has_groups = bool(settings.groups or scales)
+    if has_groups:
         groups = parameter_groups(model, part, settings.groups)
         # A first optimizer shows which options there are, and which rate each group has before it is scaled.
         first = build_entry(entry, where, [group.unscaled() for group in groups], known=OPTIMIZERS)
         refuse_unknown_options(groups, settings.groups, first)
         parameters = [group.scaled(first) for group in groups]
-    fresh = [dict(group) for group in parameters] if settings.groups else parameters  # an optimizer fills its groups in
+        if scales:
+            parameters = split_by_layer(parameters, scales, first)
+    fresh = [dict(group) for group in parameters] if has_groups else parameters  # an optimizer fills its groups in
     optimizer: Optimizer = build_entry(entry, where, fresh, known=OPTIMIZERS)
     takes = argument_names(parse_entry(entry, where, OPTIMIZERS)[0])  # it may be a function that returns one
     if (takes is None or "fused" in takes) and can_fuse(optimizer, entry, part):

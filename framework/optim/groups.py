@@ -68,9 +68,14 @@ class Group:
         """`optimizer` was built from the unscaled groups. If it has no default rate, it has given each group one."""
         if self.lr_scale == 1:
             return self.unscaled()
-        built = (group for group in optimizer.param_groups if self.parameters[0] in set(group["params"]))
         rate = (optimizer.defaults | self.options).get("lr")
-        return self.unscaled() | {"lr": self.lr_scale * (next(built)["lr"] if rate is None else rate)}
+        return self.unscaled() | {
+            "lr": self.lr_scale * (rate_in(optimizer, self.parameters[0]) if rate is None else rate)
+        }
+
+
+def rate_in(optimizer: Optimizer, parameter: nn.Parameter) -> Any:
+    return next(group["lr"] for group in optimizer.param_groups if parameter in set(group["params"]))
 
 
 def parameter_groups(model: nn.Module, part: nn.Module, rules: Sequence[GroupSettings]) -> list[Group]:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from framework.config.intervals import Interval
 from framework.config.settings import OptimSettings
 from framework.errors import UsageError
+from framework.optim.layer_decay import is_lower_layer, log_layers, set_rates_of_layers
 from framework.optim.schedule import Schedule
 
 ONLY = ""  # the name of an optimizer that has no other beside it
@@ -35,19 +36,23 @@ class Schedules(dict[str, Schedule]):
         for name, optimizer in optimizers.items():
             own = settings.part(name)
             schedules[name] = Schedule(optimizer, in_iterations(own.warmup), own.scheduler, parameter_names)
+        log_layers(optimizers.values(), parameter_names)
         return schedules
 
     def start(self, total_steps: int, build_scheduler: Callable[[Optimizer], Any]) -> None:
         for schedule in self.values():
             schedule.start(total_steps, functools.partial(build_scheduler, schedule.optimizer))
+            set_rates_of_layers(schedule.optimizer)
 
     def advance(self) -> None:
         for schedule in self.values():
             schedule.advance()
+            set_rates_of_layers(schedule.optimizer)
 
     def observe(self, score: float) -> None:
         for schedule in self.values():
             schedule.observe(score)
+            set_rates_of_layers(schedule.optimizer)
 
     @property
     def follow_metric(self) -> bool:
@@ -55,11 +60,12 @@ class Schedules(dict[str, Schedule]):
 
     def rates(self) -> dict[str, float]:
         """By the names to log them under: "lr", "lr/1" for the next group, "lr/generator" for a named optimizer."""
-        return {
-            _name_of_rate(name, group): rate
-            for name, schedule in self.items()
-            for group, rate in enumerate(schedule.rates())
-        }
+        rates: dict[str, float] = {}
+        for name, schedule in self.items():
+            groups = zip(schedule.optimizer.param_groups, schedule.rates(), strict=True)
+            full = [rate for group, rate in groups if not is_lower_layer(group)]
+            rates |= {_name_of_rate(name, number): rate for number, rate in enumerate(full)}
+        return rates
 
     def shaped(self, values: dict[str, Any]) -> Any:
         """One value for the only optimizer, or a dict of them for several."""
@@ -82,6 +88,7 @@ class Schedules(dict[str, Schedule]):
         for name, schedule in self.items():
             mine = {key: state[key] for key in ("optimizer", "scheduler", "schedule") if state.get(key)}
             schedule.load_state_dict(mine if name == ONLY else {key: mine[key][name] for key in mine}, steps, retyped)
+            set_rates_of_layers(schedule.optimizer)
 
 
 @functools.cache
