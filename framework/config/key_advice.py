@@ -57,9 +57,17 @@ _OTHER_NAMES = {
     "data.evaluate.val": "val_data val_dataset eval_dataset",
 }
 _OUR_KEY = {name: ours for ours, names in _OTHER_NAMES.items() for name in names.split()}
+MIXING_KEYS = ("mixup", "cutmix", "mix_probability", "cutmix_share")
+_AT_THE_TOP = ("criterion", "metrics", "criterion.label_smoothing")
+_IN_CLASSIFICATION = {
+    **{key.rpartition(".")[2]: key for key in _AT_THE_TOP},
+    **dict.fromkeys(("prob", "probability", "mixup_prob"), "mix_probability"),
+    **dict.fromkeys(("switch_prob", "mixup_switch_prob"), "cutmix_share"),
+    "cutmix_alpha": "cutmix",
+}
 _SPLITS = ("val", "valid", "validation", "dev", "test")
 _WITHOUT_A_KEY = {
-    "mixup cutmix": "Mix the samples in your trainer's compute_loss.",
+    "mixup cutmix": "With the task classification, move it into that section. Or else mix in your compute_loss.",
     "label_smoothing": "Give it to your loss, or to the criterion of the task classification.",
     "sampler": "Use the dataset weighted, or give your trainer an epoch_indices method.",
     "collate_fn": "Give your trainer a collate method.",
@@ -87,6 +95,15 @@ def advice_for(section: str, key: str, configs: Mapping[str, Any]) -> str | None
     if meant is None or value_at(meant.split("."), configs) == value:  # which only repeats what the run does anyway
         return None
     return f"Did you mean {meant}?"
+
+
+def advice_in_classification(key: str) -> str | None:
+    """The section may have keys of the user's own."""
+    is_near = any(word in key.lower().replace("_", "") for word in ("mixup", "cutmix", "mixprob"))
+    meant = _IN_CLASSIFICATION.get(key) or nearest(key, MIXING_KEYS, cutoff=0.0 if is_near else 0.75)
+    if meant is None:
+        return None
+    return f"Did you mean {meant if meant in _AT_THE_TOP else f'classification.{meant}'}?"
 
 
 def _is_a_path_of_ours(key: str) -> bool:

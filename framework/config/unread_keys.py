@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from framework.config.key_advice import advice_for
+from framework.config.bypassed_keys import bypassed_keys
+from framework.config.key_advice import MIXING_KEYS, advice_for, advice_in_classification
 from framework.config.mentions import Mentions
 from framework.config.plain import LAUNCH_KEYS, MISSING, flatten, value_at
 from framework.config.settings import DataSettings, Settings
@@ -13,13 +14,14 @@ from framework.errors import UsageError, nearest
 KeyPath = tuple[str, ...]
 
 _OF_TASKS = {
-    "classification": ("criterion", "metrics"),
+    "classification": ("criterion", "metrics", "classification"),
     "gan": ("gan",),
     "huggingface": ("huggingface",),
     "node_classification": ("graph",),
     "segmentation": ("segmentation",),
 }
-_MAY_BE_THE_USERS = (("model",), ("data",), ("data", "train"))  # whatever is below our other keys gets checked
+# Whatever is below our other keys gets checked.
+_MAY_BE_THE_USERS = (("model",), ("data",), ("data", "train"), ("classification",))
 _NOTES = ("note", "notes", "comment", "description", "tag", "tags")  # which nothing needs to read
 
 
@@ -36,19 +38,22 @@ def refuse_unread_keys(
     A run that was trained with a key goes on with it. `find_mentions` is not called unless a key is in doubt.
     """
     ours, mentions = _our_keys(trainer_class), functools.cache(find_mentions)
+    bypassed = {} if only_added else bypassed_keys(trainer_class, configs)
 
     def is_unread(path: KeyPath) -> bool:
         value = value_at(path, configs)
-        if value is MISSING or value == value_at(path, stored) or _is_ours(path, ours, configs):
+        if value is MISSING or value == value_at(path, stored):
             return False
-        return not _may_be_read(path, mentions())
+        if path in bypassed:
+            return not (mentions().names(path[-1]) or mentions().takes_whole(path[-2]))
+        return not _is_ours(path, ours, configs) and not _may_be_read(path, mentions())
 
-    problems = {}
-    for path in () if only_added else _open_keys(configs):
+    problems = {path: advice for path, advice in bypassed.items() if is_unread(path)}
+    for path in () if only_added else _open_keys(configs, ours):
         if not _is_ours(path, ours, configs) and (advice := _advice(path, configs)) and is_unread(path):
             problems[path] = advice
     for path in filter(is_unread, (path for path in added if path[0] not in _NOTES)):
-        if not any(path[:depth] in problems for depth in range(1, len(path))):
+        if not any(path[:depth] in problems for depth in range(1, len(path) + 1)):
             problems[path] = _advice(path, configs) or _advice_for_added(path, configs, ours)
     if problems:
         lines = "".join(f"\n  {'.'.join(path)}: {advice}" for path, advice in problems.items())
@@ -62,13 +67,19 @@ def _our_keys(trainer_class: type) -> set[KeyPath]:
     modules = {kind.__module__ for kind in trainer_class.__mro__}
     of_tasks = [key for task, keys in _OF_TASKS.items() if f"framework.tasks.{task}" in modules for key in keys]
     at_the_top = (*Settings.model_fields, *LAUNCH_KEYS, "task", "group", "config", *of_tasks)
-    whole = {("model", "*")} if "framework.tasks.detection" in modules else set()  # detectron2 checks those
-    return whole | {(key,) for key in at_the_top} | {("data", key) for key in DataSettings.model_fields}
+    deeper: set[KeyPath] = {("data", key) for key in DataSettings.model_fields}
+    if "framework.tasks.detection" in modules:
+        deeper.add(("model", "*"))  # detectron2 checks those
+    if "framework.tasks.classification" in modules:  # key by key, because the section may be the user's own too
+        deeper |= {("classification", key) for key in MIXING_KEYS}
+    return deeper | {(key,) for key in at_the_top}
 
 
-def _open_keys(configs: Mapping[str, Any]) -> list[KeyPath]:
-    data = configs.get("data")
-    paths = [(key,) for key in configs] + [("data", key) for key in (data if isinstance(data, Mapping) else ())]
+def _open_keys(configs: Mapping[str, Any], ours: set[KeyPath]) -> list[KeyPath]:
+    paths: list[KeyPath] = [(key,) for key in configs]
+    for name in ("data", "classification") if ("classification", "mixup") in ours else ("data",):
+        if isinstance(section := configs.get(name), Mapping):
+            paths += [(name, key) for key in section]
     return [path for path in paths if isinstance(path[-1], str)]
 
 
@@ -91,6 +102,8 @@ def _may_be_read(path: KeyPath, mentions: Mentions) -> bool:
 
 
 def _advice(path: KeyPath, configs: Mapping[str, Any]) -> str | None:
+    if path[:-1] == ("classification",):
+        return advice_in_classification(path[-1]) if path[-1] not in MIXING_KEYS else None
     return advice_for("".join(path[:-1]), path[-1], configs) if path[:-1] in ((), ("data",)) else None
 
 

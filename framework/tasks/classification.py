@@ -15,6 +15,7 @@ from framework.device import HostCopy
 from framework.errors import UsageError, abridge
 from framework.metrics.losses import loss_as_metrics
 from framework.registry import build_function, subclasses_in
+from framework.tasks.mixing import ClassificationSettings, Mixed, check_batch_sizes, mix, partners
 from framework.tasks.predicting import class_predictions, files_of_batch, inputs_of
 from framework.torch_compat import LossModule
 from framework.trainer import Trainer
@@ -38,13 +39,22 @@ def label_accuracy(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor
     return (outputs > 0) == (targets > 0.5)
 
 
+def _as_pair(batch: Any) -> tuple[Any, Any]:
+    if not isinstance(batch, list | tuple) or len(batch) != 2:
+        raise UsageError("For classification, each sample of a dataset should be a pair: (input, target).")
+    return batch[0], batch[1]
+
+
 class ClassificationTrainer(Trainer):
-    """A batch is `(inputs, targets)`. Reads "criterion" and "metrics" from the config, beside the common keys."""
+    """A batch is `(inputs, targets)`. Reads "criterion", "metrics" and "classification", beside the common keys."""
 
     transient: Collection[str] = ("metrics", "_found_ignored")  # every evaluation resets the metrics
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
+        self.__mixing = ClassificationSettings.of(configs)  # a name that no subclass has
         super().__init__(configs)
+        if self.__mixing.mixes and self.settings.trains:
+            check_batch_sizes(self.settings.train)
         self.criterion = self.build_criterion()
         if isinstance(self.criterion, nn.Module):
             self.criterion.to(self.device)
@@ -98,9 +108,28 @@ class ClassificationTrainer(Trainer):
         return {name: metric for name, metric in self.metrics.items() if hasattr(metric, "compute")}
 
     def compute_loss(self, batch: Any) -> torch.Tensor:
+        if self.__mixing.mixes and self.split is None and (mixed := mix(*_as_pair(batch), self.__mixing)):
+            return self.__loss_of_mixed(mixed, batch[1])
         outputs, targets = self._predict(batch)
         self.log("accuracy", self._measure(self._accuracy, outputs.detach(), targets))
         return self._loss(outputs, targets)
+
+    def __loss_of_mixed(self, mixed: Mixed, targets: torch.Tensor) -> torch.Tensor:
+        """A loss for each of the two targets suits any criterion. For a cross entropy it equals that of soft targets.
+
+        The partners' targets are the same ones in another order, so `loss_count` holds for both.
+        """
+
+        def blend(own: Any, other: Any) -> Any:
+            return own * mixed.share + other * (1 - mixed.share)
+
+        outputs, targets = self._predict((mixed.inputs, targets))
+        both = targets, partners(targets)
+        own, other = (self._measure(self._accuracy, outputs.detach(), each) for each in both)
+        self.log("accuracy", (blend(own[0], other[0]), own[1]) if isinstance(own, tuple) else blend(own, other))
+        if is_regression(self.criterion):  # with two L1 losses, the larger share would win outright
+            return self._loss(outputs, blend(*both))
+        return blend(*(self._loss(outputs, each) for each in both))  # type: ignore[no-any-return]
 
     def loss_count(self, batch: Any) -> torch.Tensor | None:
         """With class weights or ignored targets, torch's mean is not over samples."""
@@ -150,9 +179,8 @@ class ClassificationTrainer(Trainer):
         return index if index != -100 or (isinstance(spec, Mapping) and "ignore_index" in spec) else None
 
     def _predict(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        if not isinstance(batch, list | tuple) or len(batch) != 2:
-            raise UsageError("For classification, each sample of a dataset should be a pair: (input, target).")
-        outputs, targets = self.model(batch[0]), batch[1]
+        inputs, targets = _as_pair(batch)
+        outputs = self.model(inputs)
         if len(self._sorted_labels) > 2:  # whatever the criterion, one output cannot tell so many classes apart
             self._check_not_regressing_on_labels(outputs.numel() == targets.numel())
         if isinstance(self.criterion, nn.BCEWithLogitsLoss):

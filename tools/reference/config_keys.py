@@ -9,6 +9,7 @@ from pathlib import Path
 from framework.config import settings
 
 _TASKS = {
+    "classification": "ClassificationSettings",
     "segmentation": "SegmentationSettings",
     "huggingface": "HuggingFaceSettings",
     "gan": "GANSettings",
