@@ -205,7 +205,9 @@ class Trainer:
         plan, best = self._run.state.plan, self._run.state.best
         settings = self.settings.optim.part(name_of(optimizer, self.optimizer))
         warmup = plan.in_iterations(settings.warmup)
-        entry = in_steps(settings.scheduler, lambda length: plan.in_iterations(length, after=warmup), "optim.scheduler")
+        entry = in_steps(
+            settings.scheduler, plan.in_iterations, range(warmup, self.total_iterations), "optim.scheduler"
+        )
         return build_scheduler(entry, optimizer, max(self.total_iterations - warmup, 1), lambda: best.mode)
 
     def train_criterion(self, criterion: nn.Module) -> None:

@@ -1,19 +1,22 @@
 """A scheduler's step counts: those given in epochs or samples, and those left out."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from framework.config.intervals import Interval, as_whole_number
 from framework.errors import UsageError
 
+ToSteps = Callable[[Interval, int], int]  # how many steps a length takes, after so many others
+
 _OF_TORCH = ("milestones", "step_size", "step_size_up", "step_size_down", "T_max", "T_0", "total_iters", "total_steps")
 _TORCHS_LENGTH = 5
 _WITH_UNIT = re.compile(r"\s*[\d.]+\s*(ep|sap)\s*")
 
 
-def in_steps(entry: Any, to_steps: Callable[[Interval], int], where: str) -> Any:
-    """The scheduler's entry, with a number of steps in the place of each "2ep" or "50000sap"."""
+def in_steps(entry: Any, to_steps: ToSteps, span: range, where: str) -> Any:
+    """The scheduler's entry, with a number of steps in the place of each "2ep" or "50000sap". It steps in `span`."""
     if not isinstance(entry, Mapping):
         return entry
     name = str(getattr(entry.get("name"), "__name__", entry.get("name")))
@@ -21,21 +24,29 @@ def in_steps(entry: Any, to_steps: Callable[[Interval], int], where: str) -> Any
     def convert(key: str, value: Any) -> Any:
         if type(value) in (list, tuple):
             if key == "schedulers":
-                return [in_steps(part, to_steps, f"{where}.{key}.{number}") for number, part in enumerate(value)]
+                return [in_steps(part, to_steps, span, f"{where}.{key}.{number}") for number, part in enumerate(value)]
             return type(value)(convert(key, item) for item in value)
         is_count = key in _OF_TORCH and name.endswith(("LR", "Restarts"))
         if isinstance(value, str) and (is_count or _WITH_UNIT.fullmatch(value)):
             if name.endswith("ReduceLROnPlateau"):
                 raise UsageError(f"{where}.{key} counts evaluations, so it cannot be {value!r}. Give a number.")
             try:
-                return to_steps(Interval.parse_length(value))
+                length = Interval.parse_length(value)
             except ValueError as error:
                 raise UsageError(f"{where}.{key} {error}, not {value!r}.") from None
+            is_at_end = (name, key) == ("wsd", "decay")
+            return _last_steps(length, to_steps, span) if is_at_end else to_steps(length, span.start)
         if is_count and key == "milestones" and isinstance(as_whole_number(value), float):
             raise UsageError(f'{where}.{key} has {value!r}, which no step reaches. Give whole steps, or like "2.5ep".')
         return value
 
     return {key: value if key == "name" else convert(key, value) for key, value in entry.items()}
+
+
+def _last_steps(length: Interval, to_steps: ToSteps, span: range) -> int:
+    """The batches at the end may have another size than those at the start."""
+    in_time = bisect_right(span, span.stop, key=lambda start: start + to_steps(length, start))
+    return span.stop - span[in_time - 1] if in_time else to_steps(length, span.start)
 
 
 def refuse_unclear_lengths(optim: Mapping[str, Any], stored: Mapping[str, Any], where: str = "optim") -> None:

@@ -10,7 +10,8 @@ GROUPS = [{"match": "*.bias", "lr_scale": 0.01}]
 
 def rates(folder, scheduler, **changes):
     optim = {"name": "SGD", "lr": 0.1, "warmup": 4, "scheduler": scheduler, "groups": GROUPS}
-    toy.train(folder, optim=optim, eval=False, checkpoint__every=None, **{"train__iters": 24} | changes)
+    length = {} if "train__stages" in changes else {"train__iters": 24}
+    toy.train(folder, optim=optim, eval=False, checkpoint__every=None, **length | changes)
     return list(files.curve(folder, "train/lr").values())
 
 
@@ -45,6 +46,18 @@ def test_after_the_warm_up_the_rates_are_those_of_transformers(tmp_path, schedul
     expected = rates_of_transformers(theirs, **options)[4:]
     assert rates(tmp_path, scheduler)[4:] == pytest.approx(expected)
     assert list(files.curve(tmp_path, "train/lr/1").values())[4:] == pytest.approx([rate / 100 for rate in expected])
+
+
+def test_a_decay_in_samples_counts_the_batches_at_the_end(tmp_path):
+    growing = {"train__batch_size": {0: 6, 60: 24}}
+    expected = rates(tmp_path / "steps", {"name": "wsd", "decay": 5}, **growing)
+    assert rates(tmp_path / "samples", {"name": "wsd", "decay": "2ep"}, **growing) == expected
+
+
+def test_a_stage_that_falls_in_a_line_is_the_decay_of_wsd(tmp_path):
+    stages = [{"iters": 19}, {"iters": 5, "optim": {"warmup": None, "scheduler": "linear"}}]
+    expected = rates(tmp_path / "wsd", {"name": "wsd", "decay": 5})
+    assert rates(tmp_path / "stages", None, train__stages=stages) == expected
 
 
 def test_a_run_made_longer_before_its_decay_is_the_longer_run(tmp_path):

@@ -197,6 +197,16 @@ def test_a_resume_may_change_the_decay(tmp_path):
     assert [group["lr"] for group in files.load(tmp_path)["optimizer"]["param_groups"]] == [0.1] * 4
 
 
+def test_a_stage_may_bring_the_key_and_take_it_away(tmp_path):
+    """With a decay of 1 only the groups change, so the momentum must have followed its parameters."""
+    stages = [{"iters": 3}, {"iters": 3, "optim": {"layer_decay": 1.0}}, {"iters": 2, "optim": {"layer_decay": None}}]
+    train = {"batch_size": 12, "micro_batch_size": 4, "bitwise": True}
+    fit(tmp_path / "stages", {"layer_decay": None}, train=train | {"stages": stages})
+    fit(tmp_path / "plain", {"layer_decay": None})
+    assert len(files.load(tmp_path / "stages", 6)["optimizer"]["param_groups"]) == 4
+    files.assert_same_state(tmp_path / "stages", tmp_path / "plain")
+
+
 def test_parts_share_one_count_unless_they_have_the_key_themselves(tmp_path):
     parts = {"stem": {}, "layer1": {"layer_decay": None}, "layer2": {"layer_decay": 0.25}, "fc": {}}
     fit(tmp_path, {"parts": parts}, model={"name": Residual})
