@@ -179,6 +179,23 @@ def test_a_program_may_keep_its_own_values_under_the_sections_name(tmp_path, sec
     assert torch.cat(trained(tmp_path, section, trainer=OwnLoss).model.seen).amax(1).min() == 1
 
 
+def test_a_last_stage_may_turn_mixing_off(tmp_path):
+    stages = [{"iters": 1}, {"iters": 1, "classification": {"mix_probability": 0}}]
+    trainer = trained(tmp_path, train={"batch_size": COUNT, "log_every": 1, "stages": stages})
+    losses = files.curve(tmp_path, "train/loss")
+    assert losses[1] != losses[2] == pytest.approx(functional.cross_entropy(trainer.model(PICTURES), LABELS).item())
+
+
+@pytest.mark.parametrize(
+    ("trainer", "micro", "message"), [(OwnLoss, 4, "Your compute_loss"), (ClassificationTrainer, 1, "alone")]
+)
+def test_a_later_stage_that_cannot_mix_is_refused_before_the_first(tmp_path, trainer, micro, message):
+    stages = [{"iters": 1}, {"iters": 1, "classification": BOTH}]
+    with pytest.raises(UsageError, match=f"(?s)train.stages.1.*{message}"):
+        trained(tmp_path, {}, trainer=trainer, train={"batch_size": COUNT, "micro_batch_size": micro, "stages": stages})
+    assert not files.checkpoints(tmp_path)
+
+
 CONFIG = """
     import os, signal, samerun
     from torch.utils.data import TensorDataset
