@@ -35,7 +35,7 @@ from framework.errors import UsageError
 from framework.huggingface.loading import load_frozen_model, load_model
 from framework.metrics.losses import loss_as_metrics
 from framework.optim.building import build_optimizers, build_scheduler
-from framework.optim.schedules import name_of
+from framework.optim.schedules import ONLY, name_of
 from framework.optim.step_counts import in_steps
 from framework.registry import Factories, build_entry, subclasses_in
 from framework.run_folder.checkpoints import CheckpointRef, followed
@@ -249,12 +249,12 @@ class Trainer:
 
     @as_default
     def take_step(self, step: Step) -> None:
-        """Do one iteration. By default that is `step.update()`, or with several optimizers one for each of `phases`.
+        """Do one iteration. That is `step.update()`, once for each of `phases` if the optimizers take turns.
 
         Your own runs on every rank, without gradients. Saves, evaluations and stops fall between iterations. See
         docs/guides/custom-steps.md.
         """
-        if not isinstance(self.optimizer, Mapping):
+        if ONLY in self._run.state.optimizers.by_phase:
             step.update()
             return
         for phase in list(self.phases()):
@@ -427,7 +427,7 @@ class Trainer:
 
     @property
     def phase(self) -> str | None:
-        """With several optimizers, the name of the one whose loss is being asked for."""
+        """Of several optimizers, the name of the one whose loss is asked for. Reading it makes them take turns."""
         return self._run.state.current.phase
 
     @property

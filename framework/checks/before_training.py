@@ -13,6 +13,7 @@ from framework.data.datasets.classes import numbered_otherwise
 from framework.data.loading import check_dataset
 from framework.errors import UsageError, abridge, suggest
 from framework.optim.building import needs_closure
+from framework.optim.combined import members_of
 from framework.registry import argument_names
 from framework.shards import is_sharded
 from framework.source.imported import is_users
@@ -103,11 +104,12 @@ def check_optimizers(trainer: TrainerProtocol, weights: Weights, optimizers: Opt
                 "synced nor saved. Make each part of the module that build_model returns, and give it one optimizer."
             )
         unclaimed -= parameters
-        if type(optimizer) is torch.optim.SparseAdam and (dense := _with_dense_gradients(trainer.model, parameters)):
-            raise UsageError(
-                f"SparseAdam takes only sparse gradients, and those of {abridge(dense, 4)} are dense. Give it only "
-                "embeddings with sparse=True, and the rest to another optimizer through optim.parts. Or choose Adam."
-            )
+        for member in members_of([optimizer]):
+            if type(member) is torch.optim.SparseAdam and (dense := _with_dense_gradients(trainer.model, member)):
+                raise UsageError(
+                    f"SparseAdam takes only sparse gradients, and those of {abridge(dense, 4)} are dense. Give it only "
+                    'embeddings with sparse=True, by a rule of optim.groups with "optimizer": "SparseAdam".'
+                )
         if needs_closure(optimizer) and (trainer.settings.train.bitwise or optimizers.scaler.is_enabled()):
             raise UsageError(
                 f"{type(optimizer).__name__} evaluates the loss again within a step, which works with neither fp16 "
@@ -121,8 +123,9 @@ def check_optimizers(trainer: TrainerProtocol, weights: Weights, optimizers: Opt
         )
 
 
-def _with_dense_gradients(model: nn.Module, parameters: set[nn.Parameter]) -> list[str]:
+def _with_dense_gradients(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
     """Only those in torch's common layers, because a layer of the user's may make sparse gradients by itself."""
+    parameters = {parameter for group in optimizer.param_groups for parameter in group["params"]}
     return [
         name
         for path, layer in model.named_modules()

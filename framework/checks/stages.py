@@ -40,7 +40,7 @@ class BuiltStage(NamedTuple):
             "which parameters train": [parameter.requires_grad for parameter in model.parameters()],
             "the model's hooks": sorted(steering_hooks(state.attributes.find_holders().modules).values()),
             "the optimizer": repr(
-                [(outline.kind, outline.members, outline.options) for outline in optimizers.values()]
+                [(outline.kinds, outline.members, outline.options) for outline in optimizers.values()]
             ),
             "the training set": (type(trainer.train_data), state.data.loader.length),
             "the evaluation sets": [(split, type(dataset)) for split, dataset in trainer.eval_data.items()],

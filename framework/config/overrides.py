@@ -86,7 +86,7 @@ def with_values(configs: Mapping[str, Any], values: Iterable[tuple[str, Any]]) -
     for key, value in values:
         _check_depth(key)
         if place := stage_in_key(key):
-            result = _with_stage_ready(result, *place)
+            result = _with_stage_ready(result, place[0], None if value is None and place[1] in RIVALS else place[1])
         result = _with_value(result, key.split("."), value, key)
         for rival in (
             RIVALS.get(key.removeprefix("train."), ()) if key.startswith("train.") and value is not None else ()

@@ -235,12 +235,16 @@ class GroupSettings(OpenSection):
     like `weight_decay`."""
     lr_scale: Positive = 1.0
     """Multiply the learning rate of those parameters by this."""
+    optimizer: Any = None
+    """Another optimizer for those parameters, on the same backward pass: a name, or an entry with its arguments. See
+    docs/guides/fine-tuning.md#another-optimizer-for-some-parameters."""
 
 
 class OptimSettings(OpenSection):
     name: Any = DEFAULT_OPTIMIZER
     """The optimizer: a class of `torch.optim` by name, or any other by its dotted path. Every key of `optim` that is
-    not in this table is passed to it, like `lr`, `weight_decay` or `fused`."""
+    not in this table is passed to it, like `lr`, `weight_decay` or `fused`. `"Muon"` takes the hidden matrices, and
+    leaves the rest to AdamW."""
     scheduler: Any = None
     """An entry for the learning-rate scheduler. It steps once in every iteration. See
     docs/reference/configs.md#schedules."""
@@ -253,8 +257,8 @@ class OptimSettings(OpenSection):
     groups: list[GroupSettings] = []
     """Rules that give some parameters other options. See docs/guides/fine-tuning.md#parameter-groups."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
-    """Lower the learning rate by this factor for each layer, from the model's last layer back to its first. See
-    docs/guides/fine-tuning.md#parameter-groups."""
+    """Each layer's learning rate is this factor times that of the next, and the head has the full rate. See
+    docs/guides/fine-tuning.md#layer-wise-decay."""
     freeze: Patterns = []
     """Patterns for the parameters that must not train."""
     parts: dict[str, "OptimSettings"] = {}

@@ -26,6 +26,7 @@ from framework.engine.updater import Updater
 from framework.errors import UsageError
 from framework.metrics.step_result import StepResult
 from framework.nested import map_tensors
+from framework.optim.combined import members_of
 from framework.optim.fusing import unfuse
 from framework.parallel.buffers import StepBuffers
 from framework.parallel.lagged_all_reduce import LaggedAllReduce
@@ -76,14 +77,14 @@ def prepare(run: Run, session: FolderSession) -> Updater:
     run.parallelism.begin_training(weights.all_models, optimizers.by_name.values(), loss_spans_batch)
     buffers = StepBuffers(weights.all_models, run.context, deviations.refuse)
     reports = LaggedAllReduce[StepResult](run.context, len(StepReport._fields))
-    loss_checks = LossChecks(trainer, len(optimizers.by_name) > 1, deviations.refuse)
+    loss_checks = LossChecks(trainer, len(optimizers.by_phase) > 1, deviations.refuse)
     return Updater(weights, optimizers, settings, run.forward, run.callbacks, loss_checks, buffers, reports)
 
 
 def _unfuse_for_bitwise(run: Run) -> None:
     """Fused kernels round an element by where in its tensor it lies."""
     if run.settings.train.bitwise:
-        for optimizer in run.state.optimizers.by_name.values():
+        for optimizer in members_of(run.state.optimizers.by_name.values()):
             unfuse(optimizer)
 
 

@@ -88,7 +88,7 @@ class Stepper:
             return
         context = ProcessContext(self._context.device) if alone else self._context
         guard, models = self._guard(context, compares_buffers=False), self._weights.all_models
-        rehearsal = Rehearsal(self._optimizers.by_name, models, self._forward, guard, context, at_backward)
+        rehearsal = Rehearsal(self._optimizers.by_phase, models, self._forward, guard, context, at_backward)
         try:
             with suppress(Reached):
                 self._call_take_step(batches, rehearsal, guard)
@@ -106,7 +106,7 @@ class Stepper:
             return reached
         batches = self._on_device(batches)
         losses = Pass(self._trainer.compute_loss, batches, [batch.data for batch in batches], (0,))
-        return [Objective(losses, self._trainer.loss_count, name) for name in self._optimizers.by_name]
+        return [Objective(losses, self._trainer.loss_count, name) for name in self._optimizers.by_phase]
 
     def first_loss(
         self, batches: Sequence[Batch], measure: Callable[[Objective], float | None] | None = None

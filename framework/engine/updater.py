@@ -32,11 +32,11 @@ from framework.trainer_protocol import is_overridden
 
 @dataclass
 class Phase:
-    """One optimizer, with what its backward passes need."""
+    """One optimizer, or several that share their backward passes, with what those need."""
 
     name: str
-    optimizer: Optimizer
-    settings: OptimSettings
+    optimizers: list[Optimizer]
+    settings: list[OptimSettings]  # of each
     reducer: GradientReducer
     unscaled: UnscaledGradients
     parameters: list[nn.Parameter]
@@ -48,6 +48,17 @@ class Phase:
     @property
     def gradients(self) -> list[torch.Tensor]:
         return [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
+
+    @property
+    def with_gradients(self) -> list[Optimizer]:
+        """Of a phase that has any."""
+        if len(self.optimizers) == 1:
+            return self.optimizers
+        return [own for own in self.optimizers if any(p.grad is not None for p in _parameters_of(own))]
+
+
+def _parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class Updater:
@@ -73,14 +84,14 @@ class Updater:
         self.phases = {
             name: Phase(
                 name,
-                optimizer,
-                settings.optim.part(name),
+                list(sharing.values()),
+                list(map(settings.optim.part, sharing)),
                 self._parallelism.gradient_reducer(weights.trained, reports),
                 UnscaledGradients(self._scaler, self._context.device),
-                [parameter for group in optimizer.param_groups for parameter in group["params"]],
-                needs_closure(optimizer),
+                [parameter for optimizer in sharing.values() for parameter in _parameters_of(optimizer)],
+                any(map(needs_closure, sharing.values())),
             )
-            for name, optimizer in optimizers.by_name.items()
+            for name, sharing in optimizers.by_phase.items()
         }
 
     def begin(self, result: StepResult) -> None:
@@ -194,7 +205,8 @@ class Updater:
         if gradients:
             if self._scaler.is_enabled():
                 with self._parallelism.updating():
-                    self._scaler.unscale_(phase.optimizer)
+                    for optimizer in phase.with_gradients:
+                        self._scaler.unscale_(optimizer)
             self._clip(phase, gradients, result)
         is_skipped = self._may_skip and not self._is_finite()
         if is_skipped and self._before_update is not None:
@@ -215,8 +227,14 @@ class Updater:
     def _clip(self, phase: Phase, gradients: list[torch.Tensor], result: StepResult) -> None:
         for observer in self._callbacks.observers:
             observer.before_clipping(phase.parameters)
-        norm = clip_gradients(gradients, phase.settings, self._context.device, self._is_bitwise)
-        result.grad_norms[phase.name] = norm
+        device, exact = self._context.device, self._is_bitwise
+        if len(phase.settings) == 1 or len({(own.clip_grad_norm, own.clip_grad_value) for own in phase.settings}) == 1:
+            result.grad_norms[phase.name] = clip_gradients(gradients, phase.settings[0], device, exact)
+            return
+        result.grad_norms[phase.name] = gradient_norm(gradients, device, exact)
+        for optimizer, settings in zip(phase.optimizers, phase.settings, strict=True):  # each has a limit of its own
+            if own := [parameter.grad for parameter in _parameters_of(optimizer) if parameter.grad is not None]:
+                clip_gradients(own, settings, device, exact)
 
     def _is_finite(self) -> bool:
         """Waits for every rank's loss, and for the device: the price of skipping a step before it is taken."""
@@ -224,13 +242,14 @@ class Updater:
         return bool(self._context.all_reduce_sum(self._result.loss() + norm).isfinite())
 
     def _step_optimizer(self, phase: Phase) -> None:
-        prepare_fused(phase.optimizer)
         if phase.last is None:
             with self._parallelism.updating():
-                self._scaler.step(phase.optimizer)
+                for optimizer in phase.with_gradients:
+                    prepare_fused(optimizer)
+                    self._scaler.step(optimizer)
             return
         after = self.buffers.snapshot()
-        phase.optimizer.step(functools.partial(self._closure, phase, *phase.last))  # type: ignore[arg-type]
+        phase.optimizers[0].step(functools.partial(self._closure, phase, *phase.last))  # type: ignore[arg-type]
         after.restore()
 
     def _closure(
@@ -247,12 +266,12 @@ class Updater:
 
     def before_optimizer_steps(self, optimizer: Optimizer) -> None:
         """For one that `take_step` steps by itself. That is allowed where `apply` would do nothing else."""
-        stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        stepped = set(_parameters_of(optimizer))
         for phase in self.phases.values():
             if stepped.isdisjoint(phase.parameters):
                 continue
             passed_over = {
-                "clipping": phase.settings.clip_grad_norm or phase.settings.clip_grad_value,
+                "clipping": any(own.clip_grad_norm or own.clip_grad_value for own in phase.settings),
                 "fp16's loss scale": self._scaler.is_enabled(),
                 "train.on_nonfinite": self._may_skip,
                 "before_update": self._callbacks.is_heard("before_update"),
@@ -261,7 +280,8 @@ class Updater:
                 raise UsageError(
                     f"take_step steps the optimizer by itself, which passes over {names[0]}. Call step.apply() instead."
                 )
-            prepare_fused(phase.optimizer)
+            for own in phase.optimizers:
+                prepare_fused(own)
             self._result.updated.append(phase.name)
 
 

@@ -4,6 +4,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,16 @@ from torch.optim import Optimizer, lr_scheduler
 
 from framework.config.settings import OptimSettings
 from framework.errors import UsageError, suggest
+from framework.optim.by_group import MUON, assign_optimizers, check_members, has_several
+from framework.optim.combined import Combined
 from framework.optim.decays import cosine, linear, wsd
 from framework.optim.fusing import can_fuse, fused_by_us
 from framework.optim.groups import parameter_groups, refuse_unknown_options
 from framework.optim.layer_decay import Scales, layer_scales, split_by_layer
+from framework.optim.muon import Muon
 from framework.registry import argument_names, blamed_on, build_entry, parse_entry, subclasses_in
 
-OPTIMIZERS = subclasses_in(torch.optim, Optimizer)
+OPTIMIZERS: dict[str, Callable[..., Any]] = {**subclasses_in(torch.optim, Optimizer), MUON: Muon}
 SCHEDULERS: dict[str, Callable[..., Any]] = {
     **subclasses_in(lr_scheduler, lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau),
     "cosine": cosine,
@@ -62,16 +66,36 @@ def _build_optimizer(
     entry, parameters = settings.optimizer, list[Any](part.parameters())
     if settings.layer_decay is not None and _takes_layer_decay(settings, where):
         entry["layer_decay"] = settings.layer_decay
-    has_groups = bool(settings.groups or scales)
-    if has_groups:
-        groups = parameter_groups(model, part, settings.groups)
-        # A first optimizer shows which options there are, and which rate each group has before it is scaled.
-        first = build_entry(entry, where, [group.unscaled() for group in groups], known=OPTIMIZERS)
+    if not (settings.groups or scales or has_several(settings)):
+        return _build_from(entry, where, part, parameters)
+    groups = parameter_groups(model, part, settings.groups)
+    build: Callable[[list[Any]], Optimizer] = partial(_build_from, entry, where, part)
+    if has_several(settings):
+        groups, entries = assign_optimizers(groups, settings, part, OPTIMIZERS)
+        builders = {name: partial(_build_member, own, where, part) for name, own in entries.items()}
+        build = partial(Combined, builders=builders)
+    # A first optimizer shows which options there are, and which rate each group has before it is scaled.
+    first = build([group.unscaled() for group in groups])
+    if isinstance(first, Combined):
+        check_members(first, groups, settings)
+    else:
         refuse_unknown_options(groups, settings.groups, first)
-        parameters = [group.scaled(first) for group in groups]
-        if scales:
-            parameters = split_by_layer(parameters, scales, first)
-    fresh = [dict(group) for group in parameters] if has_groups else parameters  # an optimizer fills its groups in
+    parameters = [group.scaled(first) for group in groups]
+    return build(split_by_layer(parameters, scales, first) if scales else parameters)
+
+
+def _build_member(entry: dict[str, Any], where: str, part: nn.Module, groups: list[Any]) -> Optimizer:
+    member = _build_from(entry, where, part, groups)
+    if needs_closure(member):
+        raise UsageError(
+            f"{type(member).__name__} computes the loss again within a step, so it must have all parameters."
+        )
+    return member
+
+
+def _build_from(entry: dict[str, Any], where: str, part: nn.Module, parameters: list[Any]) -> Optimizer:
+    """Fused, where it can be. `parameters` may be groups."""
+    fresh = [dict(item) if isinstance(item, dict) else item for item in parameters]  # an optimizer fills its groups in
     optimizer: Optimizer = build_entry(entry, where, fresh, known=OPTIMIZERS)
     takes = argument_names(parse_entry(entry, where, OPTIMIZERS)[0])  # it may be a function that returns one
     if (takes is None or "fused" in takes) and can_fuse(optimizer, entry, part):

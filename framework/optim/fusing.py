@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
+from framework.optim.combined import Combined
 from framework.shards import is_sharded
 from framework.torch_compat import forget_fused
 
@@ -56,7 +57,7 @@ def unfuse(optimizer: Optimizer) -> None:
         forget_fused(optimizer)
         for options in (optimizer.defaults, *optimizer.param_groups):
             options.update(fused=None, foreach=True)
-        for state in optimizer.state.values():
+        for state in (optimizer.state.get(p, {}) for group in optimizer.param_groups for p in group["params"]):
             if "step" in state:
                 state["step"] = state["step"].cpu()
 
@@ -66,7 +67,10 @@ def prepare_fused(optimizer: Optimizer) -> None:
 
     Without dampening, a momentum that starts at zero gives the same update.
     """
-    if isinstance(optimizer, SGD):
+    if isinstance(optimizer, Combined):
+        for member in optimizer.members.values():
+            prepare_fused(member)
+    elif isinstance(optimizer, SGD):
         for group in optimizer.param_groups:
             for parameter in group["params"] if group.get("fused") and group["momentum"] else ():
                 if parameter.grad is not None and not group["dampening"] and not optimizer.state[parameter]:

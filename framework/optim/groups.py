@@ -99,12 +99,18 @@ def parameter_groups(model: nn.Module, part: nn.Module, rules: Sequence[GroupSet
 
 def refuse_unknown_options(groups: Sequence[Group], rules: Sequence[GroupSettings], optimizer: Optimizer) -> None:
     """An optimizer keeps any key that a group has, so a misspelt option would have no effect and give no error."""
-    known = {*optimizer.defaults, *_words_in_code_of(optimizer)} - {"params"}
     for number in sorted({number for group in groups for number in group.rules}):
-        for option in rules[number].model_extra or {}:
-            if option not in known:
-                choices = known if nearest(option, known) else optimizer.defaults
-                raise UsageError(f"Unknown option optim.groups.{number}.{option}. {suggest(option, choices)}")
+        refuse_options_of_rule(number, rules[number], [optimizer])
+
+
+def refuse_options_of_rule(number: int, rule: GroupSettings, optimizers: Sequence[Optimizer]) -> None:
+    """Those that none of the optimizers of its parameters knows."""
+    defaults = {option for optimizer in optimizers for option in optimizer.defaults}
+    known = defaults.union(*map(_words_in_code_of, optimizers)) - {"params"}
+    for option in rule.model_extra or {}:
+        if option not in known:
+            choices = known if nearest(option, known) else sorted(defaults)
+            raise UsageError(f"Unknown option optim.groups.{number}.{option}. {suggest(option, choices)}")
 
 
 def _words_in_code_of(optimizer: Optimizer) -> set[str]:

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from framework.config.plain import to_plain
 from framework.errors import UsageError
 from framework.nested import fingerprint, plain_name
+from framework.optim.combined import name_of_kind
 from framework.optim.deques import deques_as_dicts, with_deques
 from framework.optim.fusing import IMPLEMENTATION
 from framework.optim.saved_state import load_with_groups, saved_groups_of
@@ -42,7 +43,7 @@ class Schedule:
         self._full_rates = [group["lr"] for group in hyperparameters(self.optimizer)]
         self._recipe = to_plain(
             {
-                "optimizer": type(self.optimizer).__name__,
+                "optimizer": name_of_kind(self.optimizer),
                 "members": self._members,
                 "groups": list(map(without_implementation, self.pristine)),
                 "warmup": self.warmup,
@@ -148,9 +149,10 @@ class Schedule:
         sizes = [len(group["params"]) for group in self.optimizer.param_groups]
         now = f"{self._recipe['optimizer']} over groups of {sizes} tensors"
         if before != now:
+            fix = 'Set optim.name to "torch.optim.Muon"' if name == "Muon" else "Change optim back"
             raise UsageError(
                 f"The checkpoint's optimizer is {before}, and its state does not fit {now}. "
-                "Change optim back, or start a new run."
+                f"{fix}, or start a new run. To change it from here on, use train.stages."
             )
 
 

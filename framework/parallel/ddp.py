@@ -4,6 +4,7 @@ DDP can find unused parameters by itself, but that costs a walk through the grap
 the device. So every parameter is tied into every loss, and which of them got a gradient travels with the gradients.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ class DDPReducer(GradientReducer):
         self._ddp_arguments = {"gradient_as_bucket_view": True, **ddp_arguments, **ddp_without_buffer_sync()}
         self._ddp_arguments["process_group"] = context.dp_group
         self._parameters = list(model.parameters())
+        # The strides of a dimension of one element mean nothing, and a second derivative gives it others.
+        warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*grad\.sizes\(\) = \[(1, \d+|\d+, 1)\]")
         self._requires_grad: list[bool] | None = None
         # DDP averages over the ranks, and we want the sum.
         self._ranks = torch.full((), context.dp_size, dtype=torch.float32, device=context.device)

@@ -1,6 +1,6 @@
 """The trainer's optimizers, with their schedules and the loss scale."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,16 +12,18 @@ from framework.checkpoint.store import Checkpoint
 from framework.config.settings import Settings
 from framework.data.batch_plan import BatchPlan
 from framework.nested import plain_name
+from framework.optim.building import needs_closure
 from framework.optim.carrying import Outline, carry_state
 from framework.optim.deques import deques_as_dicts
 from framework.optim.saved_state import inner_optimizers, load_inner_optimizer, unsaved_inner_optimizers
 from framework.optim.schedules import ONLY, Schedules, by_name, name_of
 from framework.seeding import Seeder
+from framework.source.usage import Usage, methods_of, usage_of
 from framework.state.deviations import Deviations
 from framework.state.migrations import add_criterion_group
 from framework.state.progress import Progress
 from framework.state.weights import Weights
-from framework.trainer_protocol import TrainerProtocol
+from framework.trainer_protocol import TrainerProtocol, is_overridden
 
 
 class Optimizers:
@@ -36,15 +38,36 @@ class Optimizers:
         progress: Progress,
         seeder: Seeder,
         deviations: Deviations,
+        own_code: Callable[[], Usage],
     ) -> None:
         self._trainer, self._optim, self._weights, self._plan = trainer, settings.optim, weights, plan
         self._progress, self._seeder, self._deviations = progress, seeder, deviations
+        self._own_code = own_code
         self._beside: dict[str, list[nn.Parameter]] = {ONLY: []}
         self.scaler = torch.amp.GradScaler(seeder.device.type, enabled=settings.train.precision == "fp16")
 
     @property
     def by_name(self) -> dict[str, Optimizer]:
         return by_name(self._trainer.optimizer)
+
+    @cached_property
+    def by_phase(self) -> dict[str, dict[str, Optimizer]]:
+        """Those that each backward pass is for. Several share one, unless the trainer tells their turns apart."""
+        by_name = self.by_name
+        if ONLY in by_name or self._has_turns():
+            return {name: {name: optimizer} for name, optimizer in by_name.items()}
+        return {ONLY: by_name}
+
+    def _has_turns(self) -> bool:
+        kind = type(self._trainer)
+        own = [usage_of(methods_of(kind), [kind]), self._own_code()]
+        has_own_step = is_overridden(kind.take_step) and not usage_of(methods_of(kind, ["take_step"])).names(
+            "take_step"
+        )
+        tells_apart = any(code.names("phase") or code.names("phases") for code in own) or any(
+            methods_of(kind, ["phases"])
+        )
+        return tells_apart or has_own_step or any(map(needs_closure, self.by_name.values()))
 
     @cached_property
     def schedules(self) -> Schedules:

@@ -16,6 +16,7 @@ from framework.parallel.parallelism import Parallelism
 from framework.run_folder.checkpoints import CheckpointRef
 from framework.run_folder.retention import Saved
 from framework.seeding import Seeder
+from framework.source.usage import Usage
 from framework.state.attributes import Attributes
 from framework.state.auxiliary_models import AuxiliaryWeights
 from framework.state.backups import Backups
@@ -120,10 +121,13 @@ class RunState:
         trainer, settings = self._trainer, self._settings
         self.weights = Weights(trainer.model, auxiliary, settings, first_weights, self.current, self._context)
         self.auxiliary_weights = AuxiliaryWeights(auxiliary, self._settings, self.deviations, self._context)
-        self.flags = TrainFlags(self.weights, settings.optim.freeze, lambda: self.attributes.holders.all_own_code)
+        self.flags = TrainFlags(self.weights, settings.optim.freeze, self._own_code)
         self.optimizers = Optimizers(
-            trainer, settings, self.weights, self.plan, self.progress, self._seeder, self.deviations
+            trainer, settings, self.weights, self.plan, self.progress, self._seeder, self.deviations, self._own_code
         )
+
+    def _own_code(self) -> Usage:
+        return self.attributes.holders.all_own_code
 
     def _find_holders(self) -> Holders:
         trainer = self._trainer

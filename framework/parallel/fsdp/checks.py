@@ -10,6 +10,7 @@ from torch import nn, optim
 
 from framework.errors import UsageError
 from framework.nested import plain_name
+from framework.optim.muon import Muon
 from framework.parallel.fsdp.units import Unit
 from framework.shards import Sharding, is_sharded, local
 from framework.source.usage import usage_of
@@ -19,6 +20,7 @@ ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.RMSprop, optim.Adagrad, optim.Adadelta, optim.ASGD),
 )
+SAME_ON_SHARDS = (*ELEMENTWISE, Muon)
 NOT_FUSED_ON_SHARDS = (optim.SGD, optim.Adagrad)  # torch can run only Adam's and AdamW's fused kernels on shards
 # torch's optimizers that cannot step sharded weights, each with the reason. A subclass may have mended that.
 _NEED_WHOLE_WEIGHTS = {
@@ -70,10 +72,10 @@ def check_training(model: nn.Module, optimizers: Iterable[optim.Optimizer], bitw
                 f"{name} would update only a copy of a complex weight that is sharded. Keep the weight as real numbers "
                 "and call torch.view_as_complex on it in forward, or drop distributed.shard."
             )
-        if bitwise and type(optimizer) not in ELEMENTWISE:
+        if bitwise and type(optimizer) not in SAME_ON_SHARDS:
             raise UsageError(
                 f"With train.bitwise and distributed.shard, an optimizer must update each element by itself, and "
-                f"Samerun does not know that of {name}. Turn one of them off, or choose one of torch's "
+                f"Samerun does not know that of {name}. Turn one of them off, or choose Muon or one of torch's "
                 f"{', '.join(kind.__name__ for kind in ELEMENTWISE)}."
             )
         is_fused = any(group.get("fused") for group in optimizer.param_groups)

@@ -12,12 +12,13 @@ from torch.optim import Optimizer
 
 from framework.config.settings import Settings, ShardSettings
 from framework.errors import UsageError
+from framework.optim.combined import members_of
 from framework.optim.fusing import unfuse
 from framework.optim.saved_state import lay_out_as_if_loaded
 from framework.parallel.blocks import Blocks
 from framework.parallel.fsdp.checks import (
-    ELEMENTWISE,
     NOT_FUSED_ON_SHARDS,
+    SAME_ON_SHARDS,
     check_model,
     check_training,
     optimizer_explained,
@@ -70,13 +71,13 @@ class FullySharded(Parallelism):
         self._sharded = ShardedModel(together, blocks, self.sharding, self._shard, self.context, timeout)
 
     def begin_training(self, model: nn.Module, optimizers: Iterable[Optimizer], loss_spans_batch: bool) -> None:
-        self._loss_spans_batch = loss_spans_batch
+        self._loss_spans_batch, optimizers = loss_spans_batch, members_of(optimizers)
         for optimizer in optimizers:
             if isinstance(optimizer, NOT_FUSED_ON_SHARDS):
                 unfuse(optimizer)
         check_training(model, optimizers, self._settings.train.bitwise)
         for optimizer in optimizers:
-            if type(optimizer) not in ELEMENTWISE:
+            if type(optimizer) not in SAME_ON_SHARDS:
                 optimizer.register_step_post_hook(lambda stepped, *_: lay_out_as_if_loaded(stepped))
         super().begin_training(model, optimizers, loss_spans_batch)
 
