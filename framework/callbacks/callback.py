@@ -55,6 +55,14 @@ class Callback:
         """Take back what `state_dict` gave. Its tensors arrive on the CPU."""
 
 
+class UpdateJudge(ABC):
+    """For a callback that may have an update skipped. Not public."""
+
+    @abstractmethod
+    def why_to_skip(self, phase: str, loss: float, grad_norm: float) -> str | None:
+        """Every rank is asked with the same numbers, those of the whole step. The norm is from before clipping."""
+
+
 class MicroBatchObserver(ABC):
     """For a callback that also watches each micro-batch of a real step, and changes nothing. Not public."""
 

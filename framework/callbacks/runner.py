@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from framework.callbacks.building import POINTS, build_callbacks, overrides
-from framework.callbacks.callback import Callback, MicroBatchObserver
+from framework.callbacks.callback import Callback, MicroBatchObserver, UpdateJudge
 from framework.parallel.parallelism import Parallelism
 from framework.seeding import Seeder
 from framework.trainer_protocol import TrainerProtocol, is_overridden
@@ -25,6 +25,7 @@ class CallbackRunner:
         self.observers: list[MicroBatchObserver] = [
             callback for callback in self.by_key.values() if isinstance(callback, MicroBatchObserver)
         ]
+        self.judges = [callback for callback in self.by_key.values() if isinstance(callback, UpdateJudge)]
         self.built_in: list[Callback] = []  # these draw no random numbers, and another part of the run saves them
         self._listeners = {
             point: {key: callback for key, callback in self.by_key.items() if overrides(callback, point)}

@@ -41,6 +41,10 @@ class NonFiniteGuard:
 
     def check_step(self, result: StepResult, loss: float, grad_norm: float) -> None:
         """`loss` and `grad_norm` are sums over the ranks."""
+        if result.spike and math.isfinite(loss):
+            if self._context.is_main:
+                logger.warning("Iteration %d was skipped: %s.", result.iteration, result.spike)
+            return
         self._skips_in_a_row = self._skips_in_a_row + 1 if result.skipped else 0
         overflow_is_routine = self._optimizers.scaler.is_enabled()
         if not result.skipped and abs(loss + (0 if overflow_is_routine else grad_norm)) < float("inf"):

@@ -18,6 +18,7 @@ _IGNORED = (
     *("seed", "group", "config", "checkpoint", "distributed", "track", "params_hash"),
     *("data.root", "data.predict", "data.num_workers", "data.allow_length_change", "train.log_every", "train.profile"),
     *("train.on_deviation", "train.activation_checkpointing", "train.max_unreadable"),
+    *("train.peak_flops", "train.flops_per_token"),
 )
 _PARAM_DTYPE = "distributed.shard.param_dtype"  # the only key of its section that changes the arithmetic
 _CALLBACKS_WITHOUT_EFFECT = ("gradient_norms", "time_limit")

@@ -1,4 +1,4 @@
-"""How often something happens: every so many iterations, epochs, samples or minutes, or at listed iterations."""
+"""How often something happens: every so many steps, epochs, samples, tokens or minutes, or at listed iterations."""
 
 import numbers
 import re
@@ -9,11 +9,12 @@ from typing import Any, Literal
 
 from framework.errors import UsageError
 
-Unit = Literal["iter", "ep", "sap", "s", "list"]
+Unit = Literal["iter", "ep", "sap", "tok", "s", "list"]
 
 _UNITS: dict[str, tuple[Unit, int]] = {
     "ep": ("ep", 1),
     "sap": ("sap", 1),
+    **{f"{prefix}tok": ("tok", 1000**power) for power, prefix in enumerate(["", "k", "M", "B", "T"])},
     "s": ("s", 1),
     "min": ("s", 60),
     "h": ("s", 3600),
@@ -46,7 +47,7 @@ class Interval:
             unit, factor = _UNITS[match[2]]
             return cls(unit, Fraction(match[1]) * factor)
         raise ValueError(
-            'should be a positive number of iterations, a list of iterations, or like "0.5ep", "50000sap" or "10min"'
+            'should be a positive number of iterations, a list of them, or like "0.5ep", "50000sap", "2Mtok" or "10min"'
         )
 
     @classmethod
@@ -55,7 +56,7 @@ class Interval:
         with suppress(ValueError):
             if (length := cls.parse(value)).unit not in ("s", "list"):
                 return length
-        raise ValueError('should be a number of iterations, or like "0.5ep" or "50000sap"')
+        raise ValueError('should be a number of iterations, or like "0.5ep", "50000sap" or "2Mtok"')
 
     def is_reached(self, iteration: int, samples: int, epoch_length: int | None) -> bool:
         return iteration >= self.amount if self.unit == "iter" else samples >= self.in_samples(epoch_length)
@@ -68,13 +69,14 @@ class Interval:
         """Whether the step that brought the run to `iteration` and `samples` reached a mark. Never, if timed."""
         if self.unit == "iter":
             return iteration % self.amount.numerator == 0
-        if self.unit in ("ep", "sap"):
+        if self.unit in ("ep", "sap", "tok"):
             period = self.in_samples(epoch_length)
             return samples // period > (samples - batch_size) // period
         return iteration in self.iterations
 
     def in_samples(self, epoch_length: int | None) -> Fraction:
-        if self.unit == "sap":
+        """Or in tokens, if that is its unit. The counts that it is held against must then be tokens too."""
+        if self.unit in ("sap", "tok"):
             return self.amount
         assert epoch_length is not None, "Settings.check_without_epochs refuses this"
         return self.amount * epoch_length

@@ -14,9 +14,10 @@ _SWITCHES = ("distributed.shard.", "checkpoint.")  # true or false, or a dict
 _IN_STAGE = re.compile(r"train\.stages\.(\d{1,9})(?:\.(.+))?")
 # A run has one length, and sizes or budgets. So setting one of these keys of `train` drops its rivals.
 RIVALS = {
-    "iters": ("epochs",),
-    "epochs": ("iters",),
-    "stages": ("iters", "epochs"),
+    "iters": ("epochs", "tokens"),
+    "epochs": ("iters", "tokens"),
+    "tokens": ("iters", "epochs"),
+    "stages": ("iters", "epochs", "tokens"),
     "batch_size": ("batch_tokens", "micro_batch_tokens"),
     "batch_tokens": ("batch_size", "micro_batch_size"),
 }

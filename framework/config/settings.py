@@ -73,6 +73,9 @@ class TrainSettings(Section):
     iters: Count | None = None
     """The length of the run in iterations. One iteration is one call of `take_step`, and by default one optimizer
     step."""
+    tokens: Count | None = None
+    """The length of the run in tokens, like `2e9`, in place of `epochs` or `iters`. See
+    docs/reference/configs.md#intervals."""
     stages: Any = None
     """The parts of the run, in place of `epochs` or `iters`. Each has its length, and the config keys that change at
     its start: `[{"iters": 800}, {"iters": 200, "optim": {"scheduler": "linear"}}]`. See docs/guides/stages.md."""
@@ -97,6 +100,11 @@ class TrainSettings(Section):
     """Let cuDNN try out its algorithms and take the fastest. It is off under `deterministic` and `bitwise`."""
     profile: Annotated[range | None, PlainValidator(readers.iteration_range)] = None
     """The first and the last iteration to trace with `torch.profiler`, like `[10, 14]`."""
+    peak_flops: Positive | None = None
+    """The FLOP/s of one device, like `989e12`, for `time/mfu`. Common GPUs are known by their names. See
+    docs/guides/pre-training.md#watch-it."""
+    flops_per_token: Positive | None = None
+    """The FLOPs that training on one token takes, for `time/mfu`. By default they are estimated from the model."""
     deterministic: Annotated[bool | Literal["warn"], PlainValidator(readers.deterministic)] = False
     """Use only torch's deterministic algorithms. Some GPU operations have none, such as the backward pass of CTC or
     `grid_sample`, and the run then stops and names the operation. With `"warn"` it continues, and is repeatable only up
@@ -121,8 +129,8 @@ class TrainSettings(Section):
             raise UsageError(
                 'train.batch_size is missing. A config needs at least "train": {"batch_size": 64, "epochs": 10}.'
             )
-        if (self.epochs is None) == (self.iters is None):
-            raise UsageError("The run needs one length. Set either train.epochs or train.iters, and not both.")
+        if sum(length is not None for length in (self.epochs, self.iters, self.tokens)) != 1:
+            raise UsageError("The run needs one length. Set either train.epochs, train.iters or train.tokens.")
         if self.overfit_batch and len(self.batch_sizes) > 1:
             raise UsageError("train.overfit_batch repeats one batch, so give train.batch_size as one number.")
         if self.batch_tokens or self.micro_batch_tokens:
@@ -165,6 +173,10 @@ class TrainSettings(Section):
     def skips_step(self, iteration: int) -> bool:
         """Counted from 1."""
         return bool(self.skip_steps) and any(iteration in steps for steps in self.skip_steps)
+
+    @property
+    def length_key(self) -> str:
+        return "iters" if self.iters else "epochs" if self.epochs else "tokens"
 
     @property
     def auxiliary_entries(self) -> dict[str, Any]:

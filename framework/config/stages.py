@@ -9,7 +9,8 @@ from framework.config.overrides import with_values
 from framework.config.plain import LAUNCH_KEYS, MISSING, flatten, to_plain, value_at
 from framework.errors import UsageError
 
-LENGTHS = ("iters", "epochs")
+LENGTHS = ("iters", "epochs", "tokens")
+LENGTH_KEYS = tuple(f"train.{key}" for key in LENGTHS)
 MOST_STAGES = 200
 _EXAMPLE = '[{"iters": 800}, {"iters": 200, "optim": {"scheduler": "linear"}}]'
 # What is settled once for a whole launch or a whole run.
@@ -77,7 +78,9 @@ def _length_of(stage: Any) -> tuple[str, Any]:
     given = [key for key in LENGTHS if stage.get(key) is not None]
     is_nested = any(f"train.{key}" in flatten(changes_of(stage)) for key in LENGTHS)
     if len(given) != 1 or is_nested:
-        raise UsageError('A stage needs one length, "iters" or "epochs", at its top: {"iters": 200, "train": {...}}.')
+        raise UsageError(
+            'A stage needs one length at its top: "iters", "epochs" or "tokens". For example, {"iters": 200}.'
+        )
     return f"train.{given[0]}", stage[given[0]]
 
 

@@ -64,12 +64,14 @@ class BatchPlan:
         find_epoch_length: Callable[[], int | None],
         find_grouped: Callable[[], GroupedSteps | None] = lambda: None,
         in_a_row: int | None = None,
-        start: tuple[int, int] = (0, 0),
+        start: tuple[int, int, int] = (0, 0, 0),
+        find_tokens_per_sample: Callable[[], int | None] = lambda: None,
     ) -> None:
         """What follows from the training data is asked for on first use, so that evaluating needs none."""
         self._settings, self._dp_size, self._in_a_row = settings, dp_size, in_a_row
         self._find_epoch_length, self._find_grouped = find_epoch_length, find_grouped
-        self.start_iteration, self.start = start
+        self.start_iteration, self.start, self._start_tokens = start
+        self._find_tokens_per_sample = find_tokens_per_sample
         self.shift = -self.start  # from a position in the run to that in the present training set
         self.repeats_one_batch = settings.overfit_batch
         self.cut_for = dp_size  # the number of micro-batches, where the config gives them no size
@@ -144,6 +146,21 @@ class BatchPlan:
     def epoch_length(self) -> int | None:
         return self._find_epoch_length()
 
+    @cached_property
+    def tokens_per_sample(self) -> int | None:
+        return self._find_tokens_per_sample()
+
+    def tokens_at(self, position: int) -> int:
+        return self._start_tokens + (position - self.start) * self._needed_tokens_per_sample()
+
+    def _needed_tokens_per_sample(self) -> int:
+        if self.tokens_per_sample is None:
+            raise UsageError(
+                "Counting in tokens needs training samples that all have the same number of them, as those of "
+                "`documents` and `tokens` do. Give your dataset an attribute tokens_per_sample, or count in iterations."
+            )
+        return self.tokens_per_sample
+
     @property
     def layouts(self) -> list[StepLayout]:
         """One for each batch size of the run."""
@@ -180,11 +197,14 @@ class BatchPlan:
         """The iteration at which the run ends. The part already done may have had another batch size."""
         if self._settings.iters is not None:
             return self.start_iteration + self._settings.iters
-        assert self.epoch_length is not None, "Settings.check_without_epochs refuses this"
         if position < self.start:  # the checkpoint has yet to be loaded
             iterations_done, position = self.start_iteration, self.start
-        end = self.start + Fraction(str(self._settings.epochs)) * self.epoch_length
-        return iterations_done + self.steps_between(position, end)
+        if self._settings.tokens is not None:
+            samples = Fraction(self._settings.tokens, self._needed_tokens_per_sample())
+        else:
+            assert self.epoch_length is not None, "Settings.check_without_epochs refuses this"
+            samples = Fraction(str(self._settings.epochs)) * self.epoch_length
+        return iterations_done + self.steps_between(position, self.start + samples)
 
     def in_iterations(self, length: Interval | None, after: int = 0) -> int:
         """The steps that a stretch takes, which starts `after` so many steps of the stage."""
@@ -195,7 +215,8 @@ class BatchPlan:
         if length.unit == "ep" and self.epoch_length is None:
             raise UsageError("The training set has no length, so a schedule cannot count in epochs. Give iterations.")
         start = self.position_after(after)
-        return self.steps_between(start, start + length.in_samples(self.epoch_length))
+        each = self._needed_tokens_per_sample() if length.unit == "tok" else 1
+        return self.steps_between(start, start + length.in_samples(self.epoch_length) / each)
 
     def steps_between(self, position: int, target: Fraction) -> int:
         """How many steps lead from `position` to at least `target`. Negative if that was a whole step ago."""

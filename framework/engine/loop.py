@@ -86,7 +86,7 @@ class Loop:
         self._steps += 1
         if self._steps == 1:
             self.state.attributes.note_hooks()
-        self.state.advance()
+        self.state.advance(batches)
         self.run.callbacks.call("after_step")
         self.state.attributes.find_new_generators()
         self.metrics.write_images()

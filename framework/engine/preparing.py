@@ -104,6 +104,14 @@ def sanity_check(run: Run, watchdog: Watchdog) -> None:
     state, iteration = run.state, run.state.progress.iteration
     schedules, produced = state.optimizers.schedules, dict[str, float]()
     state.data.loader.check_readable()
+    for interval in (
+        run.settings.train.log_every,
+        run.settings.eval.every,
+        run.settings.checkpoint.every,
+        run.settings.pause_at,
+    ):
+        if interval is not None and interval.unit == "tok":
+            state.plan.tokens_at(state.progress.samples)  # which refuses samples of uneven length
     if state.will_be_loaded:
         map_tensors({"model": run.trainer.model.state_dict(), **schedules.state_dict()}, lambda t, _: t, "checkpoint")
         state.user_state.check_callbacks_can_be_saved()

@@ -21,6 +21,7 @@ from framework.config.plain import for_the_record
 from framework.config.stages import added_by_stage, blamed_on_stage, changes_of, has_stages, stage_configs
 from framework.config.validation import parse_settings
 from framework.data.batch_plan import BatchPlan
+from framework.data.token_counts import describe_mixture
 from framework.engine.preparing import check_stage
 from framework.engine.run import Run
 from framework.errors import UsageError, abridge
@@ -66,6 +67,7 @@ class Stages:
         self._given: list[AsGiven] = []
         self._of_script: dict[str, Any] = {}  # attributes that were set from outside, once the trainer was made
         self._is_as_script_left_it = False
+        self._mixtures: dict[int, str] = {}
         self.lengths: list[int] | None = None  # of each stage, in iterations, once all have been checked
 
     @classmethod
@@ -104,8 +106,12 @@ class Stages:
     def stage(self) -> Stage:
         stage = Stage(self._earlier, self._plain, self._whole)
         stage.added_keys = added_by_stage(self._configs, stage.number)
-        stage.later_lengths = (self.lengths or [])[stage.number + 1 :]
+        self._tell_of_later(stage)
         return stage
+
+    def _tell_of_later(self, stage: Stage) -> None:
+        stage.later_lengths = (self.lengths or [])[stage.number + 1 :]
+        stage.later_mixtures = [text for number, text in self._mixtures.items() if number > stage.number]
 
     def note_model(self, model: nn.Module, is_sharded: bool) -> None:
         """Before Samerun has changed it. The next build may give the same one."""
@@ -202,13 +208,16 @@ class Stages:
                     check_stage(trial.run, is_tried_out=before is not None)
                 before, ends = built, [*ends, _planned_end(trial.run.state.plan)]
                 lengths.append(ends[-1]["iter"] - trial.run.state.plan.start_iteration)
+                samples = ends[-1]["samples"] - trial.run.state.plan.start
+                if number > len(earlier) and (lines := describe_mixture(trial.trainer.train_data, samples)):
+                    self._mixtures[number] = f"In stage {number}, the sets will give:{''.join(lines)}"
         self.lengths = lengths
 
     def check_from_script(self) -> None:
         """Once the trainer has loaded what it goes on from."""
         self.note_attributes_of_script()
         self.check(self._earlier)
-        self.run.state.stage.later_lengths = self.stage().later_lengths
+        self._tell_of_later(self.run.state.stage)
 
 
 def _planned_end(plan: BatchPlan) -> Row:

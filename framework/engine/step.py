@@ -99,7 +99,7 @@ class Step:
     def apply(self, *, phase: str | None = None) -> bool:
         """Clip the gradients, call `before_update`, and step the optimizer.
 
-        Returns False if there was no gradient, or if `train.on_nonfinite` has skipped the update.
+        Returns False if there was no gradient, or if `train.on_nonfinite` or `skip_spikes` has skipped the update.
         """
         name = self._phase(phase, "apply")
         with self._calling("apply", name):

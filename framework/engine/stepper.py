@@ -52,7 +52,7 @@ class Stepper:
         updater.end()
         if guard is not None:
             result.logged_by_step, result.samples = dict(self._current.logged), sum(batch.size for batch in batches)
-            result.wants_row = bool(self._context.all_reduce_max(self._current.has_row)[0])
+            result.wants_row |= bool(self._context.all_reduce_max(self._current.has_row)[0])
         self._current.step_skipped = result.skipped
         return result
 

@@ -9,7 +9,10 @@ from typing import Any
 from framework.checks.config import check_config
 from framework.checks.stopping import stop_if_deviated
 from framework.config.plain import describe_changes
+from framework.config.stages import LENGTH_KEYS
 from framework.data.datasets.origins import trained_text
+from framework.data.datasets.sampling import Mixture
+from framework.data.token_counts import describe_mixture
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
 from framework.engine.auto_micro_batch import memory_advice
@@ -151,7 +154,7 @@ def _announce_stage(run: Run) -> None:
     state, stage, progress = run.state, run.state.stage, run.state.progress
     if stage.has_just_begun:
         changes = describe_changes(stage.earlier[-1]["config"], state.provenance.config)
-        changes = [change for change in changes if not change.startswith(("train.iters:", "train.epochs:"))]
+        changes = [change for change in changes if not change.startswith(LENGTH_KEYS)]
         logger.info(
             "Stage %d begins after iteration %d.%s",
             stage.number,
@@ -168,6 +171,12 @@ def _announce_stage(run: Run) -> None:
         f"{length}. The next has %d samples, in %d micro-batch(es). An epoch has %s samples.",
         *(progress.total_iterations, layout.batch_size, len(layout.micro_batches), epoch or "an unknown number of"),
     )
+    if isinstance(mixture := run.trainer.train_data, Mixture):
+        samples = state.plan.position_after(progress.total_iterations - state.plan.start_iteration) - state.plan.start
+        span = f"stage {stage.number}" if stage.is_listed else "the whole run"
+        logger.info("In %s, the sets will give:%s", span, "".join(describe_mixture(mixture, samples)))
+    for text in () if stage.has_just_begun else stage.later_mixtures:
+        logger.info("%s", text)
 
 
 def _replace_pruned_best(search: BestMetric, evaluated_at: int, session: FolderSession) -> None:

@@ -1,9 +1,11 @@
 """The work of a step: forward and backward over the micro-batches, summing over the ranks, and the update."""
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from framework.checks.losses import LossChecks
 from framework.config.settings import OptimSettings, Settings
 from framework.engine.forward import Forward, Objective, Pass
 from framework.errors import UsageError
+from framework.metrics.averages import exact_sum
 from framework.metrics.losses import LossWeights, Shares, weighted
 from framework.metrics.step_result import MicroBatchLoss, StepResult
 from framework.optim.building import needs_closure
@@ -79,7 +82,8 @@ class Updater:
         self.reports = reports  # which a reducer may send along with the gradients
         self._parallelism, self._context = forward.parallelism, forward.parallelism.context
         self._scaler, self._parameters = optimizers.scaler, list(weights.trained.parameters())
-        self._is_bitwise, self._may_skip = settings.train.bitwise, settings.train.on_nonfinite == "skip"
+        self._is_bitwise, self._skips_nonfinite = settings.train.bitwise, settings.train.on_nonfinite == "skip"
+        self._may_skip = self._skips_nonfinite or bool(callbacks.judges)
         self._scaler.scale(torch.zeros((), device=self._context.device))  # sets it up, also on a rank with no loss
         self.phases = {
             name: Phase(
@@ -208,7 +212,9 @@ class Updater:
                     for optimizer in phase.with_gradients:
                         self._scaler.unscale_(optimizer)
             self._clip(phase, gradients, result)
-        is_skipped = self._may_skip and not self._is_finite()
+        is_skipped = self._skips_nonfinite and not self._is_finite()
+        if gradients and self._callbacks.judges and not is_skipped:
+            is_skipped = self._is_spike(phase)
         if is_skipped and self._before_update is not None:
             self._before_update.restore()
             result.skipped = True
@@ -240,6 +246,20 @@ class Updater:
         """Waits for every rank's loss, and for the device: the price of skipping a step before it is taken."""
         norm = 0 if self._scaler.is_enabled() else self._result.grad_norm()  # the scaler has its own skip
         return bool(self._context.all_reduce_sum(self._result.loss() + norm).isfinite())
+
+    def _is_spike(self, phase: Phase) -> bool:
+        """Waits for every rank's loss too. Its parts are added exactly, so that no process count decides otherwise."""
+        result = self._result
+        last = max((number for number, name in enumerate(result.backwards) if name == phase.name), default=None)
+        mine = [float(term) for micro in result.losses if micro.backward == last for term in micro.terms.values()]
+        terms, norms = zip(*self._context.gather_shares((mine, float(result.grad_norms[phase.name]))), strict=True)
+        loss = exact_sum(chain.from_iterable(terms))
+        reasons = [judge.why_to_skip(phase.name, loss, norms[0]) for judge in self._callbacks.judges]
+        if not math.isfinite(loss + norms[0]):  # which is for train.on_nonfinite, or for fp16's loss scale
+            return False
+        if reason := next(filter(None, reasons), None):
+            result.spike, result.wants_row = reason, True
+        return reason is not None
 
     def _step_optimizer(self, phase: Phase) -> None:
         if phase.last is None:
@@ -273,7 +293,8 @@ class Updater:
             passed_over = {
                 "clipping": any(own.clip_grad_norm or own.clip_grad_value for own in phase.settings),
                 "fp16's loss scale": self._scaler.is_enabled(),
-                "train.on_nonfinite": self._may_skip,
+                "train.on_nonfinite": self._skips_nonfinite,
+                "skip_spikes": self._callbacks.judges,
                 "before_update": self._callbacks.is_heard("before_update"),
             }
             if names := [name for name, is_wanted in passed_over.items() if is_wanted]:

@@ -37,6 +37,7 @@ class StepResult:
     grad_norms: dict[str, torch.Tensor] = field(default_factory=dict)  # by optimizer
     updated: list[str] = field(default_factory=list)  # the optimizers that have stepped
     skipped: bool = False
+    spike: str | None = None  # why, if a callback has had it skipped
 
     def loss(self) -> torch.Tensor:
         """This rank's part of the sum over the optimizers of each one's mean loss."""

@@ -12,10 +12,11 @@ from framework.distributed.context import ProcessContext
 from framework.metrics.averages import MetricAverager, Sums, averages_of, averages_of_logged, exact_sum
 from framework.metrics.step_result import StepResult
 from framework.metrics.summary import Summary
-from framework.run_folder.curves import PAUSED
+from framework.run_folder.curves import PAUSED, SKIPPED
 from framework.run_folder.folder import RunFolder, Status
 from framework.run_folder.json_files import append_row, drop_last_rows, extend_last_row
 from framework.state.run_state import RunState
+from framework.tracking.flops import Utilisation
 from framework.tracking.pictures import write_png
 from framework.tracking.progress import ProgressDisplay, format_metrics
 from framework.tracking.relay import Relay
@@ -42,6 +43,8 @@ class MetricsWriter:
         self.summary, self._folder, self._context, self._writes = summary, folder, context, context.is_main
         self._timeout = settings.distributed.timeout
         self.display = ProgressDisplay(progress.iteration, state.run_length, progress.samples, self._writes)
+        self._tokens, self._counted = state.tokens, (state.tokens.total(progress.samples), progress.samples)
+        self._utilisation = Utilisation(state.weights.model, settings.train, context.device, context.world_size)
         self.data_wait, self._starvation = DataWait(context.device), StarvationWarning(settings.data.num_workers)
         if self._writes:
             drop_last_rows(folder.metrics, self._will_be_written_again)
@@ -74,11 +77,24 @@ class MetricsWriter:
         noted, self._logged_at_launch = self._logged_at_launch | averages_of(logged) | _pooled(by_step), {}
         noted.pop("loss", None)
         values = _mean_losses(chain.from_iterable(terms), result.backwards) | noted | norms | result.rates
-        values = {f"train/{name}": value for name, value in values.items()}
+        values = {f"train/{name}": value for name, value in values.items()} | ({SKIPPED: 1} if result.spike else {})
         if self._writes:
             self._starvation.note(max(waits), self.display.window)
         progress = self._progress
-        self._row(values, self.display.line(progress.iteration, progress.samples, values, max(waits), max(peaks)))
+        count, speed = self._of_tokens()
+        timings = self.display.line(progress.iteration, progress.samples, values, max(waits), max(peaks), speed)
+        self._row(count | values, timings)
+
+    def _of_tokens(self) -> tuple[dict[str, float], dict[str, float]]:
+        """Their count, and the speed since the last row. A collective."""
+        before, earlier_samples = self._counted
+        tokens, samples = self._counted = self._tokens.total(self._progress.samples), self._progress.samples
+        if tokens is None or before is None:
+            return {}, {}
+        speed = {"time/tokens_per_second": (per_second := (tokens - before) / self.display.window)}
+        if mfu := self._utilisation.at(per_second, (tokens - before) / (samples - earlier_samples)):
+            speed["time/mfu"] = mfu
+        return {"train/tokens": tokens}, speed
 
     def values_that_are_due(self) -> None:
         """What was logged under `if trainer.is_due(...)`, in a step that has no row of its own."""

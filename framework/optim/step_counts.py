@@ -1,4 +1,4 @@
-"""A scheduler's step counts: those given in epochs or samples, and those left out."""
+"""A scheduler's step counts: those given in epochs, samples or tokens, and those left out."""
 
 import re
 from bisect import bisect_right
@@ -12,7 +12,7 @@ ToSteps = Callable[[Interval, int], int]  # how many steps a length takes, after
 
 _OF_TORCH = ("milestones", "step_size", "step_size_up", "step_size_down", "T_max", "T_0", "total_iters", "total_steps")
 _TORCHS_LENGTH = 5
-_WITH_UNIT = re.compile(r"\s*[\d.]+\s*(ep|sap)\s*")
+_WITH_UNIT = re.compile(r"\s*[\d.]+\s*(ep|sap|[kMBT]?tok)\s*")
 
 
 def in_steps(entry: Any, to_steps: ToSteps, span: range, where: str) -> Any:

@@ -13,6 +13,7 @@ from framework.run_folder.json_files import Row
 
 POSITION = ("iter", "samples", "epoch")
 PAUSED = "paused"  # true in the row of an evaluation that only a pause brought about
+SKIPPED = "train/skipped_spike"  # 1 in the row of a step that `skip_spikes` has skipped
 PICTURE_LABELS = "samerun"  # the key of a PNG's text, which is JSON with its "panels" and "classes"
 _PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg")
 _MOST_PICTURES = 16  # for each split of an evaluation

@@ -18,7 +18,7 @@ class Progress:
 
     def __init__(self, plan: BatchPlan, settings: TrainSettings, stage: Stage) -> None:
         section = f"train.stages.{stage.number}" if stage.is_listed else "train"
-        self._plan, self._length_key = plan, f"{section}.{'iters' if settings.iters else 'epochs'}"
+        self._plan, self._length_key = plan, f"{section}.{settings.length_key}"
         self.iteration = 0  # finished steps
         self.samples = 0
         self._last_batch_size = 0
@@ -38,8 +38,11 @@ class Progress:
         """The position in the present training set."""
         return self.samples + self._plan.shift
 
-    def _samples_for(self, interval: Interval) -> int:
-        return self.in_data if interval.unit == "ep" else self.samples
+    def _count_for(self, interval: Interval, samples_ago: int = 0) -> int:
+        """The samples or the tokens that its marks lie among."""
+        if interval.unit == "tok":
+            return self._plan.tokens_at(self.samples - samples_ago)
+        return (self.in_data if interval.unit == "ep" else self.samples) - samples_ago
 
     def advance(self) -> None:
         self._last_batch_size = self._plan.batch_size_at(self.samples)
@@ -59,12 +62,14 @@ class Progress:
         return folder_name(int(self.epoch), self.iteration, self.samples)
 
     def has_reached(self, point: Interval) -> bool:
-        return point.is_reached(self.iteration, self._samples_for(point), self._epoch_length_for(point))
+        return point.is_reached(self.iteration, self._count_for(point), self._epoch_length_for(point))
 
     def is_due(self, interval: Interval) -> bool:
         """Whether the step that has just finished reached one of the interval's points."""
-        samples, epoch_length = self._samples_for(interval), self._epoch_length_for(interval)
-        return interval.is_due(self.iteration, samples, self._last_batch_size, epoch_length)
+        if interval.unit in ("iter", "list"):
+            return interval.is_due(self.iteration, 0, 0, None)
+        now, before = self._count_for(interval), self._count_for(interval, self._last_batch_size)
+        return interval.is_due(self.iteration, now, now - before, self._epoch_length_for(interval))
 
     def _epoch_length_for(self, interval: Interval) -> int | None:
         if interval.unit == "ep" and self._plan.epoch_length is None:

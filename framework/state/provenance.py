@@ -10,6 +10,7 @@ from framework.checkpoint.store import Checkpoint
 from framework.config.identity import deciding_keys
 from framework.config.plain import describe_changes, masked_alike
 from framework.config.settings import Settings
+from framework.config.stages import LENGTH_KEYS
 from framework.data.training import Deviate
 from framework.device import processor
 from framework.distributed.context import ProcessContext
@@ -26,7 +27,6 @@ _SHAPES_TRAINING = re.compile(
     r"|distributed\.shard\.param_dtype)[.:]"
 )
 _ARITHMETIC = 2  # the version of `train.bitwise`'s sums, norm and optimizers
-_LENGTHS = ("train.iters:", "train.epochs:")
 
 
 class Provenance:
@@ -100,7 +100,7 @@ class Provenance:
     def _refuse_changes(self, before: dict[str, Any]) -> None:
         """No step would run, and the run's files would then name a config that did not make its results."""
         changes = describe_changes(deciding_keys(before), deciding_keys(self.config))
-        if changes := [c for c in changes if _SHAPES_TRAINING.match(c) and not c.startswith(_LENGTHS)]:
+        if changes := [c for c in changes if _SHAPES_TRAINING.match(c) and not c.startswith(LENGTH_KEYS)]:
             raise UsageError(
                 f"The run has finished, so this cannot take effect: {abridge(changes, 4)}. Make the run longer too, "
                 "give it another stage, go back with --resume_from, or start a new one."

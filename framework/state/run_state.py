@@ -1,6 +1,6 @@
 """What a run is at this step: a map from names to parts, each of which saves and loads its own keys."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch import nn
@@ -11,6 +11,8 @@ from framework.checkpoint.store import Checkpoint
 from framework.config.plain import for_the_record
 from framework.config.settings import Settings
 from framework.data.batch_plan import BatchPlan
+from framework.data.loading import Batch
+from framework.data.token_counts import token_lengths, tokens_per_sample
 from framework.errors import DamagedCheckpoint, UsageError
 from framework.parallel.parallelism import Parallelism
 from framework.run_folder.checkpoints import CheckpointRef
@@ -30,6 +32,7 @@ from framework.state.optimizers import Optimizers
 from framework.state.progress import Progress
 from framework.state.provenance import Provenance
 from framework.state.stage import Stage
+from framework.state.tokens import Tokens
 from framework.state.train_data import TrainData
 from framework.state.train_flags import TrainFlags
 from framework.state.user_state import UserState
@@ -67,6 +70,7 @@ _PARTS = {
     "user_state": "load_model",
     "progress": "load_schedule",
     "plan": "load_schedule",
+    "tokens": "load_schedule",
     "evaluations": "load_schedule",
     "best": "load_schedule",
     "backups": "load_schedule",
@@ -105,11 +109,15 @@ class RunState:
             lambda: self.data.loader.grouped,
             parallelism.micro_batches_in_a_row,
             stage.start,
+            lambda: tokens_per_sample(trainer.train_data),
         )
         self.progress = Progress(self.plan, settings.train, stage)
         self.deviations = Deviations(lambda: self.progress.iteration, context.is_main, settings.accept_deviation)
         self.provenance = Provenance(for_the_record(trainer.configs), stage, settings, kernels, context)
         self.data: TrainData = TrainData(trainer, settings, self.plan, context)
+        self.tokens = Tokens(
+            self.plan, lambda: token_lengths(trainer.train_data, bool(settings.train.batch_tokens)), context
+        )
         self.evaluations = EvaluationStatus()
         self.best = BestMetric(settings.eval)
         self.backups = Backups()
@@ -181,8 +189,9 @@ class RunState:
         has_state = bool(self._trainer.state_dict()) or self.attributes.may_change
         return is_heard or has_state or self.optimizers.schedules.follow_metric
 
-    def advance(self) -> None:
-        """By one step."""
+    def advance(self, batches: Sequence[Batch]) -> None:
+        """By one step, of which these were this rank's micro-batches."""
+        self.tokens.add(batches)
         self.progress.advance()
         self.origin = self.weights_origin = None
         self.optimizers.advance()

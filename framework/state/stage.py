@@ -6,10 +6,9 @@ from typing import Any
 from framework.checkpoint.store import Checkpoint
 from framework.config.identity import changed_deciding_keys
 from framework.config.plain import flatten, masked_alike
+from framework.config.stages import LENGTH_KEYS
 from framework.errors import UsageError, abridge
 from framework.run_folder.json_files import Row
-
-_LENGTHS = ("train.iters", "train.epochs")
 
 
 class Stage:
@@ -20,6 +19,7 @@ class Stage:
         self.earlier, self._configs, self.whole_config = list(earlier), configs, whole
         self.number = len(earlier)
         self.later_lengths: list[int] = []  # in iterations, only to show how far the whole run has come
+        self.later_mixtures: list[str] = []  # what their sets will give, for the log
         self.added_keys: list[tuple[str, ...]] = []  # that the stage brings into the config
         self.has_just_begun = False  # in this launch, from the stage before
 
@@ -37,9 +37,10 @@ class Stage:
         return max(len(self._configs), 1)
 
     @property
-    def start(self) -> tuple[int, int]:
-        """The iterations and the samples before it."""
-        return (self.earlier[-1]["iter"], self.earlier[-1]["samples"]) if self.earlier else (0, 0)
+    def start(self) -> tuple[int, int, int]:
+        """The iterations, the samples and the tokens before it."""
+        end = self.earlier[-1] if self.earlier else {}
+        return end.get("iter", 0), end.get("samples", 0), end.get("tokens") or 0
 
     @property
     def protected(self) -> list[str]:
@@ -59,9 +60,9 @@ class Stage:
             now = self._configs[number]
             ours, theirs = flatten(now), flatten(self._configs[coming])
             changed = changed_deciding_keys(masked_alike(then, now), now)
-            lost = [key for key in changed if key in _LENGTHS or ours.get(key) != theirs.get(key)]
+            lost = [key for key in changed if key in LENGTH_KEYS or ours.get(key) != theirs.get(key)]
             if number == self.number:  # which may rightly have been cut short, to end here
-                lost = [key for key in lost if key not in _LENGTHS]
+                lost = [key for key in lost if key not in LENGTH_KEYS]
             if lost:
                 raise UsageError(
                     f"Stage {number} has ended, so its change of {abridge(lost, 4)} cannot take effect. Change that "

@@ -22,6 +22,7 @@ class StageEnd(NamedTuple):
 
     @classmethod
     def of(cls, state: RunState) -> "StageEnd":
+        """A collective."""
         assert state.origin is not None, "the end of a stage is saved"
         progress, best = state.progress, state.best.evaluation
         position = progress.in_data
@@ -29,6 +30,7 @@ class StageEnd(NamedTuple):
         end = {
             "iter": progress.iteration,
             "samples": progress.samples,
+            "tokens": state.tokens.total(progress.samples),
             "checkpoint": progress.checkpoint_name,
             "best": best and best["checkpoint"],
             "config": state.provenance.config,
@@ -59,6 +61,7 @@ def for_next_stage(checkpoint: Checkpoint, state: RunState, end: StageEnd, is_sa
             for path in [path for path in entries if path.startswith("self.train_data")]:
                 del entries[path]
 
+    checkpoint["tokens"] = last["tokens"] or 0
     checkpoint.pop("classes", None)
     checkpoint["selection"] |= {"to_beat": None, "without_gain": 0}  # each stage has the whole of eval.patience
     checkpoint["micro_batch_size"] = checkpoint["arithmetic"] = None  # "auto" is found anew, and kernels may change

@@ -46,18 +46,26 @@ class ProgressDisplay:
         return time.perf_counter() - self._window_start
 
     def line(
-        self, iteration: int, samples: int, values: Mapping[str, float], waited: float, memory: float
+        self,
+        iteration: int,
+        samples: int,
+        values: Mapping[str, float],
+        waited: float,
+        memory: float,
+        of_tokens: Mapping[str, float],
     ) -> dict[str, float]:
         """Log a line, and return the timings since the one before."""
         timings, now = self._timings(iteration, samples), time.perf_counter()
-        timings |= {"time/data_wait": min(waited / self.window, 1), "time/peak_memory": memory}
+        timings |= {"time/data_wait": min(waited / self.window, 1), "time/peak_memory": memory, **of_tokens}
+        speed = f"{of_tokens['time/tokens_per_second']:,.0f} tokens/s" if of_tokens else f"{_rate(timings)} samples/s"
+        speed += f"  MFU {of_tokens['time/mfu']:.1%}" if "time/mfu" in of_tokens else ""
         left = (now - self._started) / (iteration - self._first) * (self._total - iteration)
         logger.info(
-            "iter %d/%d  %s  %s samples/s  data wait %.0f%%  %.1f GiB  %s left",
+            "iter %d/%d  %s  %s  data wait %.0f%%  %.1f GiB  %s left",
             iteration,
             self._total,
             format_metrics({name.removeprefix("train/"): value for name, value in values.items()}),
-            _rate(timings),
+            speed,
             100 * timings["time/data_wait"],
             memory,
             tqdm.format_interval(left),

@@ -28,6 +28,7 @@ from framework.trainer import Trainer
 
 _OPEN: dict[str, type[BaseModel]] = {"": Settings, "data": DataSettings, "optim": OptimSettings}
 _CLOSED = ("train", "checkpoint", "eval", "distributed", "ema", "pretrained", "params_hash")  # Settings checks these
+_OF_TASKS = ("classification", "language_model")  # sections whose keys all have defaults. Their task checks them.
 _KNOWN: dict[str, Any] = {**subclasses_in(nn, nn.Module), **OPTIMIZERS, **SCHEDULERS, **DATASETS}
 _MOST_EXAMPLES = 50  # for each key
 
@@ -83,7 +84,7 @@ def _check_key(configs: Mapping[str, Any], key: str, examples: Examples, ours: b
             node = node[int(step)]
         elif isinstance(node, Mapping) and step in node:
             node = node[step]
-        elif ours and parent in _CLOSED:
+        elif ours and (parent in _CLOSED or steps[0] in _OF_TASKS):
             return
         elif (allowed := _allowed(node, parent, examples) if ours else set()) is None or step in allowed:
             node = None

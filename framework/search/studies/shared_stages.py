@@ -55,7 +55,7 @@ def describe_saving(points: Iterable[Row], lengths: Sequence[Row]) -> str | None
     opening = f"Stages that these {count:,} trials share are trained once"
     if len(units) > 1:
         return f"{opening}, so they train only {len(trained):,} stages in all."
-    unit = "iterations" if units == {"iters"} else "epochs"
+    unit = units.pop().replace("iters", "iterations")
     return (
         f"{opening}: {together:,.10g} {unit} in place of {alone:,.10g}, which is the cost of "
         f"{count * together / alone:.3g} runs."
