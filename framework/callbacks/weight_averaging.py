@@ -47,11 +47,15 @@ class StochasticWeightAveraging(Callback):
 
     def before_training(self, trainer: TrainerProtocol) -> None:
         """Whatever cannot work fails now, and not most of the way through the run."""
-        trainer.has_reached(self._start)
-        trainer.is_due(self._every)
+        try:
+            trainer.has_reached(self._start)
+            trainer.is_due(self._every)
+        except UsageError as error:
+            raise UsageError(f"swa.start is {self._start!r} and swa.every is {self._every!r}. {error}") from None
         self._has_tried = False
         # `samerun verify` and a replay shorten a run on purpose, and let it deviate.
         is_strict = trainer.settings.train.on_deviation == "stop"
+        is_strict &= trainer._run.state.stage.is_last  # type: ignore[attr-defined]
         if is_strict and not trainer.num_iterations and self._earliest_mark(trainer) > trainer.total_iterations:
             raise UsageError(
                 f"swa would average nothing: the run ends at iteration {trainer.total_iterations}, before its first "

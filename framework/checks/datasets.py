@@ -93,8 +93,13 @@ class DataCheck:
         self.changed_splits = self._context.on_main(lambda: set(self._changed_splits(edited, tolerance)))
         self._then = {}
 
+    def samples_of_training_set(self) -> Mapping[str, Any]:
+        self.probe()
+        return self._now[_TRAIN]
+
     def has_training_set(self, then: Mapping[str, Any]) -> bool:
         """Whether that is the one of this record, as far as can be seen. A collective."""
+        self.probe()
         now = self._now[_TRAIN] | {"files": fingerprint_files(self._datasets[_TRAIN], self._context)}
         return self._context.on_main(
             lambda: then["length"] == now["length"] and not _difference(then, now, _ROUNDING_ELSEWHERE)[0]

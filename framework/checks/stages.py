@@ -3,9 +3,11 @@
 from typing import Any, NamedTuple
 
 from framework.checkpoint.names import with_plain_names
+from framework.config.plain import to_plain
 from framework.errors import UsageError, abridge
 from framework.nested import fingerprint, plain_name
 from framework.optim.carrying import Outline, check_can_carry
+from framework.shards import is_sharded
 from framework.state.objects.hooks import steering_hooks
 from framework.state.run_state import RunState
 from framework.trainer_protocol import TrainerProtocol
@@ -28,8 +30,13 @@ class BuiltStage(NamedTuple):
             for name, value in with_plain_names(model.state_dict()).items()
         }
         model = state.weights.model
-        saved = {f"the buffer {plain_name(name)}": fingerprint(buffer) for name, buffer in model.named_buffers()}
-        saved = {name: saved[name] for name in saved if f"model.{name.removeprefix('the buffer ')}" in shapes}
+        kept = {name.partition(".")[2] for name in shapes}
+        saved = {
+            f"{kind} {plain_name(name)}": fingerprint(tensor)
+            for kind, named in (("the buffer", model.named_buffers()), ("the parameter", model.named_parameters()))
+            for name, tensor in named
+            if plain_name(name) in kept and (kind == "the buffer" or (tensor.numel() == 1 and not is_sharded(tensor)))
+        }
         saved |= {
             f"{key!r} of the trainer's state_dict": fingerprint(value)
             for key, value in trainer.state_dict().items()
@@ -38,6 +45,7 @@ class BuiltStage(NamedTuple):
         optimizers = state.optimizers.outlines()
         set_up = {
             "which parameters train": [parameter.requires_grad for parameter in model.parameters()],
+            "the model's layers": to_plain(model),
             "the model's hooks": sorted(steering_hooks(state.attributes.find_holders().modules).values()),
             "the optimizer": repr(
                 [(outline.kinds, outline.members, outline.options) for outline in optimizers.values()]
@@ -66,9 +74,9 @@ def check_follows(before: BuiltStage, after: BuiltStage, may_set_state: bool) ->
         )
 
 
-def check_is_as_built(of_script: BuiltStage, built: BuiltStage) -> None:
+def check_is_as_built(of_script: BuiltStage, built: BuiltStage, has_same_samples: bool) -> None:
     for name, value in of_script.set_up.items():
-        if built.set_up[name] != value:
+        if built.set_up[name] != value or (name == "the training set" and not has_same_samples):
             raise UsageError(
                 f"The script has changed {name} since it made the trainer. Each of train.stages builds the trainer "
                 "anew, so that would be lost. Do it in the config, or in the trainer's constructor or build methods."

@@ -229,6 +229,11 @@ class DataSettings(OpenSection):
         return self.train is None and "train" in self.model_fields_set
 
     @property
+    def split_names(self) -> list[str]:
+        """A run with no dataset has a split `val` unasked."""
+        return ["val"] if self.has_no_dataset and self.evaluate is None else list(self.splits)
+
+    @property
     def splits(self) -> dict[str, Any]:
         """The entries of `evaluate`, less those set to None."""
         return {split: spec for split, spec in (self.evaluate or {}).items() if spec is not None}

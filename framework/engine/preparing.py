@@ -1,6 +1,7 @@
 """What comes before the first step of a launch or a stage: the checks, and getting the ranks ready."""
 
 import logging
+import math
 import tempfile
 import traceback
 from contextlib import closing
@@ -31,6 +32,7 @@ from framework.optim.fusing import unfuse
 from framework.parallel.buffers import StepBuffers
 from framework.parallel.lagged_all_reduce import LaggedAllReduce
 from framework.session.folder import FolderSession
+from framework.state.best_metric import default_monitor
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +53,8 @@ def prepare(run: Run, session: FolderSession) -> Updater:
     if progress.iteration == progress.total_iterations:
         state.evaluations.forget_pause_at(progress.iteration)
     _unfuse_for_bitwise(run)
-    with state.flags.restored(), state.attributes.restored(is_edited):
+    keys = [key.rpartition(".")[2] for key in state.stage.own_keys] if state.stage.has_just_begun else None
+    with state.flags.restored(), state.attributes.restored(is_edited, keys):
         run.seeder.seed_for("before_training", 0)  # as at the first launch, so that a fixed mask stays fixed
         run.callbacks.call("before_training")
 
@@ -115,12 +118,21 @@ def sanity_check(run: Run, watchdog: Watchdog) -> None:
     if state.will_be_loaded:
         map_tensors({"model": run.trainer.model.state_dict(), **schedules.state_dict()}, lambda t, _: t, "checkpoint")
         state.user_state.check_callbacks_can_be_saved()
+    # The keys of a new stage may give the monitored metric another meaning, which only a whole evaluation shows.
+    is_whole = state.stage.has_just_begun and bool(state.stage.own_keys) and state.best.evaluation is not None
     with run.rollback.user_state_kept(), tempfile.TemporaryDirectory() as scratch:  # which also tries load_state_dict
         if state.evaluates:
             produced = run.evaluator.evaluate(
-                lambda: Path(scratch), lambda split: watchdog.beat(f"evaluating {split}", iteration), first_only=True
+                lambda: Path(scratch),
+                lambda split: watchdog.beat(f"evaluating {split}", iteration),
+                first_only=not is_whole,
             )
-    starts_again = state.best.settle(produced, schedules.follow_metric, run.data_check.changed_splits, iteration)
+    changed_splits, monitor = set(run.data_check.changed_splits), state.best.monitor or default_monitor(produced) or ""
+    if is_whole and monitor in produced.keys() & state.evaluations.last_values.keys():
+        tolerance = max(run.numerics.rounding_tolerance, 1e-2)  # the stage before may have had other hardware
+        if not math.isclose(produced[monitor], state.evaluations.last_values[monitor], rel_tol=tolerance):
+            changed_splits.add(monitor.partition("/")[0])
+    starts_again = state.best.settle(produced, schedules.follow_metric, changed_splits, iteration)
     if starts_again and state.stage_has_ended:  # no later evaluation will come
         state.evaluations.evaluated_at = 0
 

@@ -16,7 +16,6 @@ from framework import device as devices
 from framework.callbacks.time_limit import TimeLimit
 from framework.checkpoint.reading import peek_at_checkpoint
 from framework.checks.stages import BuiltStage, check_follows, check_is_as_built
-from framework.config.identity import changed_deciding_keys
 from framework.config.plain import for_the_record
 from framework.config.stages import added_by_stage, blamed_on_stage, changes_of, has_stages, stage_configs
 from framework.config.validation import parse_settings
@@ -39,7 +38,6 @@ from framework.state.stage_change import StageEnd
 logger = logging.getLogger(__name__)
 
 CALL = "_samerun_call"  # the attribute in which the constructor is handed its own arguments
-_READ_BY_SAMERUN_ALONE = ("optim.", "train.", "eval.", "data.train", "data.evaluate", "ema")
 
 
 class Call(NamedTuple):
@@ -65,6 +63,7 @@ class Stages:
         self._earlier: Sequence[Row] = ()
         self._began = time.monotonic()
         self._given: list[AsGiven] = []
+        self._outlasting: list[AsGiven] = []  # of a trial, to be put back once all its builds are over
         self._of_script: dict[str, Any] = {}  # attributes that were set from outside, once the trainer was made
         self._is_as_script_left_it = False
         self._mixtures: dict[int, str] = {}
@@ -176,7 +175,10 @@ class Stages:
         with self._trial() as twin, _without_news():
             twin.build(())
             if self.run.settings.trains:
-                check_is_as_built(BuiltStage.of(own, self.run.state), BuiltStage.of(twin.trainer, twin.run.state))
+                is_same_set = twin.run.data_check.has_training_set(self.run.data_check.samples_of_training_set())
+                check_is_as_built(
+                    BuiltStage.of(own, self.run.state), BuiltStage.of(twin.trainer, twin.run.state), is_same_set
+                )
             self._of_script = {
                 name: value
                 for name, value in vars(own).items()
@@ -185,12 +187,16 @@ class Stages:
 
     @contextmanager
     def _trial(self) -> Iterator["Stages"]:
-        """Of another trainer, which is thrown away."""
-        trial = Stages(object.__new__(type(self._trainer)), self._call, self._configs)
+        """Of another trainer, which is thrown away. What it has changed for this one, or in globals, is put back."""
+        kind = type(self._trainer)
+        trial, code = Stages(object.__new__(kind), self._call, self._configs), usage_of(own_methods(kind), [kind])
+        trial._outlasting = [AsGiven(dict(vars(self._trainer)), code.globals, shallow=code.namespaces.values())]
         try:
             yield trial
         finally:
             trial._take_down()
+            while trial._outlasting:
+                trial._outlasting.pop().restore()
 
     # Checking.
 
@@ -203,8 +209,9 @@ class Stages:
                     trial.build(ends)
                     built = BuiltStage.of(trial.trainer, trial.run.state)
                     if before is not None:
-                        keys = changed_deciding_keys(self._plain[number - 1], self._plain[number])
-                        check_follows(before, built, any(not key.startswith(_READ_BY_SAMERUN_ALONE) for key in keys))
+                        check_follows(before, built, may_set_state=bool(trial.run.state.stage.own_keys))
+                    else:  # the next build may get the same datasets out of a cache, and change them
+                        trial._outlasting.append(AsGiven(trial.trainer.train_data, trial.trainer.eval_data))
                     check_stage(trial.run, is_tried_out=before is not None)
                 before, ends = built, [*ends, _planned_end(trial.run.state.plan)]
                 lengths.append(ends[-1]["iter"] - trial.run.state.plan.start_iteration)

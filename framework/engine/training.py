@@ -19,7 +19,7 @@ from framework.engine.auto_micro_batch import memory_advice
 from framework.engine.loop import Loop
 from framework.engine.preparing import prepare, sanity_check
 from framework.engine.run import Run
-from framework.errors import DamagedCheckpoint, UsageError, out_of_memory_advice
+from framework.errors import DamagedCheckpoint, UsageError, abridge, out_of_memory_advice
 from framework.metrics.summary import Summary
 from framework.metrics.writer import MetricsWriter
 from framework.mirror.mirror import MirrorTarget
@@ -161,6 +161,8 @@ def _announce_stage(run: Run) -> None:
             progress.iteration,
             "".join(f"\n  {change}" for change in changes),
         )
+        if names := state.attributes.set_anew:
+            logger.info("The stage gives these attributes new values: %s", abridge(dict.fromkeys(names), 12))
         if warmup := max(schedule.warmup for schedule in state.optimizers.schedules.values()):
             logger.info("The learning rate warms up from zero, for %d iterations. See optim.warmup.", warmup)
     if stage.is_listed and state.stage_has_ended and not stage.is_last:

@@ -1,7 +1,8 @@
 """The user's state that nobody has asked to save: whatever has changed in the attributes of the run's objects."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from framework.distributed.context import ProcessContext
 from framework.errors import abridge
 from framework.nested import copy_to_host
 from framework.seeding import OwnGenerators
+from framework.source.usage import own_methods, usage_of
 from framework.state.deviations import Deviations
 from framework.state.objects.changes import Changes, Entry, is_opaque_iterator
 from framework.state.objects.decoding import ToolNotThere
@@ -50,6 +52,7 @@ class Attributes:
         self._hooks: dict[Any, str] | None = None
         self._has_launched = self._has_listed = False
         self._of_other_rank: dict[str, Entry] = {}
+        self.set_anew: list[str] = []  # by a stage that has just begun
         self.unsaved: list[str] = []  # as of the last save, on any rank
 
     @cached_property
@@ -180,9 +183,40 @@ class Attributes:
         """On more processes than before, the new ranks take after the last one, because rank 0 often has more."""
         return by_rank[min(self._context.rank, len(by_rank) - 1)] if by_rank else {}
 
+    def first_values(self) -> dict[str, str]:
+        """Of the attributes that the run has changed, as the constructors made them."""
+        return self._changes.first_values()
+
+    def drop_those_set_anew(self, checkpoint: Checkpoint, earlier: Mapping[str, str]) -> None:
+        """From the checkpoint of the stage before: an attribute to which this stage gives another first value."""
+        saved = checkpoint["attributes"]
+        for entries in (saved["shared"], *saved["by_rank"]):
+            now = self._changes.first_values(entries)
+            for path in [path for path in now if earlier.get(path, now[path]) != now[path]]:
+                self.set_anew.append(path.removesuffix("[:]"))
+                del entries[path]
+
+    def _set_for_stage(self, entries: Mapping[str, Entry], keys: Collection[str]) -> set[str]:
+        """The paths that a `before_training` sets which looks at the stage, or at a key that the stage has changed.
+
+        Any other knows nothing of stages, and makes again what it made for the run's start.
+        """
+        paths = set[str]()
+        for node in self.holders.of_user:
+            usage = usage_of(own_methods(type(node.value), "before_training"), [type(node.value)])
+            knows_stage, knows_key = usage.names("stage") or usage.names("stage_start"), any(map(usage.names, keys))
+            for path, entry in entries.items() if knows_stage or knows_key else ():
+                is_written = not usage.written.isdisjoint(re.findall(r"\w+", path)[1:])
+                if is_written and (knows_stage or not self._follows_weights(entry)):
+                    paths.add(path)
+        return paths
+
     @contextmanager
-    def restored(self, is_edited: bool) -> Iterator[None]:
-        """Around `before_training`. `is_edited` says that the config or the code has changed since the checkpoint."""
+    def restored(self, is_edited: bool, keys_of_stage: Collection[str] | None = None) -> Iterator[None]:
+        """Around `before_training`. `is_edited` says that the config or the code has changed since the checkpoint.
+
+        `keys_of_stage` are the names of the keys that a stage has changed, if it begins now.
+        """
         changes, device = self._changes, self._context.device
         if self._has_launched and not self._loaded:  # a script calls `train` again
             self._loaded = [copy_to_host(self._entries()[0])]
@@ -193,6 +227,10 @@ class Attributes:
         find_generators(self.find_holders(), self._generators, ignored=known)
         made = changes.entries(at_launch=True)[0]
         wanted = {path: entry for path, entry in entries.items() if path not in made or self._wins(entry, is_edited)}
+        for path in made.keys() & self._set_for_stage(wanted, keys_of_stage) if keys_of_stage is not None else ():
+            if digest_of_encoded(made[path]["value"]) != digest_of_encoded(wanted.pop(path)["value"]):
+                self.set_anew.append(path.removesuffix("[:]"))
+                entries = {other: entry for other, entry in entries.items() if other != path}
         self._made = {path: fields for path, entry in made.items() if (fields := plain_fields(entry["value"]))}
         for path in wanted.keys() & self._made.keys() if is_edited else ():
             take_fields(wanted[path]["value"], wanted[path].get("as_made", []), self._made[path])

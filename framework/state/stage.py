@@ -10,6 +10,8 @@ from framework.config.stages import LENGTH_KEYS
 from framework.errors import UsageError, abridge
 from framework.run_folder.json_files import Row
 
+_READ_BY_SAMERUN_ALONE = ("optim.", "train.", "eval.", "data.train", "data.evaluate", "ema")
+
 
 class Stage:
     """A config without `train.stages` is one stage."""
@@ -43,6 +45,12 @@ class Stage:
         return end.get("iter", 0), end.get("samples", 0), end.get("tokens") or 0
 
     @property
+    def own_keys(self) -> list[str]:
+        """Those that it changes, and that the user's code or the model may read."""
+        changed = changed_deciding_keys(*self._configs[self.number - 1 : self.number + 1]) if self.number else []
+        return [key for key in changed if not key.startswith(_READ_BY_SAMERUN_ALONE)]
+
+    @property
     def protected(self) -> list[str]:
         """The checkpoints that a fork from the end of an earlier stage needs."""
         return [name for end in self.earlier for name in (end["checkpoint"], end["best"]) if name]
@@ -71,7 +79,7 @@ class Stage:
         self.earlier = [end | {"config": now} for end, now in zip(self.earlier, self._configs, strict=False)]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stages": self.earlier} if self.earlier else {}
+        return {"stages": self.earlier}
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         """With stages, the trainer has been built for the checkpoint's."""

@@ -19,6 +19,7 @@ class StageEnd(NamedTuple):
     checkpoint: CheckpointRef
     stages: list[Row]  # the ends of all so far, as later checkpoints record them
     optimizers: dict[str, Outline]
+    first_values: dict[str, str]  # of the user's attributes
 
     @classmethod
     def of(cls, state: RunState) -> "StageEnd":
@@ -36,7 +37,9 @@ class StageEnd(NamedTuple):
             "config": state.provenance.config,
             "data": {"position": position, "epoch": progress.epoch, "sources": sources},
         }
-        return cls(state.origin, [*state.stage.earlier, end], state.optimizers.outlines())
+        return cls(
+            state.origin, [*state.stage.earlier, end], state.optimizers.outlines(), state.attributes.first_values()
+        )
 
 
 def for_next_stage(checkpoint: Checkpoint, state: RunState, end: StageEnd, is_same_set: Callable[[Row], bool]) -> None:
@@ -61,6 +64,7 @@ def for_next_stage(checkpoint: Checkpoint, state: RunState, end: StageEnd, is_sa
             for path in [path for path in entries if path.startswith("self.train_data")]:
                 del entries[path]
 
+    state.attributes.drop_those_set_anew(checkpoint, end.first_values)
     checkpoint["tokens"] = last["tokens"] or 0
     checkpoint.pop("classes", None)
     checkpoint["selection"] |= {"to_beat": None, "without_gain": 0}  # each stage has the whole of eval.patience

@@ -9,6 +9,7 @@ from tests.support import files
 from tests.support.groups import in_group
 
 NAMES = [name for name, kind in vars(torch.optim).items() if isinstance(kind, type) and name != "Optimizer"]
+IN_CONFIG = {"Muon": "torch.optim.Muon"}  # the bare name is Samerun's own, with AdamW beside it
 STEPS, SAMPLES = 6, 8
 
 
@@ -75,7 +76,7 @@ def train_each(folder, shard):
     for name, kind in CASES:
         configs = {
             "network": kind,
-            "optim": {"name": name},
+            "optim": {"name": IN_CONFIG.get(name, name)},
             "train": {"batch_size": SAMPLES, "iters": STEPS},
             "distributed": {"shard": shard},
         }

@@ -47,7 +47,7 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, m
     settings, monitoring = _check_values(configs, examples), {}
     refuse_overruled(with_first_values(configs, examples), examples)
     best, own = BestMetric(settings.eval), None
-    monitor = best.monitor or (DEFAULT_MONITOR if "val" in settings.data.splits else None)
+    monitor = best.monitor or (DEFAULT_MONITOR if "val" in settings.data.split_names else None)
     if monitor and settings.eval.enabled:
         with suppress(UsageError):  # its name does not say which way is better
             own = Metric(name=monitor, goal="maximize" if best.mode == "max" else "minimize")
@@ -58,7 +58,7 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, m
         differs = own is None or (own.name, own.goal) != (metric.name, metric.goal)
         monitoring = {"eval.monitor": metric.name, "eval.mode": metric.goal[:3]} if differs else {}
     identity = params_hash(for_the_record(configs)), configs.get("seed", 0)
-    has_mirror, splits = settings.checkpoint.mirror is not None, tuple(settings.data.splits)
+    has_mirror, splits = settings.checkpoint.mirror is not None, tuple(settings.data.split_names)
     earlier, lengths = earlier_params_hash(configs), tuple(stage_lengths(configs))
     return Baseline(*identity, metric or own, monitoring, track, has_mirror, splits, doubt, implied, earlier, lengths)
 
@@ -168,7 +168,7 @@ def _doubt(name: str, settings: Settings, trainer_class: type[Trainer]) -> Doubt
     if name == settings.eval.monitor or (slash and split in ("train", "time")):  # which may be logged only late
         return None
     splits_are_known = trainer_class.build_eval_data is Trainer.build_eval_data
-    if not slash or (splits_are_known and split not in settings.data.splits):
+    if not slash or (splits_are_known and split not in settings.data.split_names):
         return "foreign"
     return "loose" if has_loose_words(name) or not (splits_are_known or split == "val") else None
 
@@ -183,8 +183,8 @@ def _is_evaluated(name: str, settings: Settings, trainer_class: type[Trainer]) -
         raise UsageError(f"The metric cannot be {name!r}. Name it as metrics.jsonl does, like {meant}.")
     if not settings.eval.enabled:
         raise UsageError(f"The metric is {name}, but the config turns evaluation off. Turn it on, or use train/loss.")
-    if trainer_class.build_eval_data is Trainer.build_eval_data and split not in settings.data.splits:
+    if trainer_class.build_eval_data is Trainer.build_eval_data and split not in settings.data.split_names:
         raise UsageError(
-            f"The metric is {name}, but the config has no such split. {suggest(split, settings.data.splits)}"
+            f"The metric is {name}, but the config has no such split. {suggest(split, settings.data.split_names)}"
         )
     return True

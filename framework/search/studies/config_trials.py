@@ -27,7 +27,7 @@ from framework.search.storage.folder import StudyFolder
 from framework.search.storage.trial_store import TrialStore
 from framework.search.studies.comparable import Comparable
 from framework.search.studies.same_data import changed_data
-from framework.search.studies.shared_stages import SharedStages
+from framework.search.studies.shared_stages import SharedStages, first_varied_stage
 from framework.search.studies.trial_request import trial_request
 from framework.search.studies.trials import Search
 from framework.source.record import code_versions
@@ -39,6 +39,11 @@ _MOST_WAITING_OF_GRID = 100
 
 def _kinds(summary: Row) -> str | None:
     return " ".join(deviation_kinds(summary)) or None
+
+
+def _varied_keys(file: StudyFile) -> list[str]:
+    of_experiments = [key for values in file.experiments for key in values]
+    return of_experiments or [key for key, distribution in file.parameters.items() if distribution.size != 1]
 
 
 class ConfigSearch(Search):
@@ -58,6 +63,7 @@ class ConfigSearch(Search):
         self._file, self._base, self._baseline = file, base, baseline
         self._comparable, self._watch = comparable, CodeWatch()
         self._shared = SharedStages(folder, baseline.stage_lengths, base.nproc or 1, comparable.first)
+        self._first_varied = first_varied_stage(_varied_keys(file))
         self._edits: list[str] = []  # that it has warned of
         self._tails: dict[int, Tail] = {}
         self._final_curves: dict[int, Curve] = {}
@@ -81,11 +87,12 @@ class ConfigSearch(Search):
         return _MOST_WAITING_OF_GRID if self._file.method == "grid" else workers
 
     def _rows(self, trial: Trial) -> list[Row]:
-        """Those that have the metric."""
+        """Those that have the metric, after the stages that all trials have alike."""
         if self.metric is None:
             return []
         tail = self._tails.setdefault(trial.number, Tail(RunFolder(self.folder.trial(trial.number)).metrics))
-        return [row for row in tail.read() if self.metric.name in row]
+        after = self._shared.end_of(trial, self._first_varied - 1) if self._first_varied else -1
+        return [row for row in tail.read() if self.metric.name in row and row["iter"] > after]
 
     def read(self, trial: Trial) -> tuple[float | None, Row]:
         summary: Row = {}

@@ -1,5 +1,6 @@
 """Trials that agree in their first stages. The first of them trains those, and the others fork from it."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate
@@ -40,6 +41,11 @@ def starts_of(values: Row, lengths: Sequence[Row]) -> list[str]:
     return list(accumulate(map(identity, by_stage)))
 
 
+def first_varied_stage(keys: Iterable[str]) -> int:
+    """The earliest stage in which these keys can make two trials of one seed differ."""
+    return min(((stage_in_key(key) or [0])[0] for key in keys if key != "seed"), default=0)
+
+
 def describe_saving(points: Iterable[Row], lengths: Sequence[Row]) -> str | None:
     """A sentence, if these trials share any stage."""
     trained, alone, count, units = dict[str, float](), 0.0, 0, set[str]()
@@ -72,6 +78,12 @@ class SharedStages:
 
     def has_stages(self, trial: Trial) -> bool:
         return bool(self._starts_of(trial))
+
+    def end_of(self, trial: Trial, stage: int) -> float:
+        """The iteration at which that stage of the trial has ended. Infinite until it has."""
+        with suppress(UsageError, LookupError):
+            return int(read_json(self._run(trial).summary)["stages"][stage]["iter"])
+        return math.inf
 
     def origin(self, trial: Trial, trials: Sequence[Trial]) -> Path | None:
         """The furthest checkpoint of another trial that this one can begin from."""

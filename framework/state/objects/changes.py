@@ -97,6 +97,7 @@ class Changes:
         self._places: dict[str, Place] = {}  # once changed, always saved: `before_training` may set it to another value
         watched = filter(self._has_own_content, self._records.values()) if compares_content else ()
         self._digests = {record.node.path: self._digest(record.node) for record in watched}
+        self._built_digests = dict(self._digests)
 
     def _has_own_content(self, record: Record) -> bool:
         value = record.node.value
@@ -242,6 +243,24 @@ class Changes:
     def _template_for(self, module: nn.Module) -> str | None:
         alike = (path for path, value in self.built.items() if type(value) is type(module))
         return next((path for path in alike if _shapes(self.built[path]) == _shapes(module)), None)
+
+    def first_values(self, entries: Mapping[str, Entry] | None = None) -> dict[str, str]:
+        """What was built in these places, or in all that have changed, as far as it can be told in a few words."""
+        places = self._places
+        if entries is not None:
+            known = {path: entry for path, entry in entries.items() if entry["in"] in self._records}
+            places = {path: Place(self._records[e["in"]], e["attribute"], e["key"]) for path, e in known.items()}
+        values = {path: self._in_words(place.as_built()) for path, place in places.items()}
+        return {path: value for path, value in values.items() if value is not None}
+
+    def _in_words(self, built: Any) -> str | None:
+        if kind_of(built) is Kind.VALUE:
+            return repr(built)
+        path = self._paths.get(id(built), [""])[0]
+        items = self._records[path].items if path in self._records else None
+        if items is not None and all(kind_of(item) is Kind.VALUE for item in items):
+            return str(hash(repr(items)))
+        return None if self._built_digests.get(path) is None else str(self._built_digests[path])
 
     # Restoring.
 

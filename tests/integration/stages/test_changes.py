@@ -1,5 +1,7 @@
 """What each kind of change does, against plain PyTorch or against counting."""
 
+import copy
+import functools
 import gc
 import json
 import weakref
@@ -218,6 +220,116 @@ def test_objects_in_the_config_and_attributes_of_a_script_last(tmp_path):
     expected = fit(tmp_path / "built", stages, {"name": "SGD"}, weight=3.0)
     assert trainer.model is model and trainer.count == 6
     files.assert_same_bits(model.state_dict(), expected.model.state_dict())
+
+
+class Anchored(Fit):
+    """Knows of stages."""
+
+    def before_training(self):
+        if self.num_iterations == self.stage_start:
+            self.anchor, self.steps = copy.deepcopy(self.model), 0
+
+    def after_step(self):
+        self.steps += 1
+        self.log("steps", self.steps)
+        self.log("anchor", self.anchor[2].bias[0])
+
+
+def test_what_before_training_sets_for_a_stage_takes_effect(tmp_path):
+    for pause_at in (2, 3, None):
+        fit(
+            tmp_path,
+            [{"iters": 2}, {"iters": 2}],
+            {"lr": 0.1},
+            Anchored,
+            pause_at=pause_at,
+            trainer_mode="train_resume",
+        )
+    assert list(files.curve(tmp_path, "train/steps").values()) == [1, 2, 1, 2]
+    first, second = network()[2].bias[0].item(), files.load(tmp_path, 2)["model"]["2.bias"][0].item()
+    assert list(files.curve(tmp_path, "train/anchor").values()) == [first, first, second, second]
+
+
+class Halving(Callback):
+    def __init__(self, value):
+        self.value = value
+
+    def after_step(self, trainer):
+        trainer.log("of_callback", self.value)
+        self.value /= 2
+
+
+class Cooling(Fit):
+    """Knows nothing of stages."""
+
+    def __init__(self, configs):
+        super().__init__(configs)
+        self.built, self.count = torch.tensor(configs["built"]), 0
+
+    def before_training(self):
+        self.begun, self.teacher = self.configs["begun"], copy.deepcopy(self.model)
+
+    def after_step(self):
+        for name in ("built", "begun", "count"):
+            self.log(name, float(getattr(self, name)))
+        self.log("teacher", self.teacher[2].bias[0])
+        self.built /= 2
+        self.begun, self.count = self.begun / 2, self.count + 1
+
+
+def test_an_attribute_goes_on_unless_the_stage_changes_its_first_value(tmp_path):
+    def halving(value):
+        return {"train.callbacks": [{"name": Halving, "value": value}]}
+
+    stages = [{"iters": 2} | halving(8.0), {"iters": 1}, {"iters": 2, "built": 100.0, "begun": 100.0} | halving(100.0)]
+    for pause_at in (3, 4, None):
+        fit(
+            tmp_path, stages, {"lr": 0.1}, Cooling, built=8.0, begun=8.0, pause_at=pause_at, trainer_mode="train_resume"
+        )
+    for name in ("built", "begun", "of_callback"):
+        assert list(files.curve(tmp_path, f"train/{name}").values()) == [8, 4, 2, 100, 50]
+    assert list(files.curve(tmp_path, "train/count").values()) == [0, 1, 2, 3, 4]
+    assert len(set(files.curve(tmp_path, "train/teacher").values())) == 1
+
+
+@pytest.mark.parametrize(("key", "best"), [("weight", 4), ("nothing", 1)])
+def test_the_best_is_chosen_anew_if_a_stage_changes_what_the_metric_means(tmp_path, key, best):
+    class Reading(Fit):
+        def after_step(self):
+            self.configs.get("nothing")
+
+    fit(tmp_path, [{"iters": 3}, {"iters": 2, key: 50.0}], {"name": "SGD", "lr": 0}, Reading, eval={"every": 1})
+    assert files.summary(tmp_path)["best"]["iter"] == best
+
+
+SHARED = {"scale": 1.0}
+
+
+def test_checking_the_later_stages_leaves_nothing_behind(tmp_path):
+    @functools.cache
+    def cached():
+        return toy.Points(8, noise=0)
+
+    class Leaking(Fit):
+        def build_train_data(self):
+            if self.stage:
+                cached().noise = SHARED["scale"] = 5.0
+                torch.set_default_dtype(torch.float64)
+            return cached()
+
+        def build_model(self):
+            return network().float()
+
+        def after_step(self):
+            seen.append((self.train_data.noise, SHARED["scale"], torch.get_default_dtype()))
+
+    seen = []
+    try:
+        fit(tmp_path, [{"iters": 1}, {"iters": 1}], {}, Leaking)
+    finally:
+        torch.set_default_dtype(torch.float32)
+        SHARED["scale"] = 1.0
+    assert seen == [(0, 1.0, torch.float32), (5.0, 5.0, torch.float64)]
 
 
 # The data.

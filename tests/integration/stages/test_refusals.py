@@ -78,10 +78,18 @@ def test_a_metric_that_a_later_stage_lacks(tmp_path):
         plain(tmp_path, {"iters": 1}, {"iters": 1, "eval": {"monitor": "val/los"}}).train()
 
 
-def test_what_a_script_changes_and_the_next_stage_would_lose(tmp_path):
-    trainer = plain(tmp_path, {"iters": 1}, {"iters": 1})
-    trainer.model.bias.requires_grad_(False)
-    with pytest.raises(UsageError, match="which parameters train"):
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda trainer: trainer.model.head.requires_grad_(False), "which parameters train"),
+        (lambda trainer: setattr(trainer.model.body[3], "p", 0.5), "the model's layers"),
+        (lambda trainer: trainer.train_data.x.mul_(2), "the training set"),
+        (lambda trainer: trainer.optimizer.param_groups[0].update(lr=1), "the optimizer"),
+    ],
+)
+def test_what_a_script_changes_and_the_next_stage_would_lose(tmp_path, change, words):
+    change(trainer := toy.Toy(staged.config(tmp_path)))
+    with pytest.raises(UsageError, match=f"The script has changed {words}"):
         trainer.train()
 
 

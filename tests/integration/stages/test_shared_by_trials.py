@@ -82,6 +82,14 @@ def test_when_the_first_trial_fails_the_next_trains_the_shared_stages(study):
     assert steps_by_stage(study) == {0: 4, 1: 3, 2: 4}
 
 
+def test_trials_are_ranked_by_the_stages_in_which_they_differ(study):
+    study.write(LOSS + "method: grid\nparameters: {train.stages.2.optim.lr: {values: [30.0, 3.0]}}").run()
+    for number, score in enumerate(map(float, study.column("val/loss"))):
+        curve = files.curve(study.folder / f"trial-{number}", "val/loss")
+        assert score == pytest.approx(curve[9]) and score > curve[7]
+    assert "Trial 1," in (study.folder / "best/best.py").read_text()
+
+
 @pytest.mark.parametrize(
     ("key", "words"),
     [
