@@ -60,7 +60,8 @@ class Journaling:
         state = self._state
         self._expect_header()
         if journal is None or not self._fits(journal):
-            logger.info("Resume check not made: no step after this checkpoint is on record.")
+            if not state.stage.has_just_begun:
+                logger.info("Resume check not made: no step after this checkpoint is on record.")
             self._writer = JournalWriter(self._folder, self._progress.checkpoint_name)
         elif not state.deviations.has_new:  # which would be the cause of any difference
             self._check = ResumeCheck(journal, state.deviations, state.provenance.code_changes, state.attributes)

@@ -33,7 +33,7 @@ def refuse_unread_keys(
     find_mentions: Callable[[], Mentions],
     only_added: bool = False,
 ) -> None:
-    """`added` are the keys that --set has added to the config, and `stored` is the config of the loaded checkpoint.
+    """`added` are the keys that --set or a stage has added, and `stored` is the config of the loaded checkpoint.
 
     A run that was trained with a key goes on with it. `find_mentions` is not called unless a key is in doubt.
     """
@@ -113,4 +113,6 @@ def _advice_for_added(path: KeyPath, configs: Mapping[str, Any], ours: set[KeyPa
     deeper = next((other for other in others if other.endswith(f".{key}")), None)
     meant = deeper or nearest(key, [*others, *map(".".join, ours)], cutoff=0.7)
     hint = f"Did you mean {meant}? " if meant else ""
-    return f"--set has added it to the config. {hint}If your code does read it, give it a value in the config."
+    return (
+        f"--set or a stage has added it to the config. {hint}If your code does read it, give it a value in the config."
+    )

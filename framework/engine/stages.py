@@ -154,6 +154,15 @@ class Stages:
         self.build(end.stages)
         self.run.load(end.checkpoint, LoadSwitches(), after=end)
 
+    def each_built(self) -> Iterator[Any]:
+        """The trainer, built for each stage in turn, with nothing trained or loaded."""
+        ends: list[Row] = []
+        for number in range(len(self._plain)):
+            with blamed_on_stage(number), _without_news():
+                self.build(ends)
+            ends = [*ends, _planned_end(self.run.state.plan)]
+            yield self._trainer
+
     def _take_down(self) -> None:
         """Frees the models and the optimizer first, for there may be no room for two of them."""
         device = getattr(self._trainer, "device", None)

@@ -17,6 +17,7 @@ from framework.checkpoint.names import named_like
 from framework.checkpoint.reading import read_checkpoint, read_file
 from framework.config.overrides import with_values
 from framework.config.secrets import MASK
+from framework.engine.stages import build_trainer
 from framework.errors import UsageError, abridge, import_extra
 from framework.launching.project import load_project
 from framework.launching.request import LaunchRequest
@@ -26,7 +27,7 @@ from framework.mirror.manifest import Manifest
 from framework.mirror.reading import MirroredRun
 from framework.nested import fingerprint
 from framework.report.export_huggingface import earlier_export, write_folder
-from framework.run_folder.checkpoints import FILE_NAME, find_checkpoints, run_of
+from framework.run_folder.checkpoints import FILE_NAME, CheckpointRef, find_checkpoints, run_of
 from framework.run_folder.choosing import choose_checkpoints
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import write_json
@@ -147,9 +148,10 @@ def _rebuild_trainer(checkpoint: Path, config_file: str | None) -> Any:
         check_stored_config(file, run)
     request = LaunchRequest(str(file), "eval", eval_path=str(checkpoint), out_dir=str(run))
     trainer_class, configs, _ = load_project(request)
-    if issubclass(trainer_class, Trainer):  # which then needs none of its data
-        configs = with_values(configs, [("trainer_mode", "predict"), ("distributed.shard", False)])
-    return trainer_class(configs=configs)
+    if not issubclass(trainer_class, Trainer):
+        return trainer_class(configs=configs)
+    configs = with_values(configs, [("trainer_mode", "predict"), ("distributed.shard", False)])  # which needs no data
+    return build_trainer(trainer_class, configs, CheckpointRef(checkpoint))
 
 
 def _mean(all_weights: Iterable[Weights]) -> Weights:

@@ -12,14 +12,19 @@ import torch
 from torch.utils.data import IterableDataset
 from tqdm import tqdm
 
+from framework.config.plain import to_plain
+from framework.config.stages import has_stages
 from framework.data.datasets.origins import trained_text
 from framework.data.dealing import deal
 from framework.data.loading import Batch, BatchRequest, IndexedSource, load
+from framework.data.no_dataset import Numbers
+from framework.engine.stages import Stages
 from framework.errors import UsageError
 from framework.launching.devices import available_cores
 from framework.launching.project import load_project
 from framework.launching.request import LaunchRequest
 from framework.nested import leaves
+from framework.source.usage import own_methods
 from framework.trainer import Trainer
 
 _AT_ONCE = 32  # samples that a worker is given
@@ -33,8 +38,7 @@ def check_data(request: LaunchRequest, workers: int | None) -> Iterator[tuple[bo
     trainer_class, configs, _ = load_project(request)
     if not issubclass(trainer_class, Trainer):
         raise UsageError(f"{trainer_class.__name__} has a loop of its own. Only a samerun.Trainer can be checked.")
-    trainer = trainer_class(configs=configs)
-    for name, dataset in {"train": trainer.train_data, **trainer.eval_data}.items():
+    for name, dataset in _datasets(trainer_class, configs):
         count = faults = 0
         is_stream = isinstance(dataset, IterableDataset)
         yield from ((False, f"{name}: {text}") for text in _shown_samples(dataset))
@@ -51,6 +55,21 @@ def check_data(request: LaunchRequest, workers: int | None) -> Iterator[tuple[bo
             False,
             f"{name}: read {count:,} samples, " + (f"of which {faults:,} have a fault." if faults else "all sound."),
         )
+
+
+def _datasets(trainer_class: type[Trainer], configs: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Of every stage, by name. An entry that several stages have is read once."""
+    is_staged, seen = has_stages(configs), list[Any]()
+    has_builder = bool(own_methods(trainer_class, "build_train_data", "build_eval_data"))
+    for trainer in (
+        Stages.of_class(trainer_class, configs).each_built() if is_staged else [trainer_class(configs=configs)]
+    ):
+        data = trainer.settings.data
+        for name, dataset in {"train": trainer.train_data, **trainer.eval_data}.items():
+            entry = name, to_plain(data.train if name == "train" else data.splits.get(name))
+            if (has_builder or entry not in seen) and not isinstance(dataset, Numbers):
+                yield f"{name} of stage {trainer.stage}" if is_staged else name, dataset
+            seen.append(entry)
 
 
 def _shown_samples(dataset: Any) -> Iterator[str]:

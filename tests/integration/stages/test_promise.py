@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from tests.support import files, staged, toy
 from tests.support.project import sets
@@ -42,7 +43,7 @@ def test_one_folder_and_one_curve(unbroken):
         14,
         [],
     )
-    assert "iter 1/14" in log and log.count("Finished") == 1 and "Resuming" not in log
+    assert "iter 1/14" in log and log.count("Finished") == 1 and "Resum" not in log
     assert "Stage 2 begins after iteration 10." in log and "optim.name: 'AdamW' -> 'SGD'" in log
     assert len(json.loads((unbroken / "run.json").read_text())["launches"]) == 1
     assert "stages:" in (unbroken / "config_train.yaml").read_text()
@@ -154,6 +155,26 @@ def test_a_checkpoint_is_evaluated_and_replayed_with_its_own_stage(project, unbr
     for iteration in (4, 5, 7):
         status, out, err = project.command("replay", project.folder, "--iter", iteration, "--set", "eval.monitor=None")
         assert status == 0 and "to the last bit" in out, out + err
+
+
+def test_check_reads_the_datasets_of_every_stage_once(project):
+    stages = "[{'iters': 4}, {'iters': 1}, {'iters': 4, 'data': {'train': {'size': 9, 'poison': 3}}}]"
+    project.write_config(CONFIG.replace("config(", f"config(stages={stages}, "))
+    status, out, _ = project.command("check", "--config_file", project.config, "--workers=0")
+    assert status == 1 and out.splitlines()[2:] == [
+        "train of stage 2: Sample 3 has a value that is not finite.",
+        "train of stage 2: read 9 samples, of which 1 have a fault.",
+    ]
+
+
+def test_an_export_builds_the_model_of_the_checkpoints_stage(project):
+    stages = "[{'iters': 2}, {'iters': 2, 'optim': {'freeze': 'never'}}]"
+    project.write_config(CONFIG.replace("config(", f"config(stages={stages}, checkpoint__save_frozen=False, "))
+    assert project.call()[0] == 0
+    status, _, err = project.command("export", project.folder, "--output", "exported", "--checkpoint", "last")
+    assert status == 0, err
+    weights = torch.load(project.root / "exported/model.pt")
+    assert weights.keys() - files.load(project.folder)["model"].keys() == {"never.weight", "never.bias"}
 
 
 def test_a_mirror_brings_a_run_back_in_a_later_stage(project, unbroken, tmp_path_factory):
