@@ -38,6 +38,7 @@ nav:
   - Models and data:
       - guides/fine-tuning.md
       - guides/stages.md
+      - guides/pre-training.md
       - guides/language-models.md
       - guides/chat-data.md
       - guides/hugging-face.md
@@ -52,6 +53,7 @@ nav:
       - guides/spot-instances.md
   - Results:
       - guides/comparing.md
+      - guides/forks.md
       - guides/trackers.md
       - guides/exporting.md
       - guides/predicting.md
@@ -59,6 +61,7 @@ nav:
       - guides/pbt.md
   - Problems:
       - guides/debugging.md
+      - guides/regressions.md
       - guides/troubleshooting.md
   - How it works:
       - promise.md
