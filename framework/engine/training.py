@@ -23,12 +23,14 @@ from framework.errors import DamagedCheckpoint, UsageError, abridge, out_of_memo
 from framework.metrics.summary import Summary
 from framework.metrics.writer import MetricsWriter
 from framework.mirror.mirror import MirrorTarget
+from framework.optim.combined import Combined, describe_members
 from framework.run_folder.curves import PAUSED, checkpoint_name, evaluated, is_evaluation, read_rows
 from framework.run_folder.json_files import Row
 from framework.session.folder import FolderSession
 from framework.session.starting_point import StartingPoint
 from framework.state.best_metric import BestMetric
 from framework.state.stage_change import StageEnd
+from framework.torch_compat import unwrapped
 from framework.tracking.banner import log_model
 from framework.tracking.relay import Relay, build_trackers
 
@@ -143,6 +145,9 @@ def _open_folder(run: Run, session: FolderSession) -> None:
     if origin is not None and (forks or attempt is not None):
         _replace_pruned_best(state.best, state.evaluations.evaluated_at, session)
     log_model(model)
+    for optimizer in state.optimizers.by_name.values():
+        for line in describe_members(optimizer, unwrapped(model)) if isinstance(optimizer, Combined) else ():
+            logger.info("%s", line)
     for name, auxiliary in state.weights.auxiliary.items():
         logger.info("%s: %s parameters, frozen.", name, f"{sum(p.numel() for p in auxiliary.parameters()):,}")
     if run.context.is_main and (text := trained_text(run.trainer.train_data, 0)):

@@ -1,9 +1,13 @@
 """Several optimizers as one, each for some of the parameter groups."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
+
+from framework.errors import abridge
 
 MEMBER = "optimizer"  # the key under which a group names its own
 
@@ -48,6 +52,15 @@ def kinds_of_groups(optimizer: Optimizer) -> list[type]:
     if isinstance(optimizer, Combined):
         return [type(optimizer.members[group[MEMBER]]) for group in optimizer.param_groups]
     return [type(optimizer)] * len(optimizer.param_groups)
+
+
+def describe_members(optimizer: Combined, model: nn.Module) -> Iterator[str]:
+    """Who has which parameters. Those of numbered blocks are named once."""
+    names = {parameter: re.sub(r"\b\d+\b", "*", name) for name, parameter in model.named_parameters()}
+    for name, member in optimizer.members.items():
+        own = [parameter for group in member.param_groups for parameter in group["params"]]
+        listed = abridge(dict.fromkeys(names.get(parameter, "the criterion's") for parameter in own), 12)
+        yield f"{name} trains {sum(parameter.numel() for parameter in own):,} parameters: {listed}"
 
 
 def name_of_kind(optimizer: Optimizer) -> str:

@@ -182,3 +182,9 @@ def test_muon_gets_the_matrices_of_the_blocks_and_no_others(architecture):
     hidden = hidden_matrices(model)
     in_blocks = {name for name, p in model.named_parameters() if p.ndim == 2 and (".0." in name or ".1." in name)}
     assert {name for name, p in model.named_parameters() if p in hidden} == in_blocks
+
+
+def test_the_log_says_who_trains_what(tmp_path):
+    train(tmp_path, {"name": "Muon"})
+    assert f"Muon trains {4 * 13 * 37:,} parameters: blocks.*.*.weight\n" in files.log(tmp_path)
+    assert "AdamW trains 289 parameters: embed.weight, head.weight, head.bias, blocks.*.*.bias\n" in files.log(tmp_path)
