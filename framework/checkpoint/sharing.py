@@ -3,7 +3,6 @@
 import os
 import shutil
 from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 
 from framework.run_folder.checkpoints import samples_in_name
@@ -21,13 +20,12 @@ def link_or_copy(original: Path, path: Path) -> None:
 
 def copy_rows(parent: RunFolder, fork: RunFolder, iteration: int) -> None:
     """Those of metrics.jsonl up to this iteration."""
-
-    def is_in_time(line: bytes) -> bool:
-        row = parse_row(line)
-        return line.endswith(b"\n") and (row is None or row["iter"] <= iteration)
-
     with suppress(FileNotFoundError), parent.metrics.open("rb") as rows, fork.metrics.open("wb") as copy:
-        copy.writelines(takewhile(is_in_time, rows))
+        for line in rows:
+            row = parse_row(line)
+            if not line.endswith(b"\n") or (row and row["iter"] > iteration):
+                break
+            copy.write(line)
 
 
 def share_pictures(parent: RunFolder, fork: RunFolder, samples: int) -> None:

@@ -32,7 +32,7 @@ _DRAFT = ".saving"  # always the same name, so that kills leave one draft at mos
 _MOST_COPIED = 2**30  # bytes of a parent's earlier checkpoints
 
 
-class _Pruned(UsageError):
+class Pruned(UsageError):
     """A parent that is still training has taken away the checkpoint."""
 
 
@@ -103,7 +103,7 @@ class CheckpointStore:
             if copied > _MOST_COPIED and checkpoint.name != best_name:
                 left += 1
                 continue
-            with suppress(_Pruned):
+            with suppress(Pruned):
                 self._bring(checkpoint, checkpoint.name, _way_to_bring(parent))
                 main = self.ref(checkpoint.name).file
                 stats = [file.stat() for file in (main, *shard_files(main))]
@@ -124,7 +124,7 @@ class CheckpointStore:
             except FileNotFoundError:
                 is_whole = False
             if not is_whole:
-                raise _Pruned(f"{checkpoint} has just been pruned or replaced by its run. Name a later checkpoint.")
+                raise Pruned(f"{checkpoint} has just been pruned or replaced by its run. Name a later checkpoint.")
             with suppress(FileNotFoundError):  # never linked, because it is appended to and written again
                 shutil.copyfile(checkpoint.file.with_name(JOURNAL), self.draft_path / JOURNAL)
             self._publish(name)

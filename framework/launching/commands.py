@@ -1,5 +1,6 @@
 """A request as the flags that would make it again."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -28,4 +29,7 @@ def command_of(request: LaunchRequest) -> LaunchCommand:
             changes += ["--set", text]
     if request.pause_at is not None:
         changes += ["--pause_at", str(request.pause_at)]
-    return LaunchCommand(request.config.path, request.trainer_mode, source, hardware, changes)
+    command = LaunchCommand(request.config.path, request.trainer_mode, source, hardware, changes)
+    if retrace := request.retrace:
+        return replace(command, whole=retrace.command, goes_on_by_itself=retrace.goes_on_by_itself)
+    return command

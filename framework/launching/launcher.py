@@ -55,11 +55,11 @@ def _in_new_processes(request: LaunchRequest, count: int, as_job: bool = False) 
     command = python_command("framework.launching.worker:run_rank", request.to_json())
     ending = run_ranks(functools.partial(run_worker, request) if as_job else command, count)
     if ending.status != 0:
-        _note_ending(request.folder, ending)
+        note_ending(request.folder, ending)
     return 128 + signal.SIGKILL if as_job and ending.unreported else ending.status
 
 
-def _note_ending(folder: RunFolder, ending: Ending) -> None:
+def note_ending(folder: RunFolder, ending: Ending) -> None:
     """Ranks that were killed could not say so themselves."""
     try:
         began_training = folder.read_record().get("pid") == ending.first_pid

@@ -17,6 +17,7 @@ from framework.launching.trust import check_stored_overrides, note_given_config
 from framework.registry import task_to_trainer
 from framework.source.imported import imported_sources
 from framework.source.snapshot import source_exists, use_snapshot
+from framework.source.stored import use_stored_code
 from framework.tasks import BUILT_IN, built_in_trainer
 
 
@@ -33,6 +34,12 @@ class Project:
         from framework.launching.remembered import remembered_overrides
         from framework.trainer import Trainer
 
+        if request.retrace is not None:
+            stored = request.retrace.overrides
+            # The user has asked to run that run's code, and its values can do no more harm than that.
+            return (
+                merge_overrides(stored, request.overrides) if request.stored_code else self.with_stored(stored, request)
+            )
         ours = isinstance(self.trainer_class, type) and issubclass(self.trainer_class, Trainer)
         return self.with_stored(remembered_overrides(request, opens_checkpoints=ours), request)
 
@@ -70,16 +77,26 @@ def load_project(request: LaunchRequest) -> tuple[type, dict[str, Any], list[str
 def import_project(request: LaunchRequest) -> Project:
     """For one task name, the config module beats `trainers`, which beats ours."""
     file = request.config
-    note_given_config(file.path)
+    if request.stored_code:
+        use_stored_code(file.project, request.stored_code)
+    else:
+        note_given_config(file.path)
     if request.snapshot is not None:
         use_snapshot(file.project, Path(request.snapshot))
     sys.path.insert(0, str(file.project))
-    if (file.project / "trainers").is_dir() or source_exists(file.project / "trainers.py"):
+    if _has_trainers(request):
         task_to_trainer.update(getattr(importlib.import_module("trainers"), "task_to_trainer", {}))
     as_written = file.load()
     set_allocator_default()
     imported_sources(file.project)  # now, before anybody can edit them
     return Project(_trainer_for(file.names["task"]), as_written)
+
+
+def _has_trainers(request: LaunchRequest) -> bool:
+    if code := request.stored_code:
+        return (code / "trainers").is_dir() or (code / "trainers.py").is_file()
+    project = request.config.project
+    return (project / "trainers").is_dir() or source_exists(project / "trainers.py")
 
 
 def _trainer_for(task: str) -> type:

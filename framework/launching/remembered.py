@@ -34,7 +34,9 @@ def remembered_overrides(request: LaunchRequest, opens_checkpoints: bool) -> lis
     if names != [*request.config.names.values()] and not is_own:
         return []
     of_launch = _by_key(record)
-    if saved.get("overrides") is None:
+    if is_own and _is_back_at_fork(request, record, saved):
+        texts = list(of_launch.values())
+    elif saved.get("overrides") is None:
         texts = list(overrides_as_of(saved["config"], of_launch)) if saved else list(of_launch.values())
     else:
         texts = saved["overrides"]
@@ -45,6 +47,12 @@ def remembered_overrides(request: LaunchRequest, opens_checkpoints: bool) -> lis
     if later and placement().rank == 0:
         logger.info("Not applied, because the checkpoint was saved without them: --set %s", " --set ".join(later))
     return texts
+
+
+def _is_back_at_fork(request: LaunchRequest, record: dict[str, Any], saved: dict[str, Any]) -> bool:
+    """Whether it resumes a fork that has saved nothing since, so that only the record has the fork's own values."""
+    resumes = request.trains and (request.resume_from is None or request.has_gone_past_origin())
+    return resumes and "parent" in record and record["parent"]["iter"] == saved.get("num_iterations")
 
 
 def checkpoint_overrides(request: LaunchRequest) -> list[str]:

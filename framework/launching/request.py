@@ -1,6 +1,7 @@
 """What the user asked for on the command line."""
 
 import json
+import shlex
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -8,14 +9,22 @@ from framework.config.files import ConfigFile
 from framework.config.overrides import parse_override
 from framework.config.plain import LAUNCH_KEYS
 from framework.errors import UsageError, suggest
+from framework.launching.retracing import Retrace
 from framework.mirror.bucket import is_url
 from framework.run_folder.checkpoints import find_checkpoints
 from framework.run_folder.choosing import choose_checkpoints
 from framework.run_folder.folder import RunFolder
+from framework.run_folder.retrace import RetraceFolder
 from framework.source.snapshot import take_snapshot
 
 MODES = ("train_attmpt", "train", "train_resume", "eval", "predict")
 _FLAG_FOR = {key: f"--{key}" for key in LAUNCH_KEYS} | {"eval_ckpts": "--eval_path"}
+
+
+def check_overrides(overrides: list[str]) -> None:
+    for key, _ in map(parse_override, overrides):
+        if key in _FLAG_FOR:
+            raise UsageError(f"--set cannot change {key}, which the launcher gives. Use {_FLAG_FOR[key]}.")
 
 
 @dataclass(frozen=True)
@@ -39,12 +48,18 @@ class LaunchRequest:
     remembers: bool = True  # whether the --set values of the checkpoint apply too
     mirror_part: str | None = None  # where below checkpoint.mirror a search has this run
     mirror_is_copy: bool = False  # whether the search alone decides where it goes on from
+    retrace: Retrace | None = None
 
     def check(self) -> None:
         """Everything that can be checked without importing torch or the config."""
         if self.trainer_mode not in MODES:
             raise UsageError(f"Unknown --trainer_mode {self.trainer_mode!r}. {suggest(self.trainer_mode, MODES)}")
-        ConfigFile.find(self.config_file)
+        _ = self.config
+        if self.trains and self.retrace is None and (plan := RetraceFolder(self.folder).read()):
+            raise UsageError(
+                f"{self.folder.path} is still following the history of another run. Choose another --out_dir, or go "
+                f"on with: {shlex.join(plan['command'])}"
+            )
         if self.trains and self.eval_path is not None:
             raise UsageError("--eval_path is for evaluating. Add --trainer_mode eval or predict, or leave it out.")
         if self.trains and self.checkpoint is not None:
@@ -59,9 +74,7 @@ class LaunchRequest:
             self.eval_checkpoints()
         elif self.resume_from is not None and not (self.url_to_read or self.has_gone_past_origin()):
             self.origin()
-        for key, _ in map(parse_override, self.overrides):
-            if key in _FLAG_FOR:
-                raise UsageError(f"--set cannot change {key}, which the launcher gives. Use {_FLAG_FOR[key]}.")
+        check_overrides(self.overrides)
 
     @property
     def trains(self) -> bool:
@@ -74,7 +87,12 @@ class LaunchRequest:
 
     @property
     def config(self) -> ConfigFile:
-        return ConfigFile.find(self.config_file)
+        """That of a stored run need no longer exist."""
+        return ConfigFile(Path(self.config_file)) if self.stored_code else ConfigFile.find(self.config_file)
+
+    @property
+    def stored_code(self) -> Path | None:
+        return Path(self.retrace.code) if self.retrace and self.retrace.code else None
 
     @property
     def folder(self) -> RunFolder:
@@ -124,4 +142,6 @@ class LaunchRequest:
 
     @classmethod
     def from_json(cls, text: str) -> "LaunchRequest":
-        return cls(**json.loads(text))
+        fields = json.loads(text)
+        retrace = fields.pop("retrace", None)
+        return cls(**fields, retrace=retrace and Retrace(**retrace))

@@ -19,6 +19,8 @@ class LaunchCommand:
     source: Sequence[str]  # the flags that name the checkpoint to begin with
     hardware: Sequence[str]
     changes: Sequence[str]  # --set and --pause_at
+    whole: Sequence[str] = ()  # the `samerun fork` or `samerun reproduce` that has made this launch
+    goes_on_by_itself: bool = False  # whether that command follows a pause with another launch
 
     def text(self, out_dir: Path, *flags: str) -> str:
         place = ["--config_file", str(self.config_file), "--out_dir", str(out_dir)]
@@ -26,10 +28,14 @@ class LaunchCommand:
 
     def to_resume(self, out_dir: Path, *flags: str) -> str:
         """From the newest checkpoint in `out_dir`."""
+        if self.whole:
+            return shlex.join([*self.whole, *flags])
         return self.text(out_dir, "--trainer_mode", "train_resume", *self.changes, *flags)
 
     def to_repeat(self, out_dir: Path, resumes: bool, *flags: str) -> str:
         """From where this launch began."""
+        if self.whole:
+            return self.to_resume(out_dir, *flags)
         mode = "train_resume" if resumes else self.mode
         return self.text(out_dir, "--trainer_mode", mode, *self.source, *self.changes, *flags)
 

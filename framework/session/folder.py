@@ -3,7 +3,7 @@
 import logging
 import signal
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,7 +15,7 @@ from framework.distributed.context import ProcessContext
 from framework.distributed.shared_folder import FolderOwners, find_folder_owners
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
-from framework.errors import Diverged, Interrupted, UsageError
+from framework.errors import Diverged, FolderLost, Interrupted, UsageError
 from framework.logs.capture import capture_logs
 from framework.logs.handlers import FILE_ONLY, LogFile
 from framework.mirror.mirror import MirrorTarget
@@ -25,10 +25,11 @@ from framework.run_folder.checkpoints import CheckpointRef, list_checkpoints, sa
 from framework.run_folder.earlier_run import EarlierRun
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import replace_text, write_json
+from framework.run_folder.retrace import RetraceFolder
 from framework.session.command import LaunchCommand, how_to_go_back_to
 from framework.session.log import LaunchLog
 from framework.session.record import RunRecord
-from framework.source.record import Code
+from framework.source.record import Code, code_versions, inherit_code
 
 logger = logging.getLogger(__name__)
 
@@ -91,11 +92,18 @@ class FolderSession:
             if launch is None:
                 stack.callback(failures.forget)
             cls._current = session = cls(folder, owners, log_file, launch)
+            stack.callback(session._remove_retrace_folder)
             with session.reporting():
                 if mirror is not None:
                     session.mirroring = Mirroring(mirror, folder, context, owners)
                     stack.callback(session.mirroring.release)
                 yield session
+
+    def _remove_retrace_folder(self) -> None:
+        """Only at the end of a launch, because a fork's first reads its checkpoint from there."""
+        if self._training and self.context.is_main:
+            with suppress(FolderLost):
+                RetraceFolder(self.folder).remove_if_ended()
 
     @property
     def is_job_restart(self) -> bool:
@@ -125,6 +133,14 @@ class FolderSession:
             return self.command.to_resume(self.folder.path, *flags)
         # The folder is as it was, so the launch must begin in the same way again.
         return self.command.to_repeat(self.folder.path, self._resumes or self._record.has_resume_from, *flags)
+
+    def advice_to_go_on(self, flags: str = "", paused: bool = False) -> str:
+        """A sentence for the log, after a stop or a pause. `flags` are needed beside the mode."""
+        if self.command is None or not self.command.whole:
+            return f"Go on with --trainer_mode train_resume{flags}."
+        if paused and self.command.goes_on_by_itself:
+            return ""
+        return f"To go on, run: {self.command.to_resume(self.folder.path)}{flags}"
 
     def how_to_go_back_to(self, attempt: Path) -> str:
         return how_to_go_back_to(attempt, self.folder.path, self.command, self.launched)
@@ -218,6 +234,10 @@ class FolderSession:
     def _make_room(self, origin: CheckpointRef | None, samples: int) -> Path | None:
         if self.store.holds(origin):
             attempt = self.owners.on_each(lambda: self.folder.archive_after(samples))
+            if attempt is not None and self.context.is_main:  # for a launch that goes on with that attempt
+                versions = [version["folder"] for version in code_versions(self.folder)]
+                with suppress(OSError):  # a full disk is reported by what the run needs
+                    inherit_code(self.folder, RunFolder(attempt), versions)
             went_back = attempt is not None and self._record.has_resume_from and not self.restarted
             self._record.keeps_id = not went_back
         else:

@@ -6,13 +6,15 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
+from framework.config.files import loaded_project
 from framework.config.overrides import show_override
 from framework.distributed.context import ProcessContext
 from framework.distributed.job import describe_job, is_restart
 from framework.distributed.launchers import current_launcher
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row
-from framework.session.launches import as_parent, launches_before
+from framework.run_folder.retrace import RetraceFolder
+from framework.session.launches import as_parent, launches_before, places_of
 from framework.source.record import inherit_code
 from framework.tracking.banner import describe_hardware
 
@@ -54,8 +56,9 @@ class RunRecord:
     def inherit(self, source: RunFolder, shown_as: str, iteration: int) -> None:
         """On rank 0 alone. The run begins with the history of another, up to this iteration."""
         theirs = source.read_record()
-        self._inherited = launches_before(source, theirs, iteration)
-        inherit_code(source, self._folder, [launch["code"] for launch in self._inherited])
+        launches = launches_before(source, theirs, iteration)
+        copied = inherit_code(source, self._folder, [launch["code"] for launch in launches])  # none from a mirror
+        self._inherited = [launch if launch["code"] in copied else launch | {"code": None} for launch in launches]
         if source.path.resolve().parent == self._folder.path.resolve() / "attempts":  # the same run, at another time
             self._parent = theirs.get("parent")
         else:
@@ -64,15 +67,28 @@ class RunRecord:
     def write(self, iteration: int, cut_for: int | None, mirror_link: Row | None, code: str) -> None:
         """On rank 0 alone. This launch takes the place of those that began at `iteration` or later."""
         launches = self._inherited if self._is_new else launches_before(self._folder, self.earlier, iteration)
-        parent = self._parent if self._is_new and not self.keeps_id else self.earlier.get("parent")
-        launch = {"iter": iteration, "processes": self._context.world_size, "overrides": self.overrides}
-        launch |= {"config": self.launch.get("config"), "code": code}
+        launch: Row = {"iter": iteration, "processes": self._context.world_size, "overrides": self.overrides}
         if cut_for not in (None, self._context.world_size):
             launch["cut_for"] = cut_for
-        launches = [*launches, launch | {"hardware": describe_hardware(self._context.device)}]
+        launch |= {"hardware": describe_hardware(self._context.device), "code": code}
+        launches = [*launches, launch | places_of(self.launch, self._folder)]
         run_id = (self.keeps_id and self.earlier.get("id")) or uuid.uuid4().hex[:12]
         process = {"host": socket.gethostname(), "pid": os.getpid(), "job": self.job}
-        link = {} if mirror_link is None else {"mirror": mirror_link}
-        if parent is not None:  # a fork that goes back to before its start leaves its parent there
-            link["parent"] = parent | {"iter": min(parent["iter"], iteration)}
-        self._folder.write_record({"id": run_id, **self.launch, **process, "launches": launches, **link})
+        record = {"id": run_id, **self.launch, **process, "launches": launches}
+        if self.launch and (project := loaded_project()):
+            record["project"] = str(project)
+        if mirror_link is not None:
+            record["mirror"] = mirror_link
+        plan = (retrace := RetraceFolder(self._folder)).read()
+        self._folder.write_record(record | (plan["relatives"] if plan else self._relatives(iteration)))
+        if plan.get("is_ready"):  # so this is the fork's own first launch
+            retrace.end()
+
+    def _relatives(self, iteration: int) -> Row:
+        """The runs that this one is a fork or a reproduction of."""
+        if self._is_new and not self.keeps_id:
+            return {"parent": self._parent} if self._parent else {}
+        relatives: Row = {key: self.earlier[key] for key in ("parent", "reproduces") if key in self.earlier}
+        if parent := relatives.get("parent"):  # a fork that goes back to before its start leaves its parent there
+            relatives["parent"] = parent | {"iter": min(parent["iter"], iteration)}
+        return relatives

@@ -77,13 +77,15 @@ class Code:
         return copy.name
 
 
-def inherit_code(parent: RunFolder, fork: RunFolder, used: Collection[str | None]) -> None:
-    """The parent's versions up to the last of those `used`, under the same numbers."""
+def inherit_code(parent: RunFolder, fork: RunFolder, used: Collection[str | None]) -> set[str]:
+    """The parent's versions up to the last of those `used`, under the same numbers. Returns those."""
     versions = code_versions(parent)
     while versions and versions[-1]["folder"] not in used:
         versions.pop()
-    if versions and not fork.code.exists():
-        _begin_record(fork, versions, parent.code)
+    if not versions or fork.code.exists():
+        return set()
+    _begin_record(fork, versions, parent.code)
+    return {version["folder"] for version in versions}
 
 
 def _begin_record(folder: RunFolder, versions: list[Row], source: Path) -> None:

@@ -8,11 +8,12 @@ import hashlib
 import importlib.util
 import linecache
 import os
+import pkgutil
 import shutil
 import sys
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import machinery
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -32,12 +33,20 @@ _LOADERS = (
 class _Snapshot:
     project: Path
     copy: Path
+    is_whole: bool  # whether it has all that was imported, so that it overrules what the project has gained since
+    elsewhere: dict[Path, Path] = field(default_factory=dict)  # the copies of files outside the project
 
     def of(self, path: Path) -> Path | None:
         for root in (self.project, self.project.resolve()):
             if path.is_relative_to(root) and (copied := self.copy / path.relative_to(root)).exists():
                 return copied
-        return None
+        return self.elsewhere.get(path)
+
+    def of_config(self, path: Path) -> Path | None:
+        """A record has a base config from outside the project by its name alone."""
+        by_name = self.copy / "external" / path.name
+        is_outside = self.is_whole and not path.is_relative_to(self.project)
+        return self.of(path) or (by_name if is_outside and by_name.is_file() else None)
 
 
 _in_use: _Snapshot | None = None
@@ -81,14 +90,20 @@ def _modules(folder: Path, levels_without_code: int) -> Iterator[Path]:
                 yield from _modules(Path(entry.path), levels_without_code)
 
 
-def use_snapshot(project: Path, copy: Path) -> None:
+def use_snapshot(project: Path, copy: Path, is_whole: bool = False) -> None:
     """From now on, this process imports the project from the copy. A file that the copy lacks is read in place."""
     global _in_use
     if not copy.is_dir():
         raise UsageError(f"The snapshot {copy} has been removed. Give the command again, to take a new one.")
-    _in_use = _Snapshot(project, copy)
+    _in_use = _Snapshot(project, copy, is_whole)
     sys.path_hooks.insert(0, _finder_for)
     sys.path_importer_cache.clear()
+
+
+def read_from_copy(file: Path, copied: Path) -> None:
+    """For a file outside the project."""
+    assert _in_use is not None
+    _in_use.elsewhere[file] = copied
 
 
 def read_source(file: Path) -> bytes:
@@ -102,7 +117,10 @@ def read_source(file: Path) -> bytes:
 
 
 def source_exists(file: Path) -> bool:
-    return file.is_file() or (_in_use is not None and _in_use.of(file) is not None)
+    if _in_use is not None and (copied := _in_use.of_config(file)):
+        read_from_copy(file, copied)
+        return True
+    return file.is_file()
 
 
 def _finder_for(entry: str) -> "_Finder":
@@ -121,11 +139,22 @@ class _Finder(machinery.FileFinder):
         for relative in (f"{name}/__init__.py", f"{name}.py"):
             if (self._copied / relative).is_file():
                 file = str(self._folder / relative)
-                return importlib.util.spec_from_file_location(fullname, file, loader=_Loader(fullname, file))
+                return importlib.util.spec_from_file_location(fullname, file, loader=CopyLoader(fullname, file))
+        if _in_use and _in_use.is_whole and (self._copied / name).is_dir():  # a package with no __init__.py
+            spec = machinery.ModuleSpec(fullname, None)
+            spec.submodule_search_locations = [str(self._folder / name)]
+            return spec
         return super().find_spec(fullname, target)
 
 
-class _Loader(machinery.SourceFileLoader):
+@pkgutil.iter_importer_modules.register  # type: ignore[attr-defined, untyped-decorator]
+def _list_modules(finder: _Finder, prefix: str = "") -> Iterator[tuple[str, bool]]:
+    """For a package that imports all its modules."""
+    copies = machinery.FileFinder(str(finder._copied))
+    return pkgutil.iter_importer_modules(copies, prefix)  # type: ignore[attr-defined, no-any-return]
+
+
+class CopyLoader(machinery.SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         """Never from `__pycache__`, which belongs to the original."""
         return compile(read_source(Path(self.path)), self.path, "exec", dont_inherit=True)
