@@ -246,7 +246,9 @@ class Loop:
         if state.is_finished:
             summary.announce_finish(saves=self.run.settings.checkpoint.enabled)
         else:
-            logger.info("Paused at iteration %d. Go on with --trainer_mode train_resume.", self.progress.iteration)
+            logger.info(
+                "Paused at iteration %d. %s", self.progress.iteration, self.session.advice_to_go_on(paused=True)
+            )
         self.hand_over()
 
     def leave(self, number: signal.Signals | None) -> NoReturn:
@@ -254,8 +256,8 @@ class Loop:
         iteration = self.progress.iteration
         self.finish_saving()
         self.metrics.end("stopped")
-        flags = "--trainer_mode train_resume" + ("" if number else f" --out_dir {self.folder.path}")
-        advice = f"Go on with {flags}." if self.state.origin else "Saving is turned off."
+        flags = "" if number else f" --out_dir {self.folder.path}"
+        advice = self.session.advice_to_go_on(flags) if self.state.origin else "Saving is turned off."
         if number is not None:
             logger.info("Stopped by %s at iteration %d. %s", number.name, iteration, advice)
         self.hand_over()

@@ -106,6 +106,8 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
                 refuse_overruled(configs, [parse_override(text)[0] for text in request.overrides])
                 trainer = _trainer_to_train(trainer_class, configs, session, start)
                 start.load_into(trainer)
+                if request.retrace is not None:
+                    request.retrace.cut_steps(trainer)
                 _check_config(trainer, added)
                 trainer.train()
             else:
