@@ -121,10 +121,7 @@ class Difference:
             )
             return
         step = shared[0] if self._parted_at else shared[-1]
-        mine, theirs = (migrate(read_checkpoint(files[step], with_optimizer=False)) for files in (one, other))
-        mine, theirs = _weights(mine), _weights(theirs)
-        names = list(mine | theirs)
-        gaps = {name: gap for name in names if (gap := _gap(mine.get(name), theirs.get(name))) is not None}
+        names, gaps = compare_weights(one[step], other[step])
         if not gaps:
             yield f"all {len(names)} of the model are the same, to the last bit, at iteration {step}"
             return
@@ -136,6 +133,13 @@ class Difference:
             yield f"and {abridge(rest, 4)}"
         if same := [name for name in names if name not in gaps]:
             yield f"the same: {abridge(same, 6)}"
+
+
+def compare_weights(one: Path, other: Path) -> tuple[list[str], dict[str, tuple[float, str]]]:
+    """The names of two checkpoints' tensors, and how far apart those are that differ."""
+    mine, theirs = (_weights(migrate(read_checkpoint(file, with_optimizer=False))) for file in (one, other))
+    names = list(mine | theirs)
+    return names, {name: gap for name in names if (gap := _gap(mine.get(name), theirs.get(name))) is not None}
 
 
 def _read(given: str) -> Run:

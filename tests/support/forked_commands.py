@@ -51,13 +51,15 @@ def _run(arguments, cwd, env, outputs, fork_ranks):
 
 
 def _fork_ranks():
-    """As a study's trial does, for `run` and `verify`."""
+    """As a study's trial does, for `run`, `verify`, `fork` and `reproduce`."""
     from framework.launching import launcher
     from framework.launching.processes import run_ranks
+    from framework.repeating import launcher as repeating
     from framework.verify import checks
 
     launcher.launch = functools.partial(launcher.launch, as_job=True)
     checks.run_ranks = lambda command, count, quiet: run_ranks(functools.partial(_enter, *command[-2:], quiet), count)
+    repeating.run_ranks = lambda command, count: run_ranks(functools.partial(_enter, *command[-2:], False), count)
 
 
 def _enter(entry, argument, quiet):

@@ -1,0 +1,1 @@
+"""Training a stored run's steps again: up to a fork, or all of them."""
