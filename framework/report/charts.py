@@ -4,7 +4,7 @@ import html
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,17 +61,31 @@ def _means(curve: Curve, most: int) -> Curve:
     return np.add.reduceat(finite, starts) / np.diff(starts, append=len(finite))[:, None] if len(finite) else finite
 
 
-def resumes(run: Run) -> list[tuple[int, str, bool]]:
-    """Each later launch: where it began, what to call it, and whether the process count changed."""
-    launches, found = run.record.get("launches", []), []
+class Mark(NamedTuple):
+    iteration: int
+    label: str
+    symbol: str
+
+
+def marks_of(run: Run) -> list[Mark]:
+    """Where it left its parent, changed its stage, and was resumed."""
+    marks, forked_at = [], 0
+    if run.ancestors:
+        forked_at = run.ancestors[0].iteration
+        marks.append(Mark(forked_at, f"forked from {text(run.ancestors[0].name)}", "triangle-right"))
+    for number, end in enumerate(run.summary.get("stages") or (), start=1):
+        if end["iter"] < run.summary["iter"]:
+            marks.append(Mark(end["iter"], f"stage {number} begins", "square-open"))
+    launches = run.record.get("launches", [])
     for before, launch in zip([None, *launches], launches, strict=False):
-        changed = before is not None and before["processes"] != launch["processes"]
-        if launch["iter"]:
-            label = (
-                f"resumed, {before['processes']} → {launch['processes']} processes" if before and changed else "resumed"
-            )
-            found.append((launch["iter"], label, changed))
-    return found
+        if launch["iter"] <= forked_at:  # the first launch, or one of the parent's or on the way to the fork
+            continue
+        if before and before["processes"] != launch["processes"]:
+            label = f"resumed, {before['processes']} → {launch['processes']} processes"
+            marks.append(Mark(launch["iter"], label, "diamond"))
+        else:
+            marks.append(Mark(launch["iter"], "resumed", "circle-open"))
+    return sorted(marks)  # by iteration, as the page's other axes need
 
 
 def curve_charts(runs: Sequence[Run], styles: Mapping[str, Style], headline: Sequence[str]) -> Curves:
@@ -80,10 +94,13 @@ def curve_charts(runs: Sequence[Run], styles: Mapping[str, Style], headline: Seq
     for run in runs:
         curves = read_columns(run.folder.metrics, BestSoFar(run.monitor, run.summary.get("mode")))
         clocks[run.name] = _clocks(curves, most // 2)
-        marks, style = resumes(run), styles[run.name]
+        marks, style = marks_of(run), styles[run.name]
+        # While one of these is shown, the page leaves out what the fork shares with it.
+        shared = [[one.name, one.iteration] for one in run.ancestors if one.is_at_hand and one.name in styles]
         for name, curve in curves.items():
             if name != "samples":
-                traces[name] += _traces(run.name, style, curve, most, marks)
+                drawn = _traces(run.name, style, curve, most, marks)
+                traces[name] += [trace | {"ancestors": shared} for trace in drawn] if shared else drawn
         if (failure := failure_of(run)) and failure.iteration:
             traces["train/loss"].append(_crosses(run.name, style, [failure.iteration], "diverged"))
     main, later = list(dict.fromkeys([*headline, "train/loss"])), [f"best/{name}" for name in headline[1:]]
@@ -115,7 +132,7 @@ def _points(curve: Curve) -> Figure:
     return {"x": curve[:, 0].astype(int).tolist(), "y": values}
 
 
-def _traces(run: str, style: Style, whole: Curve, most: int, marks: list[tuple[int, str, bool]]) -> list[Figure]:
+def _traces(run: str, style: Style, whole: Curve, most: int, marks: list[Mark]) -> list[Figure]:
     curve = thin(whole, most)
     gaps = np.isnan(curve[:, 1])
     is_alone = ~gaps & np.r_[True, gaps[:-1]] & np.r_[gaps[1:], True]  # and so on no line
@@ -138,9 +155,8 @@ def _traces(run: str, style: Style, whole: Curve, most: int, marks: list[tuple[i
     return traces
 
 
-def _marks(run: str, style: Style, curve: Curve, marks: list[tuple[int, str, bool]]) -> Figure:
-    iterations, labels, changed = map(list, zip(*marks, strict=True))
-    symbols = ["diamond" if change else "circle-open" for change in changed]
+def _marks(run: str, style: Style, curve: Curve, marks: list[Mark]) -> Figure:
+    iterations, labels, symbols = map(list, zip(*marks, strict=True))
     return {
         "x": iterations,
         "y": np.interp(iterations, curve[:, 0], curve[:, 1]).tolist(),

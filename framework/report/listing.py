@@ -7,7 +7,7 @@ from framework.report.failures import Failure, failure_of
 from framework.report.formats import show
 from framework.report.ranking import in_order, rank
 from framework.report.runs import Run, differing_keys
-from framework.report.tables import MEAN, as_row, column, headline_metrics, order, seed_groups, shared_goal
+from framework.report.tables import MEAN, as_row, column, family_of, headline_metrics, order, seed_groups, shared_goal
 from framework.run_folder.json_files import Row
 
 
@@ -24,10 +24,12 @@ def list_runs(runs: list[Run], sort: str | None = None, reverse: bool = False) -
     if sort and sort not in metrics and any(sort in run.metrics for run in runs):
         metrics.append(sort)
     any_deviates = any(run.deviations for run in runs)
+    any_fork = any(run.ancestors for run in runs)
     any_mean = any(run.entry and run.entry.mean is not None for run in runs)
     failures = list(map(failure_of, runs))
     brief = [
         {"run": run.name, "status": run.status, "progress": _progress(run, failure)}
+        | ({"parent": str(run.ancestors[0]) if run.ancestors else None} if any_fork else {})
         | ({"deviations": run.deviations} if any_deviates else {})
         | ({MEAN: run.entry and run.entry.mean} if any_mean else {})
         | {name: run.metrics.get(name) for name in metrics}
@@ -37,7 +39,8 @@ def list_runs(runs: list[Run], sort: str | None = None, reverse: bool = False) -
     causes = [{"cause": failure.cause} if failure else {} for failure in failures]
     flat = [as_row(run, keys) | cause for run, cause in zip(runs, causes, strict=True)]
     whole = [
-        run.summary | {"path": run.place, "config": run.config} | cause for run, cause in zip(runs, causes, strict=True)
+        run.summary | {"path": run.place, "config": run.config} | family_of(run) | cause
+        for run, cause in zip(runs, causes, strict=True)
     ]
     return Listing(brief, flat, whole)
 

@@ -31,17 +31,26 @@ function smoothed(values) {
   });
 }
 
+// A fork's line begins at the last point that it shares with an ancestor who is shown, and so leaves that one's line.
+function withoutShared({ x, y }, ancestors, isLine) {
+  const [, shared] = ancestors?.find(([name]) => !hiddenRuns.has(name)) ?? [];
+  if (shared === undefined) return y;
+  const first = isLine ? x.findLast((iteration) => iteration <= shared) : shared;
+  return y.map((value, place) => (x[place] < first ? null : value));
+}
+
 function tracesOf(figure) {
   const shown = structuredClone(figure.data.filter((trace) => !hiddenRuns.has(trace.meta)));
-  return shown.flatMap(({ means, ...trace }) => {
+  return shown.flatMap(({ means, ancestors, ...trace }) => {
     trace.showlegend = Boolean(trace.name);
     if (singledOut !== null && trace.meta !== singledOut) trace.opacity = 0.12;
     if (!figure.curves) return [trace];
-    const plain = { ...trace, x: alongAxis(trace.meta, trace.x) };
+    const placed = (points) => ({ ...trace, x: alongAxis(trace.meta, points.x), y: withoutShared(points, ancestors, trace.line) });
+    const plain = placed(trace);
     if (!(state.smoothing && figure.smooths && trace.line)) return [plain];
     const { x, y } = means ?? trace;
     const faint = { ...plain, opacity: 0.2 * (trace.opacity ?? 1), showlegend: false, hoverinfo: "skip", hovertemplate: "" };
-    return [faint, { ...trace, x: alongAxis(trace.meta, x), y: smoothed(y), ...(means && { mode: "lines" }) }];
+    return [faint, { ...placed({ x, y: smoothed(y) }), ...(means && { mode: "lines" }) }];
   });
 }
 

@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from framework.config.plain import LAUNCH_KEYS, flatten, for_the_record
 from framework.errors import UsageError
 from framework.mirror.bucket import is_url
 from framework.mirror.reading import RECORDS, MirroredRun, find_mirrors
+from framework.report.family import Ancestor, ancestors
 from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json
@@ -53,6 +54,7 @@ class Run:
     name: str = ""  # its path from the folder that it shares with the other runs
     url: str | None = None  # of the mirror that the folder is a copy of
     entry: Entry | None = None
+    ancestors: Sequence[Ancestor] = ()  # of a fork, its parent first
 
     @classmethod
     def read(cls, path: Path, is_alive: Callable[[], bool] | None = None) -> "Run":
@@ -153,7 +155,24 @@ def find_runs(folders: Iterable[str | Path], with_curves: bool = False) -> list[
     _name(mirrored := [run for run in runs if run.url is not None])
     for run in mirrored if len(mirrored) < len(runs) else ():
         run.name = run.place
+    _find_families(runs)
     return runs
+
+
+def _find_families(runs: list[Run]) -> None:
+    records = []
+    for run in runs:
+        try:
+            records.append(run.folder.read_record())
+        except (UsageError, OSError, TypeError):  # the report says so, where it needs more of the record
+            records.append({})
+    names = {str(record["id"]): run.name for run, record in zip(runs, records, strict=True) if record.get("id")}
+    for run, record in zip(runs, records, strict=True):
+        run.ancestors = list(ancestors(record, names))
+        for ancestor in run.ancestors:
+            if ancestor.deviation:  # which is found between two launches, so that no summary has it
+                deviation = {"iter": ancestor.iteration, "kind": "fork", "message": ancestor.deviation}
+                run.summary["deviations"] = [deviation, *run.summary.get("deviations", ())]
 
 
 def _name(runs: list[Run]) -> None:

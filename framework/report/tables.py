@@ -15,6 +15,7 @@ from framework.report.runs import Goal, Run, differing_keys
 from framework.run_folder.json_files import Row
 
 _FACTS = ("path", "status", "iter", "total_iters", "samples", "params_hash", "best_iter")
+_OF_FORKS = ("parent", "forked_at")
 MEAN = "mean of seeds"
 _CONDITION = re.compile(r"(.+?)(==|!=|<=|>=|=|<|>)(.*)", re.DOTALL)
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -22,7 +23,7 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 
 def column(key: str) -> str:
     """A config key's name in a table."""
-    return f"config.{key}" if key in (*_FACTS, "run", "progress", "count", "deviations") else key
+    return f"config.{key}" if key in (*_FACTS, "run", "progress", "count", "deviations", *_OF_FORKS) else key
 
 
 def as_row(run: Run, keys: Iterable[str] | None = None) -> Row:
@@ -30,8 +31,13 @@ def as_row(run: Run, keys: Iterable[str] | None = None) -> Row:
     known = run.summary | {"path": run.place, "best_iter": run.best_iteration}
     config = {column(key): run.config.get(key) for key in (run.config if keys is None else keys)}
     marks: Row = {"deviations": run.deviations} if run.deviations else {}
+    marks |= family_of(run)
     marks |= {MEAN: run.entry.mean} if run.entry and run.entry.mean is not None else {}
     return {fact: known.get(fact) for fact in _FACTS} | run.metrics | config | marks
+
+
+def family_of(run: Run) -> Row:
+    return {"parent": run.ancestors[0].name, "forked_at": run.ancestors[0].iteration} if run.ancestors else {}
 
 
 def shared_goal(runs: Sequence[Run]) -> Goal | None:

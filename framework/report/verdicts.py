@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from framework.config.overrides import show_override
 from framework.errors import abridge
 from framework.report.commands import command, near
 from framework.report.failures import Failure, failure_of
@@ -59,17 +59,16 @@ def of_single_runs(runs: Sequence[Run]) -> list[Leaderboard]:
     notes += [f"It has deviations: {run.deviations}."] * bool(run.deviations)
     settings = {key: run.config[key] for key in differing_keys(runs) if key in run.config}
     is_final = all(run.status != "running" for run in runs)
-    winner = Winner(run.name, f"{goal.metric} {best.score:.5g}", settings, run.name, _to_train(run), notes, is_final)
+    again = to_reproduce(run, run.folder.path.with_name(f"{run.folder.path.name}-again"))
+    winner = Winner(run.name, f"{goal.metric} {best.score:.5g}", settings, run.name, again, notes, is_final)
     return [Leaderboard(f"Of {len(runs)} single runs", winner)]
 
 
-def _to_train(run: Run) -> str | None:
-    """Into a folder of its own, so that the run itself stays where it is."""
-    if run.url or not (file := run.record.get("config_file")):
+def to_reproduce(run: Run, out_dir: Path) -> str | None:
+    """None for a mirror, and for a run that a script has made."""
+    if run.url or not run.record.get("config_file"):
         return None
-    values = [word for text in run.record.get("overrides", ()) for word in ("--set", show_override(text))]
-    again = f"{near(run.folder.path.parent) / run.folder.path.name}-again"
-    return command("run", "--config_file", near(run.folder.path / file), *values, "--out_dir", again)
+    return command("reproduce", near(run.folder.path), "--out_dir", near(out_dir))
 
 
 def failures(runs: Sequence[Run], leaderboards: Sequence[Leaderboard]) -> list[Failure]:

@@ -3,11 +3,13 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from framework.errors import UsageError
 from framework.report.runs import Run
-from framework.report.verdicts import Leaderboard
+from framework.report.verdicts import Leaderboard, to_reproduce
+from framework.run_folder.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +24,7 @@ def rank_searches(runs: Sequence[Run]) -> list[Leaderboard]:
             if (path / "study.json").exists():
                 from framework.search.results.leaderboard import study_leaderboard
 
-                leaderboards += study_leaderboard(path, by_folder)
+                leaderboards += [_with_own_code(board, path, runs) for board in study_leaderboard(path, by_folder)]
             elif (path / "history.json").exists() and (path / "population.json").exists():
                 from framework.search.pbt.leaderboard import population_leaderboard
 
@@ -30,3 +32,15 @@ def rank_searches(runs: Sequence[Run]) -> list[Leaderboard]:
         except (UsageError, LookupError, TypeError, ValueError) as error:
             logger.warning("Skipping the search in %s: %r", path, error)
     return leaderboards
+
+
+def _with_own_code(board: Leaderboard, study: Path, runs: Sequence[Run]) -> Leaderboard:
+    """The study's best.py extends the config as it is today, so the winner is trained from its own copy of that."""
+    winner = board.winner
+    run = next((run for run in runs if winner and run.name == winner.run), None)
+    if winner is None or run is None or run.status != "finished":
+        return board
+    folder = study / "best"
+    if RunFolder(folder).summary.exists():
+        folder = study / f"best-{run.folder.path.name}"
+    return replace(board, winner=replace(winner, command=to_reproduce(run, folder) or winner.command))

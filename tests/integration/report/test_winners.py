@@ -64,6 +64,7 @@ def test_a_tie_goes_to_the_first_trial_and_its_command_trains_it(study, report, 
     page = report(study.folder)
     assert_one_story(study, page, printed, 0)
     assert "It ties with trial 1, trial 2" in page.find(".winner").text
+    project.config.write_text(project.config.read_text() + 'trainer_configs["seed"] = 9\n')
     assert project.command(*shlex.split(page.find(".winner code").text)[1:])[0] == 0
     files.assert_same_state(study.folder / "best", study.folder / "trial-0")
 
@@ -167,6 +168,7 @@ def test_of_single_runs_the_best_is_named_with_a_command_that_leaves_it_alone(st
         assert project.call(f"--set=optim.lr={lr}", "--set=api_key=hunter2", f"--out_dir=runs/lr {lr}")[0] == 0
     toy.train(project.root / "runs/script", optim__lr=1e-5)
     page = report("runs")
+    project.config.write_text(project.config.read_text() + 'trainer_configs["seed"] = 9\n')
     assert page.texts(".winner .name") == ["lr 0.05"] and "hunter2" not in page.browser.page_source
     assert project.command(*shlex.split(page.find(".winner code").text)[1:])[0] == 0
     files.assert_same_state(project.root / "runs/lr 0.05-again", project.root / "runs/lr 0.05")
