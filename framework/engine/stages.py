@@ -181,13 +181,13 @@ class Stages:
         if not self._is_as_script_left_it:
             return
         self._is_as_script_left_it, own = False, self._trainer
+        if trains := self.run.settings.trains:  # before the trial, which would take back what these make on first use
+            built, samples = BuiltStage.of(own, self.run.state), self.run.data_check.samples_of_training_set()
         with self._trial() as twin, _without_news():
             twin.build(())
-            if self.run.settings.trains:
-                is_same_set = twin.run.data_check.has_training_set(self.run.data_check.samples_of_training_set())
-                check_is_as_built(
-                    BuiltStage.of(own, self.run.state), BuiltStage.of(twin.trainer, twin.run.state), is_same_set
-                )
+            if trains:
+                is_same_set = twin.run.data_check.has_training_set(samples)
+                check_is_as_built(built, BuiltStage.of(twin.trainer, twin.run.state), is_same_set)
             self._of_script = {
                 name: value
                 for name, value in vars(own).items()

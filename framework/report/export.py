@@ -148,9 +148,8 @@ def _rebuild_trainer(checkpoint: Path, config_file: str | None) -> Any:
         check_stored_config(file, run)
     request = LaunchRequest(str(file), "eval", eval_path=str(checkpoint), out_dir=str(run))
     trainer_class, configs, _ = load_project(request)
-    if not issubclass(trainer_class, Trainer):
-        return trainer_class(configs=configs)
-    configs = with_values(configs, [("trainer_mode", "predict"), ("distributed.shard", False)])  # which needs no data
+    if issubclass(trainer_class, Trainer):  # which then needs none of its data
+        configs = with_values(configs, [("trainer_mode", "predict"), ("distributed.shard", False)])
     return build_trainer(trainer_class, configs, CheckpointRef(checkpoint))
 
 

@@ -114,6 +114,12 @@ def test_stages_that_change_nothing_are_the_run_without_them(tmp_path, stages, d
     files.assert_same_state(tmp_path / "staged", tmp_path / "plain")
 
 
+@pytest.mark.oldest
+def test_the_first_stage_is_the_run_of_its_length(tmp_path, unbroken):
+    toy.train(tmp_path, ema={}, train__iters=5, optim__freeze="body")
+    assert files.rows(tmp_path) == [row for row in files.rows(unbroken) if row["iter"] <= 5]
+
+
 def test_with_saving_turned_off_only_the_changes_are_saved(tmp_path, unbroken):
     staged.train(tmp_path, ema={}, checkpoint=False)
     assert list(files.checkpoints(tmp_path)) == ENDS[:2]
