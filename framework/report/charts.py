@@ -12,7 +12,7 @@ from framework.report.columns import Curve, read_columns
 from framework.report.failures import failure_of
 from framework.report.runs import Run
 from framework.report.styles import Style
-from framework.run_folder.curves import BestSoFar
+from framework.run_folder.curves import SKIPPED, BestSoFar
 
 Figure = dict[str, Any]
 
@@ -67,9 +67,9 @@ class Mark(NamedTuple):
     symbol: str
 
 
-def marks_of(run: Run) -> list[Mark]:
-    """Where it left its parent, changed its stage, and was resumed."""
-    marks, forked_at = [], 0
+def marks_of(run: Run, skipped: Sequence[int]) -> list[Mark]:
+    """Where it skipped a spike, left its parent, changed its stage, and was resumed."""
+    marks, forked_at = [Mark(iteration, "skipped a spike", "triangle-up-open") for iteration in skipped], 0
     if run.ancestors:
         forked_at = run.ancestors[0].iteration
         marks.append(Mark(forked_at, f"forked from {text(run.ancestors[0].name)}", "triangle-right"))
@@ -94,7 +94,8 @@ def curve_charts(runs: Sequence[Run], styles: Mapping[str, Style], headline: Seq
     for run in runs:
         curves = read_columns(run.folder.metrics, BestSoFar(run.monitor, run.summary.get("mode")))
         clocks[run.name] = _clocks(curves, most // 2)
-        marks, style = marks_of(run), styles[run.name]
+        skipped = curves.pop(SKIPPED, np.zeros((0, 2)))[:most, 0].astype(int).tolist()
+        marks, style = marks_of(run, skipped), styles[run.name]
         # While one of these is shown, the page leaves out what the fork shares with it.
         shared = [[one.name, one.iteration] for one in run.ancestors if one.is_at_hand and one.name in styles]
         for name, curve in curves.items():

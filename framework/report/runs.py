@@ -55,6 +55,7 @@ class Run:
     url: str | None = None  # of the mirror that the folder is a copy of
     entry: Entry | None = None
     ancestors: Sequence[Ancestor] = ()  # of a fork, its parent first
+    original: str | None = None  # the name of the run that it reproduces, if that is at hand
 
     @classmethod
     def read(cls, path: Path, is_alive: Callable[[], bool] | None = None) -> "Run":
@@ -169,6 +170,7 @@ def _find_families(runs: list[Run]) -> None:
     names = {str(record["id"]): run.name for run, record in zip(runs, records, strict=True) if record.get("id")}
     for run, record in zip(runs, records, strict=True):
         run.ancestors = list(ancestors(record, names))
+        run.original = names.get(str(record.get("reproduces", {}).get("id")))
         for ancestor in run.ancestors:
             if ancestor.deviation:  # which is found between two launches, so that no summary has it
                 deviation = {"iter": ancestor.iteration, "kind": "fork", "message": ancestor.deviation}

@@ -109,15 +109,19 @@ def order(rows: list[Row], runs: Sequence[Run], key: str | None, reverse: bool) 
 
 
 def seed_groups(runs: list[Run]) -> list[Row]:
-    """For each `params_hash`: its count of runs, their metrics' means and sample deviations, and its config."""
-    groups = defaultdict(list)
-    for run in runs:
-        groups[run.summary.get("params_hash") or run.name].append(run)
+    """For each `params_hash`: its count of runs, their metrics' means and sample deviations, and its config.
+
+    A reproduction is no further seed. Nor is a fork, which has had another config up to its iteration.
+    """
+    groups, names = defaultdict(list), {run.name for run in runs}
+    for run in (run for run in runs if run.original not in names):
+        forked_at = run.ancestors[0].iteration if run.ancestors and not run.entry else 0  # a trial equals its lone run
+        groups[run.summary.get("params_hash") or run.name, forked_at].append(run)
     within = {key for members in groups.values() for key in differing_keys(members)}
     keys = [key for key in differing_keys(runs) if key not in {*within, "seed"}]
     rows = []
-    for digest, members in groups.items():
-        row: Row = {"params_hash": digest, "count": len(members)}
+    for (digest, forked_at), members in groups.items():
+        row: Row = {"params_hash": digest, "count": len(members)} | ({"forked_at": forked_at} if forked_at else {})
         row["finished"] = sum(run.status == "finished" for run in members)
         if any(run.deviations for run in runs):
             row["deviated"] = sum(bool(run.deviations) for run in members)

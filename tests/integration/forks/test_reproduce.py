@@ -110,3 +110,12 @@ def test_a_pause_leaves_its_rows_and_a_stop_by_a_signal_leaves_none(lab):
     reproduce(lab, "run")
     files.assert_same_run(lab.root / "again", lab.root / "run")
     assert files.curve(lab.root / "again", "paused") == {3: True}
+
+
+def test_neither_a_reproduction_nor_a_fork_counts_as_another_seed(lab):
+    lab.train("run")
+    lab.train("other", "--set=seed=1")
+    reproduce(lab, "run")
+    lab.fork("run", 4, "fork")
+    _, out, _ = lab.project.command("runs", "run", "other", "again", "fork", "--group", "--json")
+    assert {group.get("forked_at"): group["count"] for group in json.loads(out)} == {None: 2, 4: 1}

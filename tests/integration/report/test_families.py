@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.callbacks.test_skip_spikes import SKIPPING, Spiking
 from tests.support import files, staged, toy
 from tests.support.tracked import samerun
 
@@ -67,3 +68,9 @@ def test_a_change_of_stage_is_marked_and_is_no_resume(tmp_path, report):
     staged.resume(tmp_path / "run")
     _, marks = drawn(report(tmp_path / "run"), "train/loss", "run")
     assert marks == [(5, "stage 1 begins"), (7, "resumed"), (10, "stage 2 begins")]
+
+
+@pytest.mark.slow
+def test_a_skipped_spike_is_marked(tmp_path, report):
+    toy.train(tmp_path / "run", Spiking, spikes=[9], **SKIPPING)
+    assert drawn(report(tmp_path / "run"), "train/loss", "run")[1] == [(9, "skipped a spike")]
