@@ -232,6 +232,19 @@ def extend_timeout(group: Any, timeout: timedelta) -> None:
 
 
 @contextmanager
+def extended_timeout(group: Any, timeout: timedelta) -> Iterator[None]:
+    """`extend_timeout` for a while."""
+    backends = [b for b in map(group._get_backend, group._device_types) if hasattr(b, "_set_default_timeout")]
+    earlier = [backend.options._timeout for backend in backends]
+    extend_timeout(group, timeout)
+    try:
+        yield
+    finally:
+        for backend, its_own in zip(backends, earlier, strict=True):
+            backend._set_default_timeout(its_own)
+
+
+@contextmanager
 def worker_info_hidden() -> Iterator[int]:
     """Makes `get_worker_info()` give None, and gives the worker's number."""
     info = get_worker_info()

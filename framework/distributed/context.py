@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from framework.torch_compat import extend_timeout
+from framework.torch_compat import extend_timeout, extended_timeout
 
 T = TypeVar("T")
 
@@ -44,6 +44,12 @@ class ProcessContext:
     def barrier(self) -> None:
         if self.world_size > 1:
             dist.barrier(self.host_group)
+
+    def patient_barrier(self) -> None:
+        """Waits for every rank that is alive, for up to three weeks."""
+        if self.world_size > 1:
+            with extended_timeout(self.host_group or dist.group.WORLD, timedelta(days=21)):
+                self.barrier()
 
     def new_group(self, ranks: Sequence[int] | None = None, backend: str | None = None) -> Any:
         """A collective of all ranks. Left to itself, torch gives a new group a default timeout, and not the job's."""
