@@ -8,6 +8,7 @@ from torch.utils.data import IterableDataset, Subset
 
 from framework.data.datasets.arrays import npy_dataset
 from framework.data.datasets.chat import Chat
+from framework.data.datasets.documents import Documents
 from framework.data.datasets.hdf5 import hdf5_dataset
 from framework.data.datasets.idx import idx_dataset
 from framework.data.datasets.image_folder import ImageFolder, Images
@@ -22,6 +23,7 @@ from framework.registry import build_entry
 
 DATASETS = {
     "chat": Chat,
+    "documents": Documents,
     "hdf5": hdf5_dataset,
     "idx": idx_dataset,
     "image_folder": ImageFolder,
@@ -44,7 +46,7 @@ def build_dataset(
 ) -> Any:
     """A dataset that has a `root` argument is given `data.root`. `leaf` builds the entries that combine no others.
 
-    `for_chat` has defaults for the arguments of `chat`.
+    `for_chat` has defaults for the arguments of `chat`, and `documents` takes those that it has too.
     """
     if leaf and not (isinstance(spec, Mapping) and spec.get("name") in ("subset", "concat", "weighted")):
         return leaf(spec, where)
@@ -75,6 +77,10 @@ def build_dataset(
     offered: dict[str, Any] = {"root": root.expanduser()} if root else {}
     if isinstance(spec, Mapping) and spec.get("name") == "chat":
         offered |= for_chat or {}
+    if isinstance(spec, Mapping) and spec.get("name") == "documents":
+        offered |= for_chat or {}
+        if spec.get("held_out") and where.startswith(("data.evaluate", "data.predict")):
+            offered["split"] = "val"
     return build_entry(spec, where, known=known, offered=offered)  # type: ignore[arg-type]
 
 

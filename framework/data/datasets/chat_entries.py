@@ -5,40 +5,58 @@ from pathlib import Path
 from typing import Any
 
 from framework.errors import UsageError
-from framework.huggingface.loading import load_tokenizer, model_name, tokenizer_of_model
+from framework.huggingface.loading import load_tokenizer, tokenizer_of_model
 
 
 def chat_defaults(model: Any, train: Any) -> dict[str, Any]:
     """From the entries of the model and of the training set."""
-    entry = next(_chat_entries(train), {})
-    of_model = {"tokenizer": model} if model_name(model) else {}
+    entry = next(_entries(train, "chat"), None) or next(_entries(train, "documents"), {})
+    of_model = {"tokenizer": model} if isinstance(model, Mapping) and model.get("name") == "huggingface" else {}
     return of_model | {key: entry[key] for key in ("tokenizer", "template") if entry.get(key) is not None}
 
 
 def trained_tokenizer(configs: Mapping[str, Any]) -> Any:
-    """It needs none of the data. None if the training set is no `chat`."""
-    data = configs.get("data")
-    train = data.get("train") if isinstance(data, Mapping) else None
-    return chat_tokenizer(**chat_defaults(configs.get("model"), train)) if any(_chat_entries(train)) else None
+    """It needs none of the data. None if the training set is neither `chat` nor `documents`."""
+    defaults = chat_defaults(configs.get("model"), _training_entry(configs))
+    if trains_on(configs, "chat"):
+        return chat_tokenizer(**defaults)
+    return fast_tokenizer(defaults.get("tokenizer"), "documents") if trains_on(configs, "documents") else None
 
 
-def _chat_entries(spec: Any) -> Iterator[Mapping[str, Any]]:
-    if isinstance(spec, Mapping) and spec.get("name") == "chat":
+def trains_on(configs: Mapping[str, Any], name: str) -> bool:
+    return any(_entries(_training_entry(configs), name))
+
+
+def _training_entry(configs: Mapping[str, Any]) -> Any:
+    return data.get("train") if isinstance(data := configs.get("data"), Mapping) else None
+
+
+def _entries(spec: Any, name: str) -> Iterator[Mapping[str, Any]]:
+    if isinstance(spec, Mapping) and spec.get("name") == name:
         yield spec
     elif isinstance(spec, Mapping) and spec.get("name") in ("subset", "weighted", "concat"):
         inner = spec.get("datasets")
         for entry in inner if isinstance(inner, list | tuple) else [spec.get("dataset")]:
-            yield from _chat_entries(entry)
+            yield from _entries(entry, name)
+
+
+def fast_tokenizer(given: Any, dataset: str) -> Any:
+    """`given` may be a tokenizer, a name, a folder or the model's entry."""
+    tokenizer = given
+    if isinstance(given, str | Path | Mapping):
+        tokenizer = tokenizer_of_model(given) if isinstance(given, Mapping) else load_tokenizer(str(given))
+    if tokenizer is None:
+        cause = "the model's entry names none" if given else "the model is no huggingface entry"
+        raise UsageError(f'The {dataset} dataset needs a "tokenizer", since {cause}. Name one.')
+    if not getattr(tokenizer, "is_fast", False):
+        raise UsageError(
+            f"The {dataset} dataset needs a fast tokenizer of transformers, not {type(tokenizer).__name__}."
+        )
+    return tokenizer
 
 
 def chat_tokenizer(tokenizer: Any = None, template: str | bool | None = None) -> Any:
-    """`tokenizer` may be a name, a folder or the model's entry."""
-    if tokenizer is None:
-        raise UsageError('The chat dataset needs a "tokenizer", since the model is no huggingface entry. Name one.')
-    if isinstance(tokenizer, str | Path | Mapping):
-        tokenizer = tokenizer_of_model(tokenizer) or load_tokenizer(str(tokenizer))
-    if not tokenizer.is_fast:
-        raise UsageError(f"{type(tokenizer).__name__} cannot say where its tokens lie. Use a fast tokenizer.")
+    tokenizer = fast_tokenizer(tokenizer, "chat")
     if not (template in (None, False) or (isinstance(template, str) and "{" in template)):
         raise UsageError(f'"template" should be the text of a Jinja template, or False for none, not {template!r}.')
     if template is not None:

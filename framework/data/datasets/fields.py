@@ -18,8 +18,8 @@ Paths = str | Path | Sequence[str | Path]
 _MOST_FILES = 10**6
 
 
-def expand(paths: Paths, root: str | Path | None) -> list[Path]:
-    """Each is a file, a glob like `train-*.tar`, or a range like `train-{000..146}.tar`."""
+def expand(paths: Paths, root: str | Path | None, files_in: Callable[[Path], list[Path]] | None = None) -> list[Path]:
+    """Each is a file, a glob like `train-*.tar`, or a range like `train-{000..146}.tar`. `files_in` lists a folder."""
     files: list[Path] = []
     for given in map(str, [paths] if isinstance(paths, str | Path) else paths):
         if "://" in given or given.startswith("pipe:"):
@@ -31,7 +31,10 @@ def expand(paths: Paths, root: str | Path | None) -> list[Path]:
             full = Path(glob.escape(str(base))) / Path(pattern).expanduser()
             is_glob = glob.has_magic(pattern) and not (base / pattern).exists()
             found = sorted(glob.glob(str(full), recursive=True), key=by_numbers) if is_glob else []  # noqa: PTH207
-            files += list(map(Path, found)) or [locate(pattern, root)]
+            named = list(map(Path, found)) or [locate(pattern, root)]
+            if files_in:  # a glob with ** gives both a folder and its files
+                named = list(dict.fromkeys(f for path in named for f in (files_in(path) if path.is_dir() else [path])))
+            files += named
             if len(files) > _MOST_FILES:
                 raise UsageError(f"{given} names more than {_MOST_FILES:,} files. Pack the samples into fewer.")
     if not files:

@@ -14,6 +14,7 @@ from framework.data.datasets.image_files import by_numbers
 from framework.data.datasets.shared_reading import read_shared
 from framework.data.datasets.sketch import Sketch
 from framework.data.datasets.source_files import SourceFiles, is_all_files, source_files
+from framework.device import CPU
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
 
@@ -42,6 +43,14 @@ def fingerprint_files(dataset: Any, context: ProcessContext) -> list[dict[str, A
         total.merge(summary)
     folders = context.on_main(lambda: _folder_names(parts))  # each machine may have its copy elsewhere
     return [{"files": count, "digest": f"{total.digest:032x}", "folders": folders, "sketch": str(total.sketch)}]
+
+
+def content_digest(files: SourceFiles) -> str:
+    """Of their contents and order, by this process alone. A later `fingerprint_files` finds their hashes kept."""
+    total = _Summary()
+    for summary in read_shared(list(_jobs(0, files)), ProcessContext(CPU)):
+        total.merge(summary)
+    return f"{total.digest:032x}"
 
 
 def changed_files(then: Sequence[dict[str, Any]], now: Sequence[dict[str, Any]]) -> list[str]:

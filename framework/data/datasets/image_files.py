@@ -44,7 +44,7 @@ def list_images(folder: Path) -> tuple[list[str], list[str]]:
     """The images at any depth, and all else that is not hidden, as sorted paths from `folder`."""
     suffixes = image_suffixes()
     images, others = list[str](), list[str]()
-    names = _walk(folder, "", (folder.resolve(),)) if folder.is_dir() else ()
+    names = walk(folder) if folder.is_dir() else ()
     for name in sorted(names, key=by_numbers):  # the order must not depend on the file system
         if suffix_of(name) == ".avif" and ".avif" not in suffixes:  # or the dataset would depend on the machine
             raise UsageError(f"{folder / name} is an AVIF image. {NO_AVIF}")
@@ -86,6 +86,11 @@ def check_link(entry: "os.DirEntry[str] | Path") -> None:
 
 def _stem(name: str) -> str:
     return os.path.splitext(name)[0]  # noqa: PTH122
+
+
+def walk(folder: Path) -> Iterator[str]:
+    """The files at any depth that are not hidden, as paths from `folder`."""
+    return _walk(folder, "", (folder.resolve(),))
 
 
 def _walk(folder: Path, prefix: str, entered: tuple[Path, ...]) -> Iterator[str]:

@@ -6,13 +6,13 @@ import io
 import lzma
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError, import_extra
 
-_OPENERS: dict[str, Callable[[str], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_OPENERS[".zst"] = lambda name: import_extra("pyarrow", "pyarrow", "A .zst file").input_stream(name, compression="zstd")
+_OPENERS: dict[str, Callable[[Any], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_OPENERS[".zst"] = lambda file: import_extra("pyarrow", "pyarrow", "A .zst file").input_stream(file, compression="zstd")
 
 
 def suffix_of(file: Path) -> str:
@@ -20,10 +20,13 @@ def suffix_of(file: Path) -> str:
     return (Path(file.stem) if file.suffix.lower() in _OPENERS else file).suffix.lower()
 
 
-def open_text(file: Path, newline: str | None) -> TextIO:
-    """Bytes that are not UTF-8 are let through, so that `check_utf8` can say on which line they are."""
+def open_text(file: Path, newline: str | None, raw: BinaryIO | None = None) -> TextIO:
+    """Bytes that are not UTF-8 are let through, so that `check_utf8` can say on which line they are.
+
+    `raw` is the file, if the caller has opened it to see how far the reading is.
+    """
     opener = _OPENERS.get(file.suffix.lower())
-    stream = opener(str(file)) if opener else file.open("rb")
+    stream = opener(raw or str(file)) if opener else raw or file.open("rb")
     return io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape", newline=newline)
 
 

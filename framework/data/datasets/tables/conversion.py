@@ -1,11 +1,9 @@
 """Converting a file into chunks once, and mapping them into memory from the user's cache."""
 
-import fcntl
 import lzma
-import time
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,7 @@ from framework.data.datasets.tables.json_chunks import json_chunks
 from framework.data.datasets.text_files import suffix_of
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
-from framework.user_cache import cache_file, write_to_cache
+from framework.user_cache import cache_file, one_process_at_a_time, write_to_cache
 
 FORMATS = {".jsonl": "JSON", ".ndjson": "JSON", ".json": "JSON", ".csv": "CSV", ".tsv": "CSV"}
 FORMATS |= {".parquet": "Parquet", ".arrow": "Arrow"}
@@ -38,7 +36,7 @@ def read_chunks(file: Path, csv_options: Mapping[str, Any]) -> list[Chunk]:
     digest = file_digest(file)
     cached = cache_file("tables", (_VERSION, digest, suffix, csv_options))
     if not _is_complete(cached):
-        with _one_process_at_a_time(cached):
+        with one_process_at_a_time(cached, note_background_progress):
             if not _is_complete(cached):
                 write_to_cache(cached, _converted(file, digest, csv_options))
     chunks = []
@@ -80,24 +78,3 @@ def _explaining_damage(file: Path) -> Iterator[None]:
             f"{file} does not read as {FORMATS[suffix_of(file)]}: {cause}. "
             "Check that the file is complete, and that its name ends as its format does."
         ) from None
-
-
-@contextmanager
-def _one_process_at_a_time(cached: Path) -> Iterator[None]:
-    """The other ranks wait for the first. On a disk with no locks each converts the file, with the same result."""
-    with ExitStack() as stack:
-        with suppress(OSError):
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(cached.with_suffix(".lock").open("ab"))
-            while not _try_to_lock(lock.fileno()):
-                note_background_progress()  # the watchdog of the rank that converts ends the job if that one hangs
-                time.sleep(0.1)
-        yield
-
-
-def _try_to_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
