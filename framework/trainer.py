@@ -21,6 +21,7 @@ from framework.data.building import data_root
 from framework.data.datasets import build_dataset
 from framework.data.datasets.chat_entries import chat_defaults
 from framework.data.datasets.classes import class_names, has_inferred_classes, shared_classes
+from framework.data.datasets.documents import check_held_out, wait_for_tokenizing
 from framework.data.loading import check_dataset
 from framework.data.no_dataset import Numbers
 from framework.data.stacking import only_stacks
@@ -125,6 +126,8 @@ class Trainer:
             self.eval_data = self.build_eval_data()
             check_splits(self.eval_data)
         datasets = {"the training set": vars(self).get("train_data"), **self.eval_data}
+        wait_for_tokenizing(datasets.values(), run.context)
+        check_held_out(vars(self).get("train_data"), self.eval_data)
         shared_classes({name: dataset for name, dataset in datasets.items() if has_inferred_classes(dataset)})
         run.seeder.seed_for("build", "model")
         with run.parallelism.building():

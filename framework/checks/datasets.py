@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 from framework.checkpoint.store import Checkpoint
 from framework.config.settings import Settings
 from framework.data.datasets.classes import class_names
+from framework.data.datasets.documents import token_checksums
 from framework.data.datasets.file_fingerprints import changed_files, fingerprint_files
 from framework.data.datasets.source_files import is_all_files
 from framework.data.dealing import deal
@@ -64,6 +65,8 @@ class DataCheck:
         self._datasets = self._built_datasets()
         for name, dataset in self._datasets.items():
             self._now[name] = {"length": len(dataset) if hasattr(dataset, "__len__") else None}
+            if checksums := token_checksums(dataset):
+                self._now[name]["tokens"] = checksums
             if self._context.is_main and not (name == _TRAIN and is_all_files(dataset)):
                 self._now[name] |= self._samples_of(dataset)
 
@@ -192,6 +195,8 @@ def _difference(then: Mapping[str, Any], now: Mapping[str, Any], tolerance: floa
         if files := changed_files(then["files"], now["files"]):
             return f"{abridge(files, 6)} changed", ""
         checked.append("the training set's files")
+    if "tokens" in then and "tokens" in now and then["tokens"] != now["tokens"]:
+        return "its text gives other tokens, as with another tokenizer", ""
     if "samples" in then and "samples" in now and then["processes"] == now["processes"]:
         indices, count = differing_samples(then["samples"], now["samples"], tolerance)
         if indices:

@@ -16,6 +16,7 @@ from framework.checks.before_training import check_splits
 from framework.config.identity import canonical, deciding_keys
 from framework.config.settings import TrainSettings
 from framework.data.building import data_root
+from framework.data.datasets.documents import wait_for_tokenizing
 from framework.data.evaluation import ALL, PredictionPass
 from framework.data.fingerprints import fingerprint_sample
 from framework.data.loading import Batch, check_dataset
@@ -42,6 +43,7 @@ def predict(run: Run) -> dict[str, Path]:
     run.seeder.seed_for("build", "predict_data")
     with data_root(run.settings.data.root):
         check_splits(datasets := run.trainer.build_predict_data(), "build_predict_data")
+    wait_for_tokenizing(datasets.values(), run.context)
     if not datasets:
         raise UsageError("There is nothing to predict. Add data.predict to the config, or a split to data.evaluate.")
     with run.working(), FolderSession.hold(run.settings.out_dir, run.context) as session:

@@ -9,7 +9,7 @@ from typing import Any
 
 from framework.checkpoint.reading import load_weights
 from framework.data.datasets.chat import Chat
-from framework.data.datasets.chat_entries import trained_tokenizer
+from framework.data.datasets.chat_entries import trained_tokenizer, trains_on
 from framework.data.datasets.origins import parts_of, tokenizer_of
 from framework.errors import UsageError, import_extra
 from framework.huggingface.adapters import keep_first_adapter
@@ -67,7 +67,8 @@ def _set_stop_tokens(trainer: Any, network: Any, is_adapter: bool) -> None:
     if settings is None or (tokenizer := trained_tokenizer(trainer.configs) or next(chats, None)) is None:
         return
     own, ends = stop_ids(None, settings), stop_ids(tokenizer, settings)
-    learnt = ChatTemplate(tokenizer).stop_ids if tokenizer.chat_template else []
+    has_turns = trains_on(trainer.configs, "chat") or not trains_on(trainer.configs, "documents")
+    learnt = ChatTemplate(tokenizer).stop_ids if tokenizer.chat_template and has_turns else []
     learnt = learnt or [tokenizer.eos_token_id]
     given = section.get("generate", {}) if isinstance(section := trainer.configs.get("eval"), Mapping) else {}
     if is_adapter and "eos_token_id" not in given and None not in learnt and not set(learnt) & set(own):
