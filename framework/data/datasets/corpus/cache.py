@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,17 @@ _CHUNK = 2**20  # documents
 _CHOSEN = np.dtype([("end", "<i8"), ("number", "<i8")])
 
 
+@contextmanager
+def _always_logged() -> Iterator[None]:
+    """Stages are first built in silence, and speak when they begin. This work may take hours, and is not done again."""
+    silenced = logging.root.manager.disable
+    logging.disable(logging.NOTSET)
+    try:
+        yield
+    finally:
+        logging.disable(silenced)
+
+
 class Corpus:
     """`tokens` has all documents in the order of their files, and `documents` has a record of each."""
 
@@ -65,13 +76,14 @@ class Corpus:
         note = cache_file("digests", (str(self.listing.folder), self.listing.names, sources.stamps))
         if digest := _read_digest(note):
             return digest
-        with one_process_at_a_time(note, note_background_progress):
+        with one_process_at_a_time(note, note_background_progress), _always_logged():
             if not (digest := _read_digest(note)):
                 digest = content_digest(self.listing)
                 sources.check_unchanged(range(len(self.files)))
                 write_to_cache(note, [digest.encode()])
         return digest
 
+    @_always_logged()
     def _make(self, sources: Sources, encoder: Encoder) -> Progress:
         size = sum(stamp.size for stamp in sources.stamps)
         logger.info("Tokenizing %s (%.1f MB) into %s", self.name, size / 1e6, self.folder)

@@ -151,7 +151,7 @@ def _of_text(stream: TextIO, file: Path, column: str, separator: str | None) -> 
 
 def _check_is_plain_text(start: str, file: Path, column: str) -> None:
     """Any file that is not named as another format is read as text, and a model would train on whatever it holds."""
-    if "\0" in start[:512] or start.startswith("%PDF-"):
+    if start.count("\0", 0, 512) > 3 or start.startswith("%PDF-"):  # real text has a stray NUL at most
         raise UsageError(f"{file} is not text in UTF-8. Save it as that. {_OTHER_FILES}")
     if start.startswith("version https://git-lfs"):
         raise UsageError(f"{file} is only a pointer of Git LFS. Fetch its content with: git lfs pull")
