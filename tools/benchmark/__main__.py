@@ -9,6 +9,7 @@ import torch
 from framework.launching.devices import available_cores
 from tools.benchmark import (
     data,
+    documents,
     fingerprints,
     link,
     model_check,
@@ -44,6 +45,7 @@ _ON_THE_CPU = {
     "large": starts.large_datasets,
     "tar": data.tar_shards,
     "fingerprints": fingerprints.of_files,
+    "documents": documents.tokenizing,
     "tokens": data.token_budgets,
     "search": searches.overheads,
     "reading": reading.tables_and_reports,
