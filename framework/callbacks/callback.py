@@ -1,12 +1,15 @@
 """What a callback is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from framework.data.loading import Batch
+
+# Has each job called on one rank, where it may use the model, and gives all their results. A collective.
+Share = Callable[[Sequence[Callable[[], Any]]], list[Any]]
 
 
 class Callback:
@@ -61,6 +64,17 @@ class UpdateJudge(ABC):
     @abstractmethod
     def why_to_skip(self, phase: str, loss: float, grad_norm: float) -> str | None:
         """Every rank is asked with the same numbers, those of the whole step. The norm is from before clipping."""
+
+
+class Benchmark(ABC):
+    """For a callback that adds scores to each evaluation, as a further split would. Not public."""
+
+    split: str
+    has_changed = False  # since the checkpoint, so that earlier scores cannot be compared with later ones
+
+    @abstractmethod
+    def scores(self, share: Share, is_trial: bool) -> dict[str, float]:
+        """Called on every rank, with the weights to evaluate in place. A trial need only give the right names."""
 
 
 class MicroBatchObserver(ABC):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from framework.callbacks.building import POINTS, build_callbacks, overrides
-from framework.callbacks.callback import Callback, MicroBatchObserver, UpdateJudge
+from framework.callbacks.callback import Benchmark, Callback, MicroBatchObserver, UpdateJudge
 from framework.parallel.parallelism import Parallelism
 from framework.seeding import Seeder
 from framework.trainer_protocol import TrainerProtocol, is_overridden
@@ -26,6 +26,7 @@ class CallbackRunner:
             callback for callback in self.by_key.values() if isinstance(callback, MicroBatchObserver)
         ]
         self.judges = [callback for callback in self.by_key.values() if isinstance(callback, UpdateJudge)]
+        self.benchmarks = [callback for callback in self.by_key.values() if isinstance(callback, Benchmark)]
         self.built_in: list[Callback] = []  # these draw no random numbers, and another part of the run saves them
         self._listeners = {
             point: {key: callback for key, callback in self.by_key.items() if overrides(callback, point)}

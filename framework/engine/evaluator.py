@@ -52,6 +52,7 @@ class Evaluator:
             for name in self._trainer.eval_data:
                 values = self._of_split(name, folder, poll, first_only)
                 metrics |= {f"{name}/{key}": value for key, value in values.items()}
+            metrics |= self._inference.benchmark_scores(poll, is_trial=first_only)
         return self._of_rank_zero(metrics, is_checked=not first_only)
 
     def _of_split(self, name: str, folder: Callable[[], Path], poll: Poll, first_only: bool) -> dict[str, float]:

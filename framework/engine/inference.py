@@ -1,7 +1,8 @@
 """One pass of the model over a split, with no gradients, as an evaluation and a prediction make it."""
 
+import functools
 import signal
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -11,7 +12,7 @@ from framework.callbacks.runner import CallbackRunner
 from framework.data.loading import Batch
 from framework.data.transfer import to_device
 from framework.engine.forward import Forward, Logged
-from framework.errors import out_of_memory_advice
+from framework.errors import UsageError, out_of_memory_advice
 from framework.parallel.buffers import Buffers
 from framework.parallel.parallelism import MODEL, as_one_module
 from framework.state.rollback import Rollback
@@ -99,6 +100,29 @@ class Inference:
         with torch.enable_grad():
             values, logged = self._forward.call(method, batch, batch.data)
         return map_nested_tensors(torch.Tensor.detach, values), logged
+
+    def benchmark_scores(self, poll: Poll, is_trial: bool) -> dict[str, float]:
+        """Within `models_ready`. A collective."""
+        metrics = dict[str, float]()
+        for benchmark in self._callbacks.benchmarks:
+            scores = benchmark.scores(functools.partial(self._share, benchmark.split, poll), is_trial)
+            for name, score in scores.items():
+                if (key := f"{benchmark.split}/{name}") in metrics:
+                    raise UsageError(f"Two callbacks give {key}. Name each task in one of them only.")
+                metrics[key] = score
+        return metrics
+
+    def _share(self, split: str, poll: Poll, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+        """Deals out calls of the models as if they were batches, and gives every rank all results. A collective."""
+        context, results = self._parallelism.context, dict[int, Any]()
+        mine = (Batch(number, 1, None) for number in range(context.dp_rank, len(jobs), context.dp_size))
+        with closing(self.deal(split, mine, poll)) as batches:
+            for batch in batches:
+                job = functools.partial(self._forward.call, lambda call: call(), batch, jobs[batch.number])
+                results[batch.number], _ = self._parallelism.call(job)
+        for theirs in context.gather_shares(results):  # all have finished their jobs
+            results |= theirs
+        return [results[number] for number in range(len(jobs))]
 
     def deal(
         self,

@@ -128,6 +128,7 @@ def sanity_check(run: Run, watchdog: Watchdog) -> None:
                 first_only=not is_whole,
             )
     changed_splits, monitor = set(run.data_check.changed_splits), state.best.monitor or default_monitor(produced) or ""
+    changed_splits |= {benchmark.split for benchmark in run.callbacks.benchmarks if benchmark.has_changed}
     if is_whole and monitor in produced.keys() & state.evaluations.last_values.keys():
         tolerance = max(run.numerics.rounding_tolerance, 1e-2)  # the stage before may have had other hardware
         if not math.isclose(produced[monitor], state.evaluations.last_values[monitor], rel_tol=tolerance):
