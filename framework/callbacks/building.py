@@ -6,6 +6,7 @@ from typing import Any
 from framework.callbacks.callback import Callback
 from framework.callbacks.gradient_norms import GradientNorms
 from framework.callbacks.gradual_unfreezing import GradualUnfreezing
+from framework.callbacks.lm_eval import LmEval
 from framework.callbacks.skip_spikes import SkipSpikes
 from framework.callbacks.time_limit import TimeLimit
 from framework.callbacks.weight_averaging import StochasticWeightAveraging
@@ -16,6 +17,7 @@ from framework.seeding import Seeder
 BUILT_IN = {
     "gradient_norms": GradientNorms,
     "gradual_unfreezing": GradualUnfreezing,
+    "lm_eval": LmEval,
     "skip_spikes": SkipSpikes,
     "swa": StochasticWeightAveraging,
     "time_limit": TimeLimit,

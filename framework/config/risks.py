@@ -23,6 +23,7 @@ _PLACE_FOR_OUTPUT = re.compile(
     r"^checkpoint\.mirror$|^track\.(.*[._])?(entity|url|uri|host|proxy|dir)$"
     r"|(^|[._])(out|output|log|logging|save|cache|offload)_?(dir|folder|path|file)$"
 )
+_TASK_FILES = re.compile(r"train\.callbacks\.(include_path=.+|tasks=.*\.ya?ml)", re.IGNORECASE | re.DOTALL)
 _CHOOSES_MODEL_FILES = re.compile(r"(^|\.)(model|tokenizer|revision|code_revision|subfolder)$")
 # A text under such a key is a file, a column or a part of the model, even if it looks like a module's member. That
 # does not hold in a section whose keys are chosen freely, and whose values are entries.
@@ -73,6 +74,8 @@ def _risk_of_leaf(key: str, value: Any, project: Path) -> str | None:
         return "lets a library run code from files"
     if not isinstance(value, str):
         return None
+    if _TASK_FILES.fullmatch(f"{key}={value}"):
+        return "chooses task files of lm_eval, which name code to run"
     if _PLACE_FOR_OUTPUT.search(key):
         return "says where files are written or sent"
     may_be_built = _HAS_ENTRIES_BY_NAME.search(key) or not _IS_NEVER_BUILT.search(key)
