@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from torch import nn
 
+from framework.callbacks.lm_eval import LmEval
 from framework.config.earlier_hash import earlier_params_hash
 from framework.config.identity import params_hash
 from framework.config.overrides import stage_in_key, with_values
@@ -167,6 +168,8 @@ def _doubt(name: str, settings: Settings, trainer_class: type[Trainer]) -> Doubt
     split, slash, _ = name.partition("/")
     if name == settings.eval.monitor or (slash and split in ("train", "time")):  # which may be logged only late
         return None
+    if split == LmEval.split:  # each run checks the rest before its first step
+        return None
     splits_are_known = trainer_class.build_eval_data is Trainer.build_eval_data
     if not slash or (splits_are_known and split not in settings.data.split_names):
         return "foreign"
@@ -183,7 +186,8 @@ def _is_evaluated(name: str, settings: Settings, trainer_class: type[Trainer]) -
         raise UsageError(f"The metric cannot be {name!r}. Name it as metrics.jsonl does, like {meant}.")
     if not settings.eval.enabled:
         raise UsageError(f"The metric is {name}, but the config turns evaluation off. Turn it on, or use train/loss.")
-    if trainer_class.build_eval_data is Trainer.build_eval_data and split not in settings.data.split_names:
+    known = (*settings.data.split_names, LmEval.split)
+    if trainer_class.build_eval_data is Trainer.build_eval_data and split not in known:
         raise UsageError(
             f"The metric is {name}, but the config has no such split. {suggest(split, settings.data.split_names)}"
         )
