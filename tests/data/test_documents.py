@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import hashlib
 import itertools
 import json
 import logging
@@ -267,6 +268,8 @@ def test_the_held_out_part_is_a_fair_sample_and_shares_no_document(tmp_path, by_
     assert sorted(kept + held) == sorted(texts + texts[:500]) and set(kept).isdisjoint(held)
     assert all(70 < sum(text.startswith(f"topic {topic}") for text in set(held)) < 130 for topic in range(4))
     assert len(corpora(tmp_path)) == 1
+    draws = {text: int.from_bytes(hashlib.sha256(text.encode()).digest()[:4], "little") / 2**32 for text in texts}
+    assert set(held) == {text for text in texts if draws[text] < 0.1}  # stored runs count on this very choice
     assert file_of(val, 0).startswith(f"a.jsonl:{texts.index(held[0]) + 1},")
     check_held_out(train, {"val": val})
     for share in (0, 0.05):

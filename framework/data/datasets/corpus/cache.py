@@ -123,6 +123,8 @@ class _Report:
     def __init__(self, folder: Path) -> None:
         self._file, self._logged = folder / PROGRESS, time.monotonic()
         self._before = Progress.read(self._file)
+        if self._before:
+            logger.info("Going on from the %s tokens that are there already.", f"{self._before.tokens:,}")
 
     def __call__(self) -> None:
         note_background_progress()

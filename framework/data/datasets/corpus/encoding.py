@@ -26,7 +26,7 @@ class Piece(NamedTuple):
     text: str
     context: str  # the text just before it. The first part has none.
     line: int
-    text_hash: int | None  # of the whole document. Only its last part has one.
+    text_hash: int | None  # of the whole document, with its last part. It decides what a stored run holds out.
     share_read: float
 
 

@@ -2,12 +2,11 @@
 
 import itertools
 import json
-import logging
 import os
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
@@ -22,8 +21,6 @@ from framework.data.datasets.corpus.reading import read_fragments
 from framework.data.datasets.digests import Stamp
 from framework.distributed.watchdog import note_background_progress
 from framework.errors import UsageError
-
-logger = logging.getLogger(__name__)
 
 # The files of a corpus in the cache. The last is written last.
 TOKENS, DOCUMENTS, PROGRESS, TOTALS = "tokens.bin", "documents.bin", "progress.json", "totals.json"
@@ -88,8 +85,6 @@ _Batch = list[tuple[_Place, Piece]]
 def tokenize(sources: Sources, encoder: Encoder, folder: Path, report: Callable[[], None]) -> None:
     """Goes on from what the folder has. A byte's place decides its value, so two writers would do no harm."""
     progress = Progress.read(folder / PROGRESS) or Progress(encoder.dtype)
-    if progress.tokens:
-        logger.info("Going on from the %s tokens that were written before.", f"{progress.tokens:,}")
     sizes = np.array([stamp.size for stamp in sources.stamps])
     shares = np.concatenate([[0], sizes.cumsum()]) / max(sizes.sum(), 1)
     batches = _batches(sources, encoder, _Place(progress.file, progress.pieces))
@@ -152,7 +147,7 @@ def _batches(sources: Sources, encoder: Encoder, start: _Place) -> Iterator[_Bat
         yield batch
 
 
-def _encoded(batches: Iterable[_Batch], encoder: Encoder) -> Any:
+def _encoded(batches: Iterable[_Batch], encoder: Encoder) -> Generator[tuple[_Batch, Any], None, None]:
     """In their order, with a few in work at a time.
 
     The threads are our own and end here. The tokenizer's would stay, and a loader worker forked later could hang.
