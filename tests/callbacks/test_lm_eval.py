@@ -142,6 +142,27 @@ def test_the_scores_are_the_same_on_other_processes(tmp_path, reference, process
     assert list(map(scores, files.rows(tmp_path))) == list(map(scores, files.rows(folder)))
 
 
+def test_a_group_from_a_folder_with_a_chat_template(tmp_path, monkeypatch):
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    options = {"tasks": ["both"], "apply_chat_template": True, "limit": 0.5, "num_fewshot": 2}
+    configs = config(tmp_path, **options, include_path=tmp_path)
+    group = {"group": "both", "task": ["choice", "word"], "aggregate_metric_list": [{"metric": "acc"}]}
+    (tmp_path / "both.yaml").write_text(yaml.safe_dump(group))
+    task_file(tmp_path, "word", metric_list=[{"metric": "perplexity"}, {"metric": "acc"}])
+    manager = TaskManager(include_path=str(tmp_path), include_defaults=False)  # whose listing takes seconds
+    monkeypatch.setattr("framework.huggingface.harness._manager", lambda path, _: {str(tmp_path): manager}[path])
+    train(configs | {"optim": {"name": "SGD", "lr": 0}}, tmp_path / "run")
+    theirs = simple_evaluate(
+        HFLM(configs["model"]["model"], device="cpu"), task_manager=manager, bootstrap_iters=0, **options
+    )
+    ours = files.rows(tmp_path / "run")[-1]
+    for task, metric in (("both", "acc"), ("word", "perplexity")):
+        assert ours[f"lm_eval/{task}/{metric}"] == pytest.approx(theirs["results"][task][f"{metric},none"], rel=1e-4)
+
+
 def test_a_model_of_your_own_in_stages(tmp_path):
     configs = config(tmp_path, tasks=task_file(tmp_path, "word"), max_length=16)
     tokenizer = configs["model"]["model"]
