@@ -37,9 +37,13 @@ class LmEval(Callback, Benchmark):
         ):
             if not is_right:
                 raise UsageError(f'The callback lm_eval\'s "{name}" should be {wanted}, not {value!r}.')
-        self._names, self._include_path = [str(task) for task in listed], include_path and str(include_path)
+        self._names, self._include_path = [str(task) for task in listed], str(include_path) if include_path else None
         self._batch_size, self._max_length = batch_size, max_length
-        self._options = {"num_fewshot": num_fewshot, "limit": limit, "apply_chat_template": apply_chat_template}
+        self._options: dict[str, Any] = {
+            "num_fewshot": num_fewshot,
+            "limit": limit,
+            "apply_chat_template": apply_chat_template,
+        }
         self.state_key = f"lm_eval {' '.join(Path(name).name for name in self._names)}"
 
     def setup(self, trainer: TrainerProtocol) -> None:
@@ -63,7 +67,8 @@ class LmEval(Callback, Benchmark):
         model = wrap_model(
             trainer.model, getattr(trainer, "tokenizer", None), trainer.device, self._batch_size, self._max_length
         )
-        return Harness(model, load_tasks(self._names, self._include_path or None), **self._options)  # type: ignore[arg-type]
+        tasks = load_tasks(self._names, self._include_path, warns=trainer.rank == 0)
+        return Harness(model, tasks, **self._options)
 
     def scores(self, share: Share, is_trial: bool) -> dict[str, float]:
         return self._harness.scores(share, is_trial)  # type: ignore[no-any-return]

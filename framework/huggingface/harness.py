@@ -23,7 +23,6 @@ from lm_eval.tasks import TaskManager
 from torch import nn
 from tqdm import tqdm
 
-from framework.distributed.launchers import placement
 from framework.errors import UsageError, suggest
 from framework.huggingface.generating import generate
 from framework.huggingface.kinds import base_of, is_for, text_config
@@ -65,14 +64,14 @@ def wrap_model(model: nn.Module, tokenizer: Any, device: torch.device, batch_siz
         return HFLM(network, backend, tokenizer=own_copy, batch_size=batch_size, max_length=max_length)
 
 
-def load_tasks(names: Sequence[str], include_path: str | None) -> Any:
+def load_tasks(names: Sequence[str], include_path: str | None, warns: bool) -> Any:
     """Each is one of the harness's tasks, groups or tags, or a YAML file."""
     files = [name for name in names if name.lower().endswith((".yaml", ".yml"))]
     for path in map(Path, [*files, *filter(None, [include_path])]):
         if not path.exists():
             raise UsageError(f"lm_eval: {path.absolute()} does not exist. Correct the path.")
     needs_index = len(files) < len(names) or any(b"group" in Path(file).read_bytes() for file in files)
-    with _logging_from(logging.WARNING if placement().rank == 0 else logging.ERROR):  # all would say the same
+    with _logging_from(logging.WARNING if warns else logging.ERROR):
         manager = _manager(include_path and str(Path(include_path).absolute()), needs_index)
         for name in names:
             if name not in files and name not in manager.all_tasks:
@@ -183,7 +182,7 @@ def _without_progress_bars() -> Iterator[None]:
     """Some have no switch, and every rank would draw them for each job."""
     with ExitStack() as stack:
         for module in ("api.model", "api.task", "models.huggingface"):
-            stack.enter_context(patch(f"lm_eval.{module}.tqdm", lambda *args, **_: tqdm(*args, disable=True)))
+            stack.enter_context(patch(f"lm_eval.{module}.tqdm", lambda items=(), **_: tqdm(items, disable=True)))
         yield
 
 
