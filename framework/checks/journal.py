@@ -4,11 +4,12 @@ import logging
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 
 import torch
 
+from framework.checks.first_steps import RECORDED_STEPS, FirstSteps
 from framework.checks.resume import ResumeCheck
 from framework.config.identity import canonical, deciding_keys
 from framework.config.settings import HashSettings, Settings
@@ -19,7 +20,7 @@ from framework.metrics.step_result import StepResult
 from framework.parallel.numerics import Numerics
 from framework.parallel.parallelism import Parallelism
 from framework.run_folder.folder import RunFolder
-from framework.run_folder.journal import MOST_STEPS, Journal, JournalWriter
+from framework.run_folder.journal import JOURNAL, MOST_STEPS, Journal, JournalWriter
 from framework.run_folder.json_files import Row, strict
 from framework.state.rollback import Rollback
 from framework.state.run_state import RunState
@@ -50,11 +51,21 @@ class Journaling:
         self._writer: JournalWriter | None = None
         self._check: ResumeCheck | None = None
         self._on_their_way: deque[tuple[int, HostCopy]] = deque()
+        self.trial_evaluation: Mapping[str, float] = {}  # of a batch on each rank, which the launch began with
         self._needs_header = False
         self._has_stepped = False  # since the launch began
         self._evaluation_may_steer = state.evaluation_may_steer()
         if self._context.is_main and state.origin and self._progress.iteration < self._progress.total_iterations:
             self._open(Journal.beside(state.origin.file))
+        self._first_steps: FirstSteps | None = None
+        if self._progress.iteration == 0:
+            self.record_first_steps(folder.first_steps.name, RECORDED_STEPS)
+
+    def record_first_steps(self, name: str, count: int) -> None:
+        """So many from here on, in a file of the run's folder, whatever is saved meanwhile."""
+        if self._context.is_main:
+            self._first_steps = FirstSteps(self._state, JournalWriter(self._folder, name), count)
+            self._expect_header()
 
     def _open(self, journal: Journal | None) -> None:
         state = self._state
@@ -62,7 +73,7 @@ class Journaling:
         if journal is None or not self._fits(journal):
             if not state.stage.has_just_begun:
                 logger.info("Resume check not made: no step after this checkpoint is on record.")
-            self._writer = JournalWriter(self._folder, self._progress.checkpoint_name)
+            self._writer = self._writer_beside_checkpoint()
         elif not state.deviations.has_new:  # which would be the cause of any difference
             self._check = ResumeCheck(journal, state.deviations, state.provenance.code_changes, state.attributes)
 
@@ -104,6 +115,8 @@ class Journaling:
             self._begin(batches[0])
 
     def after_step(self, result: StepResult) -> None:
+        if self._first_steps is not None and self._first_steps.is_open:
+            self._first_steps.add(result)
         is_checking = self._check is not None and not self._check.has_ended
         if not (is_checking or (self._writer is not None and self._writer.steps < MOST_STEPS)):
             return
@@ -121,11 +134,13 @@ class Journaling:
             self._read_oldest()
         if self._writer is not None:
             self._writer.flush()
+        if self._first_steps is not None:
+            self._first_steps.flush(waits=True)
 
     def after_save(self) -> None:
         """A checkpoint that is saved again before any step keeps its journal, while that has yet to be compared."""
         if self._context.is_main and (self._has_stepped or self._check is None or self._check.has_ended):
-            self._writer = JournalWriter(self._folder, self._progress.checkpoint_name)
+            self._writer = self._writer_beside_checkpoint()
             self._expect_header()
 
     def look_ahead(self, first_loss: FirstLoss, steps: Iterator[list[Batch]]) -> None:
@@ -151,6 +166,11 @@ class Journaling:
             self._check.end()
         if self._writer is not None:
             self._writer.flush()
+        if self._first_steps is not None:
+            self._first_steps.flush(waits=False)
+
+    def _writer_beside_checkpoint(self) -> JournalWriter:
+        return JournalWriter(self._folder, f"{self._progress.checkpoint_name}/{JOURNAL}")
 
     def _expect_header(self) -> None:
         self._needs_header = True
@@ -162,6 +182,8 @@ class Journaling:
             self._check.begin(strict(header))
         if self._writer is not None:
             self._writer.begin(header)
+        if self._first_steps is not None and not self._first_steps.has_begun:
+            self._first_steps.begin(header | {"evaluation": dict(self.trial_evaluation)})
 
     def _header(self, batch: Batch) -> Row:
         state, config, iteration = self._state, self._state.provenance.config, self._progress.iteration

@@ -39,7 +39,8 @@ class BlockWriter:
         files = {name: list(self._store(io.BytesIO(content))) for name, content in made.items()}
         root, logs = folder.path, (folder.metrics.name, folder.train_log.name)
         code = [path for path in folder.code.rglob("*") if path.is_file()] if with_code else []
-        for name in (*logs, folder.train_config.name, *(path.relative_to(root).as_posix() for path in code), *journals):
+        small = (folder.train_config, folder.first_steps, *code)
+        for name in (*logs, *(path.relative_to(root).as_posix() for path in small), *journals):
             with suppress(FileNotFoundError), (root / name).open("rb") as file:
                 files[name] = self._store_log(name, file) if name in logs else list(self._store(file))
         return files

@@ -42,6 +42,7 @@ class RunFolder:
     record = _Name("run.json")
     summary = _Name("summary.json")
     metrics = _Name("metrics.jsonl")
+    first_steps = _Name("first_steps.jsonl")
     train_log = _Name("train.txt")
     train_config = _Name("config_train.yaml")
     train_predictions = _Name("predictions")
@@ -213,7 +214,7 @@ class RunFolder:
             *(folder for folder in self.path.iterdir() if samples_in_name(folder) is not None),
             *(self.summary, self.metrics, self.train_log, self.train_config, self.train_predictions, self.profile),
             *(self.eval_rows, self.eval_log, self.eval_config, self.eval_predictions),
-            *(self.record, self.code),
+            *(self.record, self.code, self.first_steps),
             *(record.parent for record in self.predict.glob(f"*/{PREDICTION_RECORD}")),  # the user may have more there
         ]
         if with_trackers:

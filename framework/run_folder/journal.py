@@ -1,6 +1,7 @@
 """`journal.jsonl`, beside a checkpoint: what the steps after it gave, for a resume to compare its own with.
 
-The first line describes the launch and the first of those steps. Each further line is a step.
+The first line describes the launch and the first of those steps. Each further line is a step. `first_steps.jsonl`, in
+the run's folder, is the journal of the run's start.
 """
 
 import json
@@ -26,15 +27,20 @@ class Journal:
 
     @classmethod
     def beside(cls, checkpoint: Path) -> "Journal | None":
-        header, *steps = list(read_rows(checkpoint.with_name(JOURNAL))) or [{}]
+        return cls.read(checkpoint.with_name(JOURNAL))
+
+    @classmethod
+    def read(cls, file: Path) -> "Journal | None":
+        header, *steps = list(read_rows(file)) or [{}]
         return cls(header, {step["iter"]: step for step in steps}) if header.get("format") == FORMAT else None
 
 
 class JournalWriter:
     """The checkpoint's folder appears once a thread has saved it. Until then the lines wait here."""
 
-    def __init__(self, folder: RunFolder, checkpoint_name: str) -> None:
-        self._folder, self._name = folder, checkpoint_name
+    def __init__(self, folder: RunFolder, name: str) -> None:
+        """`name` is the file's path in the folder."""
+        self._folder, self._name = folder, name
         self._waiting: list[Row] = []
         self._written, self._last_write = 0, 0.0
         self.steps = 0
@@ -50,7 +56,7 @@ class JournalWriter:
 
     def flush(self) -> None:
         if self._waiting:
-            path = self._folder.path / self._name / JOURNAL
+            path = self._folder.path / self._name
             # A full disk is reported by the save that it breaks.
             with suppress(OSError), path.open("a" if self._written else "w", encoding="utf-8") as file:
                 file.writelines(json.dumps(strict(row)) + "\n" for row in self._waiting)
