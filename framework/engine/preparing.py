@@ -102,8 +102,8 @@ def _compare_with_checkpoint(run: Run) -> bool:
     return bool(keys or files) or state.stage.has_just_begun
 
 
-def sanity_check(run: Run, watchdog: Watchdog) -> None:
-    """Try what would otherwise first happen far into the run: evaluating, and saving."""
+def sanity_check(run: Run, watchdog: Watchdog) -> dict[str, float]:
+    """Try what would otherwise first happen far into the run: evaluating, and saving. Returns the metrics."""
     state, iteration = run.state, run.state.progress.iteration
     schedules, produced = state.optimizers.schedules, dict[str, float]()
     state.data.loader.check_readable()
@@ -135,6 +135,7 @@ def sanity_check(run: Run, watchdog: Watchdog) -> None:
     starts_again = state.best.settle(produced, schedules.follow_metric, changed_splits, iteration)
     if starts_again and state.stage_has_ended:  # no later evaluation will come
         state.evaluations.evaluated_at = 0
+    return produced
 
 
 def check_stage(run: Run, is_tried_out: bool) -> None:

@@ -71,7 +71,7 @@ class _Launch:
         with run.working():
             updater, watchdog = prepare(run, session), Watchdog(settings.distributed.timeout)
             with session.watched_by(watchdog, self._stop):
-                sanity_check(run, watchdog)
+                trial_evaluation = sanity_check(run, watchdog)
                 stop_if_deviated(state.deviations, settings.train, session)
                 if not self._has_begun:
                     self._begin(run)
@@ -79,6 +79,7 @@ class _Launch:
                 summary = Summary(state, session.folder, run.data_check.digests, run.context.is_main)
                 metrics = MetricsWriter(state, summary, session.folder, self._relay, settings, run.context)
                 loop = Loop(run, updater, session, metrics, self._stop, watchdog)
+                loop.journal.trial_evaluation = trial_evaluation
                 advice = memory_advice(state.plan, settings.train)
                 # A failure is reported from the inside, while signals are still held off.
                 with closing(loop), session.reporting(), out_of_memory_advice(advice):
