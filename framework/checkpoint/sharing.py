@@ -19,13 +19,14 @@ def link_or_copy(original: Path, path: Path) -> None:
 
 
 def copy_rows(parent: RunFolder, fork: RunFolder, iteration: int) -> None:
-    """Those of metrics.jsonl up to this iteration."""
-    with suppress(FileNotFoundError), parent.metrics.open("rb") as rows, fork.metrics.open("wb") as copy:
-        for line in rows:
-            row = parse_row(line)
-            if not line.endswith(b"\n") or (row and row["iter"] > iteration):
-                break
-            copy.write(line)
+    """Those of metrics.jsonl and first_steps.jsonl up to this iteration."""
+    for original, path in ((parent.metrics, fork.metrics), (parent.first_steps, fork.first_steps)):
+        with suppress(FileNotFoundError), original.open("rb") as rows, path.open("wb") as copy:
+            for line in rows:
+                row = parse_row(line)
+                if not line.endswith(b"\n") or (row and row["iter"] > iteration):
+                    break
+                copy.write(line)
 
 
 def share_pictures(parent: RunFolder, fork: RunFolder, samples: int) -> None:

@@ -93,6 +93,7 @@ class CheckpointStore:
             for checkpoint in set(self.list()) - set(before):
                 shutil.rmtree(checkpoint.file.parent, ignore_errors=True)
             self._folder.metrics.unlink(missing_ok=True)
+            self._folder.first_steps.unlink(missing_ok=True)
             raise
 
     def _bring_earlier(self, parent: RunFolder, samples: int, best_name: str | None) -> None:
