@@ -46,6 +46,9 @@ class Verdict:
     result: Literal["same", "differs", "skipped"]
     details: tuple[str, ...] = ()
 
+    def __str__(self) -> str:
+        return ("\n" + " " * 11).join([f"{self.result:<9}{self.check}", *self.details])
+
 
 class RunFailed(Exception):
     """The run has said why, on stderr."""
@@ -73,9 +76,9 @@ def _checks(runner: "_Runner", plain: Variation, count: int) -> Iterator[Verdict
     resumed = runner.run("interrupted", plain, count, mode="train_resume")
     yield _compare("Stopped by SIGTERM and resumed", "resume", straight, resumed)
 
-    if straight.facts["streams"]:
+    if "streams" in straight.facts:
         yield from _coverage(runner, plain, count)
-    if straight.facts["sharded"]:
+    if "sharded" in straight.facts:
         yield Verdict("Other worker and process counts", "skipped", ("A sharded IterableDataset depends on both.",))
         return
     yield _compare(
@@ -103,8 +106,8 @@ def _checks(runner: "_Runner", plain: Variation, count: int) -> Iterator[Verdict
 def _coverage(runner: "_Runner", plain: Variation, count: int) -> Iterator[Verdict]:
     if count == 1:
         runner = replace(runner, request=replace(runner.request, device="cpu"))  # there may be no second GPU
-    alone = runner.run("alone", replace(plain, covers_with=0), 1).facts["coverage"]
-    shared = runner.run("shared", replace(plain, covers_with=2), several := max(count, 2)).facts["coverage"]
+    alone = runner.run("alone", replace(plain, covers_with=0), 1).coverage
+    shared = runner.run("shared", replace(plain, covers_with=2), several := max(count, 2)).coverage
     for name, (expected, reseeded) in alone.items():
         title, found = f"{name}: each sample once a pass, on {several} processes with 2 workers", shared[name][0]
         parts = [part for part in expected if expected[part] == reseeded.get(part)]  # the others are augmented

@@ -48,7 +48,8 @@ class Trace:
 
     def __init__(self, folder: Path) -> None:
         rows = [json.loads(line) for file in sorted(folder.glob("trace-*")) for line in file.read_text().splitlines()]
-        self.facts = {name: value for _, kind, _, name, value in rows if kind == "fact"}
+        self.facts = {name for _, kind, _, name, _ in rows if kind == "fact"}
+        self.coverage = {name: value for _, kind, _, name, value in rows if kind == "coverage"}
         self.nondeterministic = nondeterministic_operations(RunFolder(folder).train_log.read_text(encoding="utf-8"))
         self._attributes = {(at, name): value for at, kind, _, name, value in rows if kind == "attribute"}
         self._events = {

@@ -15,8 +15,10 @@ from torch.utils.data import IterableDataset, Subset
 
 from framework import device as devices
 from framework.callbacks.callback import Callback, MicroBatchObserver
-from framework.config.overrides import apply_overrides, with_values
+from framework.config.overrides import with_values
 from framework.config.plain import to_plain
+from framework.config.settings import Settings
+from framework.config.stages import has_stages, stage_configs
 from framework.config.validation import parse_settings
 from framework.data.dealing import deal
 from framework.data.loading import Batch
@@ -30,6 +32,7 @@ from framework.verify.coverage import cover, streams_of
 from framework.verify.trace import Variation
 
 _MOST_MICRO_BATCHES = 10**6
+_SAVES = {"enabled": True, "every": None, "keep": 1}
 
 
 def run_traced(orders: str) -> int:
@@ -39,31 +42,51 @@ def run_traced(orders: str) -> int:
     def adapt(trainer_class: type, configs: dict[str, Any]) -> dict[str, Any]:
         if not issubclass(trainer_class, Trainer):
             raise UsageError(f"{trainer_class.__name__} has a loop of its own. Only a samerun.Trainer can be verified.")
-        configs = apply_overrides(configs, _overrides(configs, variation))
-        callbacks = [*parse_settings(configs).train.callbacks, Tracing(variation, Path(configs["out_dir"]))]
-        return with_values(configs, [("train.callbacks", callbacks)])
+        tracing, stages = Tracing(variation, Path(configs["out_dir"])), stage_configs(configs)
+        shortened = with_values(configs, _of_whole_run(parse_settings(configs), variation))
+        for number, stage in enumerate(stages):
+            values = [
+                *_of_stage(stage, variation),
+                ("train.callbacks", [*parse_settings(stage).train.callbacks, tracing]),
+            ]
+            prefix = f"train.stages.{number}." if has_stages(configs) else ""
+            length = (f"{prefix or 'train.'}iters", _length(variation, len(stages)))
+            shortened = with_values(shortened, [length, *((prefix + key, value) for key, value in values)])
+        return shortened
 
     return run_worker(LaunchRequest(**request), adapt)
 
 
-def _overrides(configs: Mapping[str, Any], variation: Variation) -> Iterator[str]:
-    settings = parse_settings(configs)
-    yield from (f"train.iters={variation.steps}", "checkpoint={'every': None, 'keep': 1}", "track=[]")
-    yield "train.on_deviation='warn'"  # the comparison says more
-    if devices.count() and not settings.train.deterministic:
-        yield "train.deterministic=true"
-    if settings.eval.enabled and configs.get("eval") is not True:
-        yield from ("eval.every=2", "eval.patience=null")
-    if variation.other_workers:
-        yield f"data.num_workers={0 if settings.data.num_workers else 2}"
+def _length(variation: Variation, stages: int) -> int:
+    """Of each stage. It ends where the run evaluates anyway."""
     if variation.covers_with is not None:
-        yield from (f"data.num_workers={variation.covers_with}", "train.iters=1", "eval=false")
+        return 1
+    return variation.steps if stages == 1 else 2 * math.ceil(variation.steps / stages / 2)
+
+
+def _of_whole_run(settings: Settings, variation: Variation) -> Iterator[tuple[str, Any]]:
+    yield from (("checkpoint", _SAVES), ("track", []))
+    if devices.count() and not settings.train.deterministic:
+        yield "train.deterministic", True
+    if variation.bitwise_for:
+        yield "train.bitwise", True
+
+
+def _of_stage(configs: Mapping[str, Any], variation: Variation) -> Iterator[tuple[str, Any]]:
+    settings = parse_settings(configs)
+    yield "checkpoint", _SAVES
+    yield "train.on_deviation", "warn"  # the comparison says more
+    if variation.covers_with is not None:
+        yield from (("data.num_workers", variation.covers_with), ("eval", False))
+    elif settings.eval.enabled and configs.get("eval") is not True:
+        yield from (("eval.every", 2), ("eval.patience", None))
+    if variation.other_workers:
+        yield "data.num_workers", 0 if settings.data.num_workers else 2
     if variation.bitwise_for and settings.train.batch_tokens:  # a smaller budget might not hold the longest sample
-        yield from ("train.bitwise=true", f"train.micro_batch_tokens={settings.train.tokens_in_one_pass}")
+        yield "train.micro_batch_tokens", settings.train.tokens_in_one_pass
     elif variation.bitwise_for:
         share = math.ceil(settings.train.batch_sizes[0] / variation.bitwise_for)
-        size = settings.train.known_micro_batch_size or share
-        yield from ("train.bitwise=true", f"train.micro_batch_size={size}")
+        yield "train.micro_batch_size", settings.train.known_micro_batch_size or share
 
 
 class Tracing(Callback, MicroBatchObserver):
@@ -81,16 +104,18 @@ class Tracing(Callback, MicroBatchObserver):
     def before_training(self, trainer: Trainer) -> None:
         self._trainer, self._rows = trainer, list[tuple[int, str, int, str, Any]]()
         if self._variation.covers_with is not None:
-            self._rows += [(0, "fact", 0, "coverage", dict(cover(trainer)))]
+            stage = trainer._run.state.stage
+            where = f" of stage {stage.number}" if stage.is_listed else ""
+            self._rows += [(0, "coverage", 0, name + where, sums) for name, sums in cover(trainer)]
         has_streams, size = bool(streams_of(trainer)), trainer._run.evaluator.batch_size or 8
         trainer.eval_data = {split: _shorten(dataset, 2 * size) for split, dataset in trainer.eval_data.items()}
         if trainer.num_iterations == 0:
             self._note_tensors("initial")
-        if trainer.rank == 0 and trainer.num_iterations == 0:
+        if trainer.rank == 0:
             data = trainer.train_data
             sharded = isinstance(data, IterableDataset) and deal(data, 2, in_step=True).way != "positions"
             facts = {"sharded": sharded, "streams": has_streams}
-            self._rows += [(0, "fact", 0, name, value) for name, value in facts.items()]
+            self._rows += [(0, "fact", 0, name, value) for name, value in facts.items() if value]
 
     def before_forward(self, batch: Batch, position: int) -> None:
         iteration, indices, (samples, whole) = self._trainer.num_iterations + 1, batch.indices, _digests(batch)

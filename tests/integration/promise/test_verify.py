@@ -20,6 +20,16 @@ RANK_DEPENDENT = """
 loss = Toy.compute_loss
 Toy.compute_loss = lambda self, batch: loss(self, batch)["fit"] * (1 + self.rank)
 """
+FLAW_IN_LAST_STAGE = """
+del trainer_configs["train"]["iters"]
+trainer_configs["train"]["stages"] = [
+    {"iters": 1000},
+    {"epochs": 50, "optim": {"name": "SGD"}, "train": {"batch_size": 12, "callbacks": []}, "eval": {"every": 100}},
+    {"iters": 1000, "checkpoint": False, "eval": True},
+]
+loss = Toy.compute_loss
+Toy.compute_loss = lambda self, batch: loss(self, batch)["fit"] * (1 + self.rank * (self.stage == 2))
+"""
 # Truncated backpropagation through time: each row of the batch carries its state on, in the rank that has the row.
 HIDDEN_STATE = """
 import torch
@@ -68,3 +78,11 @@ def test_a_flaw_is_found_with_its_likely_cause(project, flaw, findings):
     project.write_config(TOY + flaw)
     job = project.fork("verify", "--steps=4", "--config_file", project.config, fork_ranks=True).ends_with(1)
     assert [finding for finding in findings if finding not in job.out] == [], job.out
+
+
+@pytest.mark.slow
+def test_the_short_runs_pass_through_every_stage(project):
+    project.write_config(TOY + FLAW_IN_LAST_STAGE)
+    job = project.fork("verify", "--steps=4", "--config_file", project.config, fork_ranks=True).ends_with(1)
+    assert [line.split()[0] for line in job.out.splitlines()][:4] == ["same"] * 3 + ["differs"]
+    assert "loss of micro-batch 1, in iteration 5" in job.out
