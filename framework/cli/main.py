@@ -33,9 +33,20 @@ def build_parser() -> Parser:
     )
     hardware.add_gpu_flags(sub)
 
-    sub = command(verify, "Check in a scratch folder that a config's own code gives the same run after a stop.")
+    sub = command(
+        verify,
+        "Check in a scratch folder that a config's own code gives the same run after a stop, or with --against that "
+        "it still computes what an earlier run did.",
+    )
     add_config_flags(sub)
-    sub.flag("steps", type=int, default=8, metavar="N", help="the length of each short run (default: 8)")
+    sub.flag("steps", type=int, metavar="N", help="the length of each short run (default: 8, and 20 with --against)")
+    against = (
+        "a run's folder, or a file from --save. The status is 0 if today's code computes the same, 1 if not, 125 if "
+        "it cannot be tested, and 128 if RUN is of no use. --nproc and --device default to the run's"
+    )
+    sub.flag("against", metavar="RUN", help=against)
+    sub.flag("save", type=Path, metavar="FILE", help="first write the few kilobytes of RUN that a test needs")
+    sub.flag("up_to_rounding", action="store_true", help="with --against, let pass what only rounds differently")
 
     sub = command(
         check, "Read every sample of a config's datasets, list those with a fault, and show a few conversations."
@@ -68,13 +79,19 @@ def run(**arguments: Any) -> int:
     return launch_on_lease(LaunchRequest(**arguments), hardware.take_gpu_options(leasing))
 
 
-def verify(steps: int, **arguments: Any) -> int:
+def verify(steps: int | None, against: str | None, save: Path | None, up_to_rounding: bool, **arguments: Any) -> int:
     from framework.launching.request import LaunchRequest
     from framework.verify import checks
 
+    if against is not None:
+        from framework.verify.against.command import verify_against
+
+        return verify_against(LaunchRequest(**arguments), against, steps, save, up_to_rounding)
+    if save is not None or up_to_rounding:
+        raise UsageError(f"{'--save' if save else '--up_to_rounding'} is for comparing with a run. Add --against RUN.")
     try:
-        for verdict in checks.verify(LaunchRequest(**arguments), steps):
-            print(f"{verdict.result:<9}{verdict.check}", *verdict.details, sep="\n" + " " * 11, flush=True)
+        for verdict in checks.verify(LaunchRequest(**arguments), 8 if steps is None else steps):
+            print(verdict, flush=True)
             if verdict.result == "differs":
                 return 1
     except checks.RunFailed as failure:

@@ -56,14 +56,20 @@ def _fork_ranks():
     from framework.launching.processes import run_ranks
     from framework.repeating import launcher as repeating
     from framework.verify import checks
+    from framework.verify.against import attempts
 
     launcher.launch = functools.partial(launcher.launch, as_job=True)
-    checks.run_ranks = lambda command, count, quiet: run_ranks(functools.partial(_enter, *command[-2:], quiet), count)
-    repeating.run_ranks = lambda command, count: run_ranks(functools.partial(_enter, *command[-2:], False), count)
+
+    def run_forked(command, count, quiet=False, output=None):
+        return run_ranks(functools.partial(_enter, *command[-2:], quiet, output), count)
+
+    checks.run_ranks = attempts.run_ranks = repeating.run_ranks = run_forked
 
 
-def _enter(entry, argument, quiet):
+def _enter(entry, argument, quiet, output):
     """What a `python_command` does."""
+    if output is not None:
+        os.dup2(output, 2)
     if quiet:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     return pkgutil.resolve_name(entry)(argument)
