@@ -122,7 +122,8 @@ def _with_value(node: Any, path: list[str], value: Any, key: str) -> Any:
     if not path:
         return value
     step, *rest = path
-    if node is None or isinstance(node, Mapping) or (isinstance(node, bool) and key.startswith(_SWITCHES)):
+    is_switch = isinstance(node, bool) and _IN_STAGE.sub(r"\2", key).startswith(_SWITCHES)
+    if node is None or isinstance(node, Mapping) or is_switch:
         node = node if isinstance(node, Mapping) else {}
         return {**node, step: _with_value(node.get(step), rest, value, key)}
     if isinstance(node, list | tuple) and step.isdecimal() and int(step) < len(node):
