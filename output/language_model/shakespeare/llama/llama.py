@@ -1,7 +1,7 @@
 """Pre-trains a small Llama on raw text, byte by byte. Needs --set data.root=FOLDER, with input.txt in it."""
 
 speeches = {"name": "documents", "path": "input.txt", "separator": "\n\n", "length": 128, "held_out": 0.03}
-COMEDIES_BEGIN = 5350  # the row in which The Winter's Tale begins, after the tragedies and histories
+COMEDIES_BEGIN = 5302  # the row in which The Winter's Tale begins, after the tragedies and histories
 
 trainer_configs = {
     "seed": 0,
