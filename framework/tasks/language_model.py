@@ -31,7 +31,7 @@ from framework.trainer import Trainer
 Tokens = tuple[Any, ...]
 
 
-def huggingface(model: str, auto_class: str = "AutoModelForCausalLM", **options: Any) -> nn.Module:
+def huggingface(model: str | None = None, auto_class: str = "AutoModelForCausalLM", **options: Any) -> nn.Module:
     return load_model(model, auto_class, **options)
 
 
