@@ -399,3 +399,14 @@ def is_normalisation(module: nn.Module) -> bool:
 
 def is_dropout(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.dropout._DropoutNd)
+
+
+@contextmanager
+def truncated_normal_replaced(replacement: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """`trunc_normal_` calls this, with torch's own function first. Unlike its siblings, it asks no tensor subclass."""
+    own = nn.init._no_grad_trunc_normal_
+    nn.init._no_grad_trunc_normal_ = lambda *args, **kwargs: replacement(own, *args, **kwargs)
+    try:
+        yield
+    finally:
+        nn.init._no_grad_trunc_normal_ = own

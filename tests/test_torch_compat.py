@@ -165,3 +165,10 @@ def test_versions_of_tensors_gradient_hooks_and_nested_tensors():
     assert compat.version_of(weight) == before + 1
     assert compat.has_gradient_hooks(weight, beside=None) and not compat.has_gradient_hooks(weight, beside=torch.relu)
     assert compat.map_nested_tensors(torch.Tensor.item, ({"a": [weight]}, "b")) == ({"a": [2.0]}, "b")
+
+
+def test_a_truncated_normal_can_be_replaced():
+    tensor = torch.zeros(50)
+    with compat.truncated_normal_replaced(lambda draw, *args, **kwargs: draw(*args, **kwargs).add_(10)):
+        assert nn.init.trunc_normal_(tensor).min() >= 8
+    assert nn.init.trunc_normal_(tensor).max() <= 2
