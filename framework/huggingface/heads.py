@@ -10,7 +10,7 @@ from torch import nn
 
 from framework.errors import UsageError
 from framework.huggingface.kinds import CLASSIFIERS
-from framework.huggingface.loading import saved_config
+from framework.huggingface.loading import model_name, saved_config
 
 _HEAD = re.compile(r"classif|score")  # in the name of the last layer
 
@@ -22,7 +22,9 @@ def classifier_class(entry: Mapping[str, Any]) -> str:
     for name in (f"AutoModelFor{kind}" for kind in own or CLASSIFIERS):
         if type(saved) in getattr(sys.modules["transformers"], name)._model_mapping:
             return name
-    raise UsageError(f"transformers has no classifier for {entry['model']}. Give model.auto_class, or another model.")
+    raise UsageError(
+        f"transformers has no classifier for {model_name(entry)}. Give model.auto_class, or another model."
+    )
 
 
 def saved_classes(entry: Mapping[str, Any]) -> list[str]:

@@ -15,7 +15,7 @@ from framework.errors import UsageError, import_extra
 from framework.huggingface.adapters import keep_first_adapter
 from framework.huggingface.chat_template import ChatTemplate, stop_ids
 from framework.huggingface.kinds import base_of
-from framework.huggingface.loading import hub_options
+from framework.huggingface.loading import hub_options, tokenizer_of_model
 from framework.huggingface.saving import find_network, save_adapter, save_model, save_preprocessors
 from framework.torch_compat import unwrapped
 
@@ -88,4 +88,7 @@ def _preprocessors(trainer: Any) -> list[Any]:
         takes_text = any(getattr(part, "main_input_name", "") == "input_ids" for part in trainer.model.modules())
         own = getattr(trainer, "tokenizer", None) if takes_text else vars(trainer).get("tokenizer")
         found.append(own or trained_tokenizer(trainer.configs) or next(filter(None, map(tokenizer_of, datasets)), None))
+    entry = trainer.configs.get("model")
+    if isinstance(entry, Mapping) and entry.get("tokenizer") and not any(hasattr(x, "save_pretrained") for x in found):
+        found.append(tokenizer_of_model(entry))
     return found

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary, WeakTensorKeyDictionary
 from framework.distributed.context import ProcessContext
 from framework.distributed.launchers import placement
 from framework.errors import UsageError, abridge
+from framework.huggingface.deferred import Deferred, is_deferring, with_values
 from framework.seeding import generator_states, set_generator_states
 from framework.torch_compat import map_nested_tensors, own_buffers, own_parameters
 
@@ -29,7 +30,8 @@ def empty_parameters() -> Iterator[None]:
     emptied = WeakTensorKeyDictionary()  # so that tied weights stay tied
 
     def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        if type(parameter) is not nn.Parameter or parameter.is_meta:
+        would_be_computed = isinstance(parameter, Deferred) and not is_deferring()
+        if not (type(parameter) is nn.Parameter or would_be_computed) or parameter.is_meta:
             return parameter
         if parameter not in emptied:
             emptied[parameter] = with_values(parameter, parameter.detach().to("meta"))
@@ -51,12 +53,6 @@ def empty_parameters() -> Iterator[None]:
             f"Building the model needs the values of its weights, which under sharding only rank 0 has ({error}). "
             f"{_FIX}"
         ) from error
-
-
-def with_values(parameter: nn.Parameter, values: torch.Tensor) -> nn.Parameter:
-    replacement = nn.Parameter(values, parameter.requires_grad)
-    vars(replacement).update(vars(parameter))  # attributes such as "no weight decay"
-    return replacement
 
 
 class _StayOnMeta(TorchFunctionMode):

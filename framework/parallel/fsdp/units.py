@@ -12,8 +12,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from framework.config.settings import ShardSettings
 from framework.distributed.context import ProcessContext
+from framework.huggingface.deferred import with_values
 from framework.parallel.blocks import Blocks
-from framework.parallel.fsdp.meta_init import with_values
 from framework.parallel.numerics import HALF_DTYPES
 from framework.shards import Sharding
 from framework.torch_compat import own_parameters
