@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from framework.checkpoint.mapped import return_freed_memory
 from framework.checkpoint.names import with_plain_names
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError, abridge
 from framework.nested import fingerprint, plain_name
 from framework.seeding import position_keys
-from framework.shards import local, whole
+from framework.shards import is_sharded, local, whole
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 _CHUNK = 2**20
@@ -29,7 +30,7 @@ class FrozenWeights:
         frozen |= quantization_state(model, state)
         if with_buffers:
             frozen |= {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if name in state}
-        self._as_built = {plain_name(name): (fingerprint(whole(t)), checksum(t)) for name, t in frozen.items()}
+        self._as_built = {plain_name(name): (_fingerprint_of_whole(t), checksum(t)) for name, t in frozen.items()}
         self._context = context
 
     def split(self, weights: dict[str, Any]) -> dict[str, str]:
@@ -45,6 +46,13 @@ class FrozenWeights:
                 left_out[name] = digest
                 del weights[name]
         return left_out
+
+
+def _fingerprint_of_whole(tensor: torch.Tensor) -> str:
+    digest = fingerprint(whole(tensor))
+    if is_sharded(tensor):  # or the gathered weights would add up to the whole model
+        return_freed_memory()
+    return digest
 
 
 def quantization_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,5 +94,7 @@ def recover_frozen(model: nn.Module, fingerprints: Mapping[str, str], path: Path
 def differing_from(model: nn.Module, fingerprints: Mapping[str, str]) -> list[str]:
     present = with_plain_names(model.state_dict())
     return [
-        name for name in fingerprints if name not in present or fingerprint(whole(present[name])) != fingerprints[name]
+        name
+        for name in fingerprints
+        if name not in present or _fingerprint_of_whole(present[name]) != fingerprints[name]
     ]

@@ -7,6 +7,7 @@ model would so take twice its size.
 import copy
 import ctypes
 import mmap
+import platform
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
@@ -36,6 +37,12 @@ def release(tensor: torch.Tensor) -> None:
         first, end = -(-tensor.data_ptr() // mmap.PAGESIZE), (tensor.data_ptr() + tensor.nbytes) // mmap.PAGESIZE
         start, length = ctypes.c_void_p(first * mmap.PAGESIZE), ctypes.c_size_t((end - first) * mmap.PAGESIZE)
         ctypes.CDLL(None).madvise(start, length, mmap.MADV_DONTNEED)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the freed blocks that lie between live ones, and seldom finds that a new tensor fits into one."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextmanager
