@@ -148,3 +148,15 @@ def save_preprocessors(given: Iterable[Any], network: Any, folder: Path, of_hub:
     for item in found:
         item.save_pretrained(folder)
     return bool(found)
+
+
+def auto_tokenizer_differs(given: Iterable[Any], folder: Path) -> bool:
+    """For some architectures, such as Qwen2, AutoTokenizer puts that family's rules in place of the saved ones."""
+    import transformers
+
+    text = "It's 2048:\tcafe\u0301  au lait\n\n"
+    for tokenizer in (item for item in given if type(item) is transformers.PreTrainedTokenizerFast):
+        with suppress(OSError, ValueError):
+            opened = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            return bool(opened(text).input_ids != tokenizer(text).input_ids)
+    return False

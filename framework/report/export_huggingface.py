@@ -16,7 +16,13 @@ from framework.huggingface.adapters import keep_first_adapter
 from framework.huggingface.chat_template import ChatTemplate, stop_ids
 from framework.huggingface.kinds import base_of
 from framework.huggingface.loading import hub_options, tokenizer_of_model
-from framework.huggingface.saving import find_network, save_adapter, save_model, save_preprocessors
+from framework.huggingface.saving import (
+    auto_tokenizer_differs,
+    find_network,
+    save_adapter,
+    save_model,
+    save_preprocessors,
+)
 from framework.torch_compat import unwrapped
 
 # What makes a folder a model or an adapter, and so must not be left from an earlier export.
@@ -42,11 +48,13 @@ def write_folder(
         first_adapter = keep_first_adapter(network, Path(aside)) if is_adapter else None
         load_weights(model, weights, source)
         _set_stop_tokens(trainer, network, is_adapter)
-        has_tokenizer = save_preprocessors(_preprocessors(trainer), network, Path(scratch), hub_options(entry))
+        preprocessors = _preprocessors(trainer)
+        has_tokenizer = save_preprocessors(preprocessors, network, Path(scratch), hub_options(entry))
         if is_adapter:
             save_adapter(network, Path(scratch), entry, first_adapter)
         else:
             save_model(network, Path(scratch), merge, entry)
+        is_replaced = auto_tokenizer_differs(preprocessors, Path(scratch))
         for file in Path(scratch).glob("*.safetensors"):  # which that library lets only their owner read
             shutil.copymode(next(Path(scratch).glob("*config.json")), file)
         for file in earlier_export(output):
@@ -57,6 +65,8 @@ def write_folder(
     kind = "an adapter for PeftModel.from_pretrained" if is_adapter else "a model for from_pretrained"
     if is_adapter and getattr(base_of(network), "is_quantized", False):
         kind += " on a model that is loaded with the run's quantization_config"
+    if is_replaced:
+        return f"{kind}, with its tokenizer for PreTrainedTokenizerFast (AutoTokenizer would split texts otherwise)"
     return kind + (", with its tokenizer" if has_tokenizer else ", with no tokenizer, for the trainer has none")
 
 

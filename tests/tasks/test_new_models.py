@@ -116,7 +116,7 @@ def test_a_mistaken_entry_is_refused(changes, said):
         built(LLAMA | {"local_files_only": True} | changes)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "qwen2"])
 def test_a_run_predicts_and_its_export_opens_with_the_same_logits_and_tokens(exported, name):
     train, export, out = exported
     entry = {"name": "huggingface", "architecture": name, "tokenizer": "bytes", **sizes_of(name)}
@@ -125,7 +125,9 @@ def test_a_run_predicts_and_its_export_opens_with_the_same_logits_and_tokens(exp
     trainer = train("language_model", configs | {"eval": {"generate": {"max_new_tokens": 4}}})
     status, said = export()
     assert status == 0 and "with its tokenizer" in said
-    model, tokenizer = opener("CausalLM").from_pretrained(out), transformers.AutoTokenizer.from_pretrained(out)
+    assert ("for PreTrainedTokenizerFast" in said) == (name == "qwen2")
+    kind = transformers.PreTrainedTokenizerFast if name == "qwen2" else transformers.AutoTokenizer
+    model, tokenizer = opener("CausalLM").from_pretrained(out), kind.from_pretrained(out)
     inputs = tokenizer(TEXT, return_tensors="pt")
     assert inputs.input_ids.tolist() == [list(TEXT.encode())] and tokenizer.decode(inputs.input_ids[0]) == TEXT
     assert (len(tokenizer), tokenizer.eos_token_id, model.generation_config.eos_token_id) == (258, 256, 256)
