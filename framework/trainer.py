@@ -130,14 +130,16 @@ class Trainer:
         check_held_out(vars(self).get("train_data"), self.eval_data)
         shared_classes({name: dataset for name, dataset in datasets.items() if has_inferred_classes(dataset)})
         run.seeder.seed_for("build", "model")
-        with run.parallelism.building():
+        builders = type(self).build_model, type(self).build_auxiliary_models
+        is_built_in = all(getattr(method, "__module__", "").startswith("framework.") for method in builders)
+        with run.parallelism.building(is_built_in):
             self.model: nn.Module = self.build_model()
         if stages:
             stages.note_model(self.model, is_sharded=run.parallelism.sharding is not None)
         run.take_model(self.model)
         auxiliary = AuxiliaryModels()
         with _optional_to_predict(settings, "An auxiliary model"), run.seeder.aside("build", "auxiliary_models"):
-            with run.parallelism.building():
+            with run.parallelism.building(is_built_in):
                 built = self.build_auxiliary_models()
             auxiliary = freeze_auxiliary_models(built, self.model)
             run.auxiliary_entries.check_are_among(auxiliary)

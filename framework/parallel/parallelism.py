@@ -50,8 +50,8 @@ class Parallelism:
 
     # Setting up, in this order.
 
-    def building(self) -> AbstractContextManager[None]:
-        """Around the user's code that builds a model."""
+    def building(self, is_built_in: bool) -> AbstractContextManager[None]:
+        """Around the code that builds a model. `is_built_in` says that the user has overridden none of it."""
         return nullcontext()
 
     def place(self, models: NamedModels, trainer_attributes: Mapping[str, Any]) -> None:
