@@ -16,10 +16,11 @@ from framework.checkpoint.names import named_like, with_plain_names
 from framework.checkpoint.reading import describe_mismatch, read_file
 from framework.checkpoint.structure import reshape_buffers
 from framework.config.settings import PretrainedSettings
-from framework.errors import UsageError, abridge, import_extra, suggest
+from framework.errors import UsageError, abridge, suggest
+from framework.huggingface.deferred import has_deferred, memory_of_weight
+from framework.huggingface.deferred_files import is_safetensors, read_safetensors
 from framework.nested import plain_name
 from framework.run_folder.checkpoints import find_checkpoints
-from framework.shards import memory_of
 from framework.torch_compat import unwrapped
 
 
@@ -30,7 +31,7 @@ def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> str:
     if plain_name(settings.into) not in modules:
         raise UsageError(f"pretrained.into: the model has no {settings.into!r}. {suggest(settings.into, modules)}")
     target, prefix = modules[plain_name(settings.into)], f"{plain_name(settings.take)}." if settings.take else ""
-    weights, ours = _read_weights(path, settings.key)
+    weights, ours = _read_weights(path, settings.key, has_deferred(target))
     weights, left_out = named_like(weights, with_plain_names(target.state_dict())), ours.get("frozen", {})
     if not any(key.startswith(prefix) for key in (*weights, *left_out)):
         there = abridge(dict.fromkeys(key.partition(".")[0] for key in weights), 8)
@@ -46,8 +47,10 @@ def load_pretrained(model: nn.Module, settings: PretrainedSettings) -> str:
     weights |= recover_frozen(target, frozen, path)  # with "strict" off too: they would silently stay random
     fitting = {key: value for key, value in weights.items() if key in expected and _same_shape(value, expected[key])}
     # safetensors stores tied weights once, and loading one of them loads the others.
-    loaded = {memory_of(expected[key]) for key in fitting if isinstance(expected[key], torch.Tensor)}
-    needed = {k: v for k, v in expected.items() if k in weights or not (torch.is_tensor(v) and memory_of(v) in loaded)}
+    loaded = {memory_of_weight(expected[key]) for key in fitting if isinstance(expected[key], torch.Tensor)}
+    needed = {
+        k: v for k, v in expected.items() if k in weights or not (torch.is_tensor(v) and memory_of_weight(v) in loaded)
+    }
     # Nor are counters missed, such as BatchNorm's num_batches_tracked, which older files lack.
     counters = {plain_name(name) for name, buffer in target.named_buffers() if buffer.ndim == 0} - weights.keys()
     needed = {key: value for key, value in needed.items() if key not in counters}
@@ -64,14 +67,10 @@ def _same_shape(first: Any, second: Any) -> bool:
     return getattr(first, "shape", None) == getattr(second, "shape", None)
 
 
-def _read_weights(path: Path, key: str | None) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+def _read_weights(path: Path, key: str | None, is_deferred: bool) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
     """The state dict, and the whole checkpoint if it is one of ours."""
-    if path.suffix == ".safetensors":
-        safetensors = import_extra("safetensors.torch", "safetensors", f"Reading {path.name}")
-        try:
-            return safetensors.load_file(path), {}
-        except Exception as error:  # its own kind, from Rust
-            raise UsageError(f"{path} is not a whole safetensors file ({error}). Fetch it again.") from None
+    if is_safetensors(path):
+        return read_safetensors(path, is_deferred), {}
     content = _read_any_file(path)
     parts = (
         [name for name, part in content.items() if isinstance(part, Mapping)] if isinstance(content, Mapping) else []

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from framework.device import CPU
+from framework.shards import memory_of
 from framework.torch_compat import map_nested_tensors, own_buffers, own_parameters, truncated_normal_replaced
 
 Compute = Callable[[], Tensor]  # each call gives a tensor of its own, which the caller may write to
@@ -42,7 +44,7 @@ def is_deferring() -> bool:
     return _is_wanted.get()
 
 
-@dataclass
+@dataclass(eq=False)
 class _Storage:
     """What a tensor shares with its views. A write replaces `compute` with a function that calls the former one."""
 
@@ -59,7 +61,7 @@ class Deferred(Tensor):
 
     def __new__(cls, layout: Tensor, storage: _Storage) -> "Deferred":
         tensor = Tensor._make_wrapper_subclass(
-            cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device="cpu"
+            cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=CPU
         )
         tensor._on_meta, tensor._shared = layout, storage
         return tensor
@@ -191,6 +193,17 @@ def _write(func: Any, target: Deferred, args: Any, kwargs: Any, is_random: bool,
     return target
 
 
+def has_deferred(model: nn.Module) -> bool:
+    return any(isinstance(parameter, Deferred) for parameter in model.parameters())
+
+
+def memory_of_weight(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for tied weights, whether or not they are deferred."""
+    if isinstance(tensor, Deferred):
+        return tensor._shared, tensor.storage_offset(), tensor.stride(), tensor.dtype, tensor.shape
+    return memory_of(tensor)
+
+
 def values_of(tensor: Tensor) -> Tensor:
     """An ordinary tensor, without gradients."""
     with torch.no_grad():
@@ -216,7 +229,7 @@ def deferred_draws() -> Iterator[None]:
     replaced = WeakTensorKeyDictionary()  # so that tied weights stay tied
 
     def defer(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        if type(parameter) is not nn.Parameter or parameter.ndim < 2 or parameter.device.type != "cpu":
+        if type(parameter) is not nn.Parameter or parameter.ndim < 2 or parameter.is_meta:
             return parameter
         if parameter not in replaced:
             replaced[parameter] = with_values(parameter, Deferred.like(parameter, parameter.detach().clone))

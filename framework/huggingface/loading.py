@@ -3,16 +3,19 @@
 import copy
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from framework.config.settings import changes_frozen_weights
 from framework.errors import UsageError, import_extra, suggest
 from framework.huggingface.architectures import new_config
 from framework.huggingface.byte_tokenizer import BYTES, byte_tokenizer
 from framework.huggingface.deferred import compute_deferred, deferred_draws, is_deferring
+from framework.huggingface.deferred_files import deferred_in_transformers
 from framework.huggingface.lora import new_layers, with_lora
 from framework.huggingface.precision import autocast_experts
 
@@ -69,6 +72,7 @@ def _new(architecture: str, auto_class: str | None, options: Mapping[str, Any], 
     tokenizer = _named_tokenizer(options) if options.get("tokenizer") else None
     config = new_config(type(base), saved, sizes, tokenizer)
     config.name_or_path = base.name_or_path
+    config.architectures = config.architectures or []  # an auto class that has a choice goes through them
     kind = _class_named(auto_class or _saved_class(architecture, base), architecture)
     arguments = precision_options({} if is_trained else options)
     if hasattr(kind, "from_config") and "trust_remote_code" in options:
@@ -118,7 +122,8 @@ def _pretrained(
     trains_weights = is_trained and not has_lora
     precision = precision_options({} if trains_weights else options)
     others = {key: value for key, value in options.items() if key not in _OF_PRECISION}
-    network, report = _from_pretrained(auto_class, model, **others | precision | {"output_loading_info": True})
+    with deferred_in_transformers() if is_deferring() and _can_defer(model, lora, options) else nullcontext():
+        network, report = _from_pretrained(auto_class, model, **others | precision | {"output_loading_info": True})
     _refuse_adapter(str(model), options, is_adapter=getattr(network, "_hf_peft_config_loaded", False))
     if has_lora and (sparing := _sparing_new_layers(network, report)):
         del network
@@ -131,6 +136,23 @@ def _pretrained(
     if has_lora:
         network = with_lora(network, lora, report, options.get("revision"))
     return network  # type: ignore[no-any-return]
+
+
+def _can_defer(model: str, lora: Any, options: Mapping[str, Any]) -> bool:
+    """Not if the weights are rewritten as they load, or pass through code that may reach for their memory."""
+    if _is_before_5() or any(map(options.get, ("quantization_config", "device_map", "gguf_file", "trust_remote_code"))):
+        return False
+    if isinstance(lora, Mapping) and changes_frozen_weights(lora.get("init_lora_weights")):
+        return False
+    saved = _saved_config(model, options)
+    return not any(
+        getattr(config, "quantization_config", None) for config in (saved, saved.get_text_config(decoder=True))
+    )
+
+
+def _is_before_5() -> bool:
+    transformers = import_extra("transformers", "transformers", "A Hugging Face model")
+    return int(transformers.__version__.partition(".")[0]) < 5
 
 
 def _sparing_new_layers(network: Any, report: Mapping[str, Any]) -> Any:
@@ -158,11 +180,9 @@ def precision_options(entry: Any) -> dict[str, Any]:
 
     The default is float32: a model may be stored in half precision, which is too coarse to train in.
     """
-    transformers = import_extra("transformers", "transformers", "A Hugging Face model")
     given = {key: entry[key] for key in _OF_PRECISION if key in entry} if isinstance(entry, Mapping) else {}
     dtype = given.pop("dtype", given.pop("torch_dtype", torch.float32))
-    is_old = int(transformers.__version__.partition(".")[0]) < 5
-    return given | {"torch_dtype" if is_old else "dtype": getattr(torch, str(dtype), dtype)}
+    return given | {"torch_dtype" if _is_before_5() else "dtype": getattr(torch, str(dtype), dtype)}
 
 
 def load_tokenizer(name: str, **options: Any) -> Any:

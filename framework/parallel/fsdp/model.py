@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from framework import device as devices
+from framework.checkpoint.mapped import return_freed_memory
 from framework.config.settings import ShardSettings
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
@@ -65,6 +66,7 @@ class ShardedModel:
         take_from_rank_zero(replicated, context)
         for number, unit in enumerate(self.units, self._first):
             self._shard(number, unit, settings)
+            return_freed_memory()  # or the host would keep the memory of each unit that it has had whole
         self._gather_once()
         inside = {module for unit in self.units[:-1] for module in unit.module.modules() if module is not unit.module}
         for module in model.modules():
@@ -100,6 +102,7 @@ class ShardedModel:
                 unit.gathered = unit.in_place_now()
                 unit.module.reshard()
                 refuse_gradients_on_shards(unit)
+                return_freed_memory()
         for parameter in trainable:
             parameter.requires_grad_(True)
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from framework.config.settings import Settings, ShardSettings
 from framework.errors import UsageError
+from framework.huggingface.deferred import deferring
 from framework.optim.combined import members_of
 from framework.optim.fusing import unfuse
 from framework.optim.saved_state import lay_out_as_if_loaded
@@ -50,8 +51,14 @@ class FullySharded(Parallelism):
         self._shard, self._copies, self.loads_pretrained = shard, mesh.replicate, self.context.is_main
         self.sharding = Sharding(mesh.device_mesh, torch.device("cpu") if shard.cpu_offload else self.context.device)
 
-    def building(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.context.is_main or not self._shard.meta_init else empty_parameters()
+    @contextmanager
+    def building(self, is_built_in: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._shard.meta_init and is_built_in:  # the user's own code may need a weight's memory
+                stack.enter_context(deferring())
+            if self._shard.meta_init and not self.context.is_main:
+                stack.enter_context(empty_parameters())
+            yield
 
     def place(self, models: NamedModels, trainer_attributes: Mapping[str, Any]) -> None:
         """All models are sharded as one, so that a backward pass may run through several."""

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 from framework.config.settings import ShardSettings
 from framework.distributed.context import ProcessContext
-from framework.huggingface.deferred import with_values
+from framework.huggingface.deferred import values_of, with_values
 from framework.parallel.blocks import Blocks
 from framework.parallel.numerics import HALF_DTYPES
 from framework.shards import Sharding
@@ -87,7 +87,7 @@ def take_from_rank_zero(parameters: Sequence[list[Slot]], context: ProcessContex
         old = getattr(*slots[0])
         values = torch.empty(old.shape, dtype=old.dtype, device=context.device)
         if context.is_main:
-            values.copy_(old.detach())
+            values.copy_(values_of(old))  # a deferred weight is read or drawn only now
         dist.broadcast(values.view(-1).view(torch.uint8), 0)  # waits for rank 0's weights
         new = with_values(old, values)
         for module, name in slots:
