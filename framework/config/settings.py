@@ -365,8 +365,8 @@ class EvalSettings(PeriodicSection):
 
 class PretrainedSettings(Section):
     path: Folder
-    """A checkpoint, its folder, a run's folder (for its newest checkpoint), a plain state dict, or a `.safetensors`
-    file."""
+    """A checkpoint, its folder, a run's folder (for its newest checkpoint), a plain state dict, a `.safetensors`
+    file, or the `.safetensors.index.json` of several."""
     key: str | None = None
     """Where in the file the state dict is. The default is `"model"` or `"state_dict"`, if the file has one of them.
     `"ema"` takes the moving average from a checkpoint."""
