@@ -19,6 +19,15 @@ def test_attributes_of_format_4_come_back(tmp_path):
         assert row == pytest.approx(expected, rel=1e-3)
 
 
+def test_a_run_in_its_second_stage_goes_on_into_the_third(tmp_path):
+    fixture = files.FIXTURES / "format_4_stages"
+    shutil.copytree(fixture / "stopped", tmp_path, dirs_exist_ok=True)
+    natural.train(tmp_path, stored.Staged, **stored.STAGED)
+    assert "Resume check passed" in files.log(tmp_path) and files.deviations(tmp_path) == []
+    for row, expected in zip(files.rows(tmp_path), files.rows(fixture, "unbroken.jsonl"), strict=True):
+        assert row == pytest.approx(expected, rel=1e-3)
+
+
 def test_an_upgrade_stops_no_run_that_the_last_release_let_pass(tmp_path):
     with pytest.raises(UsageError):
         natural.train(tmp_path / "new", stored.Careless, **stored.CARELESS)
