@@ -12,6 +12,7 @@ from framework.config.plain import describe_changes
 from framework.config.stages import LENGTH_KEYS
 from framework.data.datasets.origins import trained_text
 from framework.data.datasets.sampling import Mixture
+from framework.data.no_dataset import Numbers
 from framework.data.token_counts import describe_mixture
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
@@ -175,9 +176,11 @@ def _announce_stage(run: Run) -> None:
         return
     length = f"Stage {stage.number} trains up to iteration %d" if stage.is_listed else "Training for %d iterations"
     layout, epoch = state.plan.layout_at(progress.samples), state.plan.epoch_length
+    of_epoch = f" An epoch has {epoch or 'an unknown number of'} samples."
     logger.info(
-        f"{length}. The next has %d samples, in %d micro-batch(es). An epoch has %s samples.",
-        *(progress.total_iterations, layout.batch_size, len(layout.micro_batches), epoch or "an unknown number of"),
+        f"{length}. The next has %d samples, in %d micro-batch(es).%s",
+        *(progress.total_iterations, layout.batch_size, len(layout.micro_batches)),
+        "" if isinstance(run.trainer.train_data, Numbers) else of_epoch,
     )
     if isinstance(mixture := run.trainer.train_data, Mixture):
         samples = state.plan.position_after(progress.total_iterations - state.plan.start_iteration) - state.plan.start
