@@ -17,6 +17,7 @@ _OF_TASKS = {
     "classification": ("criterion", "metrics", "classification"),
     "gan": ("gan",),
     "huggingface": ("huggingface",),
+    "language_model": ("language_model",),
     "node_classification": ("graph",),
     "segmentation": ("segmentation",),
 }
