@@ -191,4 +191,5 @@ def _logged_sums(result: StepResult, outside_batches: dict[str, Any]) -> Sums:
     for size, logged in (*result.logged, (1, outside_batches)):
         for name, value in logged.items():
             averager.add(name, value, size)
-    return averager.on_host()
+    # A mean over nothing, such as the loss of a source with no target in this step, is left out of the row.
+    return {key: pairs for key, pairs in averager.on_host().items() if set(pairs) != {(0, 0)}}
