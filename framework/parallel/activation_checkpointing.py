@@ -41,6 +41,11 @@ def checkpoint_activations(
             config.use_cache = False  # type: ignore[union-attr]
 
 
+def without_checkpointing(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A module's `forward`, as it was before."""
+    return forward.args[1] if isinstance(forward, functools.partial) and forward.func is _checkpointed else forward
+
+
 def _checkpointed(
     block: nn.Module, forward: Callable[..., Any], device: torch.device, /, *args: Any, **kwargs: Any
 ) -> Any:
