@@ -145,6 +145,7 @@ class CompiledForward:
     def __init__(self, eager: Callable[..., Any], arguments: Mapping[str, Any], name: str | None = None) -> None:
         """torch keeps graphs by the function's code, and only a few for each. Those of a `name` are kept apart."""
         self.__wrapped__, self.was_called = eager, False
+        self.is_full_graph = bool(arguments.get("fullgraph"))
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return eager(*args, **kwargs)
@@ -273,6 +274,11 @@ def map_nested_tensors(convert: Callable[[torch.Tensor], Any], value: Any) -> An
     return _pytree.tree_map_only(torch.Tensor, convert, value)
 
 
+def tensor_without_memory(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An instance of a subclass of Tensor, whose `__torch_dispatch__` must do every operation."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
 def has_gradient_hooks(tensor: torch.Tensor, beside: Any) -> bool:
     hooks = [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
     return any(hook is not beside for hook in hooks)
@@ -380,6 +386,11 @@ def fsdp_all_gather_input(unit: Any) -> torch.Tensor:
     group = unit._get_fsdp_state()._fsdp_param_group
     shards = [p._sharded_param_data.to(group.device, p.param_dtype, non_blocking=True) for p in group.fsdp_params]
     return torch.cat([shard.view(torch.uint8) for shard in shards])
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    """The one that FSDP registers on the outputs of a unit."""
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp.")
 
 
 def fsdp_disown(module: nn.Module) -> None:

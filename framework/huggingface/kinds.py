@@ -22,6 +22,10 @@ def text_config(model: nn.Module) -> Any:
     return getattr(config, "text_config", None) or config
 
 
+def has_flash_attention(model: nn.Module) -> bool:
+    return "flash" in str(getattr(text_config(model), "_attn_implementation", ""))
+
+
 def vocabulary_size(model: nn.Module) -> int | None:
     """The number of tokens that a Hugging Face model has embeddings for, if it is a model of text alone."""
     network = base_of(unwrapped(model))

@@ -1,34 +1,75 @@
 """Next-token prediction."""
 
 import inspect
+import logging
 import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
+from framework.config.settings import Count, Section
+from framework.config.validation import parse_section
 from framework.data.datasets.chat import NO_TARGET, Chat
 from framework.data.datasets.chat_entries import trained_tokenizer
 from framework.data.datasets.origins import parts_of, tokenizer_of
+from framework.data.datasets.sampling import Mixture
 from framework.data.datasets.tokens import TokenWindows
 from framework.errors import UsageError
 from framework.huggingface.chat_template import ChatTemplate
 from framework.huggingface.generating import continuations, most_positions
-from framework.huggingface.kinds import base_of, text_config, vocabulary_size
+from framework.huggingface.kinds import base_of, has_flash_attention, text_config, vocabulary_size
 from framework.huggingface.loading import load_model, tokenizer_of_model
 from framework.huggingface.loading import load_tokenizer as load_tokenizer
 from framework.registry import Factories, build_entry, subclasses_in
 from framework.state.train_flags import in_eval_mode
 from framework.tasks.predicting import files_of_batch
-from framework.tasks.token_batches import POSITION_KEYS, inputs_and_targets, padded_positions, token_sample, with_labels
+from framework.tasks.target_scores import TargetScores, default_chunk_size, logits_of, score_targets
+from framework.tasks.target_scores import target_log_probs as target_log_probs
+from framework.tasks.token_batches import POSITION_KEYS, inputs_and_targets, padded_positions, token_sample
 from framework.torch_compat import uncompiled, unwrapped
 from framework.trainer import Trainer
 
+logger = logging.getLogger(__name__)
+
 # The inputs and their targets. Packed samples add each input's position, and a prediction adds the list of prompts.
 Tokens = tuple[Any, ...]
+
+
+class LanguageModelSettings(Section):
+    chunked_loss: bool = True
+    """Computes the loss from a chunk of the vocabulary at a time, wherever that gives the model's own loss."""
+    chunk_size: Count | None = None
+    """The tokens of the vocabulary in a chunk. By default 4,096, or 1,024 on the CPU."""
+    z_loss: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    """The weight of the mean squared logsumexp of the logits in the training loss, such as 1e-4."""
+
+
+class _Scorer:
+    """Scores targets as the config says, and tells the log once how that is done."""
+
+    transient = ("_announced",)
+
+    def __init__(self, settings: LanguageModelSettings) -> None:
+        self.settings, self._announced = settings, set[str | None]()
+
+    def score(self, model: nn.Module, batch: Tokens, with_own_loss: bool = False) -> TargetScores:
+        settings = self.settings
+        size = (settings.chunk_size or default_chunk_size(batch[0].device)) if settings.chunked_loss else None
+        scores = score_targets(
+            model, *batch, chunk_size=size, with_normalizers=settings.z_loss > 0, with_own_loss=with_own_loss
+        )
+        if scores.why_whole not in self._announced:
+            self._announced.add(scores.why_whole)
+            if scores.why_whole is None:
+                logger.info("The loss computes the logits in chunks of %s tokens of the vocabulary.", f"{size:,}")
+            else:
+                logger.info("The loss holds all the logits at once, because %s.", scores.why_whole)
+        return scores
 
 
 def huggingface(model: str | None = None, auto_class: str = "AutoModelForCausalLM", **options: Any) -> nn.Module:
@@ -44,12 +85,14 @@ class LanguageModelTrainer(Trainer):
     passes_positions = False  # for a subclass with its own loss to declare, if its samples are packed
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
+        self._samerun_scorer = _Scorer(parse_section(LanguageModelSettings, configs, "language_model"))
         super().__init__(configs)
         datasets = _datasets(self)
         self._against_positions = _why_positions_fail(self)
-        if any(getattr(part, "is_packed", False) for part in datasets):
+        if packed := [part for part in datasets if getattr(part, "is_packed", False)]:
             if reason := _why_overrides_drop_positions(self) or _why_packs_would_mix(self):
-                raise UsageError(f'{reason} Or set "pack" to False.')
+                switches = {'"separate"' if hasattr(part, "tokens_per_sample") else '"pack"' for part in packed}
+                raise UsageError(f"{reason} Or set {' and '.join(sorted(switches))} to False.")
             self._against_positions = None
         elif not self._against_positions and text_config(self.model) and any(map(_may_have_positions, datasets)):
             self._against_positions = _why_packs_would_mix(self)
@@ -81,14 +124,20 @@ class LanguageModelTrainer(Trainer):
         return inputs, targets, padded_positions(tokens, inputs.shape[1])
 
     def compute_loss(self, batch: Tokens) -> Tensor:
-        count = self.loss_count(batch)
-        if not _adds_to_its_loss(self.model):
-            return _mean_cross_entropy(_logits(self.model, batch[0], *batch[2:]), batch[1], count)
-        arguments = with_labels(*batch)
-        outputs = self.model(**arguments)
-        entropy = _mean_cross_entropy(outputs.logits.detach()[:, :-1], arguments["labels"][:, 1:], count)
-        self.log("auxiliary_loss", (torch.where(count > 0, (outputs.loss.detach() - entropy) * count, 0), count))
-        return outputs.loss  # type: ignore[no-any-return]
+        count, z_weight = self.loss_count(batch), self._samerun_scorer.settings.z_loss
+        scores = self._samerun_scorer.score(self.model, batch, with_own_loss=_adds_to_its_loss(self.model))
+        loss = scores.cross_entropy / count.clamp(min=1)
+        if scores.own_loss is not None:
+            self.log("auxiliary_loss", (torch.where(count > 0, (scores.own_loss - loss).detach() * count, 0), count))
+            loss = scores.own_loss
+        if z_weight and scores.log_normalizers is not None:
+            z_loss = z_weight * scores.log_normalizers.square().sum()
+            self.log("z_loss", (z_loss.detach(), count))
+            if self.split is None:
+                loss = loss + z_loss / count.clamp(min=1)
+        if self.split is None:
+            _log_by_source(self, scores.log_probs.detach(), batch[1])
+        return loss
 
     def loss_count(self, batch: Tokens) -> Tensor:
         return (batch[1] != NO_TARGET).sum()  # type: ignore[no-any-return]
@@ -104,8 +153,7 @@ class LanguageModelTrainer(Trainer):
             raise UsageError(f"{type(self).__name__} has a collate of its own, so it needs a predict_step too.")
         inputs, targets, prompts = batch
         fit = slice(most_positions(self.model))
-        logits = _logits(self.model, inputs[:, fit]).float().transpose(1, 2)
-        totals = nn.functional.cross_entropy(logits, targets[:, fit], reduction="none").sum(1)
+        totals = -self._samerun_scorer.score(self.model, (inputs[:, fit], targets[:, fit])).log_probs.sum(1)
         counts, fitting = (targets != NO_TARGET).sum(1), (targets[:, fit] != NO_TARGET).sum(1)
         values = files_of_batch(self) | {"loss": (totals / counts).where(fitting == counts, math.nan)}
         window = next((part.context for part in _datasets(self) if isinstance(part, TokenWindows)), None)
@@ -118,21 +166,22 @@ class LanguageModelTrainer(Trainer):
         return values | {"text": texts}
 
 
+def _log_by_source(trainer: Trainer, log_probs: Tensor, targets: Tensor) -> None:
+    mixture, indices = vars(trainer).get("train_data"), trainer.batch_indices
+    has_row_for_each = type(trainer).collate is LanguageModelTrainer.collate and len(indices or ()) == len(targets)
+    if not (isinstance(mixture, Mixture) and indices and has_row_for_each):
+        return
+    totals = torch.stack([-log_probs.double().sum(1), (targets != NO_TARGET).sum(1)], dim=1).unbind()
+    sources = mixture.sources_at(indices).tolist()
+    for source in sorted(set(sources)):  # chosen on the host: a list of rows would have to be sent to the GPU
+        total, count = torch.stack([row for row, of in zip(totals, sources, strict=True) if of == source]).sum(0)
+        trainer.log(f"loss/{mixture.names[source]}", (total, count))
+
+
 def _datasets(trainer: Trainer) -> list[Any]:
     """Those within others too."""
     outer = [vars(trainer).get("train_data"), *trainer.eval_data.values(), trainer.predicted_dataset()]
     return [part for dataset in outer for part in parts_of(dataset)]
-
-
-def _logits(model: nn.Module, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
-    if positions is None:
-        outputs = model(inputs)
-    elif _has_flash_attention(model):  # which finds the documents of a pack only in a batch of one row
-        outputs = model(inputs.reshape(1, -1), position_ids=positions.reshape(1, -1))
-        return outputs.logits.reshape(*inputs.shape, -1)  # type: ignore[no-any-return]
-    else:
-        outputs = model(inputs, position_ids=positions)
-    return getattr(outputs, "logits", outputs)  # type: ignore[no-any-return]
 
 
 def _check_tokens_exist(model: nn.Module, largest: int) -> None:
@@ -142,15 +191,6 @@ def _check_tokens_exist(model: nn.Module, largest: int) -> None:
             f"A sample has the token {largest}, and the model has only {size}. Use the model's own tokenizer. If you "
             "have added tokens to it, call resize_token_embeddings in build_model."
         )
-
-
-def _mean_cross_entropy(logits: Tensor, targets: Tensor, count: Tensor) -> Tensor:
-    logits, targets = logits.flatten(0, 1).float(), targets.flatten()
-    return nn.functional.cross_entropy(logits, targets, ignore_index=NO_TARGET, reduction="sum") / count.clamp(min=1)
-
-
-def _has_flash_attention(model: nn.Module) -> bool:
-    return "flash" in str(getattr(text_config(model), "_attn_implementation", ""))
 
 
 def _adds_to_its_loss(model: nn.Module) -> bool:
@@ -179,7 +219,7 @@ def _why_overrides_drop_positions(trainer: LanguageModelTrainer) -> str | None:
         if getattr(type(trainer), method) is not getattr(LanguageModelTrainer, method):
             return (
                 f"{type(trainer).__name__} has its own {method}. A packed batch is the inputs, the targets and the "
-                "positions, and the model must get those as position_ids, or conversations would see each other. If it "
+                "positions, and the model must get those as position_ids, or documents would see each other. If it "
                 "does, declare passes_positions = True in the class."
             )
     return None
@@ -189,15 +229,15 @@ def _why_packs_would_mix(trainer: LanguageModelTrainer) -> str | None:
     """Whether a position of 0 shuts out all before it is up to the model, and to the version of transformers."""
     rows = torch.tensor([[1, 2, 3, 4, 5], [6, 7, 8, 4, 5]], device=trainer.device)
     positions = torch.tensor([[0, 1, 2, 0, 1]] * 2, device=trainer.device)
-    model, needs_half = trainer.model, _has_flash_attention(trainer.model)
+    model, needs_half = trainer.model, has_flash_attention(trainer.model)
     dtype = torch.float16 if trainer.settings.train.precision == "fp16" else torch.bfloat16
     precision = torch.autocast(trainer.device.type, dtype, enabled=needs_half)
     with suppress(TypeError, IndexError):  # it takes no positions, or not these ids
         with torch.no_grad(), uncompiled(model), in_eval_mode(model), precision:
-            one, other = _logits(model, rows, positions)[:, 3:].float()
+            one, other = logits_of(model, rows, positions)[:, 3:].float()
         if (one - other).abs().max() <= (1e-2 if needs_half else 1e-5) * one.abs().max():
             return None
     return (
-        "The model lets a conversation see those before it in its pack. It must take position_ids, and begin anew "
+        "The model lets a document see those before it in its pack. It must take position_ids, and begin anew "
         "where they do, as most do from transformers 4.54 on."
     )

@@ -91,14 +91,22 @@ def padded_positions(samples: Sequence[TokenSample], width: int) -> Tensor:
     )
 
 
-def with_labels(inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> dict[str, Tensor]:
-    """A batch as the arguments of a Hugging Face model that computes its own loss, in which padding must not count."""
+def with_labels(
+    inputs: Tensor, targets: Tensor, positions: Tensor | None = None, in_one_row: bool = False
+) -> tuple[dict[str, Tensor], Tensor | None]:
+    """A batch as the arguments of a Hugging Face model that computes its own loss, in which padding must not count.
+
+    If its rows are joined into one, the second result says which of their places are in that.
+    """
     ids = torch.cat([inputs, targets[:, -1:].clamp(min=0)], dim=1)
     labels = torch.cat([torch.full_like(targets[:, :1], NO_TARGET), targets], dim=1)
     is_text = ((ids != 0) | (labels != NO_TARGET)).flip(1).cumsum(1).flip(1) > 0
-    is_text[:, 0] = True
+    is_text[:, 0].fill_(True)
     if positions is None:
-        return {"input_ids": ids, "labels": labels, "attention_mask": is_text.long()}
-    # Given a mask, transformers would not keep the documents apart. So the rows are joined, without their padding.
+        return {"input_ids": ids, "labels": labels, "attention_mask": is_text.long()}, None
     positions = torch.cat([positions, positions[:, -1:] + 1], dim=1)
-    return {"input_ids": ids[is_text][None], "labels": labels[is_text][None], "position_ids": positions[is_text][None]}
+    arguments = {"input_ids": ids, "labels": labels, "position_ids": positions}
+    if not in_one_row and is_text.all():  # the mask of one long row would grow with the square of the batch size
+        return arguments, None
+    # Given a mask, transformers would not keep the documents apart. So the rows are joined, without their padding.
+    return {key: value[is_text][None] for key, value in arguments.items()}, is_text

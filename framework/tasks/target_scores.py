@@ -1,0 +1,95 @@
+"""What a causal language model makes of each target, without holding all its logits where that can be avoided."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from framework.data.datasets.chat import NO_TARGET
+from framework.huggingface.kinds import has_flash_attention
+from framework.tasks.lazy_head import LazyHead
+from framework.tasks.lazy_logits import LazyLogits
+from framework.tasks.token_batches import with_labels
+
+
+class TargetScores(NamedTuple):
+    """In float32. Those for each target have the shape of the targets, and 0 where there is none."""
+
+    log_probs: Tensor
+    log_normalizers: Tensor | None  # the logsumexp of the logits, if it was asked for
+    cross_entropy: Tensor  # the sum over the targets
+    why_whole: str | None  # the reason that all logits were held at once, if they were
+    own_loss: Tensor | None = None  # that of the model, if it was asked for
+
+
+def default_chunk_size(device: torch.device) -> int:
+    """A CPU is fastest with chunks that stay in its cache, and a GPU with few kernels to launch."""
+    return 1024 if device.type == "cpu" else 4096
+
+
+def target_log_probs(model: nn.Module, inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
+    """Return the log-probability of each target, with gradients, and 0 where the target is -100.
+
+    `targets[row, place]` is the token that follows `inputs[row, place]`. `positions` keep packed documents apart.
+    """
+    return score_targets(model, inputs, targets, positions, chunk_size=default_chunk_size(inputs.device)).log_probs
+
+
+def score_targets(
+    model: nn.Module,
+    inputs: Tensor,
+    targets: Tensor,
+    positions: Tensor | None = None,
+    *,
+    chunk_size: int | None,
+    with_normalizers: bool = False,
+    with_own_loss: bool = False,
+) -> TargetScores:
+    """A `chunk_size` of None takes all logits at once. `with_own_loss` gives labels to a Hugging Face model."""
+    head = LazyHead(model, chunk_size)
+    with head.deferring():
+        if with_own_loss:
+            return _with_own_loss(head, model, inputs, targets, positions, with_normalizers)
+        return _scores(head, logits_of(model, inputs, positions), targets, with_normalizers)
+
+
+def logits_of(model: nn.Module, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
+    if positions is None:
+        outputs = model(inputs)
+    elif has_flash_attention(model):  # which finds the documents of a pack only in a batch of one row
+        outputs = model(inputs.reshape(1, -1), position_ids=positions.reshape(1, -1))
+        return outputs.logits.reshape(*inputs.shape, -1)  # type: ignore[no-any-return]
+    else:
+        outputs = model(inputs, position_ids=positions)
+    return getattr(outputs, "logits", outputs)  # type: ignore[no-any-return]
+
+
+def _scores(head: LazyHead, logits: Tensor, targets: Tensor, with_normalizers: bool) -> TargetScores:
+    is_target = targets != NO_TARGET
+    logits = logits.flatten(0, 1)
+    if (why_whole := head.why_whole(logits)) is None:
+        assert isinstance(logits, LazyLogits)
+        chosen, normalizers = (values.view(targets.shape) for values in logits.softmax_at(targets.flatten()))
+        log_probs = (chosen - normalizers).where(is_target, 0)
+        return TargetScores(log_probs, normalizers.where(is_target, 0), -log_probs.sum(), None)
+    logits = logits.float()
+    of_all = logits.log_softmax(-1)
+    # The total is not made from each target's loss, so that it has the bits of torch's cross_entropy.
+    each, total = (nn.functional.nll_loss(of_all, targets.flatten(), reduction=kind) for kind in ("none", "sum"))
+    wanted = logits.logsumexp(-1).view(targets.shape).where(is_target, 0) if with_normalizers else None
+    return TargetScores(-each.view(targets.shape), wanted, total, why_whole)
+
+
+def _with_own_loss(
+    head: LazyHead, model: nn.Module, inputs: Tensor, targets: Tensor, positions: Tensor | None, with_normalizers: bool
+) -> TargetScores:
+    arguments, is_kept = with_labels(inputs, targets, positions, in_one_row=has_flash_attention(model))
+    outputs = model(**arguments)
+    scores = _scores(head, outputs.logits, arguments["labels"].roll(-1, 1), with_normalizers)
+
+    def as_targets(values: Tensor) -> Tensor:
+        rows = values if is_kept is None else values.new_zeros(is_kept.shape).masked_scatter(is_kept, values)
+        return rows[:, :-1]
+
+    normalizers = None if scores.log_normalizers is None else as_targets(scores.log_normalizers)
+    return scores._replace(log_probs=as_targets(scores.log_probs), log_normalizers=normalizers, own_loss=outputs.loss)
