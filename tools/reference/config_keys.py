@@ -11,6 +11,7 @@ from framework.config import settings
 _TASKS = {
     "classification": "ClassificationSettings",
     "segmentation": "SegmentationSettings",
+    "language_model": "LanguageModelSettings",
     "huggingface": "HuggingFaceSettings",
     "gan": "GANSettings",
     "graph": "GraphSettings",
