@@ -62,13 +62,18 @@ class _ChunkedSoftmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, formula: Formula, chunks: list[range], targets: Tensor, *tensors: Tensor) -> Any:
         chosen = torch.full(targets.shape, math.nan, dtype=torch.float32, device=targets.device)
-        normalizers = []
-        for chunk in chunks:
+        normalizers = chosen.new_empty(len(chunks), *targets.shape[:-1])
+
+        # A function, and results in place: whatever outlives a chunk keeps glibc from using its memory again.
+        def add(chunk: range, normalizer: Tensor) -> None:
             logits = formula.from_operands(_parts(formula, tensors, chunk)).float()
             columns, is_inside = _columns(targets, chunk)
-            chosen = logits.gather(-1, columns).where(is_inside, chosen)
-            normalizers.append(logits.logsumexp(-1))
-        normalizer = torch.stack(normalizers).logsumexp(0)
+            torch.where(is_inside, logits.gather(-1, columns), chosen, out=chosen)
+            torch.logsumexp(logits, -1, out=normalizer)
+
+        for chunk, row in zip(chunks, normalizers, strict=True):
+            add(chunk, row)
+        normalizer = normalizers.logsumexp(0)
         ctx.formula, ctx.chunks = formula, chunks
         ctx.save_for_backward(targets, normalizer, *tensors)
         return chosen.squeeze(-1), normalizer
