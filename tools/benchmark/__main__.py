@@ -11,6 +11,7 @@ from tools.benchmark import (
     data,
     documents,
     fingerprints,
+    language_model,
     large_start,
     link,
     model_check,
@@ -49,6 +50,7 @@ _ON_THE_CPU = {
     "fingerprints": fingerprints.of_files,
     "documents": documents.tokenizing,
     "tokens": data.token_budgets,
+    "loss": language_model.memory_and_step,
     "search": searches.overheads,
     "reading": reading.tables_and_reports,
 }
