@@ -172,3 +172,23 @@ def test_a_truncated_normal_can_be_replaced():
     with compat.truncated_normal_replaced(lambda draw, *args, **kwargs: draw(*args, **kwargs).add_(10)):
         assert nn.init.trunc_normal_(tensor).min() >= 8
     assert nn.init.trunc_normal_(tensor).max() <= 2
+
+
+def test_a_tensor_without_memory_has_a_shape_and_leaves_operations_to_its_class():
+    class Sevens(torch.Tensor):
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.tensor(7.0)
+
+    tensor = compat.tensor_without_memory(Sevens, (2**20, 2**20), torch.bfloat16, torch.device("cpu"))
+    assert (tensor.shape, tensor.dtype, tensor.sum().item()) == ((2**20, 2**20), torch.bfloat16, 7)
+
+
+def test_fsdps_hook_is_told_from_a_users():
+    assert not compat.is_fsdp_hook(lambda gradient: gradient)
+    if compat.CAN_SHARD:
+        from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+        assert compat.is_fsdp_hook(FSDPState()._pre_backward)

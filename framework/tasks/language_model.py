@@ -36,7 +36,7 @@ from framework.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-# The inputs and their targets. Packed samples add each input's position, and a prediction adds the list of prompts.
+# The inputs and their targets. A prediction adds the list of prompts, and packed samples add each input's position.
 Tokens = tuple[Any, ...]
 
 
@@ -115,13 +115,15 @@ class LanguageModelTrainer(Trainer):
         inputs, targets = inputs_and_targets(tokens)
         if type(self).compute_loss is LanguageModelTrainer.compute_loss:  # another may have tokens of its own
             _check_tokens_exist(self.model, int(max(inputs.max(), targets.max())))
-        if self.predicted_dataset() is not None:
-            return inputs, targets, [sample.prompt for sample in tokens]
-        if all(sample.positions is None for sample in tokens):
-            return inputs, targets
+        batch: Tokens = (inputs, targets)
+        if is_predicted := self.predicted_dataset() is not None:
+            batch += ([sample.prompt for sample in tokens],)
+        has_own_step = is_predicted and type(self).predict_step is not LanguageModelTrainer.predict_step
+        if has_own_step or all(sample.positions is None for sample in tokens):
+            return batch
         if self._against_positions:
             raise UsageError(f"A sample has position_ids that cannot be honoured. {self._against_positions}")
-        return inputs, targets, padded_positions(tokens, inputs.shape[1])
+        return *batch, padded_positions(tokens, inputs.shape[1])
 
     def compute_loss(self, batch: Tokens) -> Tensor:
         count, z_weight = self.loss_count(batch), self._samerun_scorer.settings.z_loss
@@ -149,14 +151,15 @@ class LanguageModelTrainer(Trainer):
 
     def predict_step(self, batch: Tokens) -> dict[str, Any]:
         """The model's own answer, or how it goes on. `loss` is that of the sample's targets, if it has any that fit."""
-        if len(batch) != 3:
+        if len(batch) not in (3, 4):
             raise UsageError(f"{type(self).__name__} has a collate of its own, so it needs a predict_step too.")
-        inputs, targets, prompts = batch
+        inputs, targets, prompts, *positions = batch
         fit = slice(most_positions(self.model))
-        totals = -self._samerun_scorer.score(self.model, (inputs[:, fit], targets[:, fit])).log_probs.sum(1)
+        cut = tuple(rows[:, fit] for rows in (inputs, targets, *positions))
+        totals = -self._samerun_scorer.score(self.model, cut).log_probs.sum(1)
         counts, fitting = (targets != NO_TARGET).sum(1), (targets[:, fit] != NO_TARGET).sum(1)
         values = files_of_batch(self) | {"loss": (totals / counts).where(fitting == counts, math.nan)}
-        window = next((part.context for part in _datasets(self) if isinstance(part, TokenWindows)), None)
+        window = next(filter(None, map(_longest_input, _datasets(self))), None)
         answers = continuations(self.model, prompts, self.settings.eval.generate, self.tokenizer, window)
         if self.tokenizer is None:
             return values | {"tokens": answers}
@@ -182,6 +185,10 @@ def _datasets(trainer: Trainer) -> list[Any]:
     """Those within others too."""
     outer = [vars(trainer).get("train_data"), *trainer.eval_data.values(), trainer.predicted_dataset()]
     return [part for dataset in outer for part in parts_of(dataset)]
+
+
+def _longest_input(dataset: Any) -> int | None:
+    return dataset.context if isinstance(dataset, TokenWindows) else getattr(dataset, "tokens_per_sample", None)
 
 
 def _check_tokens_exist(model: nn.Module, largest: int) -> None:

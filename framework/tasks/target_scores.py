@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from framework.data.datasets.chat import NO_TARGET
-from framework.huggingface.kinds import has_flash_attention
+from framework.huggingface.kinds import has_flash_attention, text_config
 from framework.tasks.lazy_head import LazyHead
 from framework.tasks.lazy_logits import LazyLogits
 from framework.tasks.token_batches import with_labels
@@ -57,11 +57,16 @@ def logits_of(model: nn.Module, inputs: Tensor, positions: Tensor | None = None)
     if positions is None:
         outputs = model(inputs)
     elif has_flash_attention(model):  # which finds the documents of a pack only in a batch of one row
-        outputs = model(inputs.reshape(1, -1), position_ids=positions.reshape(1, -1))
+        outputs = model(inputs.reshape(1, -1), position_ids=positions.reshape(1, -1), **_without_cache(model))
         return outputs.logits.reshape(*inputs.shape, -1)  # type: ignore[no-any-return]
     else:
-        outputs = model(inputs, position_ids=positions)
+        outputs = model(inputs, position_ids=positions, **_without_cache(model))
     return getattr(outputs, "logits", outputs)  # type: ignore[no-any-return]
+
+
+def _without_cache(model: nn.Module) -> dict[str, bool]:
+    """With a cache of keys and values, transformers does not look for the documents of a pack."""
+    return {"use_cache": False} if getattr(text_config(model), "use_cache", False) else {}
 
 
 def _scores(head: LazyHead, logits: Tensor, targets: Tensor, with_normalizers: bool) -> TargetScores:
@@ -84,7 +89,7 @@ def _with_own_loss(
     head: LazyHead, model: nn.Module, inputs: Tensor, targets: Tensor, positions: Tensor | None, with_normalizers: bool
 ) -> TargetScores:
     arguments, is_kept = with_labels(inputs, targets, positions, in_one_row=has_flash_attention(model))
-    outputs = model(**arguments)
+    outputs = model(**arguments, **_without_cache(model))
     scores = _scores(head, outputs.logits, arguments["labels"].roll(-1, 1), with_normalizers)
 
     def as_targets(values: Tensor) -> Tensor:

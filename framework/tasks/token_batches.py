@@ -23,10 +23,16 @@ class TokenSample(NamedTuple):
 
     @property
     def prompt(self) -> Tensor:
-        """All before the last answer. If every token is a target, or none is, the whole sample."""
-        is_target = self.labels != NO_TARGET
+        """All before the last answer. If every token is a target, or none is, the whole sample.
+
+        Of a pack, only its last document counts, whose first token is never a target.
+        """
+        is_target, first = self.labels != NO_TARGET, 0
         starts = (is_target[1:] & ~is_target[:-1]).nonzero().flatten()
-        return self.ids[: int(starts[-1]) + 1] if len(starts) else self.ids
+        if self.positions is not None:
+            first = max((self.positions == 0).nonzero().flatten().tolist(), default=0)
+            starts = starts[starts > first]
+        return self.ids[first : int(starts[-1]) + 1 if len(starts) else None]
 
 
 def token_sample(sample: Any) -> TokenSample:
@@ -44,7 +50,7 @@ def token_sample(sample: Any) -> TokenSample:
     if (positions := _positions(fields, ids)) is None:
         return TokenSample(ids[kept], labels[kept], None)
     if not has_labels:  # a document's first token does not follow from the document before it
-        labels = labels.where(positions != 0, NO_TARGET)
+        labels = torch.cat([labels[:1], labels.where(positions != 0, NO_TARGET)[1:]])
     positions = positions[kept]
     counts_up = PACKED not in fields and positions.equal(torch.arange(len(positions)))
     return TokenSample(ids[kept], labels[kept], None if counts_up else positions)

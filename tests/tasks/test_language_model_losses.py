@@ -5,8 +5,9 @@ import logging
 import pytest
 import torch
 
+from framework import UsageError
 from framework.tasks.language_model import LanguageModelTrainer
-from tests.support import files
+from tests.support import files, huggingface
 from tests.support.groups import in_group
 from tests.tasks.test_architectures import ARCHITECTURES, samples_and_batch, save_tiny
 
@@ -63,6 +64,66 @@ def test_with_lora_on_the_head_or_a_trained_copy_of_it(tmp_path, caplog, lora, d
     pytest.importorskip("peft")
     trainer = LanguageModelTrainer(config(tmp_path, "granite", [[1, 2]], lora=lora, dtype=dtype))
     assert_is_own_loss_in_chunks(trainer, caplog, **({} if dtype == "float32" else {"rtol": 0.02, "atol": 2e-3}))
+
+
+TEXTS = ["On 4 May it rained all day", "No", "We met in 1984", "It was late, and the last train had gone", "Yes"]
+
+
+def documents(folder, **options):
+    rows = huggingface.write_rows(folder / "texts.jsonl", [{"text": text} for text in TEXTS])
+    return {"name": "documents", "path": rows, "length": 20, **options}
+
+
+def one_by_one(model, sample):
+    """The loss of each target, and the documents."""
+    starts = (sample["position_ids"] == 0).nonzero().flatten()
+    parts = sample["input_ids"].tensor_split(starts[1:])
+    logits = torch.cat([model(ids[None]).logits[0, :-1] for ids in parts])
+    return torch.nn.functional.cross_entropy(logits, torch.cat([ids[1:] for ids in parts]), reduction="none"), parts
+
+
+@pytest.mark.parametrize("name", CAUSAL)
+def test_the_packed_loss_is_that_of_the_documents_one_by_one(tmp_path, name):
+    """Bloom's attention takes no positions, and Bamba's state runs on from one document into the next."""
+    balance = {"router_aux_loss_coef": 0.0} if "router_aux_loss_coef" in ARCHITECTURES[name][1] else {}
+    configs = config(tmp_path, name, documents(tmp_path), **balance)
+    if name in ("bloom", "bamba"):
+        with pytest.raises(UsageError, match=r'see those before it.*Or set "separate" to False\.$'):
+            LanguageModelTrainer(configs)
+        configs["data"]["train"]["separate"] = False
+        LanguageModelTrainer(configs).train()
+        return
+    trainer = LanguageModelTrainer(configs)
+    rows, model = [trainer.train_data[index] for index in range(len(trainer.train_data))], trainer.model
+    assert len(rows) > 2 and len(rows[-1]["input_ids"]) < 21 and (rows[0]["position_ids"] == 0).sum() > 1
+    for samples in (rows, rows[:-1]):  # with padding, and without
+        apart = torch.cat([one_by_one(model, sample)[0] for sample in samples]).mean()
+        packed = trainer.compute_loss(trainer.collate(samples))
+        torch.testing.assert_close(with_gradients(packed, model), with_gradients(apart, model))
+
+
+def test_a_model_that_has_its_cache_on_keeps_documents_apart_too(tmp_path):
+    class WithCache(LanguageModelTrainer):
+        def build_model(self):
+            return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
+
+    trainer = WithCache(config(tmp_path, "llama", documents(tmp_path)))
+    sample = trainer.train_data[0]
+    assert trainer.model.config.use_cache
+    torch.testing.assert_close(
+        trainer.compute_loss(trainer.collate([sample])), one_by_one(trainer.model, sample)[0].mean()
+    )
+
+
+def test_a_prediction_for_a_packed_row_goes_on_from_its_last_document(tmp_path):
+    configs = config(tmp_path, "llama", documents(tmp_path)) | {"eval": {"generate": {"max_new_tokens": 3}}}
+    configs["data"]["evaluate"] = {"val": documents(tmp_path)}
+    file = (trainer := LanguageModelTrainer(configs)).write_predictions()["val"]
+    for index, row in enumerate(files.rows(file.parent, file.name)):
+        losses, parts = one_by_one(trainer.model, trainer.eval_data["val"][index])
+        answer = trainer.model.generate(parts[-1][None], max_new_tokens=3)[0, len(parts[-1]) :]
+        assert (row["loss"], row["text"]) == (pytest.approx(losses.mean().item()), trainer.tokenizer.decode(answer))
+    assert index > 1
 
 
 def sources():
