@@ -173,6 +173,12 @@ def compiled_parts(model: nn.Module) -> list[CompiledForward]:
     return [part for part in found if isinstance(part, CompiledForward)]
 
 
+def may_be_one_graph(model: nn.Module) -> bool:
+    """Whether it is compiled as a whole with `fullgraph`, or by the user, whose arguments cannot be seen."""
+    call = vars(model).get("_compiled_call_impl")
+    return unwrapped(model) is not model or (call is not None and getattr(call, "is_full_graph", True))
+
+
 @contextmanager
 def uncompiled(model: nn.Module) -> Iterator[None]:
     """torch picks its kernels by the shapes that it has seen, so other compiled calls would change training's."""

@@ -68,6 +68,15 @@ def test_a_model_is_compiled_in_place_and_can_be_called_without():
     assert calls
 
 
+def test_a_graph_may_break_only_if_we_have_compiled_it_without_fullgraph():
+    plain, ours, full, own = (nn.Linear(2, 2) for _ in range(4))
+    compat.compile_in_place(ours, {"backend": "eager"})
+    compat.compile_in_place(full, {"backend": "eager", "fullgraph": True})
+    own.compile(backend="eager")
+    models = (plain, ours, full, own, torch.compile(plain, backend="eager"))
+    assert list(map(compat.may_be_one_graph, models)) == [False, False, True, True, True]
+
+
 def test_the_compilers_settings():
     from torch._inductor import config
 

@@ -11,7 +11,7 @@ from framework.huggingface.kinds import base_of
 from framework.parallel.activation_checkpointing import without_checkpointing
 from framework.shards import is_sharded
 from framework.tasks.lazy_logits import LazyLogits, LazyProducts
-from framework.torch_compat import CompiledForward, compiled_parts, unwrapped
+from framework.torch_compat import CompiledForward, compiled_parts, may_be_one_graph, unwrapped
 
 
 class LazyHead:
@@ -30,10 +30,12 @@ class LazyHead:
             self._why_whole = "the model has no embedding to tell its vocabulary, or is scripted"
         elif vocabulary <= chunk_size:
             self._why_whole = f"the vocabulary of {vocabulary:,} fits into one chunk"
-        elif self._head is model and (compiled or unwrapped(model) is not model):
+        elif may_be_one_graph(model):
+            self._why_whole = "the model is compiled with fullgraph, or not by train.compile"
+        elif self._head is model and compiled:
             self._why_whole = "the model is compiled, and its head is no module of its own"
         else:
-            self._why_whole = "the logits do not come from a linear layer, or it is in a graph that must not break"
+            self._why_whole = "they do not come from a plain linear layer, or that is inside a compiled graph"
             is_freed = any(is_sharded(weight) for weight in self._head.parameters() if vocabulary in weight.shape)
             self._products = LazyProducts(vocabulary, chunk_size, copies_weights=is_freed)
             self._may_leave_graph = bool(compiled) and not any(part.is_full_graph for part in compiled)

@@ -27,12 +27,16 @@ def default_chunk_size(device: torch.device) -> int:
     return 1024 if device.type == "cpu" else 4096
 
 
-def target_log_probs(model: nn.Module, inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
+def target_log_probs(
+    model: nn.Module, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, *, chunk_size: int | None = None
+) -> Tensor:
     """Return the log-probability of each target, with gradients, and 0 where the target is -100.
 
-    `targets[row, place]` is the token that follows `inputs[row, place]`. `positions` keep packed documents apart.
+    `targets[row, place]` is the token that follows `inputs[row, place]`. `positions` keep packed documents apart. The
+    logits are computed for `chunk_size` tokens of the vocabulary at a time, by default 4,096, or 1,024 on the CPU.
     """
-    return score_targets(model, inputs, targets, positions, chunk_size=default_chunk_size(inputs.device)).log_probs
+    size = chunk_size or default_chunk_size(inputs.device)
+    return score_targets(model, inputs, targets, positions, chunk_size=size).log_probs
 
 
 def score_targets(

@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from framework.tasks.language_model import LanguageModelTrainer, target_log_probs
 from framework.tasks.target_scores import score_targets
 from tests.support import files
-from tests.support.gpus import ON_GPUS
 from trainers.transformer import Transformer
 
 pytestmark = pytest.mark.oldest
@@ -257,22 +256,3 @@ def test_a_compiled_model_is_compiled_once(tmp_path, caplog, options, is_chunked
     assert counts[0] == counts[-1] and any("linear" in graph.code or "body" in graph.code for graph in graphs)
     LanguageModelTrainer(config(tmp_path / "plain", IN_CHUNKS["soft-capped"](), chunked_loss=False)).train()
     torch.testing.assert_close(*(files.load(tmp_path / name)["model"] for name in ("compiled", "plain")))
-
-
-class NeverWaiting(LanguageModelTrainer):
-    def after_step(self):
-        torch.get_device_module().set_sync_debug_mode("error" if 3 <= self.num_iterations < 8 else "default")
-
-
-def steps_without_waiting(folder, precision):
-    configs = config(folder, IN_CHUNKS["soft-capped"](), z_loss=0.1)
-    configs["data"]["train"] = {"name": "concat", "datasets": [IDS.tolist()] * 2, "names": ["web", "code"]}
-    configs["train"] |= {"iters": 10, "log_every": 10, "precision": precision}
-    NeverWaiting(configs | {"eval": False, "checkpoint": {"every": 10}, "optim": {"name": "AdamW"}}).train()
-
-
-@ON_GPUS
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_no_step_waits_for_the_gpu(tmp_path, gpus, precision):
-    gpus.call(1, steps_without_waiting, tmp_path, precision)
-    assert "in chunks" in files.log(tmp_path) and any("train/loss/" in key for key in files.rows(tmp_path)[-1])

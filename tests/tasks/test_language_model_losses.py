@@ -95,7 +95,7 @@ def test_the_packed_loss_is_that_of_the_documents_one_by_one(tmp_path, name):
         return
     trainer = LanguageModelTrainer(configs)
     rows, model = [trainer.train_data[index] for index in range(len(trainer.train_data))], trainer.model
-    assert len(rows) > 2 and len(rows[-1]["input_ids"]) < 21 and (rows[0]["position_ids"] == 0).sum() > 1
+    assert len(rows) > 2 and len(rows[-1]["input_ids"]) < 21 and (rows[1]["position_ids"] == 0).sum() > 2
     for samples in (rows, rows[:-1]):  # with padding, and without
         apart = torch.cat([one_by_one(model, sample)[0] for sample in samples]).mean()
         packed = trainer.compute_loss(trainer.collate(samples))
@@ -108,7 +108,7 @@ def test_a_model_that_has_its_cache_on_keeps_documents_apart_too(tmp_path):
             return transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
 
     trainer = WithCache(config(tmp_path, "llama", documents(tmp_path)))
-    sample = trainer.train_data[0]
+    sample = trainer.train_data[1]
     assert trainer.model.config.use_cache
     torch.testing.assert_close(
         trainer.compute_loss(trainer.collate([sample])), one_by_one(trainer.model, sample)[0].mean()
