@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,8 @@ from torch import nn
 from torch.utils import _pytree
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils import worker
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 HAS_ACCELERATOR_API = hasattr(torch, "accelerator")
 HAS_FP32_PRECISION = hasattr(torch.backends, "fp32_precision")  # the new way to ask for TF32
@@ -196,6 +198,11 @@ def uncompiled(model: nn.Module) -> Iterator[None]:
             block.forward = forward
         for module, call in compiled.items():
             module._compiled_call_impl = call
+
+
+def never_compiled(function: F) -> F:
+    """As `torch.compiler.disable`, which would import the compiler at once."""
+    return torch._disable_dynamo(function)  # type: ignore[no-any-return]
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -77,6 +77,11 @@ def test_a_graph_may_break_only_if_we_have_compiled_it_without_fullgraph():
     assert list(map(compat.may_be_one_graph, models)) == [False, False, True, True, True]
 
 
+def test_a_function_that_is_never_compiled_stays_out_of_the_graph():
+    outside = compat.never_compiled(lambda x: x + torch.compiler.is_compiling())
+    assert torch.compile(lambda x: outside(x * 2) + torch.compiler.is_compiling(), backend="eager")(torch.ones(())) == 3
+
+
 def test_the_compilers_settings():
     from torch._inductor import config
 

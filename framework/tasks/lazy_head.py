@@ -11,7 +11,7 @@ from framework.huggingface.kinds import base_of
 from framework.parallel.activation_checkpointing import without_checkpointing
 from framework.shards import is_sharded
 from framework.tasks.lazy_logits import LazyLogits, LazyProducts
-from framework.torch_compat import CompiledForward, compiled_parts, may_be_one_graph, unwrapped
+from framework.torch_compat import CompiledForward, compiled_parts, may_be_one_graph, never_compiled, unwrapped
 
 
 class LazyHead:
@@ -72,13 +72,13 @@ class _LazyForward:
     def __init__(self, forward: Callable[..., Any], products: LazyProducts, may_leave_graph: bool) -> None:
         self._own, self._products, self._may_leave_graph = forward, products, may_leave_graph
         self._bare = without_checkpointing(forward.__wrapped__ if isinstance(forward, CompiledForward) else forward)
-        self._outside_graph = torch.compiler.disable(self._lazily) if may_leave_graph else self._lazily
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and not self._may_leave_graph:
             return self._own(*args, **kwargs)
-        return self._outside_graph(*args, **kwargs)
+        return self._lazily(*args, **kwargs)
 
+    @never_compiled
     def _lazily(self, *args: Any, **kwargs: Any) -> Any:
         with self._products:
             return self._bare(*args, **kwargs)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from framework.tasks.chunked_softmax import Formula, Operand, chunked_softmax, operand_gradients
-from framework.torch_compat import is_fsdp_hook, map_nested_tensors, tensor_without_memory
+from framework.torch_compat import is_fsdp_hook, map_nested_tensors, never_compiled, tensor_without_memory
 
 # torch's functions and the methods of a tensor, by name.
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "neg")
@@ -103,6 +103,7 @@ class LazyLogits(Tensor):
         return chunked_softmax(self.formula, targets, self.products.vocabulary, self.products.chunk_size)
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
@@ -118,6 +119,7 @@ class LazyLogits(Tensor):
         return _with_whole(func, args, kwargs)
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _with_whole(func, args, kwargs or {})
 

@@ -254,5 +254,6 @@ def test_a_compiled_model_is_compiled_once(tmp_path, caplog, options, is_chunked
         Counting(configs).train()
     assert ("all the logits" not in caplog.text) == is_chunked
     assert counts[0] == counts[-1] and any("linear" in graph.code or "body" in graph.code for graph in graphs)
+    assert not is_chunked or len(graphs) == 2  # the layers for each size of micro-batch, and none for the logits
     LanguageModelTrainer(config(tmp_path / "plain", IN_CHUNKS["soft-capped"](), chunked_loss=False)).train()
     torch.testing.assert_close(*(files.load(tmp_path / name)["model"] for name in ("compiled", "plain")))
