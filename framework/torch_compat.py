@@ -202,7 +202,7 @@ def uncompiled(model: nn.Module) -> Iterator[None]:
 
 def never_compiled(function: F) -> F:
     """As `torch.compiler.disable`, which would import the compiler at once."""
-    return torch._disable_dynamo(function)  # type: ignore[no-any-return]
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -289,7 +289,7 @@ def map_nested_tensors(convert: Callable[[torch.Tensor], Any], value: Any) -> An
 
 def tensor_without_memory(kind: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """An instance of a subclass of Tensor, whose `__torch_dispatch__` must do every operation."""
-    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # type: ignore[no-any-return]
 
 
 def has_gradient_hooks(tensor: torch.Tensor, beside: Any) -> bool:

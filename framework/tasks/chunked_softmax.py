@@ -30,10 +30,20 @@ class Formula:
 
     function: Callable[..., Tensor]
     arguments: Sequence[Any]  # formulas, operands and constants
+    was_overwritten: bool = False  # its result, once that had been computed in full
+
+    def formulas(self) -> list["Formula"]:
+        """Itself, and all that it is made from."""
+        found = [self]
+        for formula in found:  # which grows
+            found += [a for a in dict.fromkeys(formula._arguments_of(Formula)) if a not in found]
+        return found
 
     def operands(self) -> list[Operand]:
-        inner = (argument.operands() if isinstance(argument, Formula) else [argument] for argument in self.arguments)
-        return list(dict.fromkeys(item for items in inner for item in items if isinstance(item, Operand)))
+        return list(dict.fromkeys(a for formula in self.formulas() for a in formula._arguments_of(Operand)))
+
+    def _arguments_of(self, kind: type) -> list[Any]:
+        return [argument for argument in self.arguments if isinstance(argument, kind)]
 
     def compute(self, values: dict[Any, Tensor]) -> Tensor:
         """`values` has a tensor for each operand, and gains one for each formula."""
@@ -87,8 +97,10 @@ class _ChunkedSoftmax(torch.autograd.Function):
 
             def of_logits(logits: Tensor, columns: Tensor = columns, is_inside: Tensor = is_inside) -> Tensor:
                 softmax = (logits - normalizer.unsqueeze(-1)).exp_()
-                scale = softmax.mul if torch.is_grad_enabled() else softmax.mul_  # a second derivative needs it
-                return scale(of_normalizer.unsqueeze(-1)).scatter_add_(-1, columns, of_chosen.unsqueeze(-1) * is_inside)
+                if torch.is_grad_enabled():  # a second derivative needs it as it is
+                    softmax = softmax.clone()
+                gradient: Tensor = softmax.mul_(of_normalizer.unsqueeze(-1))
+                return gradient.scatter_add_(-1, columns, of_chosen.unsqueeze(-1) * is_inside)
 
             totals.add(chunk, operand_gradients(ctx.formula, _parts(ctx.formula, tensors, chunk), of_logits))
         return None, None, None, *totals
@@ -98,7 +110,7 @@ def operand_gradients(
     formula: Formula, tensors: Sequence[Tensor], of_logits: Callable[[Tensor], Tensor]
 ) -> list[Tensor | None]:
     """Within a backward pass. `of_logits` gives the gradient of the logits from their values."""
-    with torch.enable_grad():  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
         # Aliases end the graph here. A tied weight would also get the gradient that reaches it through the layers.
         aliases = [tensor.view_as(tensor) for tensor in tensors]
         logits = formula.from_operands(aliases)

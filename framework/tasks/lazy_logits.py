@@ -3,6 +3,8 @@
 The model runs its own code. Its head's product gives a tensor with no memory, which writes down what is done to it, so
 long as that treats each token of the vocabulary on its own: scaling, soft-capping, adding LoRA's part. Anything else
 gets the real logits. So nothing is assumed about the model, and each call proves anew that chunks give its own loss.
+
+Code that only reads the real logits leaves the loss in chunks, so that watching them changes no bit.
 """
 
 import functools
@@ -14,8 +16,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from framework.errors import UsageError
 from framework.tasks.chunked_softmax import Formula, Operand, chunked_softmax, operand_gradients
-from framework.torch_compat import is_fsdp_hook, map_nested_tensors, never_compiled, tensor_without_memory
+from framework.torch_compat import (
+    has_gradient_hooks,
+    is_fsdp_hook,
+    map_nested_tensors,
+    never_compiled,
+    tensor_without_memory,
+    version_of,
+)
 
 # torch's functions and the methods of a tensor, by name.
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "neg")
@@ -28,6 +38,8 @@ _METADATA = {
     *("shape", "size", "ndim", "dim", "numel", "dtype", "device", "is_cuda", "is_floating_point", "requires_grad"),
     *("__len__", "__hash__", "_base", "_is_view"),
 }
+# With these, logits or their gradient can be changed unseen.
+_ESCAPES = {"data", "__set__", "grad_fn", "data_ptr", "detach_"}
 _DEFAULTS_OF_CROSS_ENTROPY = {"weight": None, "size_average": None, "reduce": None, "label_smoothing": 0}
 
 
@@ -36,10 +48,12 @@ class LazyProducts(TorchFunctionMode):
 
     def __init__(self, vocabulary: int, chunk_size: int, copies_weights: bool) -> None:
         """`copies_weights` is for a head whose weights are freed as soon as it returns."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.vocabulary, self.chunk_size, self._copies_weights = vocabulary, chunk_size, copies_weights
         self.has_gradients = torch.is_grad_enabled()
         self.needed_by: str | None = None  # the last function that needed all logits
+        self._versions = weakref.WeakKeyDictionary[Formula, tuple[Tensor, int | None]]()  # of the real logits
+        self.may_be_written = False  # in a way that no version counts
         self._made: list[weakref.ref[LazyLogits]] = []
 
     def __torch_function__(
@@ -83,11 +97,31 @@ class LazyProducts(TorchFunctionMode):
         for lazy in lazies:
             with torch.set_grad_enabled(self.has_gradients), torch.autocast(lazy.column.device.type, enabled=False):
                 lazy.whole = lazy.formula.compute(values)
+        for formula, whole in values.items():
+            if isinstance(formula, Formula) and formula not in self._versions:
+                self.watch(formula, whole)
+
+    def watch(self, formula: Formula, whole: Tensor) -> None:
+        self._versions[formula] = whole, None if whole.is_inference() else version_of(whole)
+
+    def still_holds(self, formula: Formula) -> bool:
+        """Whether no real logits on its way have been written to, or wait for their gradient."""
+        watched = [self._versions[part] for part in formula.formulas() if part in self._versions]
+        return not self.may_be_written and all(
+            version is not None
+            and version_of(whole) == version
+            and not (whole.retains_grad or has_gradient_hooks(whole, beside=None))
+            for whole, version in watched
+        )
 
     def end(self) -> None:
         """A hook may have kept the logits, to read them after the weights have changed."""
         for operand in {operand for lazy in self._still_lazy() for operand in lazy.formula.operands()}:
             operand.tensor = operand.tensor.clone()
+        for formula, (whole, version) in self._versions.items():
+            formula.was_overwritten = version is not None and version_of(whole) != version
+        self._versions.clear()
+        self.may_be_written = True
 
 
 class LazyLogits(Tensor):
@@ -97,6 +131,10 @@ class LazyLogits(Tensor):
     formula: Formula
     column: Tensor  # the first of them, which shows the shape and the type that a function gives
     whole: Tensor | None = None  # once something has needed it
+
+    def has_chunks(self) -> bool:
+        """Whether its formula is still true."""
+        return self.products.still_holds(self.formula)
 
     def softmax_at(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The targets' logits, and the logsumexp at each place."""
@@ -109,14 +147,20 @@ class LazyLogits(Tensor):
     ) -> Any:
         name, kwargs = _name(func), kwargs or {}
         lazies = [argument for argument in args if isinstance(argument, LazyLogits)]
-        if lazies and all(lazy.whole is None for lazy in lazies):
-            # FSDP's hook would gather the head's weights for the backward pass, which has copies of them.
-            if name in _METADATA or (name == "register_hook" and is_fsdp_hook(args[1])):
-                return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
-            is_as_made = torch.is_grad_enabled() == lazies[0].products.has_gradients
-            if is_as_made and (result := _without_whole(lazies[0], func, args, kwargs)) is not None:
-                return result
-        return _with_whole(func, args, kwargs)
+        if not lazies:
+            return _with_whole(func, args, kwargs)
+        products = lazies[0].products
+        # FSDP's hook would gather the head's weights for the backward pass, which has copies of them.
+        if (name in _METADATA and lazies[0].whole is None) or (name == "register_hook" and is_fsdp_hook(args[1])):
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        products.may_be_written |= name in _ESCAPES
+        can_wait = torch.is_grad_enabled() == products.has_gradients and all(lazy.has_chunks() for lazy in lazies)
+        if not can_wait or (result := _without_whole(lazies[0], func, args, kwargs)) is None:
+            return _with_whole(func, args, kwargs)
+        if isinstance(result, LazyLogits) and any(lazy.whole is not None for lazy in lazies):
+            result.whole = whole = _with_whole(func, args, kwargs)  # now, because those may be written to unseen
+            products.watch(result.formula, whole)
+        return result
 
     @classmethod
     @never_compiled
@@ -134,6 +178,11 @@ class _AsWhole(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.formula.was_overwritten:
+            raise UsageError(
+                "The model writes to its logits in place, and gives them to an autograd Function or a backward hook. "
+                "The chunked loss cannot follow that. Set language_model.chunked_loss to False."
+            )
         return None, None, None, *operand_gradients(ctx.formula, ctx.tensors, lambda _: gradient)
 
 
@@ -171,7 +220,8 @@ def _without_whole(lazy: LazyLogits, func: Any, args: Sequence[Any], kwargs: Map
         return _pointwise(lazy, lambda part: part.reshape(shape) if name in _RESHAPES else func(part, *index), [lazy])
     if name == "logsumexp" and [*args[1:], *kwargs.values()] == [-1]:
         no_targets = torch.zeros_like(lazy.column[..., 0], dtype=torch.int64)
-        return lazy.softmax_at(no_targets)[1].to(func(lazy.column, -1).dtype)
+        dtype: torch.dtype = func(lazy.column, -1).dtype
+        return lazy.softmax_at(no_targets)[1].to(dtype)
     if func is nn.functional.cross_entropy:
         return _cross_entropy(lazy, args[1], kwargs)
     return None
@@ -209,7 +259,7 @@ def _cross_entropy(lazy: LazyLogits, targets: Tensor, options: Mapping[str, Any]
     if not (is_plain and lazy.ndim == 2 and lazy.dtype == torch.float32 and targets.shape == lazy.shape[:1]):
         return None
     (chosen, normalizers), is_target = lazy.softmax_at(targets), targets != options["ignore_index"]
-    losses = (normalizers - chosen).where(is_target, 0)
+    losses: Tensor = (normalizers - chosen).where(is_target, 0)
     if options["reduction"] == "none":
         return losses
     return losses.sum() if options["reduction"] == "sum" else losses.sum() / is_target.sum()

@@ -76,11 +76,11 @@ def _without_cache(model: nn.Module) -> dict[str, bool]:
 def _scores(head: LazyHead, logits: Tensor, targets: Tensor, with_normalizers: bool) -> TargetScores:
     is_target = targets != NO_TARGET
     logits = logits.flatten(0, 1)
-    if (why_whole := head.why_whole(logits)) is None:
-        assert isinstance(logits, LazyLogits)
+    why_whole = head.why_whole(logits)
+    if isinstance(logits, LazyLogits) and logits.has_chunks():
         chosen, normalizers = (values.view(targets.shape) for values in logits.softmax_at(targets.flatten()))
         log_probs = (chosen - normalizers).where(is_target, 0)
-        return TargetScores(log_probs, normalizers.where(is_target, 0), -log_probs.sum(), None)
+        return TargetScores(log_probs, normalizers.where(is_target, 0), -log_probs.sum(), why_whole)
     logits = logits.float()
     of_all = logits.log_softmax(-1)
     # The total is not made from each target's loss, so that it has the bits of torch's cross_entropy.

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from framework import UsageError
 from framework.tasks.language_model import LanguageModelTrainer, target_log_probs
 from framework.tasks.target_scores import score_targets
 from tests.support import files
@@ -60,6 +61,18 @@ def written_through_a_view(model, logits):
     return scaled + logits
 
 
+def written_later(model, logits):
+    column = logits[..., 3]
+    flat = logits.flatten(0, 1)
+    column.zero_()
+    return flat.view(3, 6, WORDS) * 2
+
+
+def written_unseen(model, logits):
+    logits.data.mul_(2)
+    return logits
+
+
 def with_gradient_hook(model, logits):
     logits.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
     return logits
@@ -107,6 +120,8 @@ WHOLE = {
     "a gradient hook": lambda: Model(with_gradient_hook),
     "a Function": lambda: Model(lambda model, logits: Doubled.apply(logits)),
     "a write": lambda: Model(written_through_a_view),
+    "a later write": lambda: Model(written_later),
+    "a write through data": lambda: Model(written_unseen),
     "no_grad": lambda: Model(without_gradient),
     "a list of logits": lambda: Model(lambda model, logits: torch.cat([logits, logits], dim=-1)),
     "another order": lambda: Model(lambda model, logits: logits[..., torch.arange(WORDS).flip(0)]),
@@ -162,6 +177,27 @@ def test_logits_that_a_hook_keeps_are_those_of_the_call():
     assert score_targets(model, INPUTS, TARGETS, chunk_size=CHUNK).why_whole is None
     nn.init.zeros_(model.head.weight)
     torch.testing.assert_close(kept[1].detach(), kept[0].detach())
+
+
+def test_a_hook_that_only_watches_changes_no_bit():
+    model, seen = IN_CHUNKS["soft-capped"](), []
+    unwatched = with_gradients(model, *score_targets(model, INPUTS, TARGETS, chunk_size=CHUNK)[:2])
+    model.head.register_forward_hook(lambda head, inputs, logits: seen.append(logits.detach().abs().max()))
+    scores = score_targets(model, INPUTS, TARGETS, chunk_size=CHUNK)
+    torch.testing.assert_close(with_gradients(model, *scores[:2]), unwatched, rtol=0, atol=0)
+    with torch.inference_mode():
+        torch.testing.assert_close(target_log_probs(model, INPUTS, TARGETS, chunk_size=CHUNK), unwatched[0])
+    model(INPUTS)
+    assert "calls detach" in scores.why_whole and seen[0] == seen[2]
+
+
+def test_the_one_use_that_would_give_a_wrong_gradient_is_refused():
+    def tail(model, logits):
+        logits[..., 0] = 0
+        return Doubled.apply(logits)
+
+    with pytest.raises(UsageError, match=r"Set language_model\.chunked_loss to False"):
+        target_log_probs(Model(tail), INPUTS, TARGETS, chunk_size=CHUNK).sum().backward()
 
 
 class Peak(TorchDispatchMode):

@@ -40,7 +40,8 @@ def _model_and_samples(size: _Size) -> tuple[Any, list[dict[str, torch.Tensor]]]
         "llama", vocab_size=size.vocabulary, tie_word_embeddings=True, use_cache=False, **sizes
     )
     rows = torch.randint(size.vocabulary, (size.rows * size.steps, _LENGTH))
-    return transformers.AutoModelForCausalLM.from_config(config), [{"input_ids": ids, "labels": ids} for ids in rows]
+    model = transformers.AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    return model, [{"input_ids": ids, "labels": ids} for ids in rows]
 
 
 def _bytes(name: str) -> int:
