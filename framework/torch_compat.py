@@ -292,6 +292,12 @@ def tensor_without_memory(kind: Any, shape: Sequence[int], dtype: torch.dtype, d
     return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)  # type: ignore[no-any-return]
 
 
+def grad_fn_of(tensor: torch.Tensor) -> Any:
+    """Without a subclass of Tensor hearing of it."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.grad_fn
+
+
 def has_gradient_hooks(tensor: torch.Tensor, beside: Any) -> bool:
     hooks = [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
     return any(hook is not beside for hook in hooks)

@@ -200,6 +200,15 @@ def test_a_tensor_without_memory_has_a_shape_and_leaves_operations_to_its_class(
     assert (tensor.shape, tensor.dtype, tensor.sum().item()) == ((2**20, 2**20), torch.bfloat16, 7)
 
 
+def test_a_subclass_does_not_hear_who_asks_for_its_node():
+    class Deaf(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            raise AssertionError(func)
+
+    assert compat.grad_fn_of((torch.ones(2, requires_grad=True) * 2).as_subclass(Deaf)) is not None
+
+
 def test_fsdps_hook_is_told_from_a_users():
     assert not compat.is_fsdp_hook(lambda gradient: gradient)
     if compat.CAN_SHARD:

@@ -262,4 +262,4 @@ def _cross_entropy(lazy: LazyLogits, targets: Tensor, options: Mapping[str, Any]
     losses: Tensor = (normalizers - chosen).where(is_target, 0)
     if options["reduction"] == "none":
         return losses
-    return losses.sum() if options["reduction"] == "sum" else losses.sum() / is_target.sum()
+    return losses.sum() if options["reduction"] == "sum" else losses.sum().div(is_target.sum())
