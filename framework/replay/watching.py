@@ -13,6 +13,7 @@ from torch import nn
 from framework.callbacks.callback import MicroBatchObserver
 from framework.data.loading import Batch
 from framework.nested import leaves, plain_name
+from framework.torch_compat import grad_fn_of
 
 _LOSS = "compute_loss, outside the model"
 
@@ -65,7 +66,7 @@ class StepWatch(MicroBatchObserver):
 
     def _claim_nodes(self, values: Any, owner: str) -> None:
         """The operations behind these values that nobody has claimed yet were made by the owner's own code."""
-        waiting = [tensor.grad_fn for tensor in _floats(values)]
+        waiting = list(map(grad_fn_of, _floats(values)))  # lazy logits would give up their chunks, and round otherwise
         while waiting:
             if (node := waiting.pop()) is not None and node not in self._nodes:
                 self._nodes.add(node)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from framework import UsageError
+from framework.replay.watching import StepWatch
 from framework.tasks.language_model import LanguageModelTrainer, target_log_probs
 from framework.tasks.target_scores import score_targets
 from tests.support import files
@@ -183,12 +184,13 @@ def test_a_hook_that_only_watches_changes_no_bit():
     model, seen = IN_CHUNKS["soft-capped"](), []
     unwatched = with_gradients(model, *score_targets(model, INPUTS, TARGETS, chunk_size=CHUNK)[:2])
     model.head.register_forward_hook(lambda head, inputs, logits: seen.append(logits.detach().abs().max()))
-    scores = score_targets(model, INPUTS, TARGETS, chunk_size=CHUNK)
+    with StepWatch(model).watching():  # as in a replay
+        scores = score_targets(model, INPUTS, TARGETS, chunk_size=CHUNK)
     torch.testing.assert_close(with_gradients(model, *scores[:2]), unwatched, rtol=0, atol=0)
     with torch.inference_mode():
         torch.testing.assert_close(target_log_probs(model, INPUTS, TARGETS, chunk_size=CHUNK), unwatched[0])
     model(INPUTS)
-    assert "calls detach" in scores.why_whole and seen[0] == seen[2]
+    assert "one of its hooks" in scores.why_whole and seen[0] == seen[2]
 
 
 def test_the_one_use_that_would_give_a_wrong_gradient_is_refused():
