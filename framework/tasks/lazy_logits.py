@@ -221,7 +221,7 @@ def _without_whole(lazy: LazyLogits, func: Any, args: Sequence[Any], kwargs: Map
     if name == "logsumexp" and [*args[1:], *kwargs.values()] == [-1]:
         no_targets = torch.zeros_like(lazy.column[..., 0], dtype=torch.int64)
         dtype: torch.dtype = func(lazy.column, -1).dtype
-        return lazy.softmax_at(no_targets)[1].to(dtype)
+        return lazy.softmax_at(no_targets)[1].to(dtype)  # type: ignore[no-any-return]
     if func is nn.functional.cross_entropy:
         return _cross_entropy(lazy, args[1], kwargs)
     return None
