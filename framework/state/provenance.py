@@ -54,6 +54,11 @@ class Provenance:
     def code(self) -> Code:
         return Code.of_this_process()
 
+    def note_kernel(self, setting: str, value: Any) -> None:
+        """A setting of a task that changes only the rounding."""
+        if self._arithmetic:
+            self._arithmetic["kernels"][setting] = value
+
     def check_seed(self, checkpoint: Checkpoint) -> None:
         if (seed := checkpoint.get("seed", self._seed)) != self._seed:
             raise UsageError(

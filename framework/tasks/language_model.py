@@ -27,6 +27,7 @@ from framework.huggingface.loading import load_model, tokenizer_of_model
 from framework.huggingface.loading import load_tokenizer as load_tokenizer
 from framework.registry import Factories, build_entry, subclasses_in
 from framework.state.train_flags import in_eval_mode
+from framework.tasks.lazy_head import LazyHead
 from framework.tasks.predicting import files_of_batch
 from framework.tasks.target_scores import TargetScores, default_chunk_size, logits_of, score_targets
 from framework.tasks.target_scores import target_log_probs as target_log_probs
@@ -57,9 +58,11 @@ class _Scorer:
     def __init__(self, settings: LanguageModelSettings) -> None:
         self.settings, self._announced = settings, set[str | None]()
 
+    def chunk_size(self, device: torch.device) -> int | None:
+        return (self.settings.chunk_size or default_chunk_size(device)) if self.settings.chunked_loss else None
+
     def score(self, model: nn.Module, batch: Tokens, with_own_loss: bool = False) -> TargetScores:
-        settings = self.settings
-        size = (settings.chunk_size or default_chunk_size(batch[0].device)) if settings.chunked_loss else None
+        settings, size = self.settings, self.chunk_size(batch[0].device)
         scores = score_targets(
             model, *batch, chunk_size=size, with_normalizers=settings.z_loss > 0, with_own_loss=with_own_loss
         )
@@ -87,6 +90,9 @@ class LanguageModelTrainer(Trainer):
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self._samerun_scorer = _Scorer(parse_section(LanguageModelSettings, configs, "language_model"))
         super().__init__(configs)
+        chunk_size = self._samerun_scorer.chunk_size(self.device)
+        if self.settings.train.bitwise and LazyHead(self.model, chunk_size).is_lazy:
+            self._run.state.provenance.note_kernel("language_model.chunked_loss or chunk_size", chunk_size)
         datasets = _datasets(self)
         self._against_positions = _why_positions_fail(self)
         if packed := [part for part in datasets if getattr(part, "is_packed", False)]:

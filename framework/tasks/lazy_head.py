@@ -57,6 +57,11 @@ class LazyHead:
                 vars(self._head)["forward"] = own
         self._products.end()
 
+    @property
+    def is_lazy(self) -> bool:
+        """As far as can be told before the model is called."""
+        return self._products is not None
+
     def why_whole(self, logits: Tensor) -> str | None:
         """None if they are still lazy."""
         if isinstance(logits, LazyLogits) and logits.whole is None:

@@ -182,3 +182,12 @@ def test_the_same_bits_on_any_processes_sharded_or_not(tmp_path, caplog, name, e
     files.assert_same_state(tmp_path / "broken", tmp_path / "run")
     for key in ("train/loss", "train/z_loss", "train/loss/web", "train/loss/code"):
         assert files.curve(tmp_path / "broken", key) == files.curve(tmp_path / "run", key) != {}
+
+
+@pytest.mark.parametrize(("chunk_size", "deviations"), [(64, ["arithmetic"]), (10**6, [])])
+def test_a_bitwise_run_that_takes_up_chunks_is_marked(tmp_path, chunk_size, deviations):
+    configs = config(tmp_path, "llama", samples_and_batch("CausalLM")[0]) | {"trainer_mode": "train_resume"}
+    configs["train"] = {"batch_size": 4, "micro_batch_size": 2, "iters": 2, "bitwise": True}
+    LanguageModelTrainer(configs | {"language_model": {"chunked_loss": False}, "pause_at": 1}).train()
+    LanguageModelTrainer(configs | {"language_model": {"chunk_size": chunk_size}}).train()
+    assert [deviation["kind"] for deviation in files.summary(tmp_path / "run")["deviations"]] == deviations
