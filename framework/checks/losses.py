@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from framework.checks.layer_order import check_layer_order
 from framework.errors import abridge, nearest
 from framework.nested import leaves
 from framework.source.imported import is_users
@@ -39,6 +40,12 @@ class LossChecks:
         self._seen.add(kind)
         for message in (*_total_among(terms), *self._wrong_counts(terms, set(self._counted))):
             self._refuse(message)
+        optimizers = self._trainer.optimizer
+        check_layer_order(
+            self._trainer.model,
+            optimizers.values() if isinstance(optimizers, Mapping) else [optimizers],
+            terms.values(),
+        )
         if size > 1:
             self._watch_shapes(terms, size, batch)
 

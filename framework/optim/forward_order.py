@@ -65,7 +65,7 @@ def _attributes_of_self(code: CodeType) -> list[str]:
                 taken.append(taken.pop(0))
             if not step.opname.startswith(_TESTS):
                 used += [name for name, _ in taken]
-        elif _loads_self(steps[at - 1]):
+        elif _loads(steps[at - 1], code.co_varnames[:1]):
             if steps[at - 2].argval not in _QUESTIONS:
                 on_stack.append((step.argval, before))
         elif step.argval == code.co_name:
@@ -75,7 +75,7 @@ def _attributes_of_self(code: CodeType) -> list[str]:
     return used
 
 
-def _loads_self(step: dis.Instruction) -> bool:
+def _loads(step: dis.Instruction, names: tuple[str, ...]) -> bool:
     """Python 3.13 loads two variables in one instruction."""
     variable = step.argval[-1] if isinstance(step.argval, tuple) and "FAST" in step.opname else step.argval
-    return "LOAD" in step.opname and variable == "self"
+    return "LOAD" in step.opname and variable in (*names, "self")

@@ -58,13 +58,15 @@ def set_rates_of_layers(optimizer: Optimizer) -> None:
         group["lr"] = groups[group["follows"]]["lr"] * group["layer_scale"]
 
 
+def scales_in(optimizers: Iterable[Optimizer]) -> dict[nn.Parameter, float]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return {p: group["layer_scale"] if is_lower_layer(group) else 1 for group in groups for p in group["params"]}
+
+
 def log_layers(optimizers: Iterable[Optimizer], names: Mapping[Any, str]) -> None:
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    if not any(map(is_lower_layer, groups)):
+    of_parameter = scales_in(optimizers := list(optimizers))
+    if not any(is_lower_layer(group) for optimizer in optimizers for group in optimizer.param_groups):
         return
-    of_parameter = {
-        p: group["layer_scale"] if is_lower_layer(group) else 1 for group in groups for p in group["params"]
-    }
     scales = {plain_name(name): of_parameter[p] for p, name in names.items() if p in of_parameter}
     within, parts = defaultdict(set), defaultdict(list)
     for name, scale in scales.items():

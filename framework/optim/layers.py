@@ -15,6 +15,7 @@ _Part = nn.Module | nn.Parameter
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # Words in the names of parts that do not feed each other.
 _SIDE_BY_SIDE = ("expert", "branch", "tower")
+_BEFORE_A_STAGE = ("downsample_layers", "patch_embed")
 _KINDS_OF_INPUT = ("vision", "visual", "image", "text", "language", "audio")
 
 
@@ -44,6 +45,10 @@ def layer_depths(model: nn.Module) -> Depths:
     depths = Depths()
     _count_down(pieces, top, depths)
     return {parameter: depths[parameter] for parameter in model.parameters()}
+
+
+def has_towers(model: nn.Module) -> bool:
+    return any(isinstance(piece, _Towers) for piece in _pieces(unwrapped(model), _repeated_members))
 
 
 def _count_down(pieces: list[_Piece], depth: int, depths: Depths) -> int:
@@ -77,9 +82,26 @@ def _pieces(module: nn.Module, blocks_in: Callable[[nn.Module], list[nn.Module]]
         else:
             inner = _pieces(part, blocks_in)
             pieces[name] = inner if _has_blocks(inner) else [part]
+    _interleave_downsampling(module, pieces, blocks_in)
     if towers := _towers(module, pieces):
         pieces[towers[0]] = [_Towers([pieces[towers[0]], *map(pieces.pop, towers[1:])])]
     return [piece for inner in pieces.values() for piece in inner]
+
+
+def _interleave_downsampling(
+    module: nn.Module, pieces: dict[str, list[_Piece]], blocks_in: Callable[[nn.Module], list[nn.Module]]
+) -> None:
+    """A list of stages beside a list of the layers before each, as the original ConvNeXt has."""
+    lists = {name: child for name, child in module.named_children() if isinstance(child, nn.ModuleList)}
+    before = [name for name in lists if any(word in name for word in _BEFORE_A_STAGE)]
+    others = [name for name in lists if name not in before and _has_blocks(pieces[name])]
+    if len(before) == len(others) == 1 and len(layers := lists[before[0]]) == len(stages := lists[others[0]]):
+        del pieces[before[0]]
+        pieces[others[0]] = [
+            piece
+            for layer, stage in zip(layers, stages, strict=True)
+            for piece in (layer, *(_pieces(stage, blocks_in) if _is_stage(stage) else [_Block(stage)]))
+        ]
 
 
 def _repeated_members(module: nn.Module) -> list[nn.Module]:

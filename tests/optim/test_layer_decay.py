@@ -253,3 +253,31 @@ def test_code_of_the_users_may_read_the_key_or_pass_it_on(tmp_path):
     runs = ("own", "wrapped", "argument")
     rates = [[group["lr"] for group in files.load(tmp_path / run)["optimizer"]["param_groups"]] for run in runs]
     assert rates == [[0.05], [0.1, 0.05, 0.025, 0.0125], [0.1]]
+
+
+class TwoLists(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages = nn.ModuleList(nn.Sequential(Block(), Block()) for _ in range(2))
+        self.downsample_layers, self.head = nn.ModuleList(nn.Linear(4, 4) for _ in range(2)), nn.Linear(4, 2)
+
+    def forward(self, x):
+        for stage, downsample in zip(self.stages, self.downsample_layers, strict=True):
+            x = stage(downsample(x))
+        return self.head(x)
+
+
+def test_a_list_of_downsamplings_is_dealt_out_among_the_stages():
+    depths = layer_depths(model := TwoLists())
+    assert [depths[layer.weight] for layer in (*model.downsample_layers, model.head)] == [5, 2, 0]
+
+
+class Misleading(Residual):
+    def forward(self, x, has_features=False):
+        return self.fc(x) if has_features else super().forward(x)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_an_order_that_the_graph_contradicts_is_refused(tmp_path, precision):
+    with pytest.raises(UsageError, match=r"fc.weight, which comes after that, only 0.0625"):
+        fit(tmp_path, model={"name": Misleading}, train={"batch_size": 12, "iters": 1, "precision": precision})
