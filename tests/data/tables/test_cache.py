@@ -83,7 +83,7 @@ def test_a_disk_with_no_locks(table, tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError("No locks available")
 
-    monkeypatch.setattr(conversion.fcntl, "flock", refuse)
+    monkeypatch.setattr("fcntl.flock", refuse)
     (tmp_path / "a.csv").write_text(NUMBERS)
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda _: plain(table("a.csv", inputs="x")), range(3))) == [list(range(2000))] * 3
