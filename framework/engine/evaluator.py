@@ -37,6 +37,7 @@ class Evaluator:
         self._plan, self._current, self._best = state.plan, state.current, state.best
         self._deviations, self._context = state.deviations, forward.parallelism.context
         self._checked: set[str] = set()  # the splits whose readers have been compared
+        self.trial_like: tuple[int, int | None] | None = None  # another launch's processes and batch size
 
     @property
     def batch_size(self) -> int | None:
@@ -77,9 +78,10 @@ class Evaluator:
             EvaluationPass(split, dataset, context, settings.seed, settings.data.num_workers).check_readers()
             self._checked.add(split)
         workers = 0 if first_only else settings.data.num_workers
-        numbers = ALL[: settings.eval.max_batches][: context.dp_size if first_only else None]
+        count, size = (self.trial_like or (context.dp_size, self.batch_size)) if first_only else (None, self.batch_size)
+        numbers = ALL[: settings.eval.max_batches][:count]
         one_pass = EvaluationPass(split, dataset, context, settings.seed, workers)
-        batches = one_pass.batches(self._trainer.collate, self.batch_size, settings.train, numbers)
+        batches = one_pass.batches(self._trainer.collate, size, settings.train, numbers)
         if not (yield from self._inference.deal(split, batches, poll)):
             raise UsageError(f"The evaluation set {split!r} is empty: it gave no samples. Check its path and filters.")
 
