@@ -15,8 +15,9 @@ from framework.run_folder.curves import read_rows
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.journal import Journal
 from framework.run_folder.json_files import Row
+from framework.verify.against.config_keys import patterns_in
 from framework.verify.against.orders import JOURNALS, Facts, Orders
-from framework.verify.against.record import Launch, Values
+from framework.verify.against.record import Launch, Record, Values
 from framework.verify.against.run_files import of_evaluation, recorded_steps
 from framework.verify.against.stretches import Stretch
 
@@ -35,12 +36,15 @@ class Attempt:
     error: str | None  # what the processes said, if they failed
 
 
-def attempt(stretch: Stretch, request: LaunchRequest, nudge: float = 0.0) -> Attempt:
+def attempt(stretch: Stretch, record: Record, request: LaunchRequest, nudge: float = 0.0) -> Attempt:
     count, device = _plan(request, stretch.launch)
     with tempfile.TemporaryDirectory(prefix="samerun-verify-") as scratch, tempfile.TemporaryFile() as output:
         orders = Orders(
             request=replace(request, trainer_mode="train", out_dir=scratch, device=device),
             launch=stretch.launch,
+            latest_overrides=stretch.latest_overrides,
+            patterns=patterns_in(record.config),
+            eval_batch_size=record.first_batches[1].eval_batch_size if 1 in record.first_batches else None,
             checkpoint=stretch.checkpoint,
             end=stretch.end,
             evaluates=stretch.evaluates,

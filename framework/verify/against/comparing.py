@@ -96,6 +96,9 @@ class Comparison:
                 )
         return list(dict.fromkeys(reasons))
 
+    def may_be_rounding(self, pair: Pair) -> bool:
+        return pair.distance <= (_RATE_TOLERANCE if pair.name in RATES else self.tolerance)
+
     @property
     def is_cut_otherwise(self) -> bool:
         return self.first_batch is not None and self.today.header.get("size") not in (None, self.first_batch.size)
@@ -122,9 +125,13 @@ class Comparison:
         if pair.name == "movement":
             is_measured_alike = self.first_batch is not None and self.first_batch.matrices == today.header["matrices"]
             return today.stretch.start == 0 and is_measured_alike
-        if pair.iteration == 0:  # each process has evaluated a batch
+        if pair.name == "buffers":  # later, a running mean follows a bias whose gradient is nothing but rounding
+            is_steady = pair.iteration == 1 or not self.why_not_exact(pair.iteration)
+            return today.stretch.start == 0 and is_steady and not self.is_cut_otherwise
+        if pair.iteration == 0:
             then, now = (config.get("eval.batch_size") for config in (self.record.config, today.facts.config or {}))
-            return today.processes == today.stretch.launch.processes and then == now and not self.is_cut_otherwise
+            is_known = self.first_batch is not None and self.first_batch.eval_batch_size is not None
+            return today.facts.has_runs_trial and (is_known or (then == now and not self.is_cut_otherwise))
         if pair.iteration == today.stretch.start and today.facts.has_after_evaluation:
             return pair.distance <= self.tolerance  # the run called that before it saved, so a difference says nothing
         return True

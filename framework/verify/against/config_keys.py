@@ -1,9 +1,9 @@
 """A run's config against today's. A key counts for what it computes, and not for its name."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
-from typing import Any, NamedTuple
+from typing import Any
 
 from framework.config.identity import canonical, deciding_keys
 from framework.config.overrides import parse_override
@@ -14,15 +14,9 @@ from framework.config.validation import parse_section
 from framework.run_folder.json_files import strict
 
 LENGTH_KEYS = tuple(f"train.{name}" for name in LENGTHS)
-_LENGTH = "|".join(LENGTHS)
 _STAGE = r"(train\.stages\.\d+\.)?"
 _OUTSIDE = re.compile(_STAGE + r"(track|checkpoint|train\.profile)(\.|$)")
-# Samerun's own, which shape the whole run, though a few steps may not show it.
-_SHAPING = re.compile(
-    rf"{_STAGE}(seed|{_LENGTH}|ema\.decay|eval\.patience|optim\..*|train\.({_LENGTH}|batch_size|batch_tokens)\b.*)"
-)
-_MOST_LINES = 8
-_SCHEDULER = re.compile(r".*\.scheduler(\.name)?")
+_PATTERN = re.compile(r".*\.(freeze|match)(\.\d+)?")
 
 
 def decisive_keys(plain: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,45 +57,32 @@ def changed_keys(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [key for key in keys if MASK not in (then.get(key), now.get(key))]
 
 
-class ConfigChanges(NamedTuple):
-    """Each like "optim.lr: 0.1 -> 0.01"."""
-
-    lines: list[str]  # to print below a heading
-    of_the_run: list[str]  # those that surely make another run
-
-    @classmethod
-    def between(
-        cls, then: Mapping[str, Any], now: Mapping[str, Any], stored: Sequence[str], given: Sequence[str]
-    ) -> "ConfigChanges":
-        """A key that the run's `stored` --set values decide has changed only if one that was `given` has changed it."""
-        keys = [key for key in changed_keys(then, now) if is_set_by(key, given) or not is_set_by(key, stored)]
-        texts = {key: f"{key}: {_shown(key, then)} -> {_shown(key, now)}" for key in keys if then}
-        lines = [f"  {text}" for text in texts.values()]
-        if len(lines) > _MOST_LINES:
-            lines[_MOST_LINES:] = [f"  and {len(lines) - _MOST_LINES} more"]
-        return cls(lines, [text for key, text in texts.items() if _makes_another_run(key, then.get(key), now.get(key))])
+def patterns_in(keys: Mapping[str, Any]) -> list[str]:
+    """Those that choose parameters."""
+    return [value for key, value in keys.items() if isinstance(value, str) and _PATTERN.fullmatch(key)]
 
 
-def _shown(key: str, values: Mapping[str, Any]) -> str:
-    return repr(values[key]) if key in values else "unset"
+def as_if_built(wanted: Mapping[str, Any], given: Mapping[str, Any], built: Mapping[str, Any]) -> dict[str, Any]:
+    """What a trainer's constructor would make of `wanted`, if it has made `built` of `given`.
+
+    It may derive its values from others. So for another config they are unknown, like secrets.
+    """
+    return dict(built) if wanted == given else {**wanted, **dict.fromkeys(changed_keys(given, built), MASK)}
 
 
-def _makes_another_run(key: str, then: Any, now: Any) -> bool:
-    """Most texts may be just new names, of classes or modules."""
-    if not _SHAPING.fullmatch(key):
-        return False
-    if _SCHEDULER.fullmatch(key):
-        return all(isinstance(name, str) and name.isidentifier() for name in (then, now))
-    return all(type(value) in (int, float) for value in (then, now))
-
-
-def with_renamed_keys(overrides: Iterable[str], then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """These --set values, each for the key that today's config file has in the place of its own."""
+def renamed_keys(then: Iterable[str], now: Iterable[str]) -> dict[str, str]:
+    """New keys by the old ones in whose places they stand."""
     old, new, renamed = list(then), list(now), dict[str, str]()
     for kind, old_start, old_end, new_start, new_end in SequenceMatcher(None, old, new, False).get_opcodes():
         if kind == "replace" and old_end - old_start == new_end - new_start:
             for before, after in zip(old[old_start:old_end], new[new_start:new_end], strict=True):
                 renamed |= _with_parents(before, after)
+    return renamed
+
+
+def with_renamed_keys(overrides: Iterable[str], then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """These --set values, each for the key that today's config file has in the place of its own."""
+    renamed = renamed_keys(then, now)
     present = {parent for key in now for parent in _with_parents(key, key)}
 
     def rename(text: str) -> str:

@@ -17,6 +17,7 @@ _WORDS = {
     "batch_loss": "the loss",
     "grad_norm": "the gradient's norm",
     "movement": "the distance that the weights have moved",
+    "buffers": "the distance that the buffers have moved",
 }
 _SAMPLE_TOLERANCE = 1e-4
 
@@ -42,8 +43,9 @@ def describe_agreement(comparison: Comparison) -> Iterator[str]:
         yield f"Not compared: {abridge(unchecked, 6)}."
 
 
-def describe_difference(comparison: Comparison, pair: Pair) -> Iterator[str]:
-    sample = _differing_sample(comparison) if pair.name not in (*RATES, "movement") else None
+def describe_difference(comparison: Comparison, pair: Pair, is_other_run: bool) -> Iterator[str]:
+    """`is_other_run` says that the config has changed in a way that counts in any case."""
+    sample = _differing_sample(comparison) if pair.name not in (*RATES, "movement", "buffers") else None
     if sample and pair.iteration == comparison.today.stretch.start + 1:
         yield f"First difference: in iteration {pair.iteration}, {sample}."
         yield f"So {_values(pair)}."
@@ -53,7 +55,7 @@ def describe_difference(comparison: Comparison, pair: Pair) -> Iterator[str]:
         yield f"Likely cause: {_cause(comparison, pair)}"
     if reasons := comparison.why_not_exact(pair.iteration):
         yield f"Values were compared up to rounding ({abridge(reasons, 4)}), and this is more than rounding explains."
-    elif pair.distance <= comparison.tolerance:
+    elif comparison.may_be_rounding(pair) and not is_other_run:
         yield "Bits were compared, and this is as small as rounding. To let rounding pass, add --up_to_rounding."
     yield from _of_generators(comparison)
     if (version := comparison.today.stretch.launch.conditions.get("Samerun")) != comparison.today.facts.conditions.get(
@@ -106,9 +108,13 @@ def _cause(comparison: Comparison, pair: Pair) -> str:
         return "The schedule, the parameter groups, or the length of the run."
     if pair.name == "movement":
         return "The update: the optimizer, the clipping, or code that changes the weights."
+    if pair.name == "buffers":
+        return "Running statistics, such as BatchNorm's momentum, or other code that writes to a buffer."
     if pair.name not in OF_TRAINING:
         trains_alike = any(other.name in OF_TRAINING for other in agreed)
         return f"The code or the data of the evaluation{'' if trains_alike else ', or the model'}."
+    if pair.name == "grad_norm" and has_same_loss and comparison.may_be_rounding(pair):
+        return "Another order of a sum: in the backward pass, or of the parameters, as after moving a module's line."
     if pair.name == "grad_norm" and has_same_loss and pair.iteration == stretch.start + 1:
         return "The backward pass, or which parameters train."
     if pair.iteration == stretch.start + 1:

@@ -18,7 +18,7 @@ FORMAT = 1
 _FORMAT_KEY = "samerun_record"
 _FIRST_KEPT, _KEPT_OF_STAGE, _LATER_KEPT, _EVALUATIONS_KEPT = 20, 3, 12, 4  # iterations in a saved record
 # The values of a step, in the order in which they arise. Any other name is a metric of an evaluation.
-OF_TRAINING = ("lr", "lowest_lr", "loss", "batch_loss", "grad_norm", "movement")
+OF_TRAINING = ("lr", "lowest_lr", "loss", "batch_loss", "grad_norm", "movement", "buffers")
 
 Values = dict[str, float | None]  # None stands for one that is not finite
 
@@ -57,15 +57,25 @@ class FirstBatch(BaseModel):
     indices: list[int] = []
     samples: dict[str, list[tuple[Any, float | None, float | None]]] = {}
     matrices: int | None = None  # a checksum of the shapes of those whose movement is recorded
+    eval_batch_size: int | None = Field(default=None, ge=1)
     generators: list[str] | None = None
 
 
 class Record(BaseModel):
     config: dict[str, Any] = {}  # of the latest launch: the keys that decide a result
+    overrides: list[str] | None = None  # the --set values that went into `config`
     launches: list[Launch] = Field(min_length=1)
     stage_ends: list[int] = []
     first_batches: dict[int, FirstBatch] = {}  # by iteration
     steps: dict[int, Values]  # by iteration. 0 has the evaluation of a batch that the run began with.
+
+    @property
+    def latest_overrides(self) -> list[str]:
+        """A file that does not list them has only those of its last launch, which later ones may have replaced."""
+        if self.overrides is not None:
+            return self.overrides
+        values = {text: parse_override(text) for text in self.launches[-1].overrides}
+        return [text for text, (key, value) in values.items() if self.config.get(key, value) == value]
 
     def launch_of(self, iteration: int) -> Launch | None:
         """The one that took this step. A run that began at another's checkpoint may not know."""
@@ -98,6 +108,7 @@ class Record(BaseModel):
         rest = [launch.model_copy(update={"repeatable": False, "packages": ""}) for launch in others[:1]]
         return Record(
             config=self.config,
+            overrides=self.latest_overrides,
             launches=[first, *rest],
             stage_ends=self.stage_ends,
             first_batches={at: batch for at, batch in self.first_batches.items() if at == 1},

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from framework.config.overrides import with_values
 from framework.config.plain import for_the_record
 from framework.config.stages import has_stages, stage_configs
 from framework.config.validation import group_settings, wants_repeatable_sums
+from framework.data.batch_plan import BatchPlan
 from framework.data.dealing import deal
 from framework.data.loading import Batch
 from framework.distributed.group import join, leave
@@ -26,6 +29,7 @@ from framework.engine.stages import build_trainer
 from framework.engine.training import train
 from framework.errors import UsageError
 from framework.launching.project import Project
+from framework.optim.groups import select
 from framework.run_folder.checkpoints import CheckpointRef
 from framework.session.folder import FolderSession
 from framework.session.starting_point import WHOLE_STATE
@@ -33,7 +37,7 @@ from framework.shards import local
 from framework.source.imported import package_versions
 from framework.state.migrations import migrate
 from framework.trainer import Trainer
-from framework.verify.against.config_keys import decisive_keys
+from framework.verify.against.config_keys import as_if_built, decisive_keys, patterns_in
 from framework.verify.against.orders import JOURNALS, Facts, Orders
 from framework.verify.against.renaming import left_behind, names_in
 
@@ -58,7 +62,9 @@ class Retraining:
             raise UsageError("A trainer with its own loop cannot be compared with a run. Inherit from Trainer.")
         self._note(as_written=decisive_keys(for_the_record(project.configs(request, []))))
         configs = project.configs(request, project.with_stored(self._orders.launch.overrides, request))
-        self._note(config=decisive_keys(for_the_record(configs)))
+        latest = project.configs(request, project.with_stored(self._orders.latest_overrides, request))
+        self._given, self._latest = decisive_keys(for_the_record(configs)), decisive_keys(for_the_record(latest))
+        self._note(config=self._given, latest_config=self._latest)
         configs = _for_scratch(configs)
         group = group_settings(configs)
         context = join(request.device, group.timeout, group.backend, repeatable=wants_repeatable_sums(configs))
@@ -69,7 +75,9 @@ class Retraining:
     def _build(self, configs: dict[str, Any]) -> Trainer:
         trainer: Trainer = build_trainer(self._project.trainer_class, configs, self._checkpoint)
         if not has_stages(configs):  # a run records it with what the constructor has added
-            self._note(config=decisive_keys(trainer._run.state.provenance.config))
+            built = decisive_keys(trainer._run.state.provenance.config)
+            self._note(config=built, latest_config=as_if_built(self._latest, self._given, built))
+        self._try_out_as_the_run_did(trainer._run)
         if self._checkpoint is not None:
             trainer.load_ckpt(str(self._checkpoint), **WHOLE_STATE)
             _adopt_checkpoint(trainer._run, self._checkpoint, configs)
@@ -81,6 +89,19 @@ class Retraining:
         self._facts = self._facts.model_copy(update=facts)
         if placement().rank == 0:
             self._facts.write(self._orders.request.folder.path)
+
+    def _try_out_as_the_run_did(self, run: Run) -> None:
+        """A launch begins by evaluating one batch on each process."""
+        if self._checkpoint is None:
+            size = self._orders.eval_batch_size or run.evaluator.batch_size
+            run.evaluator.trial_like = self._orders.launch.processes, size
+
+    def _has_runs_trial(self, run: Run) -> bool:
+        """Not if each process reads its own part of a stream."""
+        counts, readers = {self._orders.launch.processes, run.context.dp_size}, max(run.settings.data.num_workers, 1)
+        splits = run.trainer.eval_data.values() if run.state.evaluates and len(counts) > 1 else ()
+        streams = (data for data in splits if isinstance(data, IterableDataset))
+        return all(deal(data, count * readers).way == "positions" for data in streams for count in counts)
 
     def _cut_as_the_run_did(self, run: Run) -> None:
         """Dropout masks and BatchNorm's batches follow the micro-batches."""
@@ -106,6 +127,7 @@ class Retraining:
             _nudge(run, self._orders.nudge)
         if not state.plan.is_auto:
             self._cut_as_the_run_did(run)
+        self._note(samples_in=self._facts.samples_in | {state.stage.number: _samples_in_units(state.plan)})
         loop.journal.record_first_steps(JOURNALS.format(progress.iteration), end - progress.iteration)
         loop.make_pending_evaluation()
         while progress.iteration < end and not state.stage_has_ended:
@@ -131,6 +153,8 @@ class Retraining:
         numerics = run.numerics
         self._note(conditions=numerics.conditions(), repeatable=numerics.is_repeatable)
         self._note(tolerance=numerics.rounding_tolerance, packages=package_versions(), modules=_imported_modules())
+        patterns = [*self._orders.patterns, *patterns_in(self._facts.latest_config or {})]
+        self._note(selected=_selected(state.weights.model, patterns), has_runs_trial=self._has_runs_trial(run))
         self._note(has_begun=True, left_behind=lost, has_after_evaluation=run.callbacks.is_heard("after_evaluation"))
         if self._orders.evaluates and state.evaluates:
             with run.rollback.user_state_kept():
@@ -194,6 +218,21 @@ class _DrawWatch(MicroBatchObserver):
     def after_forward(self, batch: Batch, terms: Mapping[str, torch.Tensor]) -> None:
         fresh = torch.Generator(self._generator.device).manual_seed(self._generator.initial_seed())
         self.has_drawn |= not torch.equal(fresh.get_state(), self._generator.get_state())
+
+
+def _samples_in_units(plan: BatchPlan) -> dict[str, Fraction]:
+    """Empty where steps differ in size."""
+    known = {"sap": 1, "ep": plan.epoch_length, "tok": plan.tokens_per_sample and Fraction(1, plan.tokens_per_sample)}
+    return {} if plan.grouped else {unit: Fraction(samples) for unit, samples in known.items() if samples}
+
+
+def _selected(model: torch.nn.Module, patterns: list[str]) -> dict[str, list[int]]:
+    """Without the patterns that match nothing."""
+    numbers, found = {parameter: number for number, parameter in enumerate(model.parameters())}, {}
+    for pattern in set(patterns):
+        with suppress(UsageError):
+            found[pattern] = sorted(numbers[parameter] for parameter in select(model, [pattern], ""))
+    return found
 
 
 def _imported_modules() -> list[str]:

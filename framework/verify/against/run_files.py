@@ -58,6 +58,7 @@ class StoredRun:
         steps = recorded_steps(journals, read_rows(self._folder.metrics))
         return Record(
             config=decisive_keys(self._config),
+            overrides=self._latest_overrides,
             launches=launches,
             stage_ends=[end["iter"] for end in self._summary.get("stages", [])],
             first_batches={journal.header["iter"]: FirstBatch(**journal.header) for journal in journals},
@@ -73,6 +74,10 @@ class StoredRun:
             return self._saved_within(0, None).get("config") or {}
         except (yaml.YAMLError, TypeError, ValueError):
             raise UsageError(f"{self._folder.train_config} is damaged. Repair it, or move it away.") from None
+
+    @cached_property
+    def _latest_overrides(self) -> list[str]:
+        return self._applicable(self._run.get("overrides") or [])
 
     @cached_property
     def _journals(self) -> dict[int, Journal]:
@@ -98,7 +103,7 @@ class StoredRun:
         start, hardware = entry["iter"], entry.get("hardware", {})
         saved = self._saved_within(start, end)
         first = self._journals[0].header if start == 0 and 0 in self._journals else {}
-        latest = self._applicable(self._run.get("overrides") or [])
+        latest = self._latest_overrides
         known = (texts for texts in (entry.get("overrides"), saved.get("overrides")) if texts is not None)
         overrides = self._applicable(next(known, latest))
         config = saved.get("config") or first.get("values") or {}
@@ -159,7 +164,7 @@ def recorded_steps(journals: Iterable[Journal], rows: Iterable[Row]) -> dict[int
             continue
         steps.setdefault(header["iter"], {}).update(_of_rates(list(header["rates"].values())))
         for iteration, step in journal.steps.items():
-            values: Values = {name: step[name] for name in ("loss", "grad_norm", "movement") if name in step}
+            values: Values = {name: step[name] for name in ("loss", "grad_norm", "movement", "buffers") if name in step}
             steps.setdefault(iteration, {}).update(_of_rates(step.get("rates", [])) | values)
     for row in rows:
         if values := of_evaluation(evaluated(row)) if is_evaluation(row) else _of_logged_step(row):

@@ -1,7 +1,7 @@
 """Which steps to train again, and from where."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from framework.verify.against.record import OF_TRAINING, Launch, Record
@@ -16,9 +16,10 @@ class Stretch:
     checkpoint: Path | None
     launch: Launch
     evaluates: bool = False  # its checkpoint, before the first step
+    latest_overrides: list[str] = field(default_factory=list)  # the run's, for today's config to be compared with
 
-    def with_overrides(self, overrides: list[str]) -> "Stretch":
-        return replace(self, launch=self.launch.model_copy(update={"overrides": overrides}))
+    def with_overrides(self, own: list[str], latest: list[str]) -> "Stretch":
+        return replace(self, launch=self.launch.model_copy(update={"overrides": own}), latest_overrides=latest)
 
     def __str__(self) -> str:
         origin = self.checkpoint.parent.name if self.checkpoint else "the start"
@@ -45,14 +46,14 @@ def choose_stretches(record: Record, checkpoints: Mapping[int, Path], steps: int
         last = max(filter(record.evaluation_at, checkpoints), default=0)
         if last and (launch := record.launch_of(last)):
             chosen.append(Stretch(last, last, checkpoints[last], launch, evaluates=True))
-    return chosen
+    return [replace(stretch, latest_overrides=record.latest_overrides) for stretch in chosen]
 
 
 def from_the_start(record: Record, stretch: Stretch) -> Stretch | None:
     """One that comes to the same steps with no checkpoint, if they are near enough."""
     launch = record.launch_of(1)
     is_near = stretch.end <= FURTHEST and stretch.end in record.within_reach(0)
-    return Stretch(0, stretch.end, None, launch) if launch and is_near else None
+    return replace(stretch, start=0, checkpoint=None, launch=launch, evaluates=False) if launch and is_near else None
 
 
 def _stretch_from(record: Record, start: int, checkpoint: Path | None, steps: int) -> Stretch | None:

@@ -16,7 +16,8 @@ from framework.launching.request import LaunchRequest
 from framework.state.migrations import migrate
 from framework.verify.against.attempts import Attempt, attempt
 from framework.verify.against.comparing import RATES, Comparison, Pair
-from framework.verify.against.config_keys import ConfigChanges, with_renamed_keys
+from framework.verify.against.config_changes import ConfigChanges
+from framework.verify.against.config_keys import with_renamed_keys
 from framework.verify.against.explaining import describe_agreement, describe_difference, out_of_reach, way_to_reach
 from framework.verify.against.record import OF_TRAINING, Record
 from framework.verify.against.renaming import Names, describe_renames, find_renames, names_in, write_renamed
@@ -41,9 +42,10 @@ class Verification:
                 f"The run has no step on record within {max(steps, FURTHEST):,} of its start or of a checkpoint, so "
                 "there is nothing to compare. Raise --steps, or train a few steps with the run's code and --pause_at."
             )
-        self._config = record.config  # today's, once a worker has read it
+        self._attempts: list[Attempt] = []  # that have been judged
         self._names: Names | None = None  # those that today's code saves
         self._agreed: list[Stretch] = []  # whose steps were found to be the same
+        self._has_evaluated = False  # whether a metric was
 
     def verdicts(self) -> Iterator[Verdict]:
         for stretch in self._stretches:
@@ -54,7 +56,9 @@ class Verification:
         if changes.of_the_run:
             why = "The steps above do not show it, but it makes another run."
             yield Verdict("The config", "differs", (f"First difference: {abridge(changes.of_the_run, 6)}.", why))
-        elif changes.lines:
+            return
+        self._check_evaluation_was_compared()
+        if changes.lines:
             yield Verdict("The config", "same", ("These changes have no effect on the steps above:", *changes.lines))
         yield from out_of_reach(self._record, [*self._stretches, *self._agreed])
 
@@ -75,8 +79,9 @@ class Verification:
         return Verdict(str(stretch), "skipped", (why, *way_to_reach(self._record, stretch.end)))
 
     def _compare(self, stretch: Stretch) -> Comparison:
-        known = stretch.with_overrides([text for text in stretch.launch.overrides if MASK not in text])
-        train = functools.partial(attempt, known, self._request)
+        lists = (stretch.launch.overrides, stretch.latest_overrides)
+        known = stretch.with_overrides(*([text for text in texts if MASK not in text] for texts in lists))
+        train = functools.partial(attempt, known, self._record, self._request)
         return Comparison(self._record, train(), self._up_to_rounding, train)
 
     def _progress(self, comparison: Comparison) -> tuple[bool, bool, int]:
@@ -97,7 +102,9 @@ class Verification:
         stretch, old = first.stretch, first.stretch.launch.overrides
         new = with_renamed_keys(old, self._record.config, first.facts.as_written)
         renames = {parse_override(one)[0]: parse_override(other)[0] for one, other in zip(old, new, strict=True)}
-        stretch = stretch.with_overrides(new)
+        stretch = stretch.with_overrides(
+            new, with_renamed_keys(stretch.latest_overrides, self._record.config, first.facts.as_written)
+        )
         if stretch.checkpoint is not None and self._names and (saved := peek_at_checkpoint(stretch.checkpoint)):
             found = find_renames(names_in(migrate(saved)), self._names)
             (file := scratch / stretch.checkpoint.parent.name / stretch.checkpoint.name).parent.mkdir()
@@ -109,10 +116,15 @@ class Verification:
 
     def _judge(self, comparison: Comparison, notes: list[str]) -> Verdict:
         today, outcome, stretch = comparison.today, comparison.outcome, comparison.today.stretch
-        self._config, self._names = today.facts.config or self._config, self._names or today.facts.names
+        self._names = self._names or today.facts.names
+        self._attempts.append(today)
+        self._has_evaluated |= any(pair.name not in OF_TRAINING for pair in outcome.agreed)
         if outcome.difference is not None:
             _check_draws_alike(today, outcome.difference)
-            details = [*describe_difference(comparison, outcome.difference), *notes]
+            details = [
+                *describe_difference(comparison, outcome.difference, bool(self._config_changes().of_the_run)),
+                *notes,
+            ]
         elif today.error is not None:
             raise Untestable(self._account_of_failure(today))
         elif today.facts.reached != stretch.end:
@@ -130,14 +142,27 @@ class Verification:
         return Verdict(str(stretch), "differs", (*details, *(["Changed in the config:", *changes] if changes else [])))
 
     def _config_changes(self) -> ConfigChanges:
-        stored = [text for launch in self._record.launches for text in launch.overrides]
-        return ConfigChanges.between(self._record.config, self._config, stored, self._request.overrides)
+        return ConfigChanges.between(self._record, self._attempts, self._request.overrides)
+
+    def _check_evaluation_was_compared(self) -> None:
+        """Without this, any change to `eval_step` would pass. Metrics that all have new names are listed as such."""
+        record, first = self._record, self._attempts[0]
+        both = record.evaluation_at(0).keys() & first.steps.get(0, {}).keys()
+        if both and not self._has_evaluated:
+            later = [at for at in record.within_reach(0) if record.evaluation_at(at)]
+            advice = [f"--steps {at} trains on to the next recorded evaluation." for at in later[:1]]
+            why = "No evaluation could be compared: the first one had other batches in the run."
+            fix = f"Give --nproc {first.stretch.launch.processes} and the run's batch sizes."
+            raise Untestable(" ".join([why, fix, *advice]))
 
     def _account_of_failure(self, today: Attempt) -> str:
         launch = self._record.launch_of(today.stretch.start + 1) or today.stretch.launch
         secrets = {parse_override(text)[0] for text in launch.overrides if MASK in text}
         secrets -= {parse_override(text)[0] for text in self._request.overrides}
-        advice = [f"The run had a secret, which is on no record. Give --set {key}=... again." for key in secrets]
+        advice = [
+            f"The run had a secret, which verify does not take from its files. Give --set {key}=... again."
+            for key in secrets
+        ]
         return "\n".join(["Today's code does not get through the steps.", today.error or "", *advice])
 
 

@@ -8,112 +8,10 @@ import sys
 import pytest
 
 from tests.support import files
+from tests.support.against import LATE_CHANGE, OLD_PROCESSOR, RENAMES, STAGES, train, verdicts, verify, write
 from tests.support.project import MAIN, TOY, Project, environment, sets
 
 pytestmark = pytest.mark.slow
-
-CODE = """
-import torch
-from torch import nn
-from samerun import Callback, Trainer, register_task
-
-class Blobs(torch.utils.data.Dataset):
-    def __init__(self, size):
-        self.points = torch.randn(size, 6, generator=torch.Generator().manual_seed(size))
-    def __len__(self):
-        return len(self.points)
-    def __getitem__(self, index):
-        return self.points[index] + 0.1 * torch.randn(6), self.points[index, :3].argmax()
-
-class Network(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(nn.Linear(6, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.2))
-        self.head = nn.Linear(32, 3)
-        self.sharpness = 1.0
-    def forward(self, x):
-        return self.head(self.body(x)) * self.sharpness
-
-class Sharpening(Callback):
-    calls = 0
-    def after_step(self, trainer):
-        self.calls += 1
-        trainer.model.sharpness = 1 + self.calls / 100
-    def state_dict(self):
-        return {"calls": self.calls}
-    def load_state_dict(self, state):
-        self.calls = state["calls"]
-
-@register_task("blobs")
-class Sorter(Trainer):
-    heat = 1.0
-    def build_optimizer(self):
-        return torch.optim.AdamW(self.model.parameters(), self.configs["optim"]["lr"], betas=(0.9, 0.999))
-    def compute_loss(self, batch):
-        x, y = batch
-        loss = nn.functional.cross_entropy(self.model(x), y, label_smoothing=self.configs["smoothing"])
-        return loss * (1 + self.heat)
-    def before_update(self):
-        nn.utils.clip_grad_value_(self.model.parameters(), 10.0)
-    def after_step(self):
-        self.heat *= 0.9
-    def eval_step(self, batch):
-        x, y = batch
-        return {"error": 1 - self.model(x).softmax(1)[range(len(y)), y]}
-"""
-CONFIG = """
-from trainers.sorting import Blobs, Network, Sharpening
-
-trainer_configs = {
-    "model": {"name": Network},
-    "smoothing": 0.1,
-    "notes": {"api_token": None},
-    "data": {"train": {"name": Blobs, "size": 96}, "evaluate": {"val": {"name": Blobs, "size": 40}}},
-    "optim": {"lr": 0.01, "warmup": 5, "scheduler": {"name": "cosine"}},
-    "ema": {},
-    "train": {"batch_size": 16, "iters": 60, "callbacks": [Sharpening]},
-    "checkpoint": {"every": 25},
-    "eval": {"every": 25},
-}
-"""
-RENAMES = {
-    **{"Blobs": "Clouds", "Network": "Perceptron", "Sorter": "Classifier", "Sharpening": "Annealing"},
-    **{"body": "trunk", "head": "readout", "heat": "warmth", "sharpness": "gain", "calls": "count"},
-    **{'"smoothing"': '"softness"', "sorting": "classifying"},
-}
-LATE_CHANGE = {"(1 + self.heat)": "(1 + self.heat + (self.num_iterations > 40))"}
-STAGES = (
-    '"stages": [{"iters": 25}, {"iters": 8, "smoothing": 0.0, "checkpoint": True}, {"iters": 30, "optim": {"lr": 0.1}}]'
-)
-# The kernels of a processor from 2008, which round otherwise.
-OLD_PROCESSOR = {"ATEN_CPU_CAPABILITY": "default", "MKL_CBWR": "COMPATIBLE", "ONEDNN_MAX_CPU_ISA": "SSE41"}
-
-
-def write(project, *edits):
-    """The project's files, with these replacements."""
-    texts = {"trainers/__init__.py": "from . import sorting", "trainers/sorting.py": CODE, "config": CONFIG}
-    for old, new in (pair for replacements in edits for pair in replacements.items()):
-        assert any(old in text for text in texts.values()), old
-        texts = {name.replace(old, new): text.replace(old, new) for name, text in texts.items()}
-    shutil.rmtree(project.root / "trainers", ignore_errors=True)
-    project.write_config(texts.pop("config"), task="blobs")
-    for name, text in texts.items():
-        project.write(name, text)
-
-
-def train(project, *flags):
-    status, _, err = project.call("--out_dir=stored", *flags, fork_ranks=True)
-    assert status == 0, err
-    return project.root / "stored"
-
-
-def verify(project, against, *flags, status=0):
-    job = project.fork("verify", "--config_file", project.config, "--against", against, *flags, fork_ranks=True)
-    return job.ends_with(status).out + job.err
-
-
-def verdicts(out):
-    return [" ".join(line.split()).partition(", from epc")[0] for line in out.splitlines() if line[0] != " "]
 
 
 def everything_in(folder):
@@ -158,8 +56,9 @@ def test_the_same_code_gives_the_same_bits_and_changes_nothing(project, run):
         ({"(0.9, 0.999)": "(0.8, 0.999)"}, "in iteration 2, the distance that the weights have moved is"),
         ({"10.0)": "0.05)"}, "Likely cause: The update"),
         ({".softmax(1)": ".sigmoid()"}, "before any step, val/error is"),
+        ({"BatchNorm1d(32)": "BatchNorm1d(32, momentum=0.11)"}, "in iteration 1, the distance that the buffers have"),
     ],
-    ids=["samples", "rates", "loss", "gradient", "optimizer", "clipping", "evaluation"],
+    ids=["samples", "rates", "loss", "gradient", "optimizer", "clipping", "evaluation", "buffers"],
 )
 def test_a_few_kilobytes_name_the_first_difference_even_up_to_rounding(project, record, edit, finding):
     write(project, edit)
@@ -281,6 +180,22 @@ def test_each_stretch_has_the_settings_and_the_micro_batches_of_its_launch(proje
     assert out.count("bit for bit") == 2
     assert verdicts(verify(project, stored, "--nproc=1", "--save=record.json"))[1:] == verdicts(out)[:1]
     assert "hunter2" not in (project.root / "record.json").read_text()
+
+
+def test_the_first_evaluation_has_the_runs_batches_on_fewer_processes_and_with_another_batch_size(project):
+    write(project)
+    stored, flags = train(project, "--nproc=2", "--pause_at=2"), ["--nproc=1", *sets(eval__batch_size=5)]
+    assert "and the evaluation of a first batch" in verify(project, stored, *flags, "--save=record.json")
+    write(project, {".softmax(1)": ".sigmoid()"})
+    assert "before any step, val/error is" in verify(project, "record.json", *flags, status=1)
+
+
+def test_a_record_whose_evaluation_cannot_be_compared_is_not_passed(project, record):
+    write(project, {".softmax(1)": ".sigmoid()"})
+    content = json.loads(record.read_text())
+    del content["first_batches"]["1"]["eval_batch_size"]
+    out = verify(project, project.write("record.json", json.dumps(content)), *sets(eval__batch_size=5), status=125)
+    assert "No evaluation could be compared" in out and "--steps 25 trains on" in out
 
 
 def test_a_sharded_run_passes_on_any_number_of_processes_with_new_names(project):
