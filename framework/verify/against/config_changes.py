@@ -56,8 +56,8 @@ def _of_own_settings(record: Record, config: Mapping[str, Any], attempts: Sequen
     samples_in = {stage: units for today in attempts for stage, units in today.facts.samples_in.items()}
     selected = {pattern: numbers for today in attempts for pattern, numbers in today.facts.selected.items()}
     before, after = _metrics(record.steps), {name for today in attempts for name in _metrics(today.steps)}
-    then = stages_of(record.config, Spelling(samples_in, selected, before, before - after))
-    now = stages_of(config, Spelling(samples_in, selected, after or before, after - before))
+    spelling = Spelling(samples_in, selected, before | after, before ^ after)
+    then, now = stages_of(record.config, spelling), stages_of(config, spelling)
     if len(then) != len(now):
         yield _change("the number of stages", len(then), len(now))
     by_stage = [list(_differences(*pair, "")) for pair in zip(then, now, strict=False)]

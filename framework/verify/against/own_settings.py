@@ -69,7 +69,7 @@ class Spelling:
     samples_in: Mapping[int, Mapping[str, Fraction]]  # by stage and unit
     selected: Mapping[str, list[int]]  # today's parameters, by pattern
     metrics: set[str]
-    renamed_metrics: set[str]  # those that the other side lacks
+    renamed_metrics: set[str]  # those that only the run has, or only today's steps
 
 
 def stages_of(keys: Mapping[str, Any], spelling: Spelling) -> list[dict[str, Any]]:
@@ -101,7 +101,7 @@ class _Stage:
     def __init__(self, config: Mapping[str, Any], number: int, spelling: Spelling) -> None:
         self._config, self._train, self._spelling = config, config.get("train") or {}, spelling
         sizes = self._train.get("batch_size")
-        self._batch_size = sizes[0] if isinstance(sizes, list) else sizes  # {0: 32} was read as a list
+        self._batch_size: Any = sizes[0] if isinstance(sizes, list) else sizes  # {0: 32} was read as a list
         # A stage that no step has reached is taken to have epochs as long as the one before.
         known = [units for stage, units in sorted(spelling.samples_in.items()) if stage <= number]
         self._samples_in = known[-1] if known and isinstance(self._batch_size, int) else {}
@@ -156,7 +156,7 @@ class _Stage:
         for name, own in parts.items() if isinstance(parts, dict) else enumerate(parts):
             is_alike = own.get("name", common["name"]) == common["name"]
             inherited = {key: value for key, value in common.items() if is_alike or key in OptimSettings.model_fields}
-            by_part[name] = self._optimizer(inherited | own)
+            by_part[str(name)] = self._optimizer(inherited | own)
         return found | {"parts": by_part}
 
     def _optimizer(self, section: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,9 +7,11 @@ from tests.support.project import Project, sets
 
 pytestmark = pytest.mark.slow
 
-LAST_STAGE = '{"iters": 12, "optim": {"name": "SGD", "scheduler": {"name": "MultiStepLR", "milestones": [3, 6]}}}'
+IN_STEPS = '{"name": "MultiStepLR", "milestones": [3, 6]}'
+LAST_STAGE = f'{{"iters": 12, "optim": {{"name": "SGD", "lr": 0.1, "scheduler": {IN_STEPS}}}}}'
 IN_STAGES = {
     '"iters": 60': f'"stages": [{{"iters": 30}}, {{"epochs": 2, "optim": {{"freeze": "body"}}}}, {LAST_STAGE}]',
+    "def build_optimizer": "def unused",
     "[Sharpening]": '[Sharpening, "skip_spikes"]',
     '{"error": 1': '{"loss": y * 1.0, "error": 1',
 }
