@@ -174,7 +174,10 @@ class _Stage:
         options = {key: value for key, value in options.items() if key not in _KERNELS}
         for short, factory in known.items():
             if name in (short, to_plain(factory), f"torch.optim.{short}", f"torch.optim.lr_scheduler.{short}"):
-                return Entry(short, short, self._value((_defaults_of(factory) if has_defaults else {}) | options))
+                if not has_defaults:
+                    return Entry(short, short, self._value(options))
+                # Beside its own arguments there may be keys that the user's code reads.
+                return Entry(short, short, Renamable(self._value(_defaults_of(factory) | options)))
         return Entry(name, _OWN_CODE, Renamable(self._value(options)))
 
     def _value(self, value: Any, key: Any = None) -> Any:
