@@ -93,9 +93,9 @@ class FirstSteps:
 
 
 def _distance(now: Mapping[Any, torch.Tensor], then: Mapping[Any, torch.Tensor], device: torch.device) -> torch.Tensor:
-    """A step may have given a tensor another shape."""
+    """A step may have given a tensor another shape, or have moved it to another device."""
     kept = (key for key in then if key in now and now[key].shape == then[key].shape)
-    moves = [(now[key] - then[key]).to(device, non_blocking=True) for key in kept]
+    moves = [(now[key] - then[key].to(now[key].device)).to(device, non_blocking=True) for key in kept]
     return torch.cat([torch.zeros(1, device=device), *moves]).double().square().sum().sqrt().float()
 
 
