@@ -62,7 +62,7 @@ class UpdateJudge(ABC):
     """For a callback that may have an update skipped. Not public."""
 
     @abstractmethod
-    def why_to_skip(self, phase: str, loss: float, grad_norm: float) -> str | None:
+    def why_to_skip(self, trainer: Any, phase: str, loss: float, grad_norm: float) -> str | None:
         """Every rank is asked with the same numbers, those of the whole step. The norm is from before clipping."""
 
 

@@ -49,6 +49,11 @@ class CallbackRunner:
         """Whether the trainer or any of `train.callbacks` does something there."""
         return self._trainer_listens(point) or bool(self._listeners[point])
 
+    def why_to_skip(self, phase: str, loss: float, grad_norm: float) -> str | None:
+        """Every judge is asked, for each notes the step."""
+        reasons = [judge.why_to_skip(self._trainer, phase, loss, grad_norm) for judge in self.judges]
+        return next(filter(None, reasons), None)
+
     def _trainer_listens(self, point: str) -> bool:
         return point not in ("setup", "before_evaluation") and is_overridden(getattr(self._trainer, point))
 

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from framework.checkpoint.store import Checkpoint
 from framework.config.settings import Settings
+from framework.data.datasets.chat_entries import vocabulary_digest
 from framework.data.datasets.classes import class_names
 from framework.data.datasets.documents import token_checksums
 from framework.data.datasets.file_fingerprints import changed_files, fingerprint_files
@@ -28,6 +30,7 @@ from framework.trainer_protocol import TrainerProtocol
 
 logger = logging.getLogger(__name__)
 
+OTHER_VOCABULARY = "The tokenizer has other tokens than the checkpoint was trained with. Restore it."
 _TRAIN = "train"  # which no split can be called
 _ROUNDING, _ROUNDING_ELSEWHERE = 1e-4, 1e-2  # another processor or library may decode and resize otherwise
 
@@ -174,16 +177,24 @@ class DataCheck:
                 )
                 self._deviations.require_acceptance("data", message, checkpoint.iteration)
 
+    @cached_property
+    def _vocabulary(self) -> str | None:
+        return vocabulary_digest(self._trainer.configs)
+
     @property
     def digests(self) -> dict[str, str]:
         """Of the content of each built-in dataset's files."""
         return {name: found["files"][0]["digest"] for name, found in self._now.items() if found.get("files")}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"datasets": self._now}
+        return {"datasets": self._now} | ({"vocabulary": self._vocabulary} if self._vocabulary else {})
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         self._then = checkpoint["datasets"]
+        if (trained := checkpoint.get("vocabulary")) and self._vocabulary not in (None, trained):
+            self._deviations.require_acceptance(
+                "data", f"{OTHER_VOCABULARY} Or give --accept_deviation.", checkpoint.iteration
+            )
         if self._settings.trainer_mode != "predict":  # which names classes by the checkpoint's
             self._check_classes(checkpoint)
 

@@ -28,6 +28,12 @@ def as_whole_number(value: Any) -> Any:
     return int(value) if is_whole else value
 
 
+def as_count_of_tokens(value: Any) -> Any:
+    """The number that a text like "2Mtok" stands for. Anything else is returned as it is."""
+    match = _WITH_UNIT.fullmatch(value) if isinstance(value, str) else None
+    return as_whole_number(Fraction(match[1]) * _UNITS[match[2]][1]) if match and "tok" in match[2] else value
+
+
 @dataclass(frozen=True)
 class Interval:
     unit: Unit

@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidat
 from framework.config import readers
 from framework.config.batch_sizes import BatchSizes
 from framework.config.inheritance import DEFAULT_OPTIMIZER
-from framework.config.intervals import Interval, as_whole_number
+from framework.config.intervals import Interval, as_count_of_tokens, as_whole_number
 from framework.errors import UsageError
 
 Count = Annotated[int, BeforeValidator(as_whole_number), Field(gt=0)]
@@ -73,8 +73,8 @@ class TrainSettings(Section):
     iters: Count | None = None
     """The length of the run in iterations. One iteration is one call of `take_step`, and by default one optimizer
     step."""
-    tokens: Count | None = None
-    """The length of the run in tokens, like `2e9`, in place of `epochs` or `iters`. See
+    tokens: Annotated[Count | None, BeforeValidator(as_count_of_tokens)] = None
+    """The length of the run in tokens, like `2e9` or `"2Btok"`, in place of `epochs` or `iters`. See
     docs/reference/configs.md#intervals."""
     stages: Any = None
     """The parts of the run, in place of `epochs` or `iters`. Each has its length, and the config keys that change at

@@ -147,9 +147,6 @@ def _open_folder(run: Run, session: FolderSession) -> None:
     if origin is not None and (forks or attempt is not None):
         _replace_pruned_best(state.best, state.evaluations.evaluated_at, session)
     log_model(model)
-    for optimizer in state.optimizers.by_name.values():
-        for line in describe_members(optimizer, unwrapped(model)) if isinstance(optimizer, Combined) else ():
-            logger.info("%s", line)
     for name, auxiliary in state.weights.auxiliary.items():
         logger.info("%s: %s parameters, frozen.", name, f"{sum(p.numel() for p in auxiliary.parameters()):,}")
     if run.context.is_main and (text := trained_text(run.trainer.train_data, 0)):
@@ -174,6 +171,11 @@ def _announce_stage(run: Run) -> None:
             logger.info("The learning rate warms up from zero, for %d iterations. See optim.warmup.", warmup)
     if stage.is_listed and state.stage_has_ended and not stage.is_last:
         return
+    for optimizer in state.optimizers.by_name.values():
+        for line in (
+            describe_members(optimizer, unwrapped(run.trainer.model)) if isinstance(optimizer, Combined) else ()
+        ):
+            logger.info("%s", line)
     length = f"Stage {stage.number} trains up to iteration %d" if stage.is_listed else "Training for %d iterations"
     layout, epoch = state.plan.layout_at(progress.samples), state.plan.epoch_length
     of_epoch = f" An epoch has {epoch or 'an unknown number of'} samples."

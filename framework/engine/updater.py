@@ -254,10 +254,10 @@ class Updater:
         mine = [float(term) for micro in result.losses if micro.backward == last for term in micro.terms.values()]
         terms, norms = zip(*self._context.gather_shares((mine, float(result.grad_norms[phase.name]))), strict=True)
         loss = exact_sum(chain.from_iterable(terms))
-        reasons = [judge.why_to_skip(phase.name, loss, norms[0]) for judge in self._callbacks.judges]
+        reason = self._callbacks.why_to_skip(phase.name, loss, norms[0])
         if not math.isfinite(loss + norms[0]):  # which is for train.on_nonfinite, or for fp16's loss scale
             return False
-        if reason := next(filter(None, reasons), None):
+        if reason:
             result.spike, result.wants_row = reason, True
         return reason is not None
 

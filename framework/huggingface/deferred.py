@@ -121,6 +121,7 @@ class Deferred(Tensor):
         if device.type == "meta":
             return _result_on_meta(func, args, kwargs)
         can_wait = device.type == "cpu" and not (is_random or func._schema.is_mutable or _needs_values(func))
+        can_wait &= func.overloadpacket is not _aten.new_empty  # scratch space, which `orthogonal_` reshapes in place
         if can_wait and torch.is_tensor(layout := _result_on_meta(func, args, kwargs)):
             later = _later((args, kwargs))
             return Deferred.like(layout, lambda: _call(func, *later()))

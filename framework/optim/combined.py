@@ -58,7 +58,7 @@ def describe_members(optimizer: Combined, model: nn.Module) -> Iterator[str]:
     """Who has which parameters. Those of numbered blocks are named once."""
     names = {parameter: re.sub(r"\b\d+\b", "*", name) for name, parameter in model.named_parameters()}
     for name, member in optimizer.members.items():
-        own = [parameter for group in member.param_groups for parameter in group["params"]]
+        own = [parameter for group in member.param_groups for parameter in group["params"] if parameter.requires_grad]
         listed = abridge(dict.fromkeys(names.get(parameter, "the criterion's") for parameter in own), 12)
         yield f"{name} trains {sum(parameter.numel() for parameter in own):,} parameters: {listed}"
 

@@ -20,9 +20,9 @@ _RATE_FACTORS = {
 
 
 class Muon(Optimizer):
-    """Its arguments are those of `torch.optim.Muon`, but by default its updates are as large as AdamW's.
+    """Its arguments are those of `torch.optim.Muon`, but by default its updates and its decay are as large as AdamW's.
 
-    So one learning rate serves both. The ranks share out the matrices, and each makes its own orthogonal as a whole:
+    So one setting serves both. The ranks share out the matrices, and each makes its own orthogonal as a whole:
     that divides the work, and no bit depends on how the rows are split.
     """
 
@@ -30,7 +30,7 @@ class Muon(Optimizer):
         self,
         params: Iterable[Any],
         lr: float = 1e-3,
-        weight_decay: float = 0.1,
+        weight_decay: float = 0.01,
         momentum: float = 0.95,
         nesterov: bool = True,
         ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),

@@ -7,11 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from framework.checkpoint.reading import load_weights
+from framework.checkpoint.reading import load_weights, peek_at_checkpoint
+from framework.checks.datasets import OTHER_VOCABULARY
+from framework.config.plain import describe_changes, for_the_record, masked_alike
 from framework.data.datasets.chat import Chat
-from framework.data.datasets.chat_entries import trained_tokenizer, trains_on
+from framework.data.datasets.chat_entries import trained_tokenizer, trains_on, vocabulary_digest
 from framework.data.datasets.origins import parts_of, tokenizer_of
-from framework.errors import UsageError, import_extra
+from framework.errors import UsageError, abridge, import_extra
 from framework.huggingface.adapters import keep_first_adapter
 from framework.huggingface.chat_template import ChatTemplate, stop_ids
 from framework.huggingface.kinds import base_of
@@ -27,6 +29,7 @@ from framework.torch_compat import unwrapped
 
 # What makes a folder a model or an adapter, and so must not be left from an earlier export.
 _OF_EXPORT = ("config.json", "adapter_config.json", "model*.safetensors*", "adapter_model.*", "model.pt")
+_WHERE_FROM = {"model", "architecture", "tokenizer", "cache_dir", "local_files_only", "token", "trust_remote_code"}
 
 
 def earlier_export(output: Path) -> list[Path]:
@@ -38,6 +41,7 @@ def write_folder(
 ) -> str:
     """Returns what the folder holds, in words. It is left as it was if the export is refused."""
     import_extra("transformers", "transformers", "--format huggingface").logging.disable_progress_bar()
+    _check_is_as_trained(trainer.configs, source)
     model = unwrapped(trainer.model).cpu()
     network, entry = find_network(model, module), trainer.configs.get("model")
     is_adapter = base_of(network) is not network and not merge
@@ -68,6 +72,20 @@ def write_folder(
     if is_replaced:
         return f"{kind}, with its tokenizer for PreTrainedTokenizerFast (AutoTokenizer would split texts otherwise)"
     return kind + (", with its tokenizer" if has_tokenizer else ", with no tokenizer, for the trainer has none")
+
+
+def _check_is_as_trained(configs: Mapping[str, Any], checkpoint: Path) -> None:
+    """The folder gets today's tokenizer and config beside the run's weights."""
+    saved = peek_at_checkpoint(checkpoint)
+    if (trained := saved.get("vocabulary")) and vocabulary_digest(configs) not in (None, trained):
+        raise UsageError(OTHER_VOCABULARY)
+    entries: list[Any] = [config.get("model") for config in (saved.get("config") or {}, for_the_record(configs))]
+    if all(isinstance(entry, Mapping) and entry.get("name") == "huggingface" for entry in entries):
+        then, now = ({"model": {key: entry[key] for key in entry.keys() - _WHERE_FROM}} for entry in entries)
+        if changes := describe_changes(masked_alike(then, now), now):
+            raise UsageError(
+                f"The config's model is not the one that was trained: {abridge(changes, 4)}. Change it back."
+            )
 
 
 def _set_stop_tokens(trainer: Any, network: Any, is_adapter: bool) -> None:

@@ -94,6 +94,9 @@ class LanguageModelTrainer(Trainer):
         if self.settings.train.bitwise and LazyHead(self.model, chunk_size).is_lazy:
             self._run.state.provenance.note_kernel("language_model.chunked_loss or chunk_size", chunk_size)
         datasets = _datasets(self)
+        if type(self).compute_loss is LanguageModelTrainer.compute_loss:
+            _check_is_causal(self)
+            _check_rows_fit(self.model, max(filter(None, map(_longest_input, datasets)), default=0))
         self._against_positions = _why_positions_fail(self)
         if packed := [part for part in datasets if getattr(part, "is_packed", False)]:
             if reason := _why_overrides_drop_positions(self) or _why_packs_would_mix(self):
@@ -204,6 +207,29 @@ def _check_tokens_exist(model: nn.Module, largest: int) -> None:
             f"A sample has the token {largest}, and the model has only {size}. Use the model's own tokenizer. If you "
             "have added tokens to it, call resize_token_embeddings in build_model."
         )
+
+
+def _check_rows_fit(model: nn.Module, length: int) -> None:
+    """Only a table of learnt positions sets a hard limit. Some have two rows more than they use."""
+    most = most_positions(model) or math.inf
+    tables = {part.num_embeddings for part in model.modules() if isinstance(part, nn.Embedding)}
+    if length > most and (tables - {vocabulary_size(model)}) & {most, most + 2}:
+        raise UsageError(
+            f"A row has {length} tokens, and the model has only {most} positions. Shorten the rows, or give a new "
+            "model more max_position_embeddings."
+        )
+
+
+def _check_is_causal(trainer: LanguageModelTrainer) -> None:
+    """BERT and its kin have a head for causal models, and attend to both sides unless they are told otherwise."""
+    model = trainer.model
+    if getattr(text_config(model), "is_decoder", True) or has_flash_attention(model):
+        return
+    rows = torch.tensor([[2, 3, 4, 5], [2, 3, 6, 7]], device=trainer.device)
+    with suppress(IndexError), torch.no_grad(), uncompiled(model), in_eval_mode(model):  # it may not have these ids
+        one, other = logits_of(model, rows)[:, :2].float()
+        if (one - other).abs().max() > max(1e-5, 2 * torch.finfo(next(model.parameters()).dtype).eps) * one.abs().max():
+            raise UsageError('The model sees the tokens that it is to predict. Add "is_decoder": True to its entry.')
 
 
 def _adds_to_its_loss(model: nn.Module) -> bool:

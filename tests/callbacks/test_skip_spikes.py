@@ -51,3 +51,21 @@ def test_a_new_stage_may_have_another_loss(tmp_path):
 def test_a_nan_still_stops_the_run(tmp_path):
     with pytest.raises(Exception, match="is not finite at iteration"):
         toy.train(tmp_path, data__train__poison=3, **SKIPPING)
+
+
+class Foreign(toy.Toy):
+    """The second source of its mixture always has a high loss."""
+
+    def compute_loss(self, batch):
+        is_foreign = self.model.training and max(self.batch_indices) >= 600
+        self.log("foreign", float(is_foreign))
+        return {name: term * (50 if is_foreign else 1) for name, term in super().compute_loss(batch).items()}
+
+
+def test_a_rare_source_is_not_skipped_for_good(tmp_path):
+    mixture = {"name": "concat", "datasets": [toy.Points(600), toy.Points(20)], "weights": [0.993, 0.007]}
+    changes = SKIPPING | {"data__train": mixture, "train__iters": 40}
+    toy.train(tmp_path, Foreign, pause_at=20, **changes)
+    toy.resume(tmp_path, Foreign, **changes)
+    foreign = [step for step, value in files.curve(tmp_path, "train/foreign").items() if value and step > 4]
+    assert len(foreign) > 4 and set(skipped(tmp_path)) & set(foreign) == {foreign[0]}

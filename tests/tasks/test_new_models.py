@@ -150,3 +150,18 @@ def test_a_chat_dataset_and_a_classifier_take_the_entrys_tokenizer(tmp_path):
     rows = {"model": LLAMA | {"architecture": "bert"}, "data": {"train": [{"text": "ab", "mood": "glad"}]}}
     (trainer := HuggingFaceTrainer(configs | rows | {"huggingface": section})).train()
     assert trainer.model.classifier.out_features == 3 and trainer.tokenizer("ab").input_ids == [97, 98]
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta"])
+def test_a_model_that_sees_its_targets_is_refused(name):
+    entry = LLAMA | {"architecture": name}
+    assert built(entry | {"is_decoder": True}).config.is_decoder
+    with pytest.raises(UsageError, match="sees the tokens that it is to predict"):
+        built(entry)
+
+
+def test_orthogonal_first_weights():
+    entry = {"name": "huggingface", "architecture": "rwkv", "tokenizer": "bytes", "hidden_size": 16}
+    weight = built(entry | {"num_hidden_layers": 2}).head.weight
+    gram = weight.T @ weight
+    torch.testing.assert_close(gram / gram[0, 0], torch.eye(16), atol=1e-4, rtol=0)

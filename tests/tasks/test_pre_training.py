@@ -1,10 +1,12 @@
 """The dataset `documents` in real runs, and in the commands that work on a run."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import torch
 
+from framework import UsageError
 from framework.tasks.language_model import LanguageModelTrainer
 from tests.support import files, huggingface
 from tests.support.groups import in_group
@@ -92,3 +94,53 @@ def test_a_mixture_in_stages_through_the_commands(project):
     assert (
         exported.eos_token_id in transformers.GenerationConfig.from_pretrained(project.root / "exported").eos_token_id
     )
+
+
+@pytest.mark.parametrize(
+    ("trained", "evaluated", "fix"),
+    [
+        ({"held_out": 0.3}, {"held_out": 0.3, "separator": "\n"}, 'the same "separator"'),
+        ({"held_out": 0.3}, {}, 'Give the split "held_out": 0.3'),
+        ({"held_out": 0.3}, {"held_out": 0.3, "split": "train"}, None),
+    ],
+)
+def test_entries_of_one_file_must_agree_in_what_they_hold_out(tmp_path, trained, evaluated, fix):
+    configs = config(tmp_path) | {"out_dir": tmp_path / "run", "train": {"batch_size": 1, "iters": 1}}
+    notes = {"name": "documents", "path": tmp_path / "notes.txt", "length": 24, "separator": "\n\n"}
+    configs["data"] = {"train": notes | trained, "evaluate": {"val": notes | evaluated}}
+    with pytest.raises(UsageError, match=fix) if fix else nullcontext():
+        assert len(LanguageModelTrainer(configs).eval_data["val"]) > 1
+
+
+def test_rows_longer_than_a_table_of_positions_are_refused(tmp_path):
+    configs = config(tmp_path) | {"out_dir": tmp_path / "run", "train": {"batch_size": 1, "tokens": "2ktok"}}
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 1, "tokenizer": str(tmp_path / "bytes")}
+    configs["model"] = {"name": "huggingface", "architecture": "gpt2", **sizes}
+    assert LanguageModelTrainer(configs | {"model": configs["model"] | {"n_positions": 24}}).total_iterations == 84
+    with pytest.raises(UsageError, match="only 23 positions"):
+        LanguageModelTrainer(configs | {"model": configs["model"] | {"n_positions": 23}})
+
+
+def test_the_weights_are_not_paired_with_a_later_tokenizer_or_config(project):
+    configs = config(project.root) | {"train": {"batch_size": 2, "iters": 1}}
+
+    def refusal(*words, **of_model):
+        project.write_config(
+            f"trainer_configs = {configs | {'model': configs['model'] | of_model}!r}", "language_model"
+        )
+        status, _, error = project.command(*words)
+        return error if status else ""
+
+    export = "export", project.root / "run", "--format=huggingface", "--output=exported"
+    project.write_config("", "language_model")
+    run = "run", "--config_file", project.config, "--out_dir=run"
+    assert not refusal(*run)
+    assert "model.rms_norm_eps: unset -> 0.1" in refusal(*export, rms_norm_eps=0.1)
+    file = project.root / "bytes/tokenizer.json"
+    vocabulary = (described := json.loads(before := file.read_text()))["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    file.write_text(json.dumps(described))
+    assert "has other tokens" in refusal(*export)
+    assert "has other tokens" in refusal(*run, "--trainer_mode=eval", "--eval_path=run")
+    file.write_text(before)
+    assert not refusal(*export)

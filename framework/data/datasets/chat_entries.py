@@ -1,6 +1,9 @@
 """The tokenizer and the template that a config trains with. Evaluation, prediction and export need the same."""
 
+import hashlib
+import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,14 @@ def trained_tokenizer(configs: Mapping[str, Any]) -> Any:
     if trains_on(configs, "chat"):
         return chat_tokenizer(**defaults)
     return fast_tokenizer(defaults.get("tokenizer"), "documents") if trains_on(configs, "documents") else None
+
+
+def vocabulary_digest(configs: Mapping[str, Any]) -> str | None:
+    """Of what each id stands for in the `trained_tokenizer`. None if there is none, or if it is not at hand."""
+    with suppress(UsageError):
+        if (tokenizer := trained_tokenizer(configs)) is not None:
+            return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()
+    return None
 
 
 def trains_on(configs: Mapping[str, Any], name: str) -> bool:

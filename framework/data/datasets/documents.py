@@ -1,6 +1,7 @@
 """The dataset `documents`: raw text to pre-train on, tokenized once and packed into rows."""
 
 import bisect
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -136,12 +137,22 @@ def wait_for_tokenizing(datasets: Iterable[Any], context: ProcessContext) -> Non
 def check_held_out(train: Any, splits: Mapping[str, Any]) -> None:
     """What a split holds out of some files must not be trained on."""
     for name, dataset in splits.items():
-        for held in (part for part in _documents_in([dataset]) if part.split == "val"):
-            for trained in _documents_in([train]):
-                if trained.split == "train" and trained.held_out >= held.held_out:
-                    continue
-                if shared := trained._corpus.shared_files(held._corpus):
-                    raise UsageError(
-                        f"The split {name!r} holds out documents of {abridge(shared, 2)}, and the training set has "
-                        f'some of them too. Give its entry "held_out": {held.held_out} as well, and no "split".'
-                    )
+        for evaluated, trained in itertools.product(_documents_in([dataset]), _documents_in([train])):
+            if (fix := _fix_for_leak(trained, evaluated)) and (
+                shared := trained._corpus.shared_files(evaluated._corpus)
+            ):
+                raise UsageError(
+                    f"The split {name!r} has documents of {abridge(shared, 2)}, and the training set has some of them "
+                    f"too. {fix}"
+                )
+
+
+def _fix_for_leak(trained: Documents, evaluated: Documents) -> str | None:
+    """None if they keep apart in a file that both read, or if neither is meant to."""
+    if trained.held_out and not evaluated.held_out:
+        return f'Give the split "held_out": {trained.held_out} too, and for training documents "split": "train".'
+    if evaluated.split != "val":
+        return None
+    if trained.split != "train" or trained.held_out < evaluated.held_out:
+        return f'Give the training set "held_out": {evaluated.held_out} as well, and no "split".'
+    return None if trained._corpus.cuts_like(evaluated._corpus) else 'Give both the same "separator".'

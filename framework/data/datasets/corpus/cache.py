@@ -67,6 +67,10 @@ class Corpus:
         self.tokens = _mapped(self.folder / TOKENS, totals.dtype)[: totals.tokens]
         self.documents = _mapped(self.folder / DOCUMENTS, DOCUMENT)[: totals.documents]
 
+    def cuts_like(self, other: "Corpus") -> bool:
+        """Whether a file that both have gives both the same documents, if it gives them the same text at all."""
+        return self._sources.separator == other._sources.separator or self._sources.column != other._sources.column
+
     def shared_files(self, other: "Corpus") -> list[Path]:
         theirs = set(other._sources.stamps)  # which know a file under any of its names
         return [file for file, stamp in zip(self.files, self._sources.stamps, strict=True) if stamp in theirs]
