@@ -108,6 +108,8 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
                 start.load_into(trainer)
                 if request.retrace is not None:
                     request.retrace.cut_steps(trainer)
+                    if request.retrace.check is not None:
+                        request.retrace.check(trainer)
                 _check_config(trainer, added)
                 trainer.train()
             else:

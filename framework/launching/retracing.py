@@ -1,5 +1,6 @@
 """A launch that takes its code, its `--set` values and its micro-batches from a stored run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ class Retrace:
     cut_for: int | None = None
     micro_batch_size: int | None = None  # what "auto" came to
     goes_on_by_itself: bool = False  # after its pause
+    check: Callable[[Any], None] | None = None  # gets the loaded trainer. Each rank sets its own.
 
     def cut_steps(self, trainer: Any) -> None:
         """As the stored run did, however many processes there are now."""
