@@ -89,6 +89,7 @@ class Loop:
         self.state.advance(batches)
         self.run.callbacks.call("after_step")
         self.state.attributes.find_new_generators()
+        self.session.note_imports()
         self.metrics.write_images()
         self._still_the_same.check()
         self._updates.after(result)

@@ -1,7 +1,6 @@
 """The code that a run has stored, made fit to run: where its project is now, and the secrets that its copy lacks."""
 
 import os
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,8 @@ from framework.config.files import ConfigFile
 from framework.config.secrets import MASK, could_have_been
 from framework.replay.history import Leg, StoredRun
 from framework.source.imported import digests, edited, package_versions
-from framework.source.record import code_versions
-from framework.source.stored import EXTERNAL
+from framework.source.record import code_versions, files_of
+from framework.source.stored import present_text
 
 
 def find_project(run: StoredRun) -> Path | None:
@@ -41,7 +40,7 @@ class StoredCode:
     def of(cls, run: StoredRun, leg: Leg) -> "StoredCode | None":
         for version in code_versions(run.folder):
             if version["folder"] == leg.code:
-                return cls(run.folder.code / version["folder"], version["files"], version["packages"])
+                return cls(run.folder.code / version["folder"], files_of(version), version["packages"])
         return None
 
     def can_run(self, leg: Leg) -> bool:
@@ -59,7 +58,7 @@ class StoredCode:
         for file in self.folder.rglob("*.py"):
             name, text = file.relative_to(self.folder).as_posix(), file.read_bytes()
             if not self._is_original(name, text) and MASK.encode() in text:
-                text, lacks_secret = self._unmasked(name, text, _present_text(name, project))
+                text, lacks_secret = self._unmasked(name, text, present_text(name, project))
                 masked += [name] if lacks_secret else []
             (into / name).parent.mkdir(parents=True, exist_ok=True)
             (into / name).write_bytes(text)
@@ -86,13 +85,3 @@ def _fits(masked_line: str, line: str) -> bool:
     """A mask stands for a part of one literal, so it must not take in code that has been added behind that."""
     has_same_literals = all(masked_line.count(mark) == line.count(mark) for mark in "\"'")
     return has_same_literals and could_have_been(masked_line, line)
-
-
-def _present_text(name: str, project: Path) -> bytes:
-    places = [project / name]
-    if name.startswith(f"{EXTERNAL}/"):
-        places += [Path(entry, name.removeprefix(f"{EXTERNAL}/")) for entry in sys.path]
-    for place in places:
-        with suppress(OSError):
-            return place.read_bytes()
-    return b""

@@ -29,7 +29,7 @@ from framework.run_folder.retrace import RetraceFolder
 from framework.session.command import LaunchCommand, how_to_go_back_to
 from framework.session.log import LaunchLog
 from framework.session.record import RunRecord
-from framework.source.record import Code, code_versions, inherit_code
+from framework.source.record import Code, LaterImports, code_versions, inherit_code
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,7 @@ class FolderSession:
         self.command: LaunchCommand | None = None
         self._resumes = self._training = False
         self._foreign_origin: CheckpointRef | None = None
+        self._later_imports: LaterImports | None = None  # on rank 0
 
     @classmethod
     @contextmanager
@@ -97,7 +98,14 @@ class FolderSession:
                 if mirror is not None:
                     session.mirroring = Mirroring(mirror, folder, context, owners)
                     stack.callback(session.mirroring.release)
+                stack.callback(session.note_imports)
                 yield session
+
+    def note_imports(self) -> None:
+        """Add to the record of the code what has been imported since training began."""
+        if self._training and self._later_imports is not None:
+            with suppress(OSError, FolderLost):  # which the next save reports
+                self._later_imports.store()
 
     def _remove_retrace_folder(self) -> None:
         """Only at the end of a launch, because a fork's first reads its checkpoint from there."""
@@ -261,6 +269,7 @@ class FolderSession:
             if origin is not None and origin.run is not None and iteration:
                 self._record.inherit(RunFolder(origin.run), self._run_as_given(origin.run), iteration)
             version = code().write(self.folder, iteration)
+            self._later_imports = LaterImports(self.folder, version)
             self._record.write(iteration, cut_for, self.mirroring.link if self.mirroring else None, version)
             replace_text(self.folder.train_config, to_yaml(config))
             write_json(self.folder.summary, {"status": "running", "params_hash": params_hash(config)})
