@@ -12,6 +12,7 @@ from framework.repeating.code import StoredCode
 from framework.replay.history import Leg, StoredRun
 from framework.run_folder.curves import read_rows
 from framework.run_folder.folder import RunFolder
+from framework.run_folder.journal import Journal
 from framework.run_folder.json_files import Row
 
 Values = dict[tuple[int, str], float | None]  # by iteration and name. None is a value that is not finite.
@@ -34,6 +35,15 @@ def is_result(name: str) -> bool:
 def logged(folder: RunFolder, after: int, through: int, is_wanted: Callable[[str], bool]) -> Values:
     rows = (row for row in read_rows(folder.metrics) if after < row["iter"] <= through)
     return {(row["iter"], name): value for row in rows for name, value in row.items() if is_wanted(name)}
+
+
+def first_steps(folder: RunFolder, through: int) -> Values:
+    """What the journal of its start has, whether or not those steps were logged."""
+    if (journal := Journal.read(folder.first_steps)) is None:
+        return {}
+    steps, size = journal.steps.values(), journal.header["size"]  # the loss of another size is another value
+    names = {"loss": f"the loss of its first micro-batch of {size}", "grad_norm": "train/grad_norm in the journal"}
+    return {(step["iter"], names[key]): step[key] for step in steps if step["iter"] <= through for key in names}
 
 
 class Gap(NamedTuple):

@@ -1,5 +1,6 @@
 """Launching in the new run's folder, as the stored run was launched."""
 
+import pickle
 import shlex
 import tempfile
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from framework.launching.request import LaunchRequest
 from framework.launching.retracing import Retrace
 from framework.launching.trust import check_stored_config
 from framework.repeating.code import StoredCode
+from framework.repeating.configs import RecordedConfig
 from framework.repeating.options import Options
 from framework.repeating.rank import RankSetup
 from framework.replay.history import Leg, StoredRun
@@ -43,6 +45,8 @@ class Launch:
     pause_at: int | str | None = None
     repeats: bool = True  # whether its steps are the leg's own
     accept_deviation: bool = False
+    asked: list[str] | None = None  # the user's --set values that may depart from the leg's, if not all `overrides`
+    is_judged: bool = False  # afterwards, by its bits, so that nothing need stop it
     setup: RankSetup = field(default_factory=RankSetup)
 
 
@@ -77,6 +81,9 @@ class Launcher:
     def runs_stored_code(self, leg: Leg) -> bool:
         code = StoredCode.of(self._run, leg)
         return self._project is not None and code is not None and code.can_run(leg)
+
+    def recorded_config(self, leg: Leg) -> RecordedConfig | None:
+        return RecordedConfig.of(self._run, leg, self._project) if self.runs_stored_code(leg) else None
 
     def _config_file(self, launch: Launch) -> Path:
         leg, run = launch.leg, self._options.run
@@ -122,6 +129,8 @@ class Launcher:
                 retrace=retrace,
             )
             setup = replace(launch.setup, threads=self._threads(launch, count))
+            if is_stored:
+                setup = self._with_checks(setup, launch, Path(scratch))
             if launch.config_file is None:
                 setup = replace(setup, cwd=self._working_directory(leg))
             ending = run_ranks(python_command("framework.repeating.rank:run_rank", setup.argument(request)), count)
@@ -133,6 +142,20 @@ class Launcher:
         if ending.signal is not None:  # it came as the launch was ending anyway
             print(f"To go on, run: {shlex.join(self._command)}")
             raise Interrupted(ending.signal)
+
+    def _with_checks(self, setup: RankSetup, launch: Launch, scratch: Path) -> RankSetup:
+        """Stored code may read what was not stored, and then is not what it was."""
+        if recorded := self.recorded_config(launch.leg):
+            (file := scratch / "config.pickle").write_bytes(pickle.dumps(recorded))
+            setup = replace(setup, recorded_config=str(file))
+        goes_on = launch.is_judged or self._options.accept_deviation
+        return replace(
+            setup,
+            project=str(self._project),
+            asked=launch.overrides if launch.asked is None else launch.asked,
+            command_to_accept=None if goes_on else shlex.join([*self._command, "--accept_deviation"]),
+            records_departures=not launch.is_judged,
+        )
 
     def _write_code(self, leg: Leg, into: Path) -> None:
         code = StoredCode.of(self._run, leg)

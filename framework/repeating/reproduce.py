@@ -75,6 +75,7 @@ class Reproduction:
             None if self._launcher.runs_stored_code(leg) else options.config_file,
             pause_at=None if is_end else leg.end,
             accept_deviation=had_deviation(run, leg),
+            is_judged=True,
             setup=RankSetup(must_save=not is_end, tracks=options.sets("track"), mirrors=options.sets(MIRROR)),
         )
 

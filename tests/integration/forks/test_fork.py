@@ -75,17 +75,20 @@ def test_on_other_hardware_rounding_passes_and_more_does_not(lab):
     lab.train("parent")
     lab.edit("parent/run.json", '"processor": "', '"processor": "another ')
     assert "up to rounding (processor: another" in lab.fork("parent", 3, "near", "--pause_at=3", SHIFT=1.0001)
-    assert "at iteration 2, train/loss" in lab.fork("parent", 3, "far", status=1, SHIFT=1.1)
+    assert "at iteration 1, the loss" in lab.fork("parent", 3, "far", status=1, SHIFT=1.1)
 
 
 def test_a_config_that_now_has_other_values_is_found_with_no_logged_step(lab):
+    """By its steps, even in a launch that has left no record of its config."""
     lab.edit(
         lab.project.config,
         "toy.config(train__log_every=2",
         "toy.config(train__log_every=50, model__dropout=float(os.environ['P'])",
     )
     lab.train("parent", P=0.1)
-    assert "at iteration 6, train/grad_norm is" in lab.fork("parent", 6, "fork", status=1, P=0.5)
+    assert "model.dropout is 0.5, and was 0.1" in lab.fork("parent", 6, "fork", status=2, P=0.5)
+    (lab.root / "parent/config_train.yaml").unlink()
+    assert "at iteration 6, train/grad_norm is" in lab.fork("parent", 6, "other", status=1, P=0.5)
 
 
 def test_the_same_command_goes_on_after_each_kill_even_without_the_parent(lab):
@@ -231,6 +234,9 @@ def test_before_at_and_after_a_change_of_stage(lab, at):
         )
     )
     lab.train("parent", "--set=checkpoint.keep=1")
+    if at >= 5:
+        refusal = lab.fork("parent", at, "fork", "--set=optim.lr=0.5", status=2)
+        assert "in train.stages.1 or later. Or fork at an earlier" in refusal and not (lab.root / "fork").exists()
     lab.fork("parent", at, "fork")
     files.assert_same_run(lab.root / "fork", lab.root / "parent")
     assert [end["iter"] for end in files.summary(lab.root / "fork")["stages"]] == staged.ENDS
