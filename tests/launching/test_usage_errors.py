@@ -42,7 +42,7 @@ MISTAKES = {
     "choice": (sets(train__precision="bfloat16"), "Did you mean 'bf16'?"),
     "choice or nothing": (sets(eval__mode="maximum"), "Did you mean 'max'?"),
     "interval": (sets(eval__every="1 epoch"), "eval.every should be a positive number of iterations"),
-    "no length": (sets(train__iters=None), "train.epochs or train.iters"),
+    "no length": (sets(train__iters=None), "train.epochs, train.iters or train.tokens"),
     "timed patience": (sets(eval__every="5min", eval__patience=2), "eval.every cannot be a time"),
     "empty training set": (sets(data__train__size=0), "The training set is empty"),
     "empty stream": (sets(data__train={"name": "tests.support.toy.Stream", "size": 0}), "The training set is empty"),

@@ -6,6 +6,7 @@ from torch import nn
 
 from framework import Trainer, UsageError
 from framework.optim.layers import layer_depths
+from framework.torch_compat import CAN_SHARD
 from tests.support import files
 from tests.support.groups import in_group
 
@@ -176,8 +177,7 @@ def test_the_log_names_the_scales_once_and_other_runs_keep_their_groups(tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"distributed": {"shard": True}}], ids=["whole", "sharded"])
 def test_a_stop_and_another_process_count_change_no_bit(tmp_path, changes):
-    if changes and torch.__version__ < "2.10":
-        pytest.skip("Sharding needs torch 2.10")
+    changes = changes if CAN_SHARD else {}
     optim = {"warmup": 2, "scheduler": "linear"}
     fit(tmp_path / "unbroken", optim)
     fit(tmp_path / "broken", optim, pause_at=3)

@@ -165,9 +165,10 @@ def test_a_fresh_start_that_cannot_write_leaves_the_run_in_place(tmp_path, limit
 
 @pytest.fixture
 def disk(tmp_path):
+    """With room for a run's copy of its code, which has every test module that this process has imported."""
     need_programs("mount", root=True)
     (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", disk], check=False).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], check=False).returncode:
         pytest.skip("cannot mount a tmpfs")
     yield disk
     subprocess.run(["umount", disk], check=True)
