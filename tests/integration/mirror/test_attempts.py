@@ -29,9 +29,15 @@ def exported(url, output, *flags):
 
 @pytest.mark.oldest
 def test_a_run_goes_from_disk_to_disk_and_back_with_its_history(tmp_path, url):
+    class Patient(toy.Toy):
+        def after_step(self):
+            if self.num_iterations == 10:  # a crash waits only for the checkpoints that a resume needs
+                wait_for(lambda: {6, 8} <= stored(tmp_path).keys(), "the earlier checkpoints")
+            super().after_step()
+
     toy.train(tmp_path / "unbroken")
     assert toy.train(tmp_path / "a", checkpoint__mirror=url, events={5: "SIGTERM"}) == 143
-    assert toy.train(tmp_path / "b", checkpoint__mirror=url, events={10: "crash"}) == 1
+    assert toy.train(tmp_path / "b", Patient, checkpoint__mirror=url, events={10: "crash"}) == 1
     assert samerun.read_runs(url)["status"].tolist() == ["failed"]
     toy.resume(tmp_path / "a", checkpoint__mirror=url)
     files.assert_same_run(tmp_path / "a", tmp_path / "unbroken")
