@@ -2,15 +2,16 @@
 
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, PlainSerializer
 
 from framework.launching.request import LaunchRequest
 from framework.run_folder.json_files import read_json, replace_text
 from framework.verify.against.record import Launch, Values
 
 JOURNALS = "steps-after-{}.jsonl"  # one for each stage
+_Fraction = Annotated[Any, AfterValidator(Fraction), PlainSerializer(str)]  # which older pydantic does not know
 
 
 class Orders(BaseModel):
@@ -36,7 +37,7 @@ class Facts(BaseModel):
     tolerance: float = 0.0
     has_begun: bool = False  # the trainer was built, and the checkpoint loaded
     selected: dict[str, list[int]] = {}  # the numbers of the parameters that each pattern matches
-    samples_in: dict[int, dict[str, Fraction]] = {}  # by stage, the samples of each unit that a length may have
+    samples_in: dict[int, dict[str, _Fraction]] = {}  # by stage, the samples of each unit that a length may have
     has_runs_trial: bool = False  # its first evaluation has had the batches that the run's had
     left_behind: list[str] = []  # of the checkpoint's state
     evaluation: Values = {}  # of the checkpoint
