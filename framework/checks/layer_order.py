@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from framework.errors import UsageError
 from framework.nested import plain_name
-from framework.optim.layer_decay import is_lower_layer, scales_in
+from framework.optim.layer_decay import has_layer_decay, scales_in
 from framework.optim.layers import has_towers
 
 # Autograd's nodes by name: those that apply a layer's weight, and those between the parameter and that.
@@ -19,7 +19,7 @@ _PASSES_ON = re.compile(r"(T|Transpose|Permute|ToCopy|View|UnsafeView|Expand|Clo
 
 
 def check_layer_order(model: nn.Module, optimizers: Iterable[Optimizer], losses: Iterable[Tensor]) -> None:
-    decayed = [optimizer for optimizer in optimizers if any(map(is_lower_layer, optimizer.param_groups))]
+    decayed = list(filter(has_layer_decay, optimizers))
     if not decayed or has_towers(model):  # one tower may feed another, and each is counted from its own top
         return
     nodes, names = _in_forward_order(losses), {p: plain_name(name) for name, p in model.named_parameters()}

@@ -51,6 +51,10 @@ def is_lower_layer(group: Mapping[str, Any]) -> bool:
     return "follows" in group and "layer_scale" in group
 
 
+def has_layer_decay(optimizer: Optimizer) -> bool:
+    return any(map(is_lower_layer, optimizer.param_groups))
+
+
 def set_rates_of_layers(optimizer: Optimizer) -> None:
     """After the full rates have changed."""
     groups = optimizer.param_groups
@@ -64,9 +68,10 @@ def scales_in(optimizers: Iterable[Optimizer]) -> dict[nn.Parameter, float]:
 
 
 def log_layers(optimizers: Iterable[Optimizer], names: Mapping[Any, str]) -> None:
-    of_parameter = scales_in(optimizers := list(optimizers))
-    if not any(is_lower_layer(group) for optimizer in optimizers for group in optimizer.param_groups):
+    optimizers = list(optimizers)
+    if not any(map(has_layer_decay, optimizers)):
         return
+    of_parameter = scales_in(optimizers)
     scales = {plain_name(name): of_parameter[p] for p, name in names.items() if p in of_parameter}
     within, parts = defaultdict(set), defaultdict(list)
     for name, scale in scales.items():
