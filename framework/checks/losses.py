@@ -12,6 +12,7 @@ from framework.errors import abridge, nearest
 from framework.nested import leaves
 from framework.source.imported import is_users
 from framework.source.usage import own_methods, usage_of
+from framework.state.optimizers import Optimizers
 from framework.trainer_protocol import TrainerProtocol
 
 # Autograd's nodes by name: those that add up, those that scale, and those between an error and its loss.
@@ -25,8 +26,8 @@ _MOST_NODES = 200
 class LossChecks:
     """Looks once at each set of terms that a loss gives."""
 
-    def __init__(self, trainer: TrainerProtocol, has_several_optimizers: bool, refuse: Callable[[str], None]) -> None:
-        self._trainer, self._has_several_optimizers, self._refuse = trainer, has_several_optimizers, refuse
+    def __init__(self, trainer: TrainerProtocol, optimizers: Optimizers, refuse: Callable[[str], None]) -> None:
+        self._trainer, self._optimizers, self._refuse = trainer, optimizers, refuse
         self._seen: set[tuple[Any, ...]] = set()
         self._broadcast: str | None = None
 
@@ -40,12 +41,7 @@ class LossChecks:
         self._seen.add(kind)
         for message in (*_total_among(terms), *self._wrong_counts(terms, set(self._counted))):
             self._refuse(message)
-        optimizers = self._trainer.optimizer
-        check_layer_order(
-            self._trainer.model,
-            optimizers.values() if isinstance(optimizers, Mapping) else [optimizers],
-            terms.values(),
-        )
+        check_layer_order(self._trainer.model, self._optimizers.by_name.values(), terms.values())
         if size > 1:
             self._watch_shapes(terms, size, batch)
 
@@ -66,7 +62,7 @@ class LossChecks:
                 "which says what the mean of the task's own loss is taken over. Define loss_count too: return None if "
                 "your loss is a mean over the samples, or super().loss_count(batch) if it is over the same items."
             )
-        none_fits = not self._has_several_optimizers and counted.isdisjoint(terms)
+        none_fits = len(self._optimizers.by_phase) <= 1 and counted.isdisjoint(terms)
         for name in sorted(counted - terms.keys() - {"*"}):  # a term may also be one that only some steps have
             if none_fits or nearest(name, terms.keys() - counted, cutoff=0.8):
                 yield f"loss_count counts {name!r}, and compute_loss gave {abridge(terms, 6)}. Use the same names."

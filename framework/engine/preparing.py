@@ -80,7 +80,7 @@ def prepare(run: Run, session: FolderSession) -> Updater:
     run.parallelism.begin_training(weights.all_models, optimizers.by_name.values(), loss_spans_batch)
     buffers = StepBuffers(weights.all_models, run.context, deviations.refuse)
     reports = LaggedAllReduce[StepResult](run.context, len(StepReport._fields))
-    loss_checks = LossChecks(trainer, len(optimizers.by_phase) > 1, deviations.refuse)
+    loss_checks = LossChecks(trainer, optimizers, deviations.refuse)
     return Updater(weights, optimizers, settings, run.forward, run.callbacks, loss_checks, buffers, reports)
 
 
