@@ -15,10 +15,15 @@ KeyPath = tuple[str, ...]
 
 _OF_TASKS = {
     "classification": ("criterion", "metrics", "classification"),
+    "contrastive": ("contrastive",),
+    "distillation": ("distillation",),
+    "dpo": ("dpo",),
     "gan": ("gan",),
+    "grpo": ("grpo",),
     "huggingface": ("huggingface",),
     "language_model": ("language_model",),
     "node_classification": ("graph",),
+    "regression": ("criterion", "metrics"),
     "segmentation": ("segmentation",),
 }
 # Whatever is below our other keys gets checked.

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 # The keys, ours and our tasks', that only act through training steps. A user's own may be anything, such as a date.
 _SHAPES_TRAINING = re.compile(
     r"(model|optim|train|data\.train|ema\.decay|criterion|gan|graph|language_model|segmentation\.losses"
-    r"|distributed\.shard\.param_dtype)[.:]"
+    r"|contrastive|distillation|dpo|grpo|distributed\.shard\.param_dtype)[.:]"
 )
 _ARITHMETIC = 2  # the version of `train.bitwise`'s sums, norm and optimizers
 

@@ -4,11 +4,16 @@ from importlib import import_module
 
 BUILT_IN = {
     "classification": "ClassificationTrainer",
+    "contrastive": "ContrastiveTrainer",
     "detection": "DetectionTrainer",
+    "distillation": "DistillationTrainer",
+    "dpo": "DPOTrainer",
     "gan": "GANTrainer",
+    "grpo": "GRPOTrainer",
     "huggingface": "HuggingFaceTrainer",
     "language_model": "LanguageModelTrainer",
     "node_classification": "NodeClassificationTrainer",
+    "regression": "RegressionTrainer",
     "segmentation": "SegmentationTrainer",
 }
 

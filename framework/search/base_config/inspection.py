@@ -29,7 +29,8 @@ from framework.trainer import Trainer
 
 _OPEN: dict[str, type[BaseModel]] = {"": Settings, "data": DataSettings, "optim": OptimSettings}
 _CLOSED = ("train", "checkpoint", "eval", "distributed", "ema", "pretrained", "params_hash")  # Settings checks these
-_OF_TASKS = ("classification", "language_model")  # sections whose keys all have defaults. Their task checks them.
+# Sections whose keys have defaults. Their task checks them.
+_OF_TASKS = ("classification", "contrastive", "distillation", "dpo", "grpo", "language_model")
 _KNOWN: dict[str, Any] = {**subclasses_in(nn, nn.Module), **OPTIMIZERS, **SCHEDULERS, **DATASETS}
 _MOST_EXAMPLES = 50  # for each key
 
