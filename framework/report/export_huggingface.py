@@ -11,7 +11,7 @@ from framework.checkpoint.reading import load_weights, peek_at_checkpoint
 from framework.checks.datasets import OTHER_VOCABULARY
 from framework.config.plain import describe_changes, for_the_record, masked_alike
 from framework.data.datasets.chat import Chat
-from framework.data.datasets.chat_entries import trained_tokenizer, trains_on, vocabulary_digest
+from framework.data.datasets.chat_entries import WITH_TURNS, trained_tokenizer, trains_on, vocabulary_digest
 from framework.data.datasets.origins import parts_of, tokenizer_of
 from framework.errors import UsageError, abridge, import_extra
 from framework.huggingface.adapters import keep_first_adapter
@@ -95,7 +95,7 @@ def _set_stop_tokens(trainer: Any, network: Any, is_adapter: bool) -> None:
     if settings is None or (tokenizer := trained_tokenizer(trainer.configs) or next(chats, None)) is None:
         return
     own, ends = stop_ids(None, settings), stop_ids(tokenizer, settings)
-    has_turns = trains_on(trainer.configs, "chat") or not trains_on(trainer.configs, "documents")
+    has_turns = trains_on(trainer.configs, *WITH_TURNS) or not trains_on(trainer.configs, "documents")
     learnt = ChatTemplate(tokenizer).stop_ids if tokenizer.chat_template and has_turns else []
     learnt = learnt or [tokenizer.eos_token_id]
     given = section.get("generate", {}) if isinstance(section := trainer.configs.get("eval"), Mapping) else {}

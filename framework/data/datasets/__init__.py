@@ -8,11 +8,14 @@ from torch.utils.data import IterableDataset, Subset
 
 from framework.data.datasets.arrays import npy_dataset
 from framework.data.datasets.chat import Chat
+from framework.data.datasets.chat_entries import WITH_TURNS
 from framework.data.datasets.documents import Documents
 from framework.data.datasets.hdf5 import hdf5_dataset
 from framework.data.datasets.idx import idx_dataset
 from framework.data.datasets.image_folder import ImageFolder, Images
 from framework.data.datasets.masks import MaskFolder, MaskHDF5
+from framework.data.datasets.preferences import Preferences
+from framework.data.datasets.prompts import Prompts
 from framework.data.datasets.sampling import Mixture, Weighted
 from framework.data.datasets.table import Table
 from framework.data.datasets.tar_shards import webdataset
@@ -31,6 +34,8 @@ DATASETS = {
     "mask_folder": MaskFolder,
     "mask_hdf5": MaskHDF5,
     "npy": npy_dataset,
+    "preferences": Preferences,
+    "prompts": Prompts,
     "table": Table,
     "tokens": TokenWindows,
     "webdataset": webdataset,
@@ -46,7 +51,7 @@ def build_dataset(
 ) -> Any:
     """A dataset that has a `root` argument is given `data.root`. `leaf` builds the entries that combine no others.
 
-    `for_chat` has defaults for the arguments of `chat`, and `documents` takes those that it has too.
+    `for_chat` has defaults for the arguments of `chat`, which the other datasets of text take too.
     """
     if leaf and not (isinstance(spec, Mapping) and spec.get("name") in ("subset", "concat", "weighted")):
         return leaf(spec, where)
@@ -75,7 +80,7 @@ def build_dataset(
 
     known = {**DATASETS, "subset": subset, "concat": concat, "weighted": weighted}
     offered: dict[str, Any] = {"root": root.expanduser()} if root else {}
-    if isinstance(spec, Mapping) and spec.get("name") == "chat":
+    if isinstance(spec, Mapping) and spec.get("name") in WITH_TURNS:
         offered |= for_chat or {}
     if isinstance(spec, Mapping) and spec.get("name") == "documents":
         offered |= for_chat or {}

@@ -27,10 +27,10 @@ def conversation_of(row: Row) -> tuple[Conversation, int]:
     if key := next((key for key in _LISTS if key in row), None):
         if "completion" in row:
             raise ValueError(f'it has both "{key}" and "completion". Make the completion the last message')
-        context, rest = [], _messages(row[key])
+        context, rest = [], messages_of(row[key])
     elif "prompt" in row:
-        context = _messages(row["prompt"], "user")
-        rest = _messages(row["completion"], "assistant") if "completion" in row else []
+        context = messages_of(row["prompt"], "user")
+        rest = messages_of(row["completion"], "assistant") if "completion" in row else []
     elif "instruction" in row:
         context, rest = [], _of_alpaca(row)
     else:
@@ -63,7 +63,7 @@ def _of_alpaca(row: Row) -> list[Message]:
     return [_message({"role": "assistant" if n % 2 else "user", "content": text}) for n, text in enumerate(texts)]
 
 
-def _messages(given: Any, role_of_text: str | None = None) -> list[Message]:
+def messages_of(given: Any, role_of_text: str | None = None) -> list[Message]:
     if isinstance(given, str) and role_of_text:
         return [{"role": role_of_text, "content": given}]
     if not (isinstance(given, list) and given and all(isinstance(m, dict) and {"role", "from"} & {*m} for m in given)):

@@ -2,7 +2,8 @@
 
 import lzma
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +16,26 @@ from framework.huggingface.answers import Answers, Sample, plain_sample
 from framework.huggingface.chat_template import ChatTemplate
 from framework.huggingface.markers import Message
 
+SamplesOfRow = Callable[[Row], list[Sample]]  # it raises ValueError
 _NOT_JSON = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
+_NO_ANSWER = 'it has no answer to train on. Add a "completion" or a message of the assistant, or remove it'
 
 
-def read_samples(file: Path, tokenizer: Any, to_predict: bool) -> Iterator[tuple[int, Sample]]:
-    """Each with the line on which its row begins. `to_predict` lets a row lack its answer, and marks only the last."""
-    template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
-    for line, row in _rows(file):
+def read_samples(file: Path, samples_of: SamplesOfRow) -> Iterator[tuple[int, Sample]]:
+    """Each with the line on which its row begins."""
+    for line, row in read_rows(file):
         note_background_progress()
         try:
-            samples = _samples(row, tokenizer, template, to_predict)
+            samples = samples_of(row)
         except ValueError as error:
             raise UsageError(f"Line {line} of {file}: {error}.") from None
         for sample in samples:
             yield line, sample
 
 
-def _rows(file: Path) -> Iterator[tuple[int, Row]]:
+def read_rows(file: Path) -> Iterator[tuple[int, Row]]:
     if suffix_of(file) in _NOT_JSON:
-        raise UsageError(f"The chat dataset reads JSON and JSONL, and {file} is neither. Save its rows as JSONL.")
+        raise UsageError(f"This dataset reads JSON and JSONL, and {file} is neither. Save its rows as JSONL.")
     try:
         with open_text(file, newline=None) as stream:
             yield from JsonRows(stream, file).rows()
@@ -41,22 +43,57 @@ def _rows(file: Path) -> Iterator[tuple[int, Row]]:
         raise UsageError(f"{file} does not read as JSON: {error}. Check that the file is complete.") from None
 
 
-def _samples(row: Row, tokenizer: Any, template: ChatTemplate | None, to_predict: bool) -> list[Sample]:
-    row = {key: value for key, value in row.items() if value is not None}
-    if template is None and (texts := plain_texts(row)):
-        samples = [plain_sample(tokenizer, *texts)]
-    else:
-        conversation, first = conversation_of(row)
-        if template is None:
+def without_nulls(row: Row) -> Row:
+    return {key: value for key, value in row.items() if value is not None}
+
+
+class RowReader:
+    """Tokenizes rows, with the tokenizer's chat template if it has one. Its methods raise ValueError."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if not self.tokenizer.chat_template:
             raise ValueError('it has messages, and the tokenizer has no chat template. Give the dataset a "template"')
-        messages, answers = conversation.messages, Answers(template, conversation)
-        if to_predict:
-            samples = [answers.to_predict(has_answer=len(messages) > first and messages[-1]["role"] == "assistant")]
+        return ChatTemplate(self.tokenizer)
+
+    def is_plain(self, row: Row) -> bool:
+        """Whether its texts are simply joined."""
+        return not self.tokenizer.chat_template and plain_texts(row) is not None
+
+    def refuse_written_out(self, prompt: Any) -> None:
+        """Some people apply the template to a prompt before they store it."""
+        if isinstance(prompt, str) and self.tokenizer.chat_template:
+            closing = self._template.answer_end.if_followed
+            if self._template.is_token(closing) and closing in prompt:
+                raise ValueError(
+                    f'its "prompt" has {closing} in it, so the chat template would be applied twice. Give the prompt '
+                    'as a list of messages, or set the dataset\'s "template" to False'
+                )
+
+    def to_train(self, row: Row) -> list[Sample]:
+        if self.is_plain(row := without_nulls(row)):
+            samples = [plain_sample(self.tokenizer, row["prompt"], row.get("completion"))]
         else:
-            samples = answers.to_train(_trained_places(messages, first))
-    if not (samples and all(sample.ids if to_predict else any(sample.is_answer[1:]) for sample in samples)):
-        raise ValueError('it has no answer to train on. Add a "completion" or a message of the assistant, or remove it')
-    return samples
+            conversation, first = conversation_of(row)
+            samples = Answers(self._template, conversation).to_train(_trained_places(conversation.messages, first))
+        if not (samples and all(any(sample.is_answer[1:]) for sample in samples)):
+            raise ValueError(_NO_ANSWER)
+        return samples
+
+    def to_predict(self, row: Row) -> list[Sample]:
+        """One sample. The row may lack its answer, and only the last is marked."""
+        if self.is_plain(row := without_nulls(row)):
+            sample = plain_sample(self.tokenizer, row["prompt"], row.get("completion"))
+        else:
+            conversation, first = conversation_of(row)
+            has_answer = len(conversation.messages) > first and conversation.messages[-1]["role"] == "assistant"
+            sample = Answers(self._template, conversation).to_predict(has_answer)
+        if not sample.ids:
+            raise ValueError(_NO_ANSWER)
+        return [sample]
 
 
 def _trained_places(messages: Sequence[Message], first: int) -> list[int]:
