@@ -1,7 +1,7 @@
 """What a researcher subclasses."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -44,6 +44,7 @@ from framework.state.auxiliary_models import AuxiliaryModels, freeze_auxiliary_m
 from framework.state.run_state import LoadSwitches
 from framework.state.stage import Stage
 from framework.tracking.pictures import file_stem, to_png, write_png
+from framework.tracking.texts import to_table
 from framework.trainer_protocol import as_default
 
 logger = logging.getLogger(__name__)
@@ -327,6 +328,13 @@ class Trainer:
             write_png(to_png(image), current.split.folder() / f"{stem}.png", replaces)
         elif replaces or stem not in current.images:
             current.images[stem] = to_png(image)
+
+    def log_text(self, name: str, rows: str | Sequence[Mapping[str, Any]]) -> None:
+        """Record a string, or a table: a list of dicts with the same keys, whose values are strings or numbers.
+
+        In training it is kept only if the step is logged. Of several batches that log one name, the first counts.
+        """
+        self._run.state.current.add_text(file_stem(name, "text"), to_table(rows))
 
     # Requests. Any rank may make one, and all act on it at the same step, at most three steps later.
 

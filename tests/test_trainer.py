@@ -24,6 +24,7 @@ def test_a_subclass_may_have_used_the_newer_names_for_itself(tmp_path):
     class Older(toy.Toy):
         def __init__(self, configs):
             self.is_due = self.has_reached = self.log_image = self.request_stop = self.measure_batch_norm = None
+            self.log_text = "an attribute"
             super().__init__(configs)
 
     Older(toy.config(tmp_path / "older", ema={})).train()

@@ -1,4 +1,4 @@
-"""What training writes down as it goes: metrics.jsonl, the pictures, the log, and the trackers' copies."""
+"""What training writes down as it goes: metrics.jsonl, the pictures and texts, the log, and the trackers' copies."""
 
 import logging
 import time
@@ -12,9 +12,11 @@ from framework.distributed.context import ProcessContext
 from framework.metrics.averages import MetricAverager, Sums, averages_of, averages_of_logged, exact_sum
 from framework.metrics.step_result import StepResult
 from framework.metrics.summary import Summary
+from framework.metrics.texts import append_texts, drop_later_texts, first_of_each, to_send
 from framework.run_folder.curves import PAUSED, SKIPPED
 from framework.run_folder.folder import RunFolder, Status
 from framework.run_folder.json_files import append_row, drop_last_rows, extend_last_row
+from framework.state.current import Text
 from framework.state.run_state import RunState
 from framework.tracking.flops import Utilisation
 from framework.tracking.pictures import write_png
@@ -49,8 +51,10 @@ class MetricsWriter:
         if self._writes:
             drop_last_rows(folder.metrics, self._will_be_written_again)
             folder.metrics.touch()
+            drop_later_texts(folder.train_images, progress.iteration)
         self._logged_at_launch = averages_of_logged(self._current.logged) if self._writes else {}  # for the first row
         self.write_images()
+        self._write_texts_of_rank_zero()
         summary.write()
         name, run_id = "/".join(folder.path.parts[-2:]), folder.read_record()["id"] if relay.trackers else ""
         tracked = TrackedRun(
@@ -71,8 +75,11 @@ class MetricsWriter:
             _logged_by_step(result, self._current.logged),
             self.data_wait.take(),
             peak_memory(self._context.device),
+            to_send(self._current.texts),
         )
-        terms, logged, by_step, waits, peaks = zip(*self._context.gather_shares(mine), strict=True)  # waits for all
+        shares = self._context.gather_shares(mine)  # waits for every rank's step
+        terms, logged, by_step, waits, peaks, texts = zip(*shares, strict=True)
+        self._write_texts(texts)
         norms = {f"grad_norm/{name}".rstrip("/"): float(norm) for name, norm in result.grad_norms.items()}
         noted, self._logged_at_launch = self._logged_at_launch | averages_of(logged) | _pooled(by_step), {}
         noted.pop("loss", None)
@@ -98,6 +105,7 @@ class MetricsWriter:
 
     def values_that_are_due(self) -> None:
         """What was logged under `if trainer.is_due(...)`, in a step that has no row of its own."""
+        self._write_texts_of_rank_zero()
         logged = averages_of_logged(self._current.logged) if self._writes else {}
         if values := {f"train/{name}": value for name, value in logged.items() if name != "loss"}:
             self._row(values, {})
@@ -112,6 +120,7 @@ class MetricsWriter:
     def add_logged(self) -> None:
         """What the trainer has logged since the last row joins that row."""
         folder = self._folder
+        self._write_texts_of_rank_zero()
         values = {f"train/{name}": value for name, value in averages_of_logged(self._current.take_logged()).items()}
         values.pop("train/loss", None)
         if values and self._writes and folder.despite_renames(lambda: folder.metrics.stat().st_size):
@@ -126,6 +135,15 @@ class MetricsWriter:
             folder = self._folder.train_images / self._progress.checkpoint_name
             for name, png in self._current.take_images().items():
                 write_png(png, folder / f"{name}.png", replace=self._writes)
+
+    def _write_texts_of_rank_zero(self) -> None:
+        """Where the ranks do not meet. Which later micro-batches it has depends on the process count."""
+        self._write_texts([{name: text for name, text in to_send(self._current.texts).items() if text.batch <= 0}])
+
+    def _write_texts(self, by_rank: Iterable[dict[str, Text]]) -> None:
+        folder = self._folder
+        if self._writes and (tables := first_of_each(by_rank)):
+            folder.despite_renames(lambda: append_texts(folder.train_images, tables, self._progress))
 
     def _row(self, values: dict[str, float], timings: dict[str, float]) -> None:
         progress, folder = self._progress, self._folder

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from framework.data.loading import Batch
 
@@ -18,6 +18,13 @@ class Requests:
     evaluation: bool = False
 
 
+class Text(NamedTuple):
+    """What `Trainer.log_text` was given."""
+
+    batch: int  # the number of the batch that logged it, or -1 outside any
+    table: list[dict[str, Any]]
+
+
 @dataclass(frozen=True)
 class Split:
     """One that is being evaluated, or predicted."""
@@ -27,6 +34,7 @@ class Split:
     batch_size: int | None
     evaluators: dict[str, Any] = field(default_factory=dict)
     predicted: Any = None  # its dataset, in a prediction
+    texts: dict[str, Text] = field(default_factory=dict)
 
 
 class Current:
@@ -40,6 +48,7 @@ class Current:
         self.has_row = False  # `Trainer.is_due` has said yes in this step
         self.logged: dict[str, Any] = {}
         self.images: dict[str, bytes] = {}
+        self.texts: dict[str, Text] = {}
         self.requests = Requests()
 
     def call_with(self, batch: Batch, method: Callable[[Any], Any], argument: Any) -> tuple[Any, dict[str, Any]]:
@@ -62,18 +71,26 @@ class Current:
     @contextmanager
     def discarding(self) -> Iterator[None]:
         """Whatever is logged or requested in here is dropped."""
-        outer = self.logged, self.images, self.requests
-        self.logged, self.images, self.requests = {}, {}, Requests()
+        outer = self.logged, self.images, self.texts, self.requests
+        self.logged, self.images, self.texts, self.requests = {}, {}, {}, Requests()
         try:
             yield
         finally:
-            self.logged, self.images, self.requests = outer
+            self.logged, self.images, self.texts, self.requests = outer
 
     def begin_step(self) -> None:
-        self.logged, self.step_skipped, self.has_row = {}, False, False
+        self.logged, self.texts, self.step_skipped, self.has_row = {}, {}, False, False
+
+    def add_text(self, name: str, table: list[dict[str, Any]]) -> None:
+        """The first batch that logs a name has the last word, unless the name is also logged outside any batch."""
+        texts = self.split.texts if self.split else self.texts
+        text = Text(self.batch.number if self.batch else -1, table)
+        if name not in texts or text.batch <= texts[name].batch:
+            texts[name] = text
 
     def take_logged(self) -> dict[str, Any]:
-        logged, self.logged = self.logged, {}
+        """Texts that have not been written by now are dropped."""
+        logged, self.logged, self.texts = self.logged, {}, {}
         return logged
 
     def take_images(self) -> dict[str, bytes]:

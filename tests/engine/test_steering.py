@@ -69,7 +69,7 @@ def draws_of_every_call(folder, workers, junk):
     called_by_the_user = {"train", "evaluate", "load_ckpt", "log", "log_image", "all_gather", "measure_batch_norm"}
     called_by_the_user |= {"is_due", "has_reached", "request_stop", "request_save", "request_evaluation"}
     called_by_the_user |= {"write_predictions", "iterations_in", "train_criterion"}
-    called_by_the_user |= {"sample_numbers", "predicted_dataset", "trained_classes"}
+    called_by_the_user |= {"sample_numbers", "predicted_dataset", "trained_classes", "log_text"}
     names = set(names) - called_by_the_user - {"collate", "state_dict", "epoch_indices"}
     methods = {name: drawing(name) for name in names}
     counting = {"loss_count": lambda self, batch: methods["loss_count"](self, batch) or 1}
