@@ -16,6 +16,7 @@ from framework.engine.inference import Inference, Poll
 from framework.errors import UsageError
 from framework.metrics import evaluators
 from framework.metrics.averages import MetricAverager, averages_of_logged
+from framework.metrics.texts import write_texts_of_split
 from framework.state.current import Split
 from framework.state.run_state import RunState
 from framework.trainer_protocol import TrainerProtocol
@@ -34,7 +35,7 @@ class Evaluator:
         self, trainer: TrainerProtocol, settings: Settings, state: RunState, inference: Inference, forward: Forward
     ) -> None:
         self._trainer, self._settings, self._inference, self._forward = trainer, settings, inference, forward
-        self._plan, self._current, self._best = state.plan, state.current, state.best
+        self._state, self._plan, self._current, self._best = state, state.plan, state.current, state.best
         self._deviations, self._context = state.deviations, forward.parallelism.context
         self._checked: set[str] = set()  # the splits whose readers have been compared
         self.trial_like: tuple[int, int | None] | None = None  # another launch's processes and batch size
@@ -70,6 +71,7 @@ class Evaluator:
             seeder.seed_for("evaluate", name, "results")
             metrics = averager.averages(context) | evaluators.results(split.evaluators, had_batch, context)
             derived = {key: float(value) for key, value in trainer.derive_metrics(dict(metrics)).items()}
+            write_texts_of_split(self._state, context)
             return averages_of_logged(logged) | metrics | derived
 
     def _batches(self, split: str, poll: Poll, first_only: bool) -> Generator[Batch, None, None]:

@@ -27,6 +27,7 @@ from framework.engine.run import Run
 from framework.errors import UsageError
 from framework.metrics.prediction_files import PredictionWriter
 from framework.metrics.prediction_rows import EncodedBatch, encode_batch
+from framework.metrics.texts import write_texts_of_split
 from framework.nested import fingerprint
 from framework.run_folder.json_files import Row
 from framework.session.folder import FolderSession
@@ -84,6 +85,7 @@ class _Prediction:
         encoded: list[EncodedBatch] = []
 
         def write() -> None:
+            write_texts_of_split(run.state, context)
             by_share = dict(context.gather_object((context.dp_rank, encoded)))  # waits for every rank's batch
             if context.is_main:
                 self._writer.add(split, [batch for of_share in by_share.values() for batch in of_share])
