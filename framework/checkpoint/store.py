@@ -12,7 +12,7 @@ from typing import Any
 from framework.atomic_files import sync
 from framework.checkpoint.pruning import prune
 from framework.checkpoint.seal import save_sealed
-from framework.checkpoint.sharing import copy_rows, link_or_copy, share_pictures
+from framework.checkpoint.sharing import copy_rows, link_or_copy, share_pictures_and_texts
 from framework.errors import UsageError
 from framework.run_folder.checkpoints import (
     FILE_NAME,
@@ -88,7 +88,7 @@ class CheckpointStore:
             copy_rows(parent, self._folder, iteration_in_name(Path(name)) or 0)
             self._bring(origin, name, _way_to_bring(parent))
             self._bring_earlier(parent, samples_in(name), best_name)
-            share_pictures(parent, self._folder, samples_in(name))
+            share_pictures_and_texts(parent, self._folder, name)
         except Exception:  # the files that made room for these are about to come back
             for checkpoint in set(self.list()) - set(before):
                 shutil.rmtree(checkpoint.file.parent, ignore_errors=True)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from framework.atomic_files import replacing
 from framework.distributed.context import ProcessContext
+from framework.run_folder.folder import TEXT_SUFFIX
 from framework.run_folder.json_files import drop_last_rows
-from framework.run_folder.texts import SUFFIX, Table, text_files, text_line
+from framework.run_folder.texts import Table, text_files, text_line
 from framework.state.current import Text
 from framework.state.progress import Progress
 from framework.state.run_state import RunState
@@ -31,7 +32,7 @@ def first_of_each(by_rank: Iterable[dict[str, Text]]) -> dict[str, Table]:
 def append_texts(folder: Path, tables: dict[str, Table], progress: Progress) -> None:
     for name, table in tables.items():
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / f"{name}{SUFFIX}").open("ab") as file:
+        with (folder / f"{name}{TEXT_SUFFIX}").open("ab") as file:
             file.write(text_line(table, progress.iteration, progress.samples))
 
 
@@ -49,7 +50,7 @@ def write_texts_of_split(state: RunState, context: ProcessContext) -> None:
     assert split is not None
     by_rank = context.gather_object(to_send(split.texts))  # waits for every rank's batches
     for name, table in first_of_each(by_rank).items():
-        if not (file := split.folder() / f"{name}{SUFFIX}").exists():
+        if not (file := split.folder() / f"{name}{TEXT_SUFFIX}").exists():
             file.parent.mkdir(parents=True, exist_ok=True)
             with replacing(file) as draft:
                 draft.write_bytes(text_line(table, progress.iteration, progress.samples))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from framework.checkpoint.reading import peek_at_checkpoint
-from framework.checkpoint.sharing import copy_rows
+from framework.checkpoint.sharing import copy_rows, copy_training_texts
 from framework.checkpoint.store import CheckpointStore, Pruned
 from framework.config.files import ConfigFile
 from framework.config.overrides import parse_override
@@ -116,6 +116,7 @@ class Fork:
             except Pruned:
                 del parent.checkpoints[start]
         copy_rows(parent.folder, copy, max(iteration, _first_on_record(parent) or 0))
+        copy_training_texts(parent.folder, copy, iteration)
         inherit_code(parent.folder, copy, [launch["code"] for launch in parent.launches])
         for file in filter(Path.exists, (parent.folder.summary, parent.folder.train_config)):
             shutil.copyfile(file, copy.path / file.name)

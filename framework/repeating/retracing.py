@@ -14,8 +14,9 @@ from framework.repeating.options import Options
 from framework.replay.history import Leg, StoredRun
 from framework.run_folder.curves import PAUSED, checkpoint_name, is_evaluation, parse_row, read_rows
 from framework.run_folder.folder import RunFolder
-from framework.run_folder.json_files import Row, read_json
+from framework.run_folder.json_files import Row, drop_last_rows, read_json
 from framework.run_folder.retrace import RetraceFolder
+from framework.run_folder.texts import entries_from, text_files
 
 
 def relatives_of(folder: RunFolder) -> Row | None:
@@ -82,3 +83,7 @@ def _undo_pause(run: StoredRun, folder: RunFolder, iteration: int) -> None:
                 kept.write(json.dumps({name: row[name] for name in row if name in names}).encode() + b"\n")
             elif is_evaluation(row):
                 shutil.rmtree(folder.train_predictions / checkpoint_name(row), ignore_errors=True)
+    stored = text_files(run.folder.train_images)
+    for name, file in text_files(folder.train_images).items():
+        if name not in stored or all(entry["iter"] != iteration for entry, _ in entries_from(stored[name])):
+            drop_last_rows(file, lambda line: line.get("iter") == iteration)

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 FORMAT = 2
 CODE_INDEX = "samerun-code.json"
+TEXT_SUFFIX = ".text.jsonl"  # of the files of `log_text`
 PREDICTION_RECORD = "prediction.json"
 Status = Literal["running", "finished", "stopped", "failed"]
 _TAKEN = (errno.EACCES, errno.EAGAIN)  # any other error of a lock means that the file system has none
@@ -236,7 +237,8 @@ class RunFolder:
     def archive_after(self, samples: int) -> Path | None:
         """Move aside the checkpoints beyond the one a run goes on from, with a copy of the records that led to them."""
         later = [file.parent for file in self.checkpoints() if (samples_in_name(file.parent) or 0) > samples]
-        attempt = self._move_to_new_attempt(later, copied=(self.metrics, self.summary, self.train_config, self.record))
+        texts = self.train_images.glob(f"*{TEXT_SUFFIX}")
+        attempt = self._move_to_new_attempt(later, (self.metrics, self.summary, self.train_config, self.record, *texts))
         if attempt:
             for path in [*self.train_predictions.glob("epc*"), *self.train_images.glob("epc*")]:
                 if (samples_in_name(path) or 0) > samples:
@@ -259,7 +261,8 @@ class RunFolder:
         attempt = attempts / str(max(taken, default=0) + 1)
         attempt.mkdir(parents=True)
         for path in filter(Path.exists, copied):  # first, because it is what a full disk can refuse
-            shutil.copy(path, attempt)
+            (copy := attempt / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, copy)
         for path in paths:
             (moved := attempt / path.relative_to(self.path)).parent.mkdir(exist_ok=True)
             path.rename(moved)

@@ -85,7 +85,7 @@ class Current:
         """The first batch that logs a name has the last word, unless the name is also logged outside any batch."""
         texts = self.split.texts if self.split else self.texts
         text = Text(self.batch.number if self.batch else -1, table)
-        if name not in texts or text.batch <= texts[name].batch:
+        if table and (name not in texts or text.batch <= texts[name].batch):
             texts[name] = text
 
     def take_logged(self) -> dict[str, Any]:
