@@ -18,10 +18,20 @@ from typing import IO, Any
 
 from framework.errors import FolderLost, UsageError
 from framework.registry import build_entry
-from framework.run_folder.curves import PAUSED, BestSoFar, is_evaluation, parse_row, pictures, training_pictures
+from framework.run_folder.curves import (
+    PAUSED,
+    BestSoFar,
+    checkpoint_name,
+    is_evaluation,
+    parse_row,
+    pictures,
+    training_pictures,
+)
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json, write_json
+from framework.run_folder.texts import Table, TrainingTexts, entries_from, evaluation_text_files
 from framework.tracking.tensorboard import TensorBoardTracker
+from framework.tracking.texts import excerpt
 from framework.tracking.tracker import TrackedRun, Tracker
 from framework.tracking.wandb import WandbTracker
 
@@ -82,6 +92,7 @@ class _Follower(threading.Thread):
         self.through, self.is_last_round, self.wake = 0, False, threading.Event()
         self.busy_since: float | None = None
         self._warned, self._samples_passed = False, -1
+        self._training_texts = TrainingTexts(folder.train_images)
         self._seconds, self._timed = 0.0, {"iter": 0, "epoch": 0.0}  # training time, and the position that it led to
         self.start()
 
@@ -140,8 +151,17 @@ class _Follower(threading.Thread):
         values = {name: value for name, value in merged.items() if value is not None and name not in ("iter", PAUSED)}
         images: dict[str, Path] = pictures(self._folder, merged) if is_evaluation(merged) else {}
         images |= training_pictures(self._folder, self._samples_passed, merged.get("samples", 0))
+        if hasattr(self._tracker, "log_texts") and (texts := self._texts(merged)):  # it need not be a `Tracker`
+            self._call(self._tracker.log_texts, iteration, texts)
         self._call(self._tracker.log, iteration, values, images)
         write_json(self._mark, {"id": self._run.id, "iter": iteration}, durable=False)
+
+    def _texts(self, merged: Row) -> dict[str, Table]:
+        tables = self._training_texts.latest(self._samples_passed, merged.get("samples", 0))
+        if is_evaluation(merged):
+            files = evaluation_text_files(self._folder.train_predictions / checkpoint_name(merged))
+            tables |= {name: entry["rows"] for name, file in files.items() for entry, _ in entries_from(file)}
+        return {name: excerpt(table) for name, table in tables.items()}
 
     def _summary(self) -> Row:
         stored = read_json(self._folder.summary)

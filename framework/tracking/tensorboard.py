@@ -1,9 +1,11 @@
 """TensorBoard event files."""
 
+import html
 import os
+import re
 import textwrap
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -45,5 +47,21 @@ class TensorBoardTracker(Tracker):
                 self._writer.add_image(name, np.asarray(image.convert("RGB")), iteration, dataformats="HWC")
         self._writer.flush()  # it counts as delivered once this returns
 
+    def log_texts(self, iteration: int, texts: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+        for name, rows in texts.items():
+            # TensorBoard reads text as Markdown, except within a block of HTML.
+            body = "".join(_html_row("td", row.values()) for row in rows)
+            self._writer.add_text(name, f"<table>{_html_row('th', rows[0])}{body}</table>", iteration)
+
     def finish(self, summary: Mapping[str, Any]) -> None:
         self._writer.close()
+
+
+def _html_row(tag: str, cells: Iterable[Any]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{_as_html(cell)}</{tag}>' for cell in cells)}</tr>"
+
+
+def _as_html(cell: Any) -> str:
+    """With its line breaks and its indentation."""
+    text = "" if cell is None else f"{cell:.4g}" if isinstance(cell, float) else str(cell)
+    return re.sub(r"(?m)^ | (?= )", "&nbsp;", html.escape(text.expandtabs(4))).replace("\n", "<br>")

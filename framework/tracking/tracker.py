@@ -1,6 +1,6 @@
 """What a tracker is."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,9 @@ class Tracker:
 
     def log(self, iteration: int, values: Mapping[str, float], images: Mapping[str, Path]) -> None:
         """Called once for each iteration that has a row in metrics.jsonl, with its numbers and its pictures' paths."""
+
+    def log_texts(self, iteration: int, texts: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+        """Called before `log` if there are texts, with the rows of each by name. Long ones are shortened."""
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         """Called with the content of summary.json when the launch ends, unless it is killed."""

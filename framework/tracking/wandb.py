@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,12 @@ class WandbTracker(Tracker):
     def log(self, iteration: int, values: Mapping[str, float], images: Mapping[str, Path]) -> None:
         pictures = {name: self._wandb.Image(str(file)) for name, file in images.items()}
         self._run.log({**values, **pictures}, step=iteration, commit=True)
+
+    def log_texts(self, iteration: int, texts: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+        for name, rows in texts.items():
+            data = [list(row.values()) for row in rows]
+            table = self._wandb.Table(columns=list(rows[0]), data=data, allow_mixed_types=True)
+            self._run.log({name: table}, step=iteration, commit=False)  # `log` follows
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         self._run.summary.update(summary)
