@@ -6,15 +6,17 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from framework.errors import import_extra
 from framework.report.runs import Run
 from framework.run_folder.checkpoints import iteration_in_name, samples_in_name
 from framework.run_folder.curves import PICTURE_LABELS, pictures_in
 
+T = TypeVar("T")
+
 MOST_RUNS = 8
-_MOST_FRAMES, _MOST_PICTURES = 24, 800  # of one gallery, and of the page
+MOST_FRAMES, _MOST_PICTURES = 24, 800  # of one gallery, and of the page
 _LARGEST, _ALL = 2**20, 2**25  # bytes of one picture, and of all
 _LONGEST_SIDE = 2000  # pixels, of one that has to be shrunk
 
@@ -29,28 +31,35 @@ class Picture:
 
 
 @dataclass(frozen=True)
-class Gallery:
+class Gallery(Generic[T]):
+    """Frames that the reader steps through with a slider."""
+
     run: str
     kind: str
-    frames: dict[int, list[Picture]]  # by iteration
-    first: int  # the iteration that is shown at first
+    frames: dict[int, T]  # by iteration
     best: int | None
-    total: int  # of frames on disk
+    total: int | None  # of frames on disk, if that is known
+    name: str = ""  # if its frames show one name only
+
+    @property
+    def first(self) -> int:
+        """The iteration that is shown at first."""
+        return max(self.frames) if self.best is None else self.best
 
 
-def galleries(runs: Sequence[Run]) -> tuple[list[Gallery], int]:
+def galleries(runs: Sequence[Run]) -> tuple[list[Gallery[list[Picture]]], int]:
     """Those of the first runs that have pictures, and how many runs have any."""
     found = [(run, kinds) for run in runs if (kinds := _frames_by_kind(run))]
     series = [(run, kind, frames) for run, kinds in found[:MOST_RUNS] for kind, frames in kinds.items()]
     widths = sum(max(map(len, frames.values())) for _, _, frames in series)
-    most = min(max(_MOST_PICTURES // max(widths, 1), 2), _MOST_FRAMES)
-    chosen = [_spread(frames, most, run.best_iteration) for run, _, frames in series]
+    most = min(max(_MOST_PICTURES // max(widths, 1), 2), MOST_FRAMES)
+    chosen = [spread(frames, most, run.best_iteration) for run, _, frames in series]
     room = min(_ALL // max(sum(len(files) for frames in chosen for files in frames.values()), 1), _LARGEST)
     made = []
     for (run, kind, on_disk), frames in zip(series, chosen, strict=True):
         best = run.best_iteration if kind == "evaluation" and run.best_iteration in frames else None
         shown = {n: [_picture(name, file, room) for name, file in files.items()] for n, files in frames.items()}
-        made.append(Gallery(run.name, kind, shown, max(frames) if best is None else best, best, len(on_disk)))
+        made.append(Gallery(run.name, kind, shown, best, len(on_disk)))
     return made, len(found)
 
 
@@ -69,7 +78,7 @@ def _frames_by_kind(run: Run) -> dict[str, dict[int, dict[str, Path]]]:
     return {kind: frames for kind, frames in kinds.items() if frames}
 
 
-def _spread(frames: dict[int, dict[str, Path]], most: int, best: int | None) -> dict[int, dict[str, Path]]:
+def spread(frames: dict[int, T], most: int, best: int | None) -> dict[int, T]:
     """Evenly from the first to the last, and the best."""
     iterations = list(frames)
     kept = {iterations[round(n * (len(frames) - 1) / (most - 1))] for n in range(most)}

@@ -1,4 +1,4 @@
-// The galleries, and the dialog that enlarges one of their pictures.
+// The galleries of pictures and of texts, and the dialog that enlarges a picture.
 
 const dialog = document.querySelector("dialog");
 let enlarged = null; // its gallery and its name

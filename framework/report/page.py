@@ -12,6 +12,7 @@ from framework.report.listing import list_groups, list_runs, ranked
 from framework.report.runs import Run, differing_keys
 from framework.report.styles import style
 from framework.report.tables import headline_metrics
+from framework.report.text_tables import text_galleries
 from framework.report.verdicts import Leaderboard, failures, of_single_runs
 from framework.run_folder.json_files import Row
 
@@ -32,6 +33,7 @@ def render(runs: list[Run], searches: Sequence[Leaderboard], watch: Row | None =
     curves = curve_charts([run for run in runs if run.name in drawn], styles, headline_metrics(runs))
     single = [run for run in runs if run.entry is None]
     groups, (galleries, with_pictures) = list_groups(single).brief, gallery.galleries(leading)
+    texts, texts_left_out = text_galleries(leading)
     template = jinja.Template(_asset("page.html"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page: str = template.render(
         runs=list_runs(runs).brief,
@@ -44,6 +46,8 @@ def render(runs: list[Run], searches: Sequence[Leaderboard], watch: Row | None =
         sections=curves.sections,
         galleries=galleries,
         more_with_pictures=with_pictures - gallery.MOST_RUNS,
+        texts=texts,
+        texts_left_out=texts_left_out,
         shared={key: value for run in runs[:1] for key, value in run.config.items() if key not in differing},
         facts={"clocks": curves.clocks, "watch": watch},
         show=show,

@@ -17,6 +17,7 @@ from framework.report.page import render
 from framework.report.runs import Run
 from framework.report.verdicts import Leaderboard
 from framework.run_folder.json_files import replace_text
+from framework.run_folder.texts import text_files
 
 Reading = tuple[list[Run], Sequence[Leaderboard]]
 _REST = 4  # times as long as an edition took, so that a long report does not take a core from training
@@ -46,10 +47,12 @@ def watch(read: Callable[[], Reading], write: Callable[[str], None], page: Path,
 
 def _news(runs: Sequence[Run], leaderboards: Sequence[Leaderboard]) -> str:
     """Differs whenever the page would."""
-    of_runs = [
-        (run.name, run.summary, run.entry, _size(run.folder.metrics), _size(run.folder.train_log)) for run in runs
-    ]
+    of_runs = [(run.name, run.summary, run.entry, list(map(_size, _growing_files(run)))) for run in runs]
     return repr((of_runs, [(board.winner, board.tally, board.failures) for board in leaderboards]))
+
+
+def _growing_files(run: Run) -> list[Path]:
+    return [run.folder.metrics, run.folder.train_log, *text_files(run.folder.train_images).values()]
 
 
 def _size(file: Path) -> int | None:
