@@ -1,14 +1,14 @@
 """`log_text`, from every place and in every form."""
 
-import json
 
 import numpy as np
 import pytest
 import torch
 
 from samerun import UsageError
-from tests.support import toy
+from tests.support import files, toy
 from tests.support.groups import in_group
+from tests.support.texts import Talking, texts
 
 BITWISE = {"train__bitwise": True, "train__micro_batch_size": 6, "train__log_every": 2}
 
@@ -51,17 +51,6 @@ class Writer(toy.Toy):
         self.log_text("end", "Done")
 
 
-def texts(folder):
-    """By file, its rows by iteration."""
-    root = folder / "predictions"
-    return {
-        str(file.relative_to(root)).removesuffix(".text.jsonl"): [
-            (line["iter"], line["rows"]) for line in map(json.loads, file.read_bytes().splitlines())
-        ]
-        for file in root.rglob("*.text.jsonl")
-    }
-
-
 def test_texts_of_logged_steps_are_kept_and_are_the_same_on_any_process_count(tmp_path):
     changes = BITWISE | {"train__iters": 6, "eval__batch_size": 4}
     toy.train(tmp_path / "one", Writer, **changes)
@@ -81,6 +70,47 @@ def test_texts_of_logged_steps_are_kept_and_are_the_same_on_any_process_count(tm
     assert found["epc[1]_iter[3]_sap[72]/val/_samples"] == [(3, [{"number": 4}])]
     in_group(3, toy.train, tmp_path / "three", Writer, **changes)
     assert texts(tmp_path / "three") == found
+
+
+def test_after_stops_and_another_process_count_they_are_those_of_an_unbroken_run(tmp_path):
+    unbroken, broken, changes = tmp_path / "unbroken", tmp_path / "broken", BITWISE | {"checkpoint__every": 4}
+    toy.train(unbroken, Talking, **changes)
+    assert toy.train(broken, Talking, events={5: "SIGTERM"}, **changes) == 143
+    assert toy.resume(broken, Talking, events={11: "crash"}, **changes) == 1
+    assert texts(broken)["train/answers"][-1][0] == 10 > max(files.checkpoints(broken))
+    with (broken / "predictions/train/answers.text.jsonl").open("a") as torn:
+        torn.write('{"format": 1, "iter": 1')
+    in_group(2, toy.resume, broken, Talking, **changes)
+    assert texts(broken) == texts(unbroken)
+
+
+@pytest.mark.parametrize("out_dir", ["parent", "fork"])
+def test_a_run_that_goes_back_has_the_texts_up_to_there_and_loses_none(tmp_path, out_dir):
+    parent = tmp_path / "parent"
+    toy.train(parent, Talking)
+    before = texts(parent)
+    trainer = toy.Toy(toy.config(tmp_path / out_dir))
+    trainer.load_ckpt(str(files.checkpoints(parent)[8]))
+    trainer.train()
+    up_to_there = {name: [line for line in lines if line[0] <= 8] for name, lines in before.items()}
+    assert texts(tmp_path / out_dir) == {name: lines for name, lines in up_to_there.items() if lines}
+    assert texts(parent) | texts(parent / "attempts/1") == before
+
+
+def test_a_prediction_and_an_evaluation_outside_training_keep_the_first_batchs(tmp_path):
+    class Predicting(Talking):
+        def predict_step(self, batch):
+            self.log_text("first", [{"number": self.sample_numbers()[0]}])
+            return {"x": batch["x"][:, 0]}
+
+    trainer = Predicting(toy.config(tmp_path, eval__batch_size=4))
+    trainer.write_predictions()
+    trainer.evaluate()
+    found = {file.parts[-4]: files.rows(file.parent, file.name) for file in tmp_path.rglob("*.text.jsonl")}
+    assert {kind: [line["rows"] for line in lines] for kind, lines in found.items()} == {
+        "predict": [[{"number": 0}]],
+        "eval_predictions": [[{"text": "at 0"}]],
+    }
 
 
 def logged(folder, rows, name="it"):
