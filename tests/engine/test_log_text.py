@@ -1,6 +1,5 @@
 """`log_text`, from every place and in every form."""
 
-
 import numpy as np
 import pytest
 import torch

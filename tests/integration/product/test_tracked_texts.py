@@ -1,6 +1,7 @@
 """Trackers get what `log_text` was given, once, and as text."""
 
 import json
+import shutil
 from xml.etree import ElementTree
 
 import pytest
@@ -67,3 +68,18 @@ def test_wandb_gets_tables_in_the_rows_of_the_numbers(project):
     (file,) = project.folder.glob(f"wandb/offline-run-*/files/{row['train/odd 答.path']}")
     assert row["_step"] == 5
     assert json.loads(file.read_bytes()) == {"columns": list(ODD[0]), "data": [list(row.values()) for row in ODD]}
+
+
+def test_stored_texts_of_format_1_can_be_sent(tmp_path):
+    """The fixture is never to be rewritten."""
+
+    class Reading(Tracker):
+        def log_texts(self, iteration, texts):
+            got[iteration] = texts
+
+    got, changes = {}, {"train__iters": 5, "eval__every": 5, "train__log_every": 2}
+    toy.train(tmp_path, **changes)
+    shutil.copytree(files.FIXTURES / "text_format_1", tmp_path, dirs_exist_ok=True)
+    toy.resume(tmp_path, track=Reading, **changes)
+    assert {iteration: texts["train/answers"][0]["step"] for iteration, texts in got.items()} == {2: 2, 4: 4, 5: 5}
+    assert (got[5]["train/odd 答"], got[5]["val/answers"]) == (ODD, [{"text": "at 5"}])
