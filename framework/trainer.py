@@ -44,7 +44,7 @@ from framework.state.auxiliary_models import AuxiliaryModels, freeze_auxiliary_m
 from framework.state.run_state import LoadSwitches
 from framework.state.stage import Stage
 from framework.tracking.pictures import file_stem, to_png, write_png
-from framework.tracking.texts import to_table
+from framework.tracking.texts import LONGEST_NAME, to_table
 from framework.trainer_protocol import as_default
 
 logger = logging.getLogger(__name__)
@@ -334,7 +334,8 @@ class Trainer:
 
         In training it is kept only if the step is logged. Of several batches that log one name, the first counts.
         """
-        self._run.state.current.add_text(file_stem(name, "text"), to_table(rows))
+        stem, table = file_stem(name, "text", LONGEST_NAME), to_table(rows, self._run.parallelism.to_keep)
+        self._run.state.current.add_text(stem, table)
 
     # Requests. Any rank may make one, and all act on it at the same step, at most three steps later.
 

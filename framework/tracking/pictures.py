@@ -50,11 +50,11 @@ def as_picture(image: torch.Tensor) -> Any:
     return import_extra("PIL.Image", "pillow", "Saving pictures").fromarray(pixels.cpu().numpy())
 
 
-def file_stem(name: str, kind: str = "picture") -> str:
+def file_stem(name: str, kind: str = "picture", longest: int = _LONGEST_NAME) -> str:
     """The name of a picture or a text, as one that stays in its folder on any file system."""
     stem = re.sub(r"[^\w. -]", "_", str(name)).strip(". ")
-    if not 0 < len(stem.encode()) <= _LONGEST_NAME:
-        raise UsageError(f"A {kind} cannot be named {name!r}. Give it a name of 1 to {_LONGEST_NAME} bytes.")
+    if not 0 < len(stem.encode()) <= longest:
+        raise UsageError(f"A {kind} cannot be named {name!r}. Give it a name of 1 to {longest} bytes.")
     return stem
 
 

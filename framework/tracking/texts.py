@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,12 +12,13 @@ from framework.errors import UsageError, abridge
 from framework.run_folder.texts import Table
 
 MOST_ROWS, MOST_COLUMNS, LONGEST_CELL = 64, 16, 4000
+LONGEST_NAME = 64  # bytes. W&B allows 128 for it, the split and the run's id together.
 _LONGEST_HEADING = 80
 # Control characters but for the tab and the line break, lone surrogates, and marks that reverse the text after them.
 _UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 
 
-def to_table(rows: Any) -> list[dict[str, Any]]:
+def to_table(rows: Any, to_keep: Callable[[torch.Tensor], torch.Tensor]) -> list[dict[str, Any]]:
     """A checked copy. Tensors stay on their device, so that a step that is not logged does not wait for them."""
     if isinstance(rows, str):
         return [{"text": str(rows)}]
@@ -28,12 +29,12 @@ def to_table(rows: Any) -> list[dict[str, Any]]:
             _refuse(f"a row that is a {type(row).__name__}")
         if row.keys() != rows[0].keys():
             _refuse(f"a row with the keys {abridge(map(str, row), 8)} after one with {abridge(map(str, rows[0]), 8)}")
-    return [{str(key): _cell(key, row[key]) for key in rows[0]} for row in rows]
+    return [{str(key): _cell(key, row[key], to_keep) for key in rows[0]} for row in rows]
 
 
-def _cell(key: Any, value: Any) -> Any:
+def _cell(key: Any, value: Any, to_keep: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor) and value.ndim == 0 and not value.is_complex():
-        return value.detach().clone()
+        return to_keep(value).clone()
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if not isinstance(value, str | int | float | None):

@@ -50,6 +50,11 @@ class Writer(toy.Toy):
         self.log_text("end", "Done")
 
 
+class Weighing(toy.Toy):
+    def after_step(self):
+        self.log_text("weights", [{"sum": self.model.head.weight.sum()}])
+
+
 def test_texts_of_logged_steps_are_kept_and_are_the_same_on_any_process_count(tmp_path):
     changes = BITWISE | {"train__iters": 6, "eval__batch_size": 4}
     toy.train(tmp_path / "one", Writer, **changes)
@@ -123,6 +128,19 @@ def test_any_text_and_any_number_is_stored_whole_as_strict_json(tmp_path):
     numbers = [torch.tensor(0.5, requires_grad=True), np.int64(3), torch.tensor(np.nan), -np.inf, None, True]
     rows = logged(tmp_path, [{"text": text, "reward": number} for number in numbers])
     assert rows == [{"text": text, "reward": number} for number in (0.5, 3, "nan", "-inf", None, True)]
+
+
+def test_a_name_that_a_tracker_could_not_take_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="Give it a name of 1 to 64 bytes"):
+        logged(tmp_path, "a", name="n" * 65)
+
+
+@pytest.mark.slow
+def test_a_number_from_a_sharded_weight_is_that_of_the_whole(tmp_path):
+    toy.train(tmp_path / "one", Weighing, **BITWISE, train__iters=2)
+    in_group(2, toy.train, tmp_path / "two", Weighing, **BITWISE, train__iters=2, distributed__shard=True)
+    [(_, [one])], [(_, [two])] = (texts(tmp_path / name)["train/weights"] for name in ("one", "two"))
+    assert two == pytest.approx(one)
 
 
 @pytest.mark.parametrize(
