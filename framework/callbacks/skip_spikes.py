@@ -76,5 +76,9 @@ def _rare_sources_in_step(trainer: Any) -> list[str]:
     state = trainer._run.state
     start = state.progress.samples
     size, counts = state.plan.batch_size_at(start), mixture.counts
-    sources = set(mixture.sources_at(state.data.loader.indices(start, start + size)).tolist())
-    return [mixture.names[source] for source in sources if counts[source] * size < sum(counts)]
+    total = sum(counts)
+    rare = {source for source, count in enumerate(counts) if count * size < total}
+    if not rare:  # which spares looking the step's indices up
+        return []
+    sources = mixture.sources_at(state.data.loader.indices(start, start + size)).tolist()
+    return [mixture.names[source] for source in rare.intersection(sources)]
