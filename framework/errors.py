@@ -45,6 +45,15 @@ class Interrupted(SystemExit):
         super().__init__(128 + number)
 
 
+@contextmanager
+def blamed_on(place: object) -> Iterator[None]:
+    """A `UsageError` from in here begins by saying where the mistake is, such as in which file."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
+
+
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

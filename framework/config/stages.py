@@ -1,13 +1,13 @@
 """`train.stages`: from one config to the config of each of its stages."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from framework.config.inheritance import extend
 from framework.config.overrides import with_values
 from framework.config.plain import LAUNCH_KEYS, MISSING, flatten, to_plain, value_at
-from framework.errors import UsageError
+from framework.errors import UsageError, blamed_on
 
 LENGTHS = ("iters", "epochs", "tokens")
 LENGTH_KEYS = tuple(f"train.{key}" for key in LENGTHS)
@@ -48,12 +48,8 @@ def changes_of(stage: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in stage.items() if key not in LENGTHS}
 
 
-@contextmanager
-def blamed_on_stage(number: int) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"In train.stages.{number}: {error}") from None
+def blamed_on_stage(number: int) -> AbstractContextManager[None]:
+    return blamed_on(f"In train.stages.{number}")
 
 
 def _listed_stages(configs: Mapping[str, Any]) -> list[Any]:

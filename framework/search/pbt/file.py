@@ -11,11 +11,11 @@ from pydantic import Field, PlainValidator
 from framework.config.intervals import Interval
 from framework.config.settings import Count, Positive
 from framework.config.validation import validate
-from framework.errors import UsageError, suggest
+from framework.errors import UsageError, blamed_on, suggest
 from framework.run_folder.json_files import Row
 from framework.search.space.distributions import Distribution
 from framework.search.space.parameters import parse_parameters
-from framework.search.specs.study_file import Goal, Labels, Metric, blamed_on_file, known_keys
+from framework.search.specs.study_file import Goal, Labels, Metric, known_keys
 from framework.search.specs.yaml_files import read_yaml
 
 LARGEST_POPULATION = 1000
@@ -61,7 +61,7 @@ class PbtFile:
 
 
 def read_pbt_file(path: Path, has_begun: bool = False) -> PbtFile:
-    with blamed_on_file(path):
+    with blamed_on(path):
         raw = known_keys(read_yaml(path), *Rules.model_fields)  # Rules refuses those that only a study has
         rules = validate(Rules, raw, (), "study file")
         parameters = parse_parameters(rules.parameters, has_begun)

@@ -11,7 +11,7 @@ from pathlib import Path
 from framework.cluster import fork_server
 from framework.cluster.executors import Executor, Hardware
 from framework.config.plain import describe_changes, to_plain
-from framework.errors import UsageError, abridge
+from framework.errors import UsageError, abridge, blamed_on
 from framework.launching.request import LaunchRequest
 from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.json_files import Row, read_json, write_json
@@ -27,7 +27,6 @@ from framework.search.pbt.members import Members
 from framework.search.pbt.table import Table
 from framework.search.pbt.winner import Replay, read_schedule, write_winner
 from framework.search.pbt.worker import Worker, describe
-from framework.search.specs.study_file import blamed_on_file
 from framework.search.storage.databases import Database, database_failures
 
 logger = logging.getLogger(__name__)
@@ -145,7 +144,7 @@ def _create(
     if storage is not None:
         Database.choose(storage, Path()).check()
     nproc = hardware.build(request.nproc, request.device).nproc
-    with blamed_on_file(path):
+    with blamed_on(path):
         baseline = baseline_with_metric(request, file.examples, file.rules.metric, metric)
         assert baseline.metric is not None, "the file has one"
         file = replace(file.scored_by(baseline.metric.name, baseline.metric.goal), seed=baseline.seed)

@@ -1,7 +1,6 @@
 """A study file: Weights & Biases' sweep format, or a list of experiments."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from framework.config.settings import Count, Natural, Section
 from framework.config.validation import validate
-from framework.errors import UsageError
+from framework.errors import UsageError, blamed_on
 from framework.report import ranking
 from framework.run_folder.json_files import Row
 from framework.search.algorithms.planning import Grid, Method, identity
@@ -109,14 +108,6 @@ class StudyFile:
         return found
 
 
-@contextmanager
-def blamed_on_file(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-
-
 def known_keys(raw: Mapping[Any, Any], *further: str) -> dict[Any, Any]:
     """Those of a study, and these `further` ones at the top level. It warns of the rest, or refuses them."""
     layout = {
@@ -128,7 +119,7 @@ def known_keys(raw: Mapping[Any, Any], *further: str) -> dict[Any, Any]:
 
 
 def read_study_file(path: Path, has_metric_flag: bool = False) -> StudyFile:
-    with blamed_on_file(path):
+    with blamed_on(path):
         raw = read_yaml(path)
         if "population" in raw:
             raise UsageError("it has a population, so run it with samerun pbt.")

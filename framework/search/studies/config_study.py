@@ -11,7 +11,7 @@ from pathlib import Path
 from framework.cluster import fork_server
 from framework.cluster.executors import Hardware
 from framework.config.overrides import show_override
-from framework.errors import UsageError, abridge
+from framework.errors import UsageError, abridge, blamed_on
 from framework.launching.request import LaunchRequest
 from framework.report.commands import command
 from framework.run_folder.folder import RunFolder
@@ -30,7 +30,7 @@ from framework.search.algorithms.planning import (
 from framework.search.base_config.metric_choice import baseline_with_metric
 from framework.search.base_config.remembered import check_stored_values, to_remember, with_remembered
 from framework.search.results.table import Results
-from framework.search.specs.study_file import StudyFile, blamed_on_file, read_study_file
+from framework.search.specs.study_file import StudyFile, read_study_file
 from framework.search.storage.folder import StudyFolder
 from framework.search.storage.trial_store import TrialStore
 from framework.search.studies.comparable import Comparable, comparable_trials
@@ -71,7 +71,7 @@ class ConfigStudy:
         self._taken_over = [text for text in self._base.overrides if text not in request.overrides]
         earlier = self._earlier_metric()
         goal = self.folder.read()["metric"]["goal"] if earlier else None
-        with blamed_on_file(study_file):
+        with blamed_on(study_file):
             self._baseline = baseline_with_metric(self._base, file.examples, file.metric, metric, earlier, goal)
         self._file = replace(file, metric=self._baseline.metric) if file.metric or metric or earlier else file
 
