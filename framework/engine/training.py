@@ -8,30 +8,24 @@ from typing import Any
 
 from framework.checks.config import check_config
 from framework.checks.stopping import stop_if_deviated
-from framework.config.plain import describe_changes
-from framework.config.stages import LENGTH_KEYS
 from framework.data.datasets.origins import trained_text
-from framework.data.datasets.sampling import Mixture
-from framework.data.no_dataset import Numbers
-from framework.data.token_counts import describe_mixture
 from framework.distributed.signals import StopRequest
 from framework.distributed.watchdog import Watchdog
+from framework.engine.announcing import announce_stage
 from framework.engine.auto_micro_batch import memory_advice
 from framework.engine.loop import Loop
 from framework.engine.preparing import prepare, sanity_check
 from framework.engine.run import Run
-from framework.errors import DamagedCheckpoint, UsageError, abridge, out_of_memory_advice
+from framework.errors import DamagedCheckpoint, UsageError, out_of_memory_advice
 from framework.metrics.summary import Summary
 from framework.metrics.writer import MetricsWriter
 from framework.mirror.mirror import MirrorTarget
-from framework.optim.combined import Combined, describe_members
 from framework.run_folder.curves import PAUSED, checkpoint_name, evaluated, is_evaluation, read_rows
 from framework.run_folder.json_files import Row
 from framework.session.folder import FolderSession
 from framework.session.starting_point import StartingPoint
 from framework.state.best_metric import BestMetric
 from framework.state.stage_change import StageEnd
-from framework.torch_compat import unwrapped
 from framework.tracking.banner import log_model
 from framework.tracking.relay import Relay, build_trackers
 
@@ -76,7 +70,7 @@ class _Launch:
                 stop_if_deviated(state.deviations, settings.train, session)
                 if not self._has_begun:
                     self._begin(run)
-                _announce_stage(run)
+                announce_stage(run)
                 summary = Summary(state, session.folder, run.data_check.digests, run.context.is_main)
                 metrics = MetricsWriter(state, summary, session.folder, self._relay, settings, run.context)
                 loop = Loop(run, updater, session, metrics, self._stop, watchdog)
@@ -152,44 +146,6 @@ def _open_folder(run: Run, session: FolderSession) -> None:
     if run.context.is_main and (text := trained_text(run.trainer.train_data, 0)):
         logger.info("The first sample: %s", text)
     run.parallelism.announce()
-
-
-def _announce_stage(run: Run) -> None:
-    state, stage, progress = run.state, run.state.stage, run.state.progress
-    if stage.has_just_begun:
-        changes = describe_changes(stage.earlier[-1]["config"], state.provenance.config)
-        changes = [change for change in changes if not change.startswith(LENGTH_KEYS)]
-        logger.info(
-            "Stage %d begins after iteration %d.%s",
-            stage.number,
-            progress.iteration,
-            "".join(f"\n  {change}" for change in changes),
-        )
-        if names := state.attributes.set_anew:
-            logger.info("The stage gives these attributes new values: %s", abridge(dict.fromkeys(names), 12))
-        if warmup := max(schedule.warmup for schedule in state.optimizers.schedules.values()):
-            logger.info("The learning rate warms up from zero, for %d iterations. See optim.warmup.", warmup)
-    if stage.is_listed and state.stage_has_ended and not stage.is_last:
-        return
-    for optimizer in state.optimizers.by_name.values():
-        for line in (
-            describe_members(optimizer, unwrapped(run.trainer.model)) if isinstance(optimizer, Combined) else ()
-        ):
-            logger.info("%s", line)
-    length = f"Stage {stage.number} trains up to iteration %d" if stage.is_listed else "Training for %d iterations"
-    layout, epoch = state.plan.layout_at(progress.samples), state.plan.epoch_length
-    of_epoch = f" An epoch has {epoch or 'an unknown number of'} samples."
-    logger.info(
-        f"{length}. The next has %d samples, in %d micro-batch(es).%s",
-        *(progress.total_iterations, layout.batch_size, len(layout.micro_batches)),
-        "" if isinstance(run.trainer.train_data, Numbers) else of_epoch,
-    )
-    if isinstance(mixture := run.trainer.train_data, Mixture):
-        samples = state.plan.position_after(progress.total_iterations - state.plan.start_iteration) - state.plan.start
-        span = f"stage {stage.number}" if stage.is_listed else "the whole run"
-        logger.info("In %s, the sets will give:%s", span, "".join(describe_mixture(mixture, samples)))
-    for text in () if stage.has_just_begun else stage.later_mixtures:
-        logger.info("%s", text)
 
 
 def _replace_pruned_best(search: BestMetric, evaluated_at: int, session: FolderSession) -> None:
