@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from framework.autograd_graph import inputs_of, nodes_behind
 from framework.errors import UsageError
 from framework.nested import plain_name
 from framework.optim.layer_decay import has_layer_decay, scales_in
@@ -35,16 +36,8 @@ def check_layer_order(model: nn.Module, optimizers: Iterable[Optimizer], losses:
             )
 
 
-def _inputs_of(node: Any) -> list[Any]:
-    return [inner for inner, _ in node.next_functions if inner is not None]
-
-
 def _in_forward_order(losses: Iterable[Tensor]) -> list[Any]:
-    graph, waiting = dict[Any, list[Any]](), [loss.grad_fn for loss in losses if loss.grad_fn is not None]
-    while waiting:
-        if (node := waiting.pop()) not in graph:
-            graph[node] = _inputs_of(node)
-            waiting += graph[node]
+    graph = {node: inputs_of(node) for node in nodes_behind(loss.grad_fn for loss in losses)}
     return list(TopologicalSorter(graph).static_order())
 
 
@@ -52,7 +45,7 @@ def _out_of_order(nodes: list[Any], scales: Mapping[Any, float]) -> Iterator[tup
     """Each weight that is only ever applied after one with a higher rate, with that one."""
     highest, after, in_order = dict[Any, Any](), dict[Any, Any](), set[Any]()  # `highest` is of those behind a node
     for node in nodes:
-        inputs = _inputs_of(node)
+        inputs = inputs_of(node)
         before = max((highest[inner] for inner in inputs if inner in highest), key=scales.__getitem__, default=None)
         weights = [w for w in map(_weight_in, inputs) if w in scales] if _APPLIES.match(node.name()) else []
         for weight in weights:
@@ -67,5 +60,5 @@ def _out_of_order(nodes: list[Any], scales: Mapping[Any, float]) -> Iterator[tup
 
 def _weight_in(node: Any) -> Tensor | None:
     while _PASSES_ON.match(node.name()):
-        [node] = _inputs_of(node)
+        [node] = inputs_of(node)
     return getattr(node, "variable", None)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from framework.autograd_graph import inputs_of, nodes_behind
 from framework.checks.layer_order import check_layer_order
 from framework.errors import abridge, nearest
 from framework.nested import leaves
@@ -85,8 +86,9 @@ class LossChecks:
                     "targets.view_as(outputs).".format(*shapes)
                 )
 
-        for node in _nodes_behind(terms.values(), lambda node: _is(_ADDS, node) or _is(_MAKES_A_LOSS, node)):
-            is_meant = any(inner is not None and "Unsqueeze" in inner.name() for inner, _ in node.next_functions)
+        roots = (term.grad_fn for term in terms.values())
+        for node in nodes_behind(roots, lambda node: _is(_ADDS, node) or _is(_MAKES_A_LOSS, node), _MOST_NODES):
+            is_meant = any("Unsqueeze" in inner.name() for inner in inputs_of(node))
             if node.name().startswith("Expand") or (node.name().startswith(("Sub", "Rsub")) and not is_meant):
                 node.register_hook(look)
 
@@ -109,10 +111,10 @@ def _total_among(terms: Mapping[str, torch.Tensor]) -> Iterator[str]:
 
 def _parts_of(total: torch.Tensor, others: Mapping[str, torch.Tensor]) -> list[str]:
     def only_adds(node: Any) -> bool:
-        inputs = [inner for inner, _ in node.next_functions if inner is not None]
-        return _is(_ADDS, node) or (_is(_SCALES, node) and len(inputs) == 1)
+        return _is(_ADDS, node) or (_is(_SCALES, node) and len(inputs_of(node)) == 1)
 
-    added = {edge for node in _nodes_behind([total], only_adds) if only_adds(node) for edge in node.next_functions}
+    nodes = nodes_behind([total.grad_fn], only_adds, _MOST_NODES)
+    added = {edge for node in nodes if only_adds(node) for edge in node.next_functions}
     added.add((total.grad_fn, total.output_nr))
     return [repr(name) for name, term in others.items() if term.grad_fn and (term.grad_fn, term.output_nr) in added]
 
@@ -125,15 +127,6 @@ def _only_for_the_log(total: torch.Tensor, others: Mapping[str, torch.Tensor]) -
     return [
         repr(name) for name, term in others.items() if total.requires_grad and not term.requires_grad and values[name]
     ]
-
-
-def _nodes_behind(tensors: Iterable[torch.Tensor], passes: Callable[[Any], bool]) -> list[Any]:
-    """The autograd nodes that lead to them through none but those that pass."""
-    found: list[Any] = list(dict.fromkeys(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None))
-    for node in found:  # which grows meanwhile
-        if len(found) < _MOST_NODES and passes(node):
-            found += {inner for inner, _ in node.next_functions if inner is not None and inner not in found}
-    return found
 
 
 def _is(kind: re.Pattern[str], node: Any) -> bool:

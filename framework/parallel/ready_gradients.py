@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node, get_gradient_edge
 
+from framework.autograd_graph import nodes_behind
 from framework.errors import UsageError
 from framework.parallel.reducer import backward
 from framework.torch_compat import is_unwritten, lazy_clone
@@ -44,7 +45,7 @@ class ReadyGradients:
         if self._has_late_writes:
             backward(loss)
             return 0
-        graph, buckets, sent = _nodes_behind(loss), self._buckets, 0
+        graph, buckets, sent = set(nodes_behind([loss.grad_fn])), self._buckets, 0
         kinds = {type(node).__name__ for node in graph}
         is_known = kinds <= self._known_kinds
         complete = [{node: _Complete(p) for node, p in bucket.items() if node not in graph} for bucket in buckets]
@@ -107,14 +108,3 @@ def _changed_after_sending(buckets: Sequence[dict[Node, nn.Parameter]]) -> str:
         f"sent it. No earlier pass had done so. Go on with --set distributed.ddp.bucket_cap_mb={megabytes}, which "
         "sends nothing before a pass has ended, and changes no bit."
     )
-
-
-def _nodes_behind(loss: torch.Tensor) -> set[Node]:
-    unvisited = [] if loss.grad_fn is None else [loss.grad_fn]
-    found = set(unvisited)
-    while unvisited:
-        for node, _ in unvisited.pop().next_functions:
-            if node is not None and node not in found:
-                found.add(node)
-                unvisited.append(node)
-    return found

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from framework.autograd_graph import nodes_behind
 from framework.callbacks.callback import MicroBatchObserver
 from framework.data.loading import Batch
 from framework.nested import leaves, plain_name
@@ -66,12 +67,11 @@ class StepWatch(MicroBatchObserver):
 
     def _claim_nodes(self, values: Any, owner: str) -> None:
         """The operations behind these values that nobody has claimed yet were made by the owner's own code."""
-        waiting = list(map(grad_fn_of, _floats(values)))  # lazy logits would give up their chunks, and round otherwise
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in self._nodes:
+        roots = map(grad_fn_of, _floats(values))  # lazy logits would give up their chunks, and round otherwise
+        for node in nodes_behind(roots, lambda node: node not in self._nodes):
+            if node not in self._nodes:
                 self._nodes.add(node)
                 node.register_hook(functools.partial(self._after_node, f"{node.name()}, in {owner}"))
-                waiting += [following for following, _ in node.next_functions]
 
     def _after_node(self, name: str, produced: Any, received: Any) -> None:
         if self.first_in_backward is None and not _is_finite(produced):
