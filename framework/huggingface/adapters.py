@@ -44,7 +44,7 @@ def with_all_that_trains(network: Any) -> Any:
         name.rpartition(".")[0].removesuffix(".base_layer")
         for name, parameter in base.named_parameters()
         if parameter.requires_grad
-        and not _is_saved_by_peft(name)
+        and not is_saved_by_peft(name)
         and not (config.bias != "none" and name.endswith(".bias"))
     }
     unsaved.discard("")
@@ -88,11 +88,11 @@ def _trained(network: nn.Module) -> dict[str, nn.Parameter]:
     return {
         _WRAPPER.sub("", name): parameter
         for name, parameter in named
-        if ".original_module." not in name and (parameter.requires_grad or _is_saved_by_peft(name))
+        if ".original_module." not in name and (parameter.requires_grad or is_saved_by_peft(name))
     }
 
 
-def _is_saved_by_peft(name: str) -> bool:
+def is_saved_by_peft(name: str) -> bool:
     return any(part in f".{name}" for part in (".lora_", ".modules_to_save.", ".trainable_tokens_"))
 
 

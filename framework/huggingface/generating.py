@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from framework.errors import UsageError, abridge
-from framework.huggingface.chat_template import stop_ids
+from framework.huggingface.chat_template import ChatTemplate, stop_ids
 from framework.huggingface.kinds import base_of, text_config
 
 logger = logging.getLogger(__name__)
@@ -44,30 +44,52 @@ def most_positions(model: nn.Module) -> int | None:
     return getattr(getattr(base_of(model), "config", None), "max_position_embeddings", None)
 
 
+def has_generate(model: nn.Module) -> bool:
+    """Whether it has that of transformers."""
+    return hasattr(model, "generate") and hasattr(base_of(model), "generation_config")
+
+
 def continuations(
-    model: nn.Module, prompts: Sequence[Tensor], given: Mapping[str, Any], tokenizer: Any, window: int | None
+    model: nn.Module,
+    prompts: Sequence[Tensor],
+    given: Mapping[str, Any],
+    tokenizer: Any,
+    window: int | None,
+    with_stop: bool = False,
 ) -> list[list[int]]:
-    """What a causal model adds to each prompt. One of the user's own is given at most `window` tokens at a time."""
+    """What a causal model adds to each prompt, and `with_stop` the token that has ended that.
+
+    A model of the user's own is given at most `window` tokens at a time.
+    """
     options = generation_options(given, tokenizer)
     count, positions = options.get("max_new_tokens", 0), most_positions(model)
-    if not hasattr(model, "generate") or not hasattr(base_of(model), "generation_config"):
+    if not has_generate(model):
         if others := given.keys() - {"max_new_tokens"}:
             raise UsageError(
                 f"eval.generate.{abridge(sorted(others), 1)} is for Hugging Face's models. For your own, give only "
                 "max_new_tokens, or override predict_step."
             )
-        return [_greedy(model, prompt, count, window) for prompt in prompts]
+        answers = [_greedy(model, prompt, count, window) for prompt in prompts]
+        return [up_to(answer, stop_ids(tokenizer, None), True) for answer in answers] if with_stop else answers
     if ends := stop_ids(tokenizer, base_of(model).generation_config):
         options.setdefault("eos_token_id", ends)
     pad = getattr(tokenizer, "pad_token_id", None)
     options.setdefault("pad_token_id", next(iter(ends), 0) if pad is None else pad)
     if positions is None or max(map(len, prompts)) + count <= positions:
-        return _continue(model, prompts, options)
+        return _continue(model, prompts, options, with_stop)
     # A prompt that leaves too little room may take half of the positions, and the answer gets the rest.
     _warn_of_too_few(positions, count)
     kept = [prompt[-max(positions - count, positions // 2) :] for prompt in prompts]
     rooms = [{"max_new_tokens": min(count, positions - len(prompt))} if count else {} for prompt in kept]
-    return [_continue(model, [prompt], options | room)[0] for prompt, room in zip(kept, rooms, strict=True)]
+    return [_continue(model, [prompt], options | room, with_stop)[0] for prompt, room in zip(kept, rooms, strict=True)]
+
+
+def texts_of(answers: Sequence[list[int]], tokenizer: Any) -> list[str]:
+    """Without what only closes the turn."""
+    texts = [tokenizer.decode(ids, skip_special_tokens=True) for ids in answers]
+    if getattr(tokenizer, "chat_template", None):
+        return list(map(ChatTemplate(tokenizer).without_turn_end, texts))
+    return texts
 
 
 @functools.cache
@@ -81,24 +103,26 @@ def _warn_of_too_few(positions: int, count: int) -> None:
     )
 
 
-def _continue(model: nn.Module, prompts: Sequence[Tensor], options: Mapping[str, Any]) -> list[list[int]]:
-    ids = _padded_in_front(prompts, pad := options["pad_token_id"])
-    mask = _padded_in_front([torch.ones_like(prompt) for prompt in prompts], 0)
+def _continue(
+    model: nn.Module, prompts: Sequence[Tensor], options: Mapping[str, Any], with_stop: bool
+) -> list[list[int]]:
+    ids = padded_in_front(prompts, pad := options["pad_token_id"])
+    mask = padded_in_front([torch.ones_like(prompt) for prompt in prompts], 0)
     rows = generate(model, {"input_ids": ids, "attention_mask": mask}, options)[:, ids.shape[1] :]
     ends = options.get("eos_token_id")
-    answers = [_up_to(row, ends if isinstance(ends, list) else [ends]) for row in rows.tolist()]
+    answers = [up_to(row, ends if isinstance(ends, list) else [ends], with_stop) for row in rows.tolist()]
     for answer in answers:
         while "stop_strings" in options and answer[-1:] == [pad]:  # such a row ends with no token for that
             answer.pop()
     return answers
 
 
-def _padded_in_front(rows: Sequence[Tensor], value: int) -> Tensor:
+def padded_in_front(rows: Sequence[Tensor], value: int) -> Tensor:
     return pad_sequence([row.flip(0) for row in rows], batch_first=True, padding_value=value).flip(1)
 
 
-def _up_to(ids: list[int], ends: Sequence[int | None]) -> list[int]:
-    return ids[: next((place for place, token in enumerate(ids) if token in ends), None)]
+def up_to(ids: list[int], ends: Sequence[int | None], with_stop: bool) -> list[int]:
+    return ids[: next((place + with_stop for place, token in enumerate(ids) if token in ends), None)]
 
 
 def _greedy(model: nn.Module, prompt: Tensor, count: int, window: int | None) -> list[int]:

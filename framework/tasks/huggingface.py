@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from framework.config.validation import parse_section
-from framework.data.datasets.tokenized_rows import NO_TARGET
 from framework.data.datasets.chat_entries import trained_tokenizer
 from framework.data.datasets.origins import parts_of
 from framework.data.datasets.table import Table
+from framework.data.datasets.tokenized_rows import NO_TARGET
 from framework.errors import UsageError
 from framework.huggingface.generating import generate, generation_options
 from framework.huggingface.heads import classifier_class, reorder_head, saved_classes

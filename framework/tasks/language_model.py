@@ -3,7 +3,7 @@
 import inspect
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Annotated, Any
@@ -14,14 +14,16 @@ from torch import Tensor, nn
 
 from framework.config.settings import Count, Section
 from framework.config.validation import parse_section
-from framework.data.datasets.chat import NO_TARGET, Chat
+from framework.data.datasets.chat import Chat
 from framework.data.datasets.chat_entries import trained_tokenizer
 from framework.data.datasets.origins import parts_of, tokenizer_of
+from framework.data.datasets.preferences import Preferences
+from framework.data.datasets.prompts import Prompts
 from framework.data.datasets.sampling import Mixture
+from framework.data.datasets.tokenized_rows import NO_TARGET
 from framework.data.datasets.tokens import TokenWindows
 from framework.errors import UsageError
-from framework.huggingface.chat_template import ChatTemplate
-from framework.huggingface.generating import continuations, most_positions
+from framework.huggingface.generating import continuations, most_positions, texts_of
 from framework.huggingface.kinds import base_of, has_flash_attention, text_config, vocabulary_size
 from framework.huggingface.loading import load_model, tokenizer_of_model
 from framework.huggingface.loading import load_tokenizer as load_tokenizer
@@ -31,7 +33,7 @@ from framework.tasks.lazy_head import LazyHead
 from framework.tasks.predicting import files_of_batch
 from framework.tasks.target_scores import TargetScores, default_chunk_size, logits_of, score_targets
 from framework.tasks.target_scores import target_log_probs as target_log_probs
-from framework.tasks.token_batches import POSITION_KEYS, inputs_and_targets, padded_positions, token_sample
+from framework.tasks.token_batches import POSITION_KEYS, TokenSample, inputs_and_targets, padded_positions, token_sample
 from framework.torch_compat import uncompiled, unwrapped
 from framework.trainer import Trainer
 
@@ -49,6 +51,9 @@ class LanguageModelSettings(Section):
     z_loss: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
     """The weight of the mean squared logsumexp of the logits in the training loss, such as 1e-4."""
 
+    def chunk_size_on(self, device: torch.device) -> int | None:
+        return (self.chunk_size or default_chunk_size(device)) if self.chunked_loss else None
+
 
 class _Scorer:
     """Scores targets as the config says, and tells the log once how that is done."""
@@ -58,11 +63,8 @@ class _Scorer:
     def __init__(self, settings: LanguageModelSettings) -> None:
         self.settings, self._announced = settings, set[str | None]()
 
-    def chunk_size(self, device: torch.device) -> int | None:
-        return (self.settings.chunk_size or default_chunk_size(device)) if self.settings.chunked_loss else None
-
     def score(self, model: nn.Module, batch: Tokens, with_own_loss: bool = False) -> TargetScores:
-        settings, size = self.settings, self.chunk_size(batch[0].device)
+        settings, size = self.settings, self.settings.chunk_size_on(batch[0].device)
         scores = score_targets(
             model, *batch, chunk_size=size, with_normalizers=settings.z_loss > 0, with_own_loss=with_own_loss
         )
@@ -90,13 +92,13 @@ class LanguageModelTrainer(Trainer):
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self._samerun_scorer = _Scorer(parse_section(LanguageModelSettings, configs, "language_model"))
         super().__init__(configs)
-        chunk_size = self._samerun_scorer.chunk_size(self.device)
+        chunk_size = self._samerun_scorer.settings.chunk_size_on(self.device)
         if self.settings.train.bitwise and LazyHead(self.model, chunk_size).is_lazy:
             self._run.state.provenance.note_kernel("language_model.chunked_loss or chunk_size", chunk_size)
         datasets = _datasets(self)
-        if type(self).compute_loss is LanguageModelTrainer.compute_loss:
+        if _has_built_in_loss(self):
             _check_is_causal(self)
-            _check_rows_fit(self.model, max(filter(None, map(_longest_input, datasets)), default=0))
+            check_rows_fit(self.model, longest_input(self) or 0)
         self._against_positions = _why_positions_fail(self)
         if packed := [part for part in datasets if getattr(part, "is_packed", False)]:
             if reason := _why_overrides_drop_positions(self) or _why_packs_would_mix(self):
@@ -121,9 +123,7 @@ class LanguageModelTrainer(Trainer):
 
     def collate(self, samples: list[Any]) -> Tokens:
         tokens = list(map(token_sample, samples))
-        inputs, targets = inputs_and_targets(tokens)
-        if type(self).compute_loss is LanguageModelTrainer.compute_loss:  # another may have tokens of its own
-            _check_tokens_exist(self.model, int(max(inputs.max(), targets.max())))
+        inputs, targets = checked_rows(self, tokens)
         batch: Tokens = (inputs, targets)
         if is_predicted := self.predicted_dataset() is not None:
             batch += ([sample.prompt for sample in tokens],)
@@ -136,7 +136,7 @@ class LanguageModelTrainer(Trainer):
 
     def compute_loss(self, batch: Tokens) -> Tensor:
         count, z_weight = self.loss_count(batch), self._samerun_scorer.settings.z_loss
-        scores = self._samerun_scorer.score(self.model, batch, with_own_loss=_adds_to_its_loss(self.model))
+        scores = self._samerun_scorer.score(self.model, batch, with_own_loss=adds_to_its_loss(self.model))
         loss = scores.cross_entropy / count.clamp(min=1)
         if scores.own_loss is not None:
             self.log("auxiliary_loss", (torch.where(count > 0, (scores.own_loss - loss).detach() * count, 0), count))
@@ -168,14 +168,27 @@ class LanguageModelTrainer(Trainer):
         totals = -self._samerun_scorer.score(self.model, cut).log_probs.sum(1)
         counts, fitting = (targets != NO_TARGET).sum(1), (targets[:, fit] != NO_TARGET).sum(1)
         values = files_of_batch(self) | {"loss": (totals / counts).where(fitting == counts, math.nan)}
-        window = next(filter(None, map(_longest_input, _datasets(self))), None)
-        answers = continuations(self.model, prompts, self.settings.eval.generate, self.tokenizer, window)
-        if self.tokenizer is None:
-            return values | {"tokens": answers}
-        texts = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in answers]
-        if getattr(self.tokenizer, "chat_template", None):
-            texts = list(map(ChatTemplate(self.tokenizer).without_turn_end, texts))
-        return values | {"text": texts}
+        return values | predicted_answers(self, prompts)
+
+
+def _has_built_in_loss(trainer: LanguageModelTrainer) -> bool:
+    """A loss of the user's may have tokens of its own, or call the model in another way."""
+    return type(trainer).compute_loss.__module__.startswith("framework.tasks.")
+
+
+def checked_rows(trainer: LanguageModelTrainer, samples: Sequence[TokenSample]) -> tuple[Tensor, Tensor]:
+    """Their inputs and their targets."""
+    inputs, targets = inputs_and_targets(samples)
+    if _has_built_in_loss(trainer):
+        _check_tokens_exist(trainer.model, int(max(inputs.max(), targets.max())))
+    return inputs, targets
+
+
+def predicted_answers(trainer: LanguageModelTrainer, prompts: Sequence[Tensor]) -> dict[str, Any]:
+    """As `text`, or as `tokens` if there is no tokenizer."""
+    window, tokenizer = next(filter(None, map(_window, _datasets(trainer))), None), trainer.tokenizer
+    answers = continuations(trainer.model, prompts, trainer.settings.eval.generate, tokenizer, window)
+    return {"tokens": answers} if tokenizer is None else {"text": texts_of(answers, tokenizer)}
 
 
 def _log_by_source(trainer: Trainer, log_probs: Tensor, targets: Tensor) -> None:
@@ -196,7 +209,15 @@ def _datasets(trainer: Trainer) -> list[Any]:
     return [part for dataset in outer for part in parts_of(dataset)]
 
 
-def _longest_input(dataset: Any) -> int | None:
+def longest_input(trainer: Trainer) -> int | None:
+    """Among the datasets that tell."""
+    lengths = (
+        part.longest_input if isinstance(part, Preferences | Prompts) else _window(part) for part in _datasets(trainer)
+    )
+    return max(filter(None, lengths), default=None)
+
+
+def _window(dataset: Any) -> int | None:
     return dataset.context if isinstance(dataset, TokenWindows) else getattr(dataset, "tokens_per_sample", None)
 
 
@@ -209,7 +230,7 @@ def _check_tokens_exist(model: nn.Module, largest: int) -> None:
         )
 
 
-def _check_rows_fit(model: nn.Module, length: int) -> None:
+def check_rows_fit(model: nn.Module, length: int) -> None:
     """Only a table of learnt positions sets a hard limit. Some have two rows more than they use."""
     most = most_positions(model) or math.inf
     tables = {part.num_embeddings for part in model.modules() if isinstance(part, nn.Embedding)}
@@ -232,7 +253,7 @@ def _check_is_causal(trainer: LanguageModelTrainer) -> None:
             raise UsageError('The model sees the tokens that it is to predict. Add "is_decoder": True to its entry.')
 
 
-def _adds_to_its_loss(model: nn.Module) -> bool:
+def adds_to_its_loss(model: nn.Module) -> bool:
     """Whether its loss is more than the cross-entropy: a mixture of experts can add a term that balances them."""
     return any(getattr(text_config(model), key, None) for key in ("output_router_logits", "z_loss_coefficient"))
 
@@ -241,7 +262,11 @@ def _may_have_positions(dataset: Any) -> bool:
     """It is not read to find out. That could use up a stream, or open a file before the loader's workers are forked."""
     if isinstance(dataset, list | tuple):
         return any(isinstance(sample, Mapping) and not sample.keys().isdisjoint(POSITION_KEYS) for sample in dataset)
-    return not (dataset is None or isinstance(dataset, Chat | TokenWindows) or len(list(parts_of(dataset))) > 1)
+    return not (
+        dataset is None
+        or isinstance(dataset, Chat | Preferences | Prompts | TokenWindows)
+        or len(list(parts_of(dataset))) > 1
+    )
 
 
 def _why_positions_fail(trainer: LanguageModelTrainer) -> str | None:

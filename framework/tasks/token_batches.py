@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from framework.data.datasets.chat import NO_TARGET, PACKED
+from framework.data.datasets.chat import PACKED
+from framework.data.datasets.tokenized_rows import NO_TARGET
 from framework.errors import UsageError
 
 POSITION_KEYS = ("position_ids", PACKED, "seq_lengths")  # the others have the lengths of the documents, TRL's the last
@@ -33,6 +34,11 @@ class TokenSample(NamedTuple):
             first = max((self.positions == 0).nonzero().flatten().tolist(), default=0)
             starts = starts[starts > first]
         return self.ids[first : int(starts[-1]) + 1 if len(starts) else None]
+
+    @property
+    def first_prompt(self) -> Tensor:
+        """All before the first target."""
+        return self.ids[: max(int((self.labels != NO_TARGET).int().argmax()), 1)]
 
 
 def token_sample(sample: Any) -> TokenSample:

@@ -12,6 +12,8 @@ _TASKS = {
     "classification": "ClassificationSettings",
     "segmentation": "SegmentationSettings",
     "language_model": "LanguageModelSettings",
+    "dpo": "DPOSettings",
+    "grpo": "GRPOSettings",
     "huggingface": "HuggingFaceSettings",
     "gan": "GANSettings",
     "graph": "GraphSettings",
