@@ -4,12 +4,15 @@ import functools
 from collections import deque
 from typing import Any
 
-_OF_MODE = ("_kernels_mode",)  # transformers sets it in train() and eval(), as it swaps a model's kernels
+_OF_LIBRARIES = (
+    "_kernels_mode",  # transformers sets it in train() and eval(), as it swaps a model's kernels
+    "prepare_inputs_for_generation",  # peft swaps this method at each call of generate
+)
 
 
 def is_transient(owner: Any, name: str) -> bool:
     """Whether its class, or any base of that, lists the name."""
-    return name in _OF_MODE or name in _transient_names(type(owner))  # type: ignore[arg-type]
+    return name in _OF_LIBRARIES or name in _transient_names(type(owner))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=4096)

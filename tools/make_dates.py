@@ -7,11 +7,35 @@ from pathlib import Path
 
 SENTENCES = ("We met on {}.", "The invoice is due on {}.", "She was born on {}.", "On {}, the bridge was opened.")
 FORMS = ("{0.day} {0:%B %Y}", "{0:%B} {0.day}, {0.year}", "{0:%A}, {0.day} {0:%b %Y}", "{0.day}.{0.month}.{0.year}")
+FOLDER = Path(__file__).parents[1] / "trainers/data/dates"
+
+
+def sentences(draw: random.Random, count: int) -> list[tuple[str, date]]:
+    """No date comes twice."""
+    days = [date(1950, 1, 1) + timedelta(number) for number in draw.sample(range(30_000), count)]
+    return [(draw.choice(SENTENCES).format(draw.choice(FORMS).format(day)), day) for day in days]
+
+
+def mistaken(draw: random.Random, day: date) -> str:
+    """With the day and the month swapped, with a neighbouring month, or in another format."""
+    month = (day.month + draw.choice((0, -2))) % 12 + 1
+    mistakes = (
+        f"{day:%Y-%d-%m}",
+        f"{day.year}-{month:02}-{day:%d}",
+        f"{day:%d-%m-%Y}",
+        f"{day:%B} {day.day}, {day.year}",
+    )
+    return draw.choice([text for text in mistakes if text != str(day)])
+
+
+def write(name: str, rows: list[dict[str, str]]) -> None:
+    for split, part in (("train", rows[:400]), ("val", rows[400:])):
+        (FOLDER / f"{name}{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+
 
 if __name__ == "__main__":
-    draw, folder = random.Random(0), Path(__file__).parents[1] / "trainers/data/dates"
-    days = [date(1950, 1, 1) + timedelta(number) for number in draw.sample(range(30_000), 448)]
-    rows = [{"prompt": draw.choice(SENTENCES).format(draw.choice(FORMS).format(d)), "completion": str(d)} for d in days]
-    folder.mkdir(exist_ok=True)
-    for split, part in (("train", rows[:400]), ("val", rows[400:])):
-        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+    FOLDER.mkdir(exist_ok=True)
+    write("", [{"prompt": text, "completion": str(day)} for text, day in sentences(random.Random(0), 448)])
+    draw, system = random.Random(1), "Answer with the date as YYYY-MM-DD."
+    pairs = [(text, str(day), mistaken(draw, day)) for text, day in sentences(draw, 500)]
+    write("pairs_", [{"system": system, "prompt": text, "chosen": good, "rejected": bad} for text, good, bad in pairs])

@@ -72,7 +72,7 @@ class DPOTrainer(PolicyTrainer):
         beta, smoothing = self.dpo.beta, self.dpo.label_smoothing
         if self.dpo.loss == "ipo":
             chosen, rejected = log_ratios / lengths
-            return (chosen - rejected - 1 / (2 * beta)).square()
+            return torch.square(chosen - rejected - 1 / (2 * beta))
         margins = beta * (log_ratios[0] - log_ratios[1])
         return -(1 - smoothing) * logsigmoid(margins) - smoothing * logsigmoid(-margins)
 

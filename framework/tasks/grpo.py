@@ -8,34 +8,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from framework.config.settings import Count, Positive, Section
+from framework.config.settings import Count, Positive
 from framework.config.validation import parse_section
 from framework.data.datasets.tokenized_rows import NO_TARGET
 from framework.engine.step import Step
-from framework.tasks.rollouts import Prompts, RolloutTrainer
-
-Finite = Annotated[float, Field(allow_inf_nan=False)]
+from framework.tasks.rollouts import Prompts, RolloutSettings, RolloutTrainer
 
 
-class GRPOSettings(Section):
-    rewards: Any
-    """The functions that score the answers: one, a list, or a dict by name. Each may be an entry."""
-    reward_weights: list[Finite] | dict[str, Finite] | None = None
-    """A weight for each, as a list or by name. An answer's reward is the weighted sum. By default each has 1."""
-    generations: Annotated[Count, Field(gt=1)] = 8
-    """The number of answers to each prompt."""
-    eval_generations: Count | None = None
-    """The same in an evaluation. By default it is `generations`."""
-    max_new_tokens: Count = 512
-    """An answer is cut off at this length."""
-    cut_off: Literal["keep", "mask"] = "keep"
-    """With `"mask"`, the loss leaves out the tokens of an answer that was cut off. Its reward still counts."""
-    temperature: Positive = 1.0
-    """The logits are divided by this, in sampling and in the loss."""
-    top_k: Count | None = None
-    """Sample only among this many of the likeliest tokens."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample only among the likeliest tokens that together have this probability."""
+class GRPOSettings(RolloutSettings):
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation an advantage is divided by: that of its prompt's rewards, of the step's, or none."""
     updates: Count = 1
@@ -44,7 +24,7 @@ class GRPOSettings(Section):
     """How far the ratio of a token's new and old probability may move from 1 before it is clipped."""
     epsilon_high: Positive | None = None
     """Another limit for a ratio that rises. By default it is `epsilon`."""
-    beta: Annotated[Finite, Field(ge=0)] = 0.0
+    beta: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
     """The weight of the KL divergence from the reference. With 0, there is no reference."""
 
 
@@ -82,12 +62,12 @@ class GRPOTrainer(RolloutTrainer):
 
     def roll_out(self, batch: Prompts) -> Rollout:
         answers = self.answer(batch, self.grpo.generations)
-        inputs, targets = self.rows_of(batch, answers, masks_cut_off=self.grpo.cut_off == "mask")
+        inputs, targets = self.rows_of(batch, answers)
         reference = self.reference_log_probs(inputs, targets, self.grpo.temperature) if self.needs_reference() else None
         return Rollout(inputs, targets, answers.rewards.nan_to_num(0), reference)
 
     def advantages(self, rewards: Tensor) -> Tensor:
-        """Return how much better each answer is than its prompt's others. `rewards` has a row for each of the step's."""
+        """Return how much better each answer is than its prompt's others. `rewards` has a row for each prompt."""
         shifted = rewards - rewards[:, :1]  # so that equal rewards give exactly 0
         centred = shifted - shifted.mean(1, keepdim=True)
         if self.grpo.scale_rewards == "none":

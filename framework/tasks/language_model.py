@@ -134,7 +134,7 @@ class LanguageModelTrainer(Trainer):
             raise UsageError(f"A sample has position_ids that cannot be honoured. {self._against_positions}")
         return *batch, padded_positions(tokens, inputs.shape[1])
 
-    def compute_loss(self, batch: Tokens) -> Tensor:
+    def compute_loss(self, batch: Any) -> Tensor:
         count, z_weight = self.loss_count(batch), self._samerun_scorer.settings.z_loss
         scores = self._samerun_scorer.score(self.model, batch, with_own_loss=adds_to_its_loss(self.model))
         loss = scores.cross_entropy / count.clamp(min=1)
@@ -150,7 +150,7 @@ class LanguageModelTrainer(Trainer):
             _log_by_source(self, scores.log_probs.detach(), batch[1])
         return loss
 
-    def loss_count(self, batch: Tokens) -> Tensor:
+    def loss_count(self, batch: Any) -> Tensor:
         return (batch[1] != NO_TARGET).sum()  # type: ignore[no-any-return]
 
     def derive_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
@@ -158,7 +158,7 @@ class LanguageModelTrainer(Trainer):
             return {}
         return {"perplexity": math.exp(min(metrics["loss"] - metrics.get("auxiliary_loss", 0), 700))}
 
-    def predict_step(self, batch: Tokens) -> dict[str, Any]:
+    def predict_step(self, batch: Any) -> dict[str, Any]:
         """The model's own answer, or how it goes on. `loss` is that of the sample's targets, if it has any that fit."""
         if len(batch) not in (3, 4):
             raise UsageError(f"{type(self).__name__} has a collate of its own, so it needs a predict_step too.")
@@ -173,7 +173,7 @@ class LanguageModelTrainer(Trainer):
 
 def _has_built_in_loss(trainer: LanguageModelTrainer) -> bool:
     """A loss of the user's may have tokens of its own, or call the model in another way."""
-    return type(trainer).compute_loss.__module__.startswith("framework.tasks.")
+    return getattr(type(trainer).compute_loss, "__module__", "").startswith("framework.tasks.")
 
 
 def checked_rows(trainer: LanguageModelTrainer, samples: Sequence[TokenSample]) -> tuple[Tensor, Tensor]:

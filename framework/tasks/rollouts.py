@@ -3,11 +3,13 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
+from framework.config.settings import Count, Positive, Section
 from framework.data.datasets.origins import file_of
 from framework.data.datasets.tokenized_rows import NO_TARGET
 from framework.engine.step import Step
@@ -23,10 +25,29 @@ from framework.tasks.rewards import Group, Rewards, Scores
 from framework.tasks.sampling import Sampling, sample_answers
 from framework.tasks.token_batches import TokenSample
 
-if TYPE_CHECKING:
-    from framework.tasks.grpo import GRPOSettings
-
 _SHOWN = 4  # prompts, with their answers
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class RolloutSettings(Section):
+    rewards: Any
+    """The functions that score the answers: one, a list, or a dict by name. Each may be an entry."""
+    reward_weights: list[Finite] | dict[str, Finite] | None = None
+    """A weight for each, as a list or by name. An answer's reward is the weighted sum. By default each has 1."""
+    generations: Annotated[Count, Field(gt=1)] = 8
+    """The number of answers to each prompt."""
+    eval_generations: Count | None = None
+    """The same in an evaluation. By default it is `generations`."""
+    max_new_tokens: Count = 512
+    """An answer is cut off at this length."""
+    cut_off: Literal["keep", "mask"] = "keep"
+    """With `"mask"`, the loss leaves out the tokens of an answer that was cut off. Its reward still counts."""
+    temperature: Positive = 1.0
+    """The logits are divided by this, in sampling and in the loss."""
+    top_k: Count | None = None
+    """Sample only among this many of the likeliest tokens."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only among the likeliest tokens that together have this probability."""
 
 
 class Prompts(NamedTuple):
@@ -45,7 +66,7 @@ class Answers(NamedTuple):
 class RolloutTrainer(PolicyTrainer):
     """To sample with another engine, override `generate`."""
 
-    def __init__(self, configs: Mapping[str, Any], options: "GRPOSettings") -> None:
+    def __init__(self, configs: Mapping[str, Any], options: RolloutSettings) -> None:
         self._options, self.rewards = options, Rewards(options.rewards, options.reward_weights)
         super().__init__(configs)
         if self.tokenizer is None:
@@ -104,13 +125,13 @@ class RolloutTrainer(PolicyTrainer):
     def is_cut_off(self, answer: list[int]) -> bool:
         return answer[-1] not in self.sampling.stop_ids
 
-    def rows_of(self, batch: Prompts, answers: Answers, masks_cut_off: bool) -> tuple[Tensor, Tensor]:
+    def rows_of(self, batch: Prompts, answers: Answers) -> tuple[Tensor, Tensor]:
         """Return the inputs and the targets of each prompt with each of its answers, on the device."""
         count, samples = answers.rewards.shape[1], []
         for number, answer in enumerate(answers.ids):
             ids = torch.tensor(batch.ids[number // count] + answer)
             labels = torch.full_like(ids, NO_TARGET)
-            if not (masks_cut_off and self.is_cut_off(answer)):
+            if not (self._options.cut_off == "mask" and self.is_cut_off(answer)):
                 labels[-len(answer) :] = ids[-len(answer) :]
             samples.append(TokenSample(ids, labels, None))
         inputs, targets = checked_rows(self, samples)
@@ -160,7 +181,7 @@ class RolloutTrainer(PolicyTrainer):
             self.log("tied", ~(scores.total.amax(1) > scores.total.amin(1)))
 
     def eval_step(self, batch: Prompts) -> dict[str, Any]:
-        """Each evaluation has the same seeds. Its loss is the negative reward, so the best checkpoint has the highest."""
+        """Each evaluation has the same seeds. Its loss is the negative reward, which so picks the best checkpoint."""
         batch = self._seeded(batch, str(self.split), self.sample_numbers())
         answers = self.answer(batch, self._options.eval_generations or self._options.generations)
         return {"loss": _mean_of_known(-answers.rewards)}

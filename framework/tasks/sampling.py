@@ -55,7 +55,7 @@ class _Chooser:
         of_blocks, of_tokens = torch.from_numpy(-np.log(uniform + 2.0**-60)).float().to(logits.device)
         block = (blocks.sum(2) / of_blocks).argmax(1)
         within = blocks[torch.arange(rows, device=logits.device), block]
-        return (block * side + (within / of_tokens).argmax(1)).clamp(max=logits.shape[1] - 1)
+        return torch.clamp(block * side + (within / of_tokens).argmax(1), max=logits.shape[1] - 1)
 
     def _probabilities(self, logits: Tensor) -> Tensor:
         """Up to a factor."""
