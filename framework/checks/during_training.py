@@ -151,7 +151,8 @@ class NoUpdateCheck:
         if all(parameter.grad is None for parameter in self._weights.trained.parameters()):
             self._refuse(
                 "No parameter has got a gradient since the run began, so nothing is learnt. Is the loss detached, "
-                "as it is by .item(), .detach() or torch.no_grad()?"
+                "as it is by .item(), .detach() or torch.no_grad()? Or has it had no target, as when grpo.cut_off "
+                "masks every answer?"
             )
         elif not any(map(self._holders.steering.names, ("grad", "grad_norm", "apply", "update"))):
             self._refuse("take_step computes gradients and never uses them, so nothing is learnt. Call step.apply().")

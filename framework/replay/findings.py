@@ -17,9 +17,11 @@ from framework.errors import UsageError, abridge
 from framework.replay.history import History, Leg
 from framework.replay.samples import Sample
 from framework.replay.watching import StepWatch
+from framework.run_folder.texts import Table
 from framework.source.record import edited_since
 from framework.tracking.banner import describe_hardware
 from framework.tracking.pictures import write_png
+from framework.tracking.texts import excerpt
 
 _LONGEST_TEXT = 400
 
@@ -38,6 +40,7 @@ class Findings:
         self.samples: list[Sample] = []
         self.shown: list[tuple[Sample, str]] = []  # the worst, with their files and texts
         self.why_no_samples: str | None = None
+        self.texts: dict[str, Table] = {}  # what the step has given to `log_text`
 
     def doubt(self, reason: str) -> None:
         """Something that could make this another step than the run's."""
@@ -74,6 +77,7 @@ class Findings:
             yield f"First value that is not finite: {self.watch.first_in_forward or 'none in the forward pass'}."
             if self.watch.first_in_backward and math.isfinite(self.loss):
                 yield f"First gradient that is not finite: from {self.watch.first_in_backward}."
+        yield from self._of_texts(top)
         yield from ("", *self._of_samples(pictures), "", *self._of_gradient(top), "", *self._ways_on())
 
     @property
@@ -104,6 +108,19 @@ class Findings:
             yield f"{where} NOT the logged one, which is {'not finite' if theirs is None else f'{theirs:.8g}'}."
             unknown = "Rounding may have grown over the steps, or the code keeps state. `samerun verify` tells which."
             yield from (f"  {reason}" for reason in self._doubts or [unknown])
+
+    def _of_texts(self, top: int) -> Iterator[str]:
+        for name, table in self.texts.items():
+            yield ""
+            yield f"It logs the text {name!r}" + (
+                f". The first {top} of {len(table)} rows:" if len(table) > top else ":"
+            )
+            for row in excerpt(table, top, _LONGEST_TEXT):
+                cells = (
+                    f"{key} {value:.4g}" if isinstance(value, float) else f"{key} {value!r}"
+                    for key, value in row.items()
+                )
+                yield "  " + "  ".join(cells)
 
     def _of_samples(self, pictures: Path) -> Iterator[str]:
         if not self.samples:

@@ -36,6 +36,7 @@ from framework.run_folder.curves import read_rows
 from framework.session.starting_point import WHOLE_STATE
 from framework.state.stage_change import StageEnd
 from framework.torch_compat import uncompiled, unwrapped
+from framework.tracking.texts import on_host
 from framework.trainer import Trainer
 
 _FURTHEST = 100  # steps beyond the one in question, to reach one that was logged
@@ -172,6 +173,7 @@ class _Replay:
                 result = loop.run_iteration()
             run.callbacks.observers.remove(watch)
         findings.loss = result.loss().item()
+        findings.texts = {name: on_host(text.table) for name, text in run.state.current.texts.items()}
         if math.isfinite(findings.loss):
             with suppress(Diverged):
                 loop.do_what_is_due(result)

@@ -51,7 +51,8 @@ def rank_samples(
                 modes.enter_context(in_eval_mode(module))
         for number, alone in _each_alone(batches, loader, position):
             with rollback.no_side_effects() if has_own_step(trainer) else nullcontext():
-                loss = stepper.first_loss([alone])
+                # What a step of the user's gathers has only this one, so that is its place there.
+                loss = stepper.first_loss([alone._replace(number=0) if has_own_step(trainer) else alone])
             samples.append(Sample(number, math.nan if loss is None else loss, alone.data))
     return sorted(samples, key=lambda sample: worst_first(sample.loss))
 

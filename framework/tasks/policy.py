@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +14,7 @@ from framework.config.validation import parse_section
 from framework.data.datasets.conversations import RowReader
 from framework.data.datasets.prompts import PROMPT_IDS, prompt_of
 from framework.errors import UsageError
-from framework.huggingface.kinds import base_of, vocabulary_size
-from framework.state.train_flags import in_eval_mode
+from framework.huggingface.kinds import vocabulary_size
 from framework.tasks.answer_scores import answer_log_probs
 from framework.tasks.language_model import LanguageModelSettings, LanguageModelTrainer, adds_to_its_loss
 from framework.tasks.reference import adapter_off, has_lora, why_adapter_off_differs
@@ -37,10 +36,10 @@ class PolicyTrainer(LanguageModelTrainer):
                 "This task adds neither a z-loss nor the experts' balancing loss. Take out language_model.z_loss, and "
                 'give a mixture of experts "output_router_logits": False in its entry.'
             )
-        if getattr(base_of(self.model), "is_gradient_checkpointing", False):
+        if any(vars(part).get("gradient_checkpointing") is True for part in self.model.modules()):
             raise UsageError(
-                "This task runs the model in eval mode, where transformers' gradient checkpointing does nothing. Use "
-                "train.activation_checkpointing instead."
+                "This task clears the model's `training` flags, without which transformers' gradient checkpointing "
+                "does nothing. Use train.activation_checkpointing instead."
             )
 
     def needs_reference(self) -> bool:
@@ -62,9 +61,20 @@ class PolicyTrainer(LanguageModelTrainer):
             models["reference"] = copy.deepcopy(self.model)
         return models
 
-    def without_dropout(self) -> AbstractContextManager[None]:
-        """Around a step. Dropout would add its noise to every ratio of two probabilities."""
-        return in_eval_mode(self.model)
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        """Around a step. Dropout would add its noise to every ratio of two probabilities.
+
+        Only the flags change. In `eval()`, transformers would also swap in kernels that have no backward pass.
+        """
+        training = [module for module in self.model.modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
+            yield
+        finally:
+            for module in training:
+                module.training = True
 
     def log_probs(self, inputs: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """Return the model's log-probability of each target, and 0 where the target is -100."""

@@ -1,6 +1,6 @@
 """Answering prompts and scoring the answers: all of `grpo` that is not its loss."""
 
-import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple
@@ -97,16 +97,16 @@ class RolloutTrainer(PolicyTrainer):
         return Prompts(ids, samples)
 
     def with_seeds(self, step: Step) -> list[Prompts]:
-        """Return this rank's micro-batches. A prompt's seed follows from the iteration and its place in the step."""
-        batches = step.batches
-        starts = [0, *itertools.accumulate(step.gather([len(batch.ids) for batch in batches]))]
-        return [
-            self._seeded(batch, self.num_iterations, range(starts[number], starts[number + 1]))
-            for batch, number in zip(batches, step.numbers, strict=True)
-        ]
+        """Return this rank's micro-batches, with a seed for each prompt that does not depend on how the step is cut."""
+        batches, seen = step.batches, Counter[int]()
 
-    def _seeded(self, batch: Prompts, occasion: int | str, places: Sequence[int]) -> Prompts:
-        return batch._replace(seeds=[derive_key(self.settings.seed, "answers", occasion, place) for place in places])
+        def seed_of(prompt_key: int) -> int:
+            seen[prompt_key] += 1  # a prompt that comes twice in a step gets other answers
+            return derive_key(self.settings.seed, "answers", self.num_iterations, prompt_key, seen[prompt_key])
+
+        keys = step.gather([[derive_key(0, *ids) for ids in batch.ids] for batch in batches])
+        seeds = [list(map(seed_of, of_batch)) for of_batch in keys]
+        return [batch._replace(seeds=seeds[number]) for batch, number in zip(batches, step.numbers, strict=True)]
 
     def answer(self, batch: Prompts, count: int) -> Answers:
         """Sample so many answers to each prompt, score them, and log what there is to know of them."""
@@ -182,8 +182,8 @@ class RolloutTrainer(PolicyTrainer):
 
     def eval_step(self, batch: Prompts) -> dict[str, Any]:
         """Each evaluation has the same seeds. Its loss is the negative reward, which so picks the best checkpoint."""
-        batch = self._seeded(batch, str(self.split), self.sample_numbers())
-        answers = self.answer(batch, self._options.eval_generations or self._options.generations)
+        seeds = [derive_key(self.settings.seed, "answers", str(self.split), number) for number in self.sample_numbers()]
+        answers = self.answer(batch._replace(seeds=seeds), self._options.eval_generations or self._options.generations)
         return {"loss": _mean_of_known(-answers.rewards)}
 
     def derive_metrics(self, metrics: dict[str, float]) -> dict[str, float]:

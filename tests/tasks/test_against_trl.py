@@ -164,7 +164,7 @@ def only_for_some(completions, chosen, **_):
             {"num_iterations": 3, "epsilon": 0.01, "epsilon_high": 0.02, "beta": 0.1, "max_steps": 3 * STEPS},
         ),
         (
-            "gpt2",
+            "gpt_neox",  # not GPT-2, whose positions TRL shifts by its padding in front
             None,
             {"cut_off": "mask", "scale_rewards": "none"},
             {"mask_truncated_completions": True, "scale_rewards": "none"},

@@ -15,6 +15,7 @@ from tools.benchmark import (
     large_start,
     link,
     model_check,
+    post_training,
     predictions,
     reading,
     resume_check,
@@ -51,6 +52,7 @@ _ON_THE_CPU = {
     "documents": documents.tokenizing,
     "tokens": data.token_budgets,
     "loss": language_model.memory_and_step,
+    "post": post_training.steps,
     "search": searches.overheads,
     "reading": reading.tables_and_reports,
 }

@@ -194,6 +194,18 @@ def test_a_chat_model_is_tuned_with_lora_across_a_stop_and_opens_in_peft_alone(p
     assert (logits - untuned).abs().max() > 0.1
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("forks_have_transformers")
+@pytest.mark.parametrize(("task", "metric"), [("dpo", "val/margin"), ("grpo", "train/reward/similar")])
+def test_post_training(project, task, metric):
+    pytest.importorskip("peft"), hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    use(project, f"{task}/dates/smollm2")
+    small = {"eval__max_batches": 1, "eval__batch_size": 1, "train__batch_size": 1, "train__micro_batch_size": 1}
+    status, _, error = project.call(*sets(**FEW_STEPS | small, model__num_hidden_layers=2))
+    assert status == 0, error
+    assert files.summary(project.folder)["last"][metric] != 0
+
+
 def test_gan(project):
     use(project, "gan/digits/dcgan")
     assert {"train/generator", "train/discriminator"} <= stop_and_resume(project, train__micro_batch_size=16).keys()
