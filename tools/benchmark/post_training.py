@@ -67,7 +67,7 @@ def _rows(case: _Case) -> list[dict[str, str]]:
     return [{"prompt": text(_PROMPT), **{side: text(_ANSWER) for side in sides}} for _ in range(case.samples * _STEPS)]
 
 
-def _characters(completions: list[str], **_: Any) -> list[float]:
+def _characters(completions: list[str], **_: Any) -> list[float | None]:
     return list(map(len, completions))
 
 
