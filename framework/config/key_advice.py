@@ -76,7 +76,7 @@ _WITHOUT_A_KEY = {
     "resume resume_from resume_from_checkpoint": "Use --trainer_mode train_resume, or --resume_from.",
     "output_dir save_dir work_dir": "Use --out_dir, or out_dir in a script.",
     "extends": "Only the launcher reads it. In a script, merge the dicts yourself.",
-    "criterion metrics": "Only the task classification reads it. Compute it in compute_loss or eval_step.",
+    "criterion metrics": "Only classification and regression read it. Compute it in compute_loss or eval_step.",
 }
 _INSTEAD = {name: advice for names, advice in _WITHOUT_A_KEY.items() for name in names.split()}
 

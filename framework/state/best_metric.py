@@ -19,14 +19,21 @@ _HIGHER = {
     *("accuracy", "acc", "top", "precision", "recall", "f", "auc", "auroc", "ap", "map", "iou", "miou", "dice"),
     *("bleu", "rouge", "psnr", "ssim", "mrr", "ndcg"),
 }
+# How the name of a metric begins, without its underscores. These count only if none of its words does.
+_LOWER_STARTS = r"divergence|(root)?me(an|dian)(squared?|absolute)\w*error"
+_HIGHER_STARTS = "r2(?![0-9])|rsquared|pearson|spearman|kendall|explainedvariance"
 
 
 def infer_mode(metric: str) -> str:
-    words = set(re.findall("[a-z]+", metric.partition("/")[2].lower() or metric.lower()))
+    name = metric.partition("/")[2].lower() or metric.lower()
+    words = set(re.findall("[a-z]+", name))
     lower, higher = words & _LOWER, words & _HIGHER
     negated = words & {"neg", "negative", "minus", "inverse"}
     if not negated and (words & {"loss", "error"} or bool(lower) != bool(higher)):  # "dice_loss" is a loss
         return "min" if lower else "max"
+    for mode, starts in (("min", _LOWER_STARTS), ("max", _HIGHER_STARTS)):
+        if not (negated or lower) and re.match(starts, name.replace("_", "")):
+            return mode
     raise UsageError(f'Is a higher or a lower {metric} better? Its name does not say. Set eval.mode to "max" or "min".')
 
 
