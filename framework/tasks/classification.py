@@ -12,12 +12,11 @@ from framework.data.datasets.class_numbers import as_class_numbers, count_as_cla
 from framework.data.datasets.classes import has_inferred_classes, shared_classes, sorted_labels
 from framework.data.datasets.elementwise import call_matched, differ_by_ones, is_elementwise, is_regression, shaped_like
 from framework.device import HostCopy
-from framework.errors import UsageError, abridge
+from framework.errors import UsageError
 from framework.metrics.losses import loss_as_metrics
-from framework.registry import build_function, subclasses_in
 from framework.tasks.mixing import ClassificationSettings, Mixed, check_batch_sizes, mix, partners
+from framework.tasks.pairs import as_pair, criterion_of, metrics_of, place_criterion, refuse_regression_on
 from framework.tasks.predicting import class_predictions, files_of_batch, inputs_of
-from framework.torch_compat import LossModule
 from framework.trainer import Trainer
 
 Metric = Callable[[torch.Tensor, torch.Tensor], Any]
@@ -39,12 +38,6 @@ def label_accuracy(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor
     return (outputs > 0) == (targets > 0.5)
 
 
-def _as_pair(batch: Any) -> tuple[Any, Any]:
-    if not isinstance(batch, list | tuple) or len(batch) != 2:
-        raise UsageError("For classification, each sample of a dataset should be a pair: (input, target).")
-    return batch[0], batch[1]
-
-
 class ClassificationTrainer(Trainer):
     """A batch is `(inputs, targets)`. Reads "criterion", "metrics" and "classification", beside the common keys."""
 
@@ -56,10 +49,7 @@ class ClassificationTrainer(Trainer):
         if self.__mixing.mixes and self.settings.trains:
             check_batch_sizes(self.settings.train)
         self.criterion = self.build_criterion()
-        if isinstance(self.criterion, nn.Module):
-            self.criterion.to(self.device)
-            if isinstance(self.optimizer, torch.optim.Optimizer):
-                self.train_criterion(self.criterion)
+        place_criterion(self, self.criterion)
         self._accuracy = label_accuracy if isinstance(self.criterion, nn.BCEWithLogitsLoss) else accuracy
         self._ignored, self._found_ignored = self._ignored_target(), deque[HostCopy]()
         self.metrics = self.build_metrics()
@@ -85,34 +75,29 @@ class ClassificationTrainer(Trainer):
             ) from None
 
     def build_criterion(self) -> Callable[..., torch.Tensor]:
-        spec = self.configs.get("criterion", "CrossEntropyLoss")
-        if isinstance(spec, Mapping):  # torch wants tensors for these, and --set can only give lists
-            lists = [key for key in ("weight", "pos_weight") if isinstance(spec.get(key), list | tuple)]
-            spec = {**spec, **{key: torch.tensor(spec[key], dtype=torch.float32) for key in lists}}
-        criterion = build_function(spec, "criterion", 2, known=subclasses_in(nn, LossModule))
-        if getattr(criterion, "reduction", "mean") not in ("mean", "batchmean"):
-            raise UsageError('criterion.reduction must be "mean": the means of micro-batches are what Samerun weighs.')
-        return criterion
+        return criterion_of(self.configs.get("criterion", "CrossEntropyLoss"))
 
     def build_metrics(self) -> dict[str, Metric]:
         """Functions of the outputs and the targets, or torchmetrics objects, by the names to report them under."""
         specs = self.configs.get("metrics", ["accuracy"])
-        if isinstance(specs, list | tuple) and all(isinstance(name, str) for name in specs):
-            specs = {name.rpartition(".")[2]: name for name in specs}
-        if not isinstance(specs, Mapping):
-            raise UsageError('metrics should be a list of names, or like {"top5": {"name": "accuracy", "k": 5}}.')
-        known: dict[str, Any] = {"accuracy": self._accuracy}
-        return {name: build_function(spec, f"metrics.{name}", 2, known) for name, spec in specs.items()}
+        return metrics_of(specs, {"accuracy": self._accuracy}, '{"top5": {"name": "accuracy", "k": 5}}')
 
     def build_evaluators(self, split: str) -> dict[str, Any]:
         return {name: metric for name, metric in self.metrics.items() if hasattr(metric, "compute")}
 
     def compute_loss(self, batch: Any) -> torch.Tensor:
-        if self.__mixing.mixes and self.split is None and (mixed := mix(*_as_pair(batch), self.__mixing)):
+        if self.__mixing.mixes and self.split is None and (mixed := mix(*as_pair(batch), self.__mixing)):
             return self.__loss_of_mixed(mixed, batch[1])
         outputs, targets = self._predict(batch)
         self.log("accuracy", self._measure(self._accuracy, outputs.detach(), targets))
-        return self._loss(outputs, targets)
+        return self.extend_loss(self._loss(outputs, targets), batch[0], outputs, targets)  # type: ignore[no-any-return]
+
+    def extend_loss(self, loss: torch.Tensor, inputs: Any, outputs: torch.Tensor, targets: torch.Tensor) -> Any:
+        """Return the batch's loss or its terms, given the criterion's. `inputs` are as the model got them, after mixup.
+
+        Override this to add a term without a second forward pass. Evaluations call it too.
+        """
+        return loss
 
     def __loss_of_mixed(self, mixed: Mixed, targets: torch.Tensor) -> torch.Tensor:
         """A loss for each of the two targets suits any criterion. For a cross entropy it equals that of soft targets.
@@ -128,8 +113,10 @@ class ClassificationTrainer(Trainer):
         own, other = (self._measure(self._accuracy, outputs.detach(), each) for each in both)
         self.log("accuracy", (blend(own[0], other[0]), own[1]) if isinstance(own, tuple) else blend(own, other))
         if is_regression(self.criterion):  # with two L1 losses, the larger share would win outright
-            return self._loss(outputs, blend(*both))
-        return blend(*(self._loss(outputs, each) for each in both))  # type: ignore[no-any-return]
+            loss = self._loss(outputs, blend(*both))
+        else:
+            loss = blend(*(self._loss(outputs, each) for each in both))
+        return self.extend_loss(loss, mixed.inputs, outputs, targets)  # type: ignore[no-any-return]
 
     def loss_count(self, batch: Any) -> torch.Tensor | None:
         """With class weights or ignored targets, torch's mean is not over samples."""
@@ -145,7 +132,8 @@ class ClassificationTrainer(Trainer):
 
     def eval_step(self, batch: Any) -> dict[str, Any]:
         outputs, targets = self._predict(batch)
-        loss = loss_as_metrics(self._loss(outputs, targets), self.loss_count(batch), self.device)
+        terms = self.extend_loss(self._loss(outputs, targets), batch[0], outputs, targets)
+        loss = loss_as_metrics(terms, self.loss_count(batch), self.device)
         if self.evaluators:
             were_made_floats = isinstance(self.criterion, nn.BCEWithLogitsLoss) or is_elementwise(self.criterion)
             labels = batch[1].view_as(targets) if were_made_floats else targets
@@ -179,7 +167,7 @@ class ClassificationTrainer(Trainer):
         return index if index != -100 or (isinstance(spec, Mapping) and "ignore_index" in spec) else None
 
     def _predict(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        inputs, targets = _as_pair(batch)
+        inputs, targets = as_pair(batch)
         outputs = self.model(inputs)
         if len(self._sorted_labels) > 2:  # whatever the criterion, one output cannot tell so many classes apart
             self._check_not_regressing_on_labels(outputs.numel() == targets.numel())
@@ -195,15 +183,8 @@ class ClassificationTrainer(Trainer):
         return call_matched(self.criterion, outputs, targets)  # type: ignore[no-any-return]
 
     def _check_not_regressing_on_labels(self, regresses: bool) -> None:
-        labels = self._sorted_labels
-        # Two words, such as "no" and "yes", are 0 and 1 to any loss.
-        if regresses and (len(labels) > 2 or any(map(str.isdigit, "".join(map(str, labels))))):
-            raise UsageError(
-                f"The targets are text ({abridge(map(repr, labels), 4)}), so they are numbered as classes in sorted "
-                "order, and a regression would learn those numbers. Store plain numbers, with no unit and a point for "
-                'decimals. To regress on the rank of each label, list them in order as the dataset\'s "classes". To '
-                'classify, use "CrossEntropyLoss" and an output for each class.'
-            )
+        if regresses:
+            refuse_regression_on(self._sorted_labels, '"CrossEntropyLoss"')
 
     def _check_none_ignored(self, targets: torch.Tensor) -> None:
         """torch ignores -100 by default. Counting those in every run would cost each step a collective."""
