@@ -61,9 +61,13 @@ class Formula:
             return self.compute(dict(zip(self.operands(), tensors, strict=True)))
 
 
+def chunks_of(tokens: range, size: int) -> list[range]:
+    return [tokens[start : start + size] for start in range(0, len(tokens), size)]
+
+
 def chunked_softmax(formula: Formula, targets: Tensor, vocabulary: int, chunk_size: int) -> tuple[Tensor, Tensor]:
     """Each target's logit, or NaN if it is no token, and the logsumexp of all the logits at its place. In float32."""
-    chunks = [range(start, min(start + chunk_size, vocabulary)) for start in range(0, vocabulary, chunk_size)]
+    chunks = chunks_of(range(vocabulary), chunk_size)
     tensors = [operand.tensor for operand in formula.operands()]
     return _ChunkedSoftmax.apply(formula, chunks, targets.unsqueeze(-1), *tensors)  # type: ignore[no-any-return,no-untyped-call]
 
@@ -76,8 +80,8 @@ class _ChunkedSoftmax(torch.autograd.Function):
 
         # A function, and results in place: whatever outlives a chunk keeps glibc from using its memory again.
         def add(chunk: range, normalizer: Tensor) -> None:
-            logits = formula.from_operands(_parts(formula, tensors, chunk)).float()
-            columns, is_inside = _columns(targets, chunk)
+            logits = formula.from_operands(operand_parts(formula, tensors, chunk)).float()
+            columns, is_inside = target_columns(targets, chunk)
             torch.where(is_inside, logits.gather(-1, columns), chosen, out=chosen)
             torch.logsumexp(logits, -1, out=normalizer)
 
@@ -91,9 +95,9 @@ class _ChunkedSoftmax(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, of_chosen: Tensor, of_normalizer: Tensor) -> tuple[Tensor | None, ...]:
         targets, normalizer, *tensors = ctx.saved_tensors
-        totals = _Totals(ctx.formula.operands(), tensors)
+        totals = OperandGradients(ctx.formula.operands(), tensors)
         for chunk in ctx.chunks:
-            columns, is_inside = _columns(targets, chunk)
+            columns, is_inside = target_columns(targets, chunk)
 
             def of_logits(logits: Tensor, columns: Tensor = columns, is_inside: Tensor = is_inside) -> Tensor:
                 softmax = (logits - normalizer.unsqueeze(-1)).exp_()
@@ -102,7 +106,7 @@ class _ChunkedSoftmax(torch.autograd.Function):
                 gradient: Tensor = softmax.mul_(of_normalizer.unsqueeze(-1))
                 return gradient.scatter_add_(-1, columns, of_chosen.unsqueeze(-1) * is_inside)
 
-            totals.add(chunk, operand_gradients(ctx.formula, _parts(ctx.formula, tensors, chunk), of_logits))
+            totals.add(chunk, operand_gradients(ctx.formula, operand_parts(ctx.formula, tensors, chunk), of_logits))
         return None, None, None, *totals
 
 
@@ -120,7 +124,7 @@ def operand_gradients(
     return [next(found) if alias.requires_grad else None for alias in aliases]
 
 
-class _Totals:
+class OperandGradients:
     """The operands' gradients. Those that every chunk adds to are summed in float32 at least."""
 
     def __init__(self, operands: Sequence[Operand], tensors: Sequence[Tensor]) -> None:
@@ -141,12 +145,12 @@ class _Totals:
         return map(self._totals.get, self._tensors)
 
 
-def _parts(formula: Formula, tensors: Sequence[Tensor], chunk: range) -> list[Tensor]:
+def operand_parts(formula: Formula, tensors: Sequence[Tensor], chunk: range) -> list[Tensor]:
     with torch.set_grad_enabled(any(tensor.requires_grad for tensor in tensors)):
         return [operand.part_of(tensor, chunk) for operand, tensor in zip(formula.operands(), tensors, strict=True)]
 
 
-def _columns(targets: Tensor, chunk: range) -> tuple[Tensor, Tensor]:
+def target_columns(targets: Tensor, chunk: range) -> tuple[Tensor, Tensor]:
     """Each target's column in the chunk, and whether it lies there at all. Selecting those would wait for the GPU."""
     shifted = targets - chunk.start
     columns = shifted.clamp(0, len(chunk) - 1)

@@ -136,6 +136,10 @@ class LazyLogits(Tensor):
         """Whether its formula is still true."""
         return self.products.still_holds(self.formula)
 
+    def computed(self) -> Tensor:
+        """All of them, as a plain tensor."""
+        return _with_whole(lambda whole: whole, [self], {})  # type: ignore[no-any-return]
+
     def softmax_at(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The targets' logits, and the logsumexp at each place."""
         return chunked_softmax(self.formula, targets, self.products.vocabulary, self.products.chunk_size)
