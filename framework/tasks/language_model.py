@@ -31,7 +31,7 @@ from framework.registry import Factories, build_entry, subclasses_in
 from framework.state.train_flags import in_eval_mode
 from framework.tasks.lazy_head import LazyHead
 from framework.tasks.predicting import files_of_batch
-from framework.tasks.target_scores import TargetScores, default_chunk_size, logits_of, score_targets
+from framework.tasks.target_scores import TargetScores, Teacher, default_chunk_size, logits_of, score_targets
 from framework.tasks.target_scores import target_log_probs as target_log_probs
 from framework.tasks.token_batches import POSITION_KEYS, TokenSample, inputs_and_targets, padded_positions, token_sample
 from framework.torch_compat import uncompiled, unwrapped
@@ -63,10 +63,17 @@ class _Scorer:
     def __init__(self, settings: LanguageModelSettings) -> None:
         self.settings, self._announced = settings, set[str | None]()
 
-    def score(self, model: nn.Module, batch: Tokens, with_own_loss: bool = False) -> TargetScores:
+    def score(
+        self, model: nn.Module, batch: Tokens, with_own_loss: bool = False, teacher: Teacher | None = None
+    ) -> TargetScores:
         settings, size = self.settings, self.settings.chunk_size_on(batch[0].device)
         scores = score_targets(
-            model, *batch, chunk_size=size, with_normalizers=settings.z_loss > 0, with_own_loss=with_own_loss
+            model,
+            *batch,
+            chunk_size=size,
+            with_normalizers=settings.z_loss > 0,
+            with_own_loss=with_own_loss,
+            teacher=teacher,
         )
         if scores.why_whole not in self._announced:
             self._announced.add(scores.why_whole)
@@ -97,7 +104,7 @@ class LanguageModelTrainer(Trainer):
             self._run.state.provenance.note_kernel("language_model.chunked_loss or chunk_size", chunk_size)
         datasets = _datasets(self)
         if _has_built_in_loss(self):
-            _check_is_causal(self)
+            _check_is_causal(self, self.model)
             check_rows_fit(self.model, longest_input(self) or 0)
         self._against_positions = _why_positions_fail(self)
         if packed := [part for part in datasets if getattr(part, "is_packed", False)]:
@@ -136,7 +143,7 @@ class LanguageModelTrainer(Trainer):
 
     def compute_loss(self, batch: Any) -> Tensor:
         count, z_weight = self.loss_count(batch), self._samerun_scorer.settings.z_loss
-        scores = self._samerun_scorer.score(self.model, batch, with_own_loss=adds_to_its_loss(self.model))
+        scores = self._samerun_scorer.score(self.model, batch, adds_to_its_loss(self.model), self.scoring_teacher())
         loss = scores.cross_entropy / count.clamp(min=1)
         if scores.own_loss is not None:
             self.log("auxiliary_loss", (torch.where(count > 0, (scores.own_loss - loss).detach() * count, 0), count))
@@ -148,6 +155,14 @@ class LanguageModelTrainer(Trainer):
                 loss = loss + z_loss / count.clamp(min=1)
         if self.split is None:
             _log_by_source(self, scores.log_probs.detach(), batch[1])
+        return self.extend_loss(loss, batch, scores)  # type: ignore[no-any-return]
+
+    def scoring_teacher(self) -> Teacher | None:
+        """Return a model for `compute_loss` to compare with. The scores then have its divergence at each target."""
+        return None
+
+    def extend_loss(self, loss: Tensor, batch: Tokens, scores: TargetScores) -> Any:
+        """Return the loss or its terms, given the next-token loss. It ends `compute_loss`, in evaluations too."""
         return loss
 
     def loss_count(self, batch: Any) -> Tensor:
@@ -241,9 +256,24 @@ def check_rows_fit(model: nn.Module, length: int) -> None:
         )
 
 
-def _check_is_causal(trainer: LanguageModelTrainer) -> None:
+def check_reads_samples(trainer: LanguageModelTrainer, model: nn.Module, where: str) -> None:
+    """For a further model that is given the trainer's batches. `where` is the key of its entry."""
+    datasets = _datasets(trainer)
+    is_packed = any(getattr(part, "is_packed", False) for part in datasets)
+    may_get_positions = not trainer._against_positions and (is_packed or any(map(_may_have_positions, datasets)))
+    try:
+        _check_is_causal(trainer, model)
+        check_rows_fit(model, longest_input(trainer) or 0)
+    except UsageError as error:
+        raise UsageError(f"{where}: {error}") from None
+    if may_get_positions and (reason := _why_packs_would_mix(trainer, model)):
+        trainer._against_positions = f"{where}: {reason}"
+        if is_packed:
+            raise UsageError(f'{where}: {reason} Or set the dataset\'s "pack" or "separate" to False.')
+
+
+def _check_is_causal(trainer: LanguageModelTrainer, model: nn.Module) -> None:
     """BERT and its kin have a head for causal models, and attend to both sides unless they are told otherwise."""
-    model = trainer.model
     if getattr(text_config(model), "is_decoder", True) or has_flash_attention(model):
         return
     rows = torch.tensor([[2, 3, 4, 5], [2, 3, 6, 7]], device=trainer.device)
@@ -289,11 +319,12 @@ def _why_overrides_drop_positions(trainer: LanguageModelTrainer) -> str | None:
     return None
 
 
-def _why_packs_would_mix(trainer: LanguageModelTrainer) -> str | None:
+def _why_packs_would_mix(trainer: LanguageModelTrainer, model: nn.Module | None = None) -> str | None:
     """Whether a position of 0 shuts out all before it is up to the model, and to the version of transformers."""
     rows = torch.tensor([[1, 2, 3, 4, 5], [6, 7, 8, 4, 5]], device=trainer.device)
     positions = torch.tensor([[0, 1, 2, 0, 1]] * 2, device=trainer.device)
-    model, needs_half = trainer.model, has_flash_attention(trainer.model)
+    model = trainer.model if model is None else model
+    needs_half = has_flash_attention(model)
     dtype = torch.float16 if trainer.settings.train.precision == "fp16" else torch.bfloat16
     precision = torch.autocast(trainer.device.type, dtype, enabled=needs_half)
     with suppress(TypeError, IndexError):  # it takes no positions, or not these ids
