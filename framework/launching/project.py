@@ -89,7 +89,7 @@ def import_project(request: LaunchRequest) -> Project:
     as_written = file.load()
     set_allocator_default()
     imported_sources(file.project)  # now, before anybody can edit them
-    return Project(_trainer_for(file.names["task"]), as_written)
+    return Project(_trainer_for(file.names["task"], as_written), as_written)
 
 
 def _has_trainers(request: LaunchRequest) -> bool:
@@ -99,11 +99,12 @@ def _has_trainers(request: LaunchRequest) -> bool:
     return (project / "trainers").is_dir() or source_exists(project / "trainers.py")
 
 
-def _trainer_for(task: str) -> type:
+def _trainer_for(task: str, configs: Mapping[str, Any]) -> type:
     if task in task_to_trainer:
         return task_to_trainer[task]
     if task in BUILT_IN:
-        return built_in_trainer(task)
+        trainer: Any = built_in_trainer(task)
+        return trainer.class_for(configs) if hasattr(trainer, "class_for") else trainer  # type: ignore[no-any-return]
     raise UsageError(
         f"Unknown task {task!r}, which is the name of the config's folder under output/. "
         f"{suggest(task, {*task_to_trainer, *BUILT_IN})} A new task needs @register_task({task!r}) on its trainer, "
