@@ -73,6 +73,8 @@ def _new(architecture: str, auto_class: str | None, options: Mapping[str, Any], 
     config = new_config(type(base), saved, sizes, tokenizer)
     config.name_or_path = base.name_or_path
     config.architectures = config.architectures or []  # an auto class that has a choice goes through them
+    if not (is_trained or auto_class or base.architectures):  # a teacher's entry, as a language_model run had it
+        auto_class = "AutoModelForCausalLM"
     kind = _class_named(auto_class or _saved_class(architecture, base), architecture)
     arguments = precision_options({} if is_trained else options)
     if hasattr(kind, "from_config") and "trust_remote_code" in options:
