@@ -22,7 +22,7 @@ from framework.data.datasets.prompts import Prompts
 from framework.data.datasets.sampling import Mixture
 from framework.data.datasets.tokenized_rows import NO_TARGET
 from framework.data.datasets.tokens import TokenWindows
-from framework.errors import UsageError
+from framework.errors import UsageError, blamed_on
 from framework.huggingface.generating import continuations, most_positions, texts_of
 from framework.huggingface.kinds import base_of, has_flash_attention, text_config, vocabulary_size
 from framework.huggingface.loading import load_model, tokenizer_of_model
@@ -261,11 +261,9 @@ def check_reads_samples(trainer: LanguageModelTrainer, model: nn.Module, where: 
     datasets = _datasets(trainer)
     is_packed = any(getattr(part, "is_packed", False) for part in datasets)
     may_get_positions = not trainer._against_positions and (is_packed or any(map(_may_have_positions, datasets)))
-    try:
+    with blamed_on(where):
         _check_is_causal(trainer, model)
         check_rows_fit(model, longest_input(trainer) or 0)
-    except UsageError as error:
-        raise UsageError(f"{where}: {error}") from None
     if may_get_positions and (reason := _why_packs_would_mix(trainer, model)):
         trainer._against_positions = f"{where}: {reason}"
         if is_packed:
