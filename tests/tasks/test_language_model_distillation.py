@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from framework import UsageError
 from framework.tasks.language_model import LanguageModelTrainer
-from samerun.tasks.distillation import LanguageModelDistillationTrainer
+from samerun.tasks.distillation import ClassifierDistillationTrainer, LanguageModelDistillationTrainer
 from tests.support import files, huggingface
 from tests.tasks.test_distillation import kl
 
@@ -183,6 +183,28 @@ def test_a_teacher_from_an_earlier_run_has_the_vocabulary_of_that_run(tmp_path, 
     LanguageModelDistillationTrainer(config(tmp_path / "small", new, teacher, text | {"length": 16})).train()
     with pytest.raises(UsageError, match="trained with another tokenizer"):
         LanguageModelDistillationTrainer(config(tmp_path / "other", saved["llama"], {"name": "huggingface", **teacher}))
+
+
+def test_a_hugging_face_classifier_as_the_teacher(tmp_path):
+    sizes = SIZES | {"intermediate_size": 8, "image_size": 8, "patch_size": 4}
+    vision = transformers.ViTConfig(**sizes, id2label={0: "Cat", 1: "Dog"})
+    transformers.ViTForImageClassification(vision).save_pretrained(tmp_path / "whole")
+    transformers.ViTModel(vision).save_pretrained(tmp_path / "body")
+
+    def trainer(saved_as, classes):
+        data = torch.utils.data.TensorDataset(torch.randn(6, 3, 8, 8), torch.arange(6) % 2)
+        data.classes = classes
+        teacher = {"name": "huggingface", "model": tmp_path / saved_as, "auto_class": "AutoModelForImageClassification"}
+        student = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2))
+        configs = config(tmp_path / "run", student, teacher, data, distillation={})
+        del configs["language_model"]
+        return ClassifierDistillationTrainer(configs)
+
+    with pytest.raises(UsageError, match="Class 0 is 'dog' in the data, and 'Cat' to the teacher"):
+        trainer("whole", ["dog", "cat"])
+    with pytest.raises(UsageError, match=r"random weights: classifier\.weight\."):
+        trainer("body", ["cat", "dog"])
+    trainer("whole", ["cat", "dog"]).train()
 
 
 KILLED = """
