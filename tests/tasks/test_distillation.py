@@ -97,6 +97,16 @@ def test_a_classifier_trains_as_in_a_plain_loop(tmp_path, case, direction):
     assert "val/accuracy" in last
 
 
+def test_mixed_precision_changes_only_the_rounding(tmp_path):
+    losses = []
+    for precision in ("fp32", "bf16"):
+        configs = config(tmp_path, out_dir=tmp_path / precision)
+        configs["train"]["precision"] = precision
+        ClassifierDistillationTrainer(configs).train()
+        losses.append(list(files.curve(tmp_path / precision, "train/loss").values()))
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.02)
+
+
 def test_the_teacher_sees_the_mixed_inputs(tmp_path):
     configs = config(tmp_path, classification={"mixup": 5.0})
     configs["train"] |= {"micro_batch_size": 21, "iters": 1}

@@ -115,6 +115,17 @@ def test_training_is_a_plain_loop(tmp_path, saved, student, teacher, direction, 
     assert ("in chunks of 64" in files.log(tmp_path)) == is_chunked
 
 
+def test_compiled_and_with_activation_checkpointing(tmp_path, saved):
+    rows = list(torch.randint(3, 300, (4, 6), generator=torch.Generator().manual_seed(0)))
+    for name, train in [
+        ("plain", {}),
+        ("compiled", {"compile": {"backend": "eager"}, "activation_checkpointing": True}),
+    ]:
+        configs = config(tmp_path / name, saved["llama"], saved["padded"], rows, {"batch_size": 4, **train})
+        LanguageModelDistillationTrainer(configs).train()
+    torch.testing.assert_close(*(files.load(tmp_path / name)["model"] for name in ("plain", "compiled")))
+
+
 def test_packed_chats_with_lora_and_a_z_loss(tmp_path, saved):
     rows = (huggingface.DATES / "val.jsonl").read_text().splitlines()[:5]
     chat = {"name": "chat", "path": huggingface.write_rows(tmp_path / "rows.jsonl", map(json.loads, rows))}
