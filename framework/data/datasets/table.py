@@ -55,6 +55,10 @@ class Table(FieldDataset):
         if isinstance(targets, str) and (labels := self._read_labels(targets, classes)):
             self._labels, self.classes, self.classes_are_inferred = labels
 
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._rows.columns)
+
     def keep_as_text(self, names: Iterable[str]) -> None:
         """In a sample that is a dict, these columns are as they are written. As a tensor, 19.99 has other digits."""
         if not self._has_transform:  # which expects the numbers
