@@ -25,6 +25,9 @@ from framework.huggingface.saving import (
     save_model,
     save_preprocessors,
 )
+from framework.huggingface.sentence_files import FILES as SENTENCE_FILES
+from framework.huggingface.text_embedding import EXPORTED_KEYS, is_text_encoder
+from framework.tasks.contrastive import ContrastiveSettings, ContrastiveTrainer
 from framework.torch_compat import unwrapped
 
 # What makes a folder a model or an adapter, and so must not be left from an earlier export.
@@ -33,7 +36,7 @@ _WHERE_FROM = {"model", "architecture", "tokenizer", "cache_dir", "local_files_o
 
 
 def earlier_export(output: Path) -> list[Path]:
-    return [file for pattern in _OF_EXPORT for file in output.glob(pattern)]
+    return [file for pattern in (*_OF_EXPORT, *SENTENCE_FILES) for file in output.glob(pattern)]
 
 
 def write_folder(
@@ -52,6 +55,7 @@ def write_folder(
         first_adapter = keep_first_adapter(network, Path(aside)) if is_adapter else None
         load_weights(model, weights, source)
         _set_stop_tokens(trainer, network, is_adapter)
+        of_embeddings = _save_embedding(trainer, network is model, source, Path(scratch))
         preprocessors = _preprocessors(trainer)
         has_tokenizer = save_preprocessors(preprocessors, network, Path(scratch), hub_options(entry))
         if is_adapter:
@@ -71,7 +75,25 @@ def write_folder(
         kind += " on a model that is loaded with the run's quantization_config"
     if is_replaced:
         return f"{kind}, with its tokenizer for PreTrainedTokenizerFast (AutoTokenizer would split texts otherwise)"
-    return kind + (", with its tokenizer" if has_tokenizer else ", with no tokenizer, for the trainer has none")
+    kind += ", with its tokenizer" if has_tokenizer else ", with no tokenizer, for the trainer has none"
+    return kind + of_embeddings
+
+
+def _save_embedding(trainer: Any, is_whole: bool, checkpoint: Path, folder: Path) -> str:
+    """The files for sentence-transformers, if they can say how the run embeds a text. Returns words on that."""
+    if not (isinstance(trainer, ContrastiveTrainer) and is_text_encoder(trainer.model)):
+        return ""
+    own = [name for name in ("encode", "collate") if getattr(type(trainer), name) != getattr(ContrastiveTrainer, name)]
+    if own or not is_whole:
+        cause = f"the trainer has its own {own[0]}" if own else "the model is more than this module"
+        return f" (SentenceTransformer may embed otherwise, because {cause})"
+    trained = (peek_at_checkpoint(checkpoint).get("config") or {}).get("contrastive") or {}
+    for key in EXPORTED_KEYS:
+        then, now = trained.get(key, ContrastiveSettings.model_fields[key].default), getattr(trainer.options, key)
+        if then != now:
+            raise UsageError(f"contrastive.{key} is {now!r}, and the model was trained with {then!r}. Change it back.")
+    trainer.texts.save(folder)
+    return " and the files for SentenceTransformer"
 
 
 def _check_is_as_trained(configs: Mapping[str, Any], checkpoint: Path) -> None:
