@@ -88,9 +88,9 @@ class ContrastiveTrainer(Trainer):
     def take_step(self, step: Step) -> None:
         # 1. Encode every micro-batch, and keep no activations.
         with buffers_kept(self.model):
-            parts = step.gather(step.map(self._encoded))
+            parts = dict(step.gather(zip(step.numbers, step.map(self._encoded), strict=True)))
         # 2. The loss of the whole batch, and its gradients as far back as the embeddings.
-        whole = Encoded.join(parts)
+        whole = Encoded.join(list(parts.values()))
         with torch.enable_grad():
             embeddings = [column.requires_grad_() for column in whole.embeddings]
             terms = named_terms(self.batch_loss(embeddings, whole.ids), self.device)

@@ -24,10 +24,10 @@ class GradientCache:
     of_embeddings: list[Tensor]  # by column
     of_parameters: dict[Tensor, Tensor]  # of those that the loss uses itself, such as a temperature
 
-    def split(self, parts: Sequence[Encoded], numbers: Sequence[int], batches: Sequence[Columns]) -> list["Cached"]:
-        """For this rank's micro-batches. `parts` are those of all ranks."""
-        sizes = [len(part.embeddings[0]) for part in parts]
-        rows = list(zip(*(column.split(sizes) for column in self.of_embeddings), strict=True))
+    def split(self, parts: Mapping[int, Encoded], numbers: Sequence[int], batches: Sequence[Columns]) -> list["Cached"]:
+        """For this rank's micro-batches. `parts` are those of all ranks, by their numbers."""
+        sizes = [len(part.embeddings[0]) for part in parts.values()]
+        rows = dict(zip(parts, zip(*(column.split(sizes) for column in self.of_embeddings), strict=True), strict=True))
         return [Cached(batch, parts[n].embeddings, rows[n], self) for n, batch in zip(numbers, batches, strict=True)]
 
 
@@ -92,9 +92,10 @@ def _leaves(loss: Tensor) -> list[Tensor]:
 
 def _check_trains(used: list[Tensor], optimizer: Any, model: nn.Module) -> None:
     stepped = {p for own in _each(optimizer) for group in own.param_groups for p in group["params"]}
-    known = stepped | set(model.parameters())
+    has_shards = any(map(is_sharded, stepped))  # then the model may hold gathered copies for the moment
+    known = stepped if has_shards else stepped | set(model.parameters())
     for tensor in (tensor for tensor in used if tensor not in known or is_sharded(tensor)):
-        sharded = " It cannot be a sharded weight of the model." if any(map(is_sharded, known)) else ""
+        sharded = " It cannot be a sharded weight of the model." if has_shards else ""
         raise UsageError(
             f"The loss uses a tensor of shape {tuple(tensor.shape)} that wants a gradient, and would not be trained. "
             f"Make it a parameter of the module in contrastive.loss, or a scalar parameter of the model.{sharded}"

@@ -17,7 +17,7 @@ _BATCH_SIZE = 256  # for the loss, if the run's steps have a budget of tokens
 
 
 class Retrieval:
-    """An evaluator. Rank 0 scores all the embeddings in their order, so the process count changes nothing."""
+    """An evaluator. Every rank scores all the embeddings in their order, so the process count changes nothing."""
 
     def __init__(
         self, similarity: str, loss: Callable[..., Any], batch_sizes: Sequence[int], device: torch.device
@@ -36,10 +36,8 @@ class Retrieval:
         batches = self._batches
         if dist.is_initialized() and dist.get_world_size() > 1:
             by_rank: list[Any] = [{}] * dist.get_world_size()
-            dist.gather_object(batches, None if dist.get_rank() else by_rank)  # waits for every rank
+            dist.all_gather_object(by_rank, batches)  # waits for every rank
             batches = {place: batch for of_rank in by_rank for place, batch in of_rank.items()}
-        if not batches:
-            return {}
         whole = Encoded.join([batches[place] for place in sorted(batches)]).to(self._device)
         return self._losses(whole) | self._scores(whole)
 
