@@ -125,6 +125,7 @@ class _Replay:
         self._findings.note_trainer(self._leg, run.settings.train, run.context.device, run.numerics.rounding_tolerance)
         if not run.state.evaluation_may_steer():
             self._trainer.eval_data = {}  # no evaluation can have steered the run
+            run.state.best.follow_nothing()
         train(self._trainer, self._drive)
         return self._handed_on
 

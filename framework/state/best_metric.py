@@ -61,6 +61,10 @@ class BestMetric:
     def out_of_patience(self) -> bool:
         return self._settings.patience is not None and self._without_gain >= self._settings.patience
 
+    def follow_nothing(self) -> None:
+        """For a launch that leaves out the run's evaluations."""
+        self._settings, self.monitor = EvalSettings(), None
+
     def settle(self, produced: Collection[str], plateau: bool, changed_splits: Collection[str], iteration: int) -> bool:
         """Choose or check the monitored metric, given the names that an evaluation produces.
 
