@@ -16,8 +16,9 @@ from framework.huggingface.sentence_files import Pooling
 from framework.huggingface.text_embedding import TextEmbedding, build_encoder, is_text_encoder, tokenizer_for
 from framework.metrics.losses import named_terms
 from framework.registry import build_function, subclasses_in
+from framework.tasks import gradient_cache
 from framework.tasks.contrastive_batches import Columns, Encoded, collate_columns, keep_texts, named_embeddings
-from framework.tasks.gradient_cache import Cached, buffers_kept, check_optimizer, check_repeated, differentiate
+from framework.tasks.gradient_cache import Cached
 from framework.tasks.info_nce import InfoNCE
 from framework.tasks.retrieval import Retrieval
 from framework.torch_compat import LossModule
@@ -60,7 +61,7 @@ class ContrastiveTrainer(Trainer):
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         super().__init__(configs)
-        check_optimizer(self.optimizer)
+        gradient_cache.check_optimizer(self.optimizer)
         self.criterion = self.build_criterion()
         if isinstance(self.criterion, nn.Module) and list(self.criterion.to(self.device).parameters()):
             self.train_criterion(self.criterion)
@@ -87,18 +88,18 @@ class ContrastiveTrainer(Trainer):
 
     def take_step(self, step: Step) -> None:
         # 1. Encode every micro-batch, and keep no activations.
-        with buffers_kept(self.model):
+        with gradient_cache.buffers_kept(self.model):
             parts = dict(step.gather(zip(step.numbers, step.map(self._encoded), strict=True)))
         # 2. The loss of the whole batch, and its gradients as far back as the embeddings.
         whole = Encoded.join(list(parts.values()))
-        with torch.enable_grad():
+        with torch.enable_grad(), gradient_cache.sharded_layers_refused(self.model):
             embeddings = [column.requires_grad_() for column in whole.embeddings]
             terms = named_terms(self.batch_loss(embeddings, whole.ids), self.device)
-            cache = differentiate(terms, embeddings, self.optimizer, self.model)
+            cache = gradient_cache.differentiate(terms, embeddings, self.optimizer, self.model)
         # 3. Encode each micro-batch again, with the same dropout, and carry its rows of the gradients to the weights.
         cached = cache.split(parts, step.numbers, step.batches)
         step.update(cached)
-        check_repeated(cached, self.settings.train.precision)
+        gradient_cache.check_repeated(cached, self.settings.train.precision)
 
     def compute_loss(self, batch: Cached) -> dict[str, Tensor]:
         """It has the value of the whole batch's loss, and this micro-batch's part of the gradient."""

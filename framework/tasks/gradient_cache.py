@@ -1,19 +1,26 @@
 """The gradients of a loss over the whole batch, and how each micro-batch carries its part of them to the weights."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 
+from framework.autograd_graph import nodes_behind
 from framework.errors import UsageError
 from framework.optim.building import needs_closure
 from framework.parallel.buffers import Buffers
 from framework.shards import is_sharded
 from framework.tasks.contrastive_batches import Columns, Encoded
+
+_SHARDED = (
+    "The loss of the whole batch uses {} that is sharded, and would give it no gradient. Use it in encode, or move it "
+    "into the module of contrastive.loss. A parameter with no dimensions is never sharded."
+)
 
 
 @dataclass
@@ -66,7 +73,8 @@ def differentiate(
 ) -> GradientCache:
     """The gradients of the sum of the terms. No `.grad` is written."""
     loss, given = torch.stack(list(terms.values())).sum(), set(embeddings)
-    parameters = [leaf for leaf in _leaves(loss) if leaf not in given]
+    leaves = [node.variable for node in nodes_behind([loss.grad_fn]) if hasattr(node, "variable")]
+    parameters = [leaf for leaf in leaves if leaf not in given]
     if parameters:
         _check_trains(parameters, optimizer, model)
     inputs = [*embeddings, *parameters]
@@ -78,28 +86,27 @@ def differentiate(
     return GradientCache({name: t.detach() for name, t in terms.items()}, gradients[: len(embeddings)], of_parameters)
 
 
-def _leaves(loss: Tensor) -> list[Tensor]:
-    """The tensors that `loss.backward()` would give a gradient."""
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    seen = set(nodes)
-    for node in nodes:  # which grows meanwhile
-        for inner, _ in node.next_functions:
-            if inner is not None and inner not in seen:
-                seen.add(inner)
-                nodes.append(inner)
-    return [node.variable for node in nodes if hasattr(node, "variable")]
-
-
 def _check_trains(used: list[Tensor], optimizer: Any, model: nn.Module) -> None:
     stepped = {p for own in _each(optimizer) for group in own.param_groups for p in group["params"]}
-    has_shards = any(map(is_sharded, stepped))  # then the model may hold gathered copies for the moment
-    known = stepped if has_shards else stepped | set(model.parameters())
-    for tensor in (tensor for tensor in used if tensor not in known or is_sharded(tensor)):
-        sharded = " It cannot be a sharded weight of the model." if has_shards else ""
-        raise UsageError(
-            f"The loss uses a tensor of shape {tuple(tensor.shape)} that wants a gradient, and would not be trained. "
-            f"Make it a parameter of the module in contrastive.loss, or a scalar parameter of the model.{sharded}"
-        )
+    known = stepped | set(model.parameters())
+    for tensor in used:
+        if is_sharded(tensor):
+            raise UsageError(_SHARDED.format(f"a weight of shape {tuple(tensor.shape)}"))
+        if tensor not in known:
+            raise UsageError(
+                f"The loss uses a tensor of shape {tuple(tensor.shape)} that wants a gradient, and would not be "
+                "trained. Make it a parameter of the model, or of the module in contrastive.loss."
+            )
+
+
+def sharded_layers_refused(model: nn.Module) -> AbstractContextManager[Any]:
+    """Around the loss. Outside a micro-batch, such a layer would run without gradients."""
+
+    def refuse(module: nn.Module, _: Any) -> None:
+        if any(map(is_sharded, module.parameters())):
+            raise UsageError(_SHARDED.format(f"a {type(module).__name__}"))
+
+    return register_module_forward_pre_hook(refuse) if any(map(is_sharded, model.parameters())) else nullcontext()
 
 
 def _each(optimizer: Any) -> list[Optimizer]:

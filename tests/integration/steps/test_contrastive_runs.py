@@ -80,7 +80,7 @@ def test_a_run_is_replayed_and_studied(project):
     project.write_config(CONFIG.format(trainer="Killable"), task="contrastive")
     succeeds(project.call())
     output = succeeds(project.command("replay", project.folder, "--iter=4"))
-    assert f"{files.curve(project.folder, 'train/loss')[4]:.4g}" in output
+    assert "the logged one, to the last bit" in output
     space = {"contrastive.temperature": {"values": [0.05, 0.5]}}
     study = {"config_file": "run.py", "method": "grid", "metric": {"name": "val/mrr@10"}, "parameters": space}
     (project.folder / "sweep.yaml").write_text(json.dumps(study))
