@@ -36,6 +36,7 @@ from framework.errors import UsageError
 from framework.huggingface.loading import load_frozen_model, load_model
 from framework.metrics.losses import loss_as_metrics
 from framework.optim.building import build_optimizers, build_scheduler
+from framework.optim.combined import Combined
 from framework.optim.schedules import ONLY, name_of
 from framework.optim.step_counts import in_steps
 from framework.registry import Factories, build_entry, subclasses_in
@@ -225,6 +226,11 @@ class Trainer:
             raise UsageError("train_criterion is for one criterion and one optimizer. Make it a part of the model.")
         of_model = set(self.model.parameters())
         if own := [p for p in criterion.to(self.device).parameters() if p.requires_grad and p not in of_model]:
+            if isinstance(self.optimizer, Combined):
+                raise UsageError(
+                    "The loss has parameters, and Muon or optim.groups gives the run several optimizers, none of which "
+                    "is theirs. Make them a part of the model, or use one optimizer."
+                )
             self.optimizer.add_param_group({"params": own})
             self._run.state.weights.criterion = criterion
 
