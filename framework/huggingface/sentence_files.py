@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal, get_args
 
@@ -27,13 +28,16 @@ _SWITCHES = {
     "lasttoken": "pooling_mode_lasttoken",
 }
 # Settings of a module that change nothing, as long as they have these values.
-_AS_WE_DO = {
+_AS_WE_DO: dict[str, Any] = {
     "transformer_task": "feature-extraction",
     "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
     "module_output_name": "token_embeddings",
     "unpad_inputs": True,
 }
-_AS_WE_NORMALIZE = {"module_input_name": "sentence_embedding", "module_output_name": "sentence_embedding"}
+_AS_WE_NORMALIZE: dict[str, Any] = {
+    "module_input_name": "sentence_embedding",
+    "module_output_name": "sentence_embedding",
+}
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def read_recipe(entry: Mapping[str, Any]) -> Recipe | None:
     if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]) or modules[0]["path"]:
         raise _refusal(entry, f"the modules {abridge(kinds, 8)}")
     names = (_OF_ENCODER, *(f"sentence_{family}_config.json" for family in _EARLY_FAMILIES))
-    encoder = next(filter(None, (_read(entry, name) for name in names)), {})
+    encoder: dict[str, Any] = next(filter(None, (_read(entry, name) for name in names)), {})
     pooling, *normalize = (_read(entry, f"{module['path']}/config.json") for module in modules[1:])
     model = _read(entry, _OF_MODEL) or {}
     if pooling is None:
@@ -126,9 +130,12 @@ def _download(entry: Mapping[str, Any], name: str, must_know: bool) -> Path | No
     options = {key: value for key, value in hub_options(entry).items() if key not in ("subfolder", "trust_remote_code")}
     try:
         return Path(hub.hf_hub_download(str(entry["model"]), name, **options))
-    except LocalEntryNotFoundError:
+    except LocalEntryNotFoundError as error:
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status == HTTPStatus.NOT_FOUND:  # from a mirror, which lacks the Hub's own header for that
+            return None
         where = {key: options.get(key) for key in ("cache_dir", "revision")}
-        if must_know and hub.try_to_load_from_cache(str(entry["model"]), name, **where) is None:
+        if (must_know or status) and hub.try_to_load_from_cache(str(entry["model"]), name, **where) is None:
             raise NotInCache(
                 f"The Hub cannot be reached, and its cache does not tell whether {entry['model']} has a {name} that "
                 "says how to embed. Run once with a connection, or name a folder. If it has none, give "

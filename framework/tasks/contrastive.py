@@ -43,7 +43,7 @@ class ContrastiveSettings(Section):
     """In a sample that is a dict, the names of the anchor, the positive and any hard negatives."""
     pooling: Pooling | None = None
     """How the tokens of a text become one vector. By default it is as a sentence-transformers model's files say. For
-    other models it is `"mean"`, or `"lasttoken"` if they are causal."""
+    other models it is `"mean"`, or `"lasttoken"` if their class ends in `ForCausalLM`."""
     max_length: Count | None = None
     """Texts with more tokens are cut. The default is the model's own limit."""
     query_prompt: str | None = None
@@ -65,6 +65,8 @@ class ContrastiveTrainer(Trainer):
         self.criterion = self.build_criterion()
         if isinstance(self.criterion, nn.Module) and list(self.criterion.to(self.device).parameters()):
             self.train_criterion(self.criterion)
+        if hasattr(self.model, "get_text_features") and type(self).encode is ContrastiveTrainer.encode:
+            raise UsageError("The model has several towers. Override encode(self, inputs, column) to choose one.")
         self._has_texts = is_text_encoder(self.model)
         if self._has_texts:
             keep_texts([vars(self).get("train_data"), *self.eval_data.values()])
@@ -78,8 +80,8 @@ class ContrastiveTrainer(Trainer):
         outputs = self.model(**inputs) if isinstance(inputs, Mapping) else self.model(inputs)
         return self.texts.pool(outputs, inputs) if self._has_texts and not torch.is_tensor(outputs) else outputs
 
-    def batch_loss(self, embeddings: list[Tensor], ids: list[Tensor]) -> Tensor | Mapping[str, Tensor]:
-        """Return the loss from each column's embeddings of the whole batch. Equal inputs have equal `ids`."""
+    def batch_loss(self, embeddings: list[Tensor], ids: list[Tensor]) -> Any:
+        """Return the whole batch's loss, or a dict of terms. Both lists go by column. Equal inputs have equal `ids`."""
         if not isinstance(self.criterion, InfoNCE):
             return self.criterion(*embeddings)
         if self.options.learn_temperature:

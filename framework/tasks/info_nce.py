@@ -1,6 +1,7 @@
 """InfoNCE (van den Oord et al., 2018), in blocks of rows, so that no N x N matrix is ever held."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -53,11 +54,19 @@ class Matches:
         marks[rows, self._places[samples]] = True
         return marks
 
-    def false_negatives(self, rows: Tensor) -> Tensor:
-        """For these queries: every copy of a right candidate or of the query itself, but for its own candidate."""
-        queries = self.queries[rows]
+    @cached_property
+    def _has_duplicate(self) -> Tensor:
+        """For each pair, whether its query or its candidate occurs again. Mostly few do."""
+        _, places, counts = torch.cat([self.queries, self.candidates]).unique(return_inverse=True, return_counts=True)
+        return (counts[places[: 2 * len(self.queries)]] > 1).view(2, -1).any(0)  # type: ignore[no-any-return]
+
+    def false_negatives(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """As places in these queries' scores: each right candidate but its own, and each copy of the query itself."""
+        [some] = self._has_duplicate[rows].nonzero(as_tuple=True)
+        queries = self.queries[rows[some]]
         marks = self.among_distinct(queries)[:, self._places] | (queries[:, None] == self.candidates)
-        return marks.scatter_(1, rows[:, None], False)
+        among_some, columns = marks.scatter_(1, rows[some, None], False).nonzero(as_tuple=True)
+        return some[among_some], columns
 
 
 def rows_in_a_block(columns: int) -> int:
@@ -68,7 +77,7 @@ def _one_way(queries: Tensor, candidates: Tensor, matches: Matches | None) -> Te
     def total_of(block: Tensor, rows: Tensor) -> Tensor:
         scores = block @ candidates.T
         if matches is not None:
-            scores = scores.masked_fill(matches.false_negatives(rows), -torch.inf)
+            scores[matches.false_negatives(rows)] = -torch.inf
         return cross_entropy(scores, rows, reduction="sum")
 
     size, rows = rows_in_a_block(len(candidates)), torch.arange(len(queries), device=queries.device)

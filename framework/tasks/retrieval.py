@@ -68,7 +68,7 @@ def _first_of_each(ids: Tensor) -> Tensor:
     """The place of each distinct id, in the order of `ids.unique()`."""
     in_order, places = ids.sort(stable=True)
     counts = in_order.unique_consecutive(return_counts=True)[1]
-    return places[counts.cumsum(0) - counts]  # type: ignore[no-any-return]
+    return places[counts.cumsum(0) - counts]
 
 
 def _of_rankings(hits: Tensor, wanted: Tensor) -> dict[str, Tensor]:

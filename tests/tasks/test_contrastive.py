@@ -85,6 +85,19 @@ def test_named_terms_are_logged_and_added(tmp_path):
     assert {"train/sigmoid", "train/size", "val/sigmoid", "val/size"} <= set().union(*files.rows(tmp_path))
 
 
+class WithOwnTerm(ContrastiveTrainer):
+    def compute_loss(self, batch):
+        return {
+            "contrastive": super().compute_loss(batch)["loss"],
+            "size": self.model(batch.columns[0]).square().mean(),
+        }
+
+
+def test_a_subclass_adds_a_term_for_each_sample(tmp_path):
+    trainer = WithOwnTerm(pairs.config(tmp_path))
+    assert_trains_as_a_plain_loop(trainer, lambda _, left, right: plain_info_nce(left, right) + left.square().mean())
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), ("fp16", 3e-3)])
 def test_mixed_precision(tmp_path, precision, tolerance):
     trainer = ContrastiveTrainer(pairs.config(tmp_path, train__precision=precision, contrastive__temperature=1.0))
@@ -158,7 +171,8 @@ class Towers(ContrastiveTrainer):
 
 
 @pytest.mark.parametrize("masks", [True, False])
-def test_what_the_batch_shows_to_match_is_no_negative(tmp_path, masks):
+def test_what_the_batch_shows_to_match_is_no_negative(tmp_path, monkeypatch, masks):
+    monkeypatch.setattr(info_nce, "MOST_SCORES", 48)
     rows = [(0, 1, 4), (0, 2, 0), (1, 2, 1), (2, 3, 3), (3, 0, 1), (4, 5, 6)]  # a user, an item, and another item
     sizes = {"batch_size": 6, "micro_batch_size": 3, "iters": 1}  # as many as an embedding has numbers
     options = {"mask_duplicates": masks, "symmetric": True}
@@ -215,6 +229,9 @@ def test_columns_are_found_by_their_names_or_refused(names, given, expected):
         assert [column.item() for column in columns] == [sample[name] for name in expected.split()]
 
 
+MIXED = {"name": "AdamW", "groups": [{"match": "blocks.1.weight", "optimizer": "Muon"}]}
+
+
 class WithLooseParameter(ContrastiveTrainer):
     scale = nn.Parameter(torch.ones(()))
 
@@ -232,6 +249,7 @@ class WithInputsChanged(ContrastiveTrainer):
     [
         (WithLooseParameter, {}, "would not be trained"),
         (WithInputsChanged, {}, "encoded twice"),
+        (ContrastiveTrainer, {"optim": MIXED, "contrastive__learn_temperature": True}, "none of which is theirs"),
         (ContrastiveTrainer, {"optim": {"name": "LBFGS"}}, "Choose another optimizer"),
         (ContrastiveTrainer, {"contrastive": {"loss": "MSELoss", "temperature": 0.1}}, "temperature is for InfoNCE"),
         (ContrastiveTrainer, {"contrastive": {"temprature": 0.1}}, "Did you mean"),

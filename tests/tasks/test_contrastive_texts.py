@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from framework import UsageError
+from framework.huggingface.sentence_files import read_recipe
 from framework.tasks.contrastive import ContrastiveTrainer
 from tests.support import files, huggingface
 from tests.support.groups import in_group
@@ -96,6 +97,15 @@ def test_a_model_of_the_hub_embeds_as_its_files_say(tmp_path):
     trainer = ContrastiveTrainer(config(tmp_path, name))
     assert_embeds_alike(trainer, theirs)
     assert trainer.collate([("day " * 600, "night")])[0]["input_ids"].shape == (1, 256)
+
+
+def test_a_plain_encoder_of_the_hub_has_no_such_files():
+    name = "distilbert/distilgpt2"
+    try:
+        transformers.AutoConfig.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    assert read_recipe({"model": name}) is None
 
 
 def test_a_cache_that_cannot_tell_how_to_embed_is_not_guessed_at(tmp_path, encoders):
