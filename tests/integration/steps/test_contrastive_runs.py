@@ -78,13 +78,13 @@ def test_stages_a_found_micro_batch_size_averaged_weights_and_spikes(tmp_path):
 
 def test_a_run_is_replayed_and_studied(project):
     project.write_config(CONFIG.format(trainer="Killable"), task="contrastive")
-    succeeds(project.call())
+    succeeds(project.call("--set=eval.patience=5"))
     output = succeeds(project.command("replay", project.folder, "--iter=4"))
     assert "the logged one, to the last bit" in output
     space = {"contrastive.temperature": {"values": [0.05, 0.5]}}
-    study = {"config_file": "run.py", "method": "grid", "metric": {"name": "val/mrr@10"}, "parameters": space}
-    (project.folder / "sweep.yaml").write_text(json.dumps(study))
-    assert "val/mrr@10" in succeeds(project.command("study", project.folder / "sweep.yaml"))
+    study = {"method": "grid", "metric": {"name": "val/mrr@10"}, "parameters": space}
+    file = project.write("sweep.yaml", json.dumps(study))
+    assert "val/mrr@10" in succeeds(project.command("study", "--config_file", project.config, "--study_file", file))
 
 
 def test_a_project_keeps_its_own_task_and_its_own_key_of_that_name(project):
