@@ -27,6 +27,7 @@ nav:
       - guides/from-pytorch.md
       - guides/from-lightning.md
       - guides/from-accelerate.md
+      - guides/from-trl.md
   - Your code:
       - guides/trainer.md
       - guides/evaluation.md
@@ -41,6 +42,10 @@ nav:
       - guides/pre-training.md
       - guides/language-models.md
       - guides/chat-data.md
+      - guides/post-training.md
+      - guides/rewards.md
+      - guides/distillation.md
+      - guides/embeddings.md
       - guides/hugging-face.md
       - guides/large-models.md
       - guides/large-data.md

@@ -9,23 +9,11 @@ from framework.config.key_advice import MIXING_KEYS, advice_for, advice_in_class
 from framework.config.mentions import Mentions
 from framework.config.plain import LAUNCH_KEYS, MISSING, flatten, value_at
 from framework.config.settings import DataSettings, Settings
+from framework.config.task_keys import keys_of_tasks
 from framework.errors import UsageError, nearest
 
 KeyPath = tuple[str, ...]
 
-_OF_TASKS = {
-    "classification": ("criterion", "metrics", "classification"),
-    "contrastive": ("contrastive",),
-    "distillation": ("distillation",),
-    "dpo": ("dpo",),
-    "gan": ("gan",),
-    "grpo": ("grpo",),
-    "huggingface": ("huggingface",),
-    "language_model": ("language_model",),
-    "node_classification": ("graph",),
-    "regression": ("criterion", "metrics"),
-    "segmentation": ("segmentation",),
-}
 # Whatever is below our other keys gets checked.
 _MAY_BE_THE_USERS = (("model",), ("data",), ("data", "train"), ("classification",))
 _NOTES = ("note", "notes", "comment", "description", "tag", "tags")  # which nothing needs to read
@@ -71,8 +59,7 @@ def refuse_unread_keys(
 
 def _our_keys(trainer_class: type) -> set[KeyPath]:
     modules = {kind.__module__ for kind in trainer_class.__mro__}
-    of_tasks = [key for task, keys in _OF_TASKS.items() if f"framework.tasks.{task}" in modules for key in keys]
-    at_the_top = (*Settings.model_fields, *LAUNCH_KEYS, "task", "group", "config", *of_tasks)
+    at_the_top = (*Settings.model_fields, *LAUNCH_KEYS, "task", "group", "config", *keys_of_tasks(trainer_class))
     deeper: set[KeyPath] = {("data", key) for key in DataSettings.model_fields}
     if "framework.tasks.detection" in modules:
         deeper.add(("model", "*"))  # detectron2 checks those

@@ -21,7 +21,7 @@ _HIGHER = {
 }
 # How the name of a metric begins, without its underscores. These count only if none of its words does.
 _LOWER_STARTS = r"divergence|(root)?me(an|dian)(squared?|absolute)\w*error"
-_HIGHER_STARTS = "r2(?![0-9])|rsquared|pearson|spearman|kendall|explainedvariance"
+_HIGHER_STARTS = "r2(?![0-9])|rsquared|pearson|spearman|kendall|explainedvariance|reward($|/)|margin$"
 
 
 def infer_mode(metric: str) -> str:

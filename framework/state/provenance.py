@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -22,9 +22,9 @@ from framework.state.stage import Stage
 logger = logging.getLogger(__name__)
 
 # The keys, ours and our tasks', that only act through training steps. A user's own may be anything, such as a date.
-_SHAPES_TRAINING = re.compile(
-    r"(model|optim|train|data\.train|ema\.decay|criterion|gan|graph|language_model|segmentation\.losses"
-    r"|contrastive|distillation|dpo|grpo|distributed\.shard\.param_dtype)[.:]"
+_SHAPES_TRAINING = re.compile(r"(model|optim|train|data\.train|ema\.decay|distributed\.shard\.param_dtype)[.:]")
+_TASK_SHAPES_TRAINING = re.compile(
+    r"(criterion|gan|graph|language_model|segmentation(?=\.losses)|contrastive|distillation|dpo|grpo)[.:]"
 )
 _ARITHMETIC = 2  # the version of `train.bitwise`'s sums, norm and optimizers
 
@@ -39,9 +39,11 @@ class Provenance:
         settings: Settings,
         kernels: Mapping[str, Any],
         context: ProcessContext,
+        task_keys: Collection[str],
     ) -> None:
         """`kernels` are the settings that change only the rounding, which matters under `train.bitwise`."""
         self.config, self.stage, self._seed, self._context = config, stage, settings.seed, context
+        self._task_keys = task_keys
         self.whole_config = stage.whole_config or config  # with all its stages, for the run's files
         self._arithmetic: dict[str, Any] | None = (
             {"version": _ARITHMETIC, "kernels": dict(kernels)} if settings.train.bitwise else None
@@ -105,11 +107,15 @@ class Provenance:
     def _refuse_changes(self, before: dict[str, Any]) -> None:
         """No step would run, and the run's files would then name a config that did not make its results."""
         changes = describe_changes(deciding_keys(before), deciding_keys(self.config))
-        if changes := [c for c in changes if _SHAPES_TRAINING.match(c) and not c.startswith(LENGTH_KEYS)]:
+        if changes := [c for c in changes if self._shapes_training(c) and not c.startswith(LENGTH_KEYS)]:
             raise UsageError(
                 f"The run has finished, so this cannot take effect: {abridge(changes, 4)}. Make the run longer too, "
                 "give it another stage, go back with --resume_from, or start a new one."
             )
+
+    def _shapes_training(self, change: str) -> bool:
+        of_task = _TASK_SHAPES_TRAINING.match(change)
+        return bool(_SHAPES_TRAINING.match(change) or (of_task and of_task[1] in self._task_keys))
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -10,6 +10,7 @@ from framework.checkpoint.reading import FORMAT, read_checkpoint
 from framework.checkpoint.store import Checkpoint
 from framework.config.plain import for_the_record
 from framework.config.settings import Settings
+from framework.config.task_keys import keys_of_tasks
 from framework.data.batch_plan import BatchPlan
 from framework.data.loading import Batch
 from framework.data.token_counts import token_lengths, tokens_per_sample
@@ -113,7 +114,9 @@ class RunState:
         )
         self.progress = Progress(self.plan, settings.train, stage)
         self.deviations = Deviations(lambda: self.progress.iteration, context.is_main, settings.accept_deviation)
-        self.provenance = Provenance(for_the_record(trainer.configs), stage, settings, kernels, context)
+        self.provenance = Provenance(
+            for_the_record(trainer.configs), stage, settings, kernels, context, keys_of_tasks(type(trainer))
+        )
         self.data: TrainData = TrainData(trainer, settings, self.plan, context)
         self.tokens = Tokens(
             self.plan, lambda: token_lengths(trainer.train_data, bool(settings.train.batch_tokens)), context

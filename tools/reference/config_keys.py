@@ -14,6 +14,8 @@ _TASKS = {
     "language_model": "LanguageModelSettings",
     "dpo": "DPOSettings",
     "grpo": "GRPOSettings",
+    "distillation": "DistillationSettings",
+    "contrastive": "ContrastiveSettings",
     "huggingface": "HuggingFaceSettings",
     "gan": "GANSettings",
     "graph": "GraphSettings",
@@ -31,8 +33,8 @@ def blocks(root: Path) -> Iterator[str | list[list[str]]]:
     yield from ("# Config keys", _INTRODUCTION)
     yield from _section("", "Settings", classes)
     yield (
-        "The sections that follow belong to the built-in tasks. The task docs/reference/tasks.md#classification also "
-        "reads the keys `criterion` and `metrics`."
+        "The sections that follow belong to the built-in tasks. The tasks docs/reference/tasks.md#classification and "
+        "docs/reference/tasks.md#regression also read the keys `criterion` and `metrics`."
     )
     for key, name in _TASKS.items():
         yield from _section(key, name, classes)

@@ -14,6 +14,7 @@ from framework.config.overrides import stage_in_key, with_values
 from framework.config.plain import flatten, for_the_record, to_plain
 from framework.config.settings import DataSettings, OptimSettings, Settings
 from framework.config.stages import LENGTHS, blamed_on_stage, has_stages, refuse_overruled, stage_configs, stage_lengths
+from framework.config.task_keys import keys_of_tasks
 from framework.config.validation import parse_settings
 from framework.data.datasets import DATASETS
 from framework.errors import UsageError, nearest, suggest
@@ -38,11 +39,12 @@ _MOST_EXAMPLES = 50  # for each key
 def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, may_match: bool) -> Baseline:
     trainer_class, configs, _ = load_project(request)
     ours, track = issubclass(trainer_class, Trainer), to_plain(configs.get("track"))
+    of_task = keys_of_tasks(trainer_class).intersection(_OF_TASKS)
     for key in examples:
         if ours and (place := stage_in_key(key)) and place[1] not in (None, *LENGTHS):
-            _check_key_of_stage(configs, place[0], key, examples)
+            _check_key_of_stage(configs, place[0], key, examples, of_task)
         else:
-            _check_key(configs, key, examples, ours)
+            _check_key(configs, key, examples, ours, of_task)
     implied = _implied_goal(metric.name) if metric else None
     if not ours:
         return Baseline("", None, metric, {}, track, implied_goal=implied)
@@ -65,7 +67,9 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, m
     return Baseline(*identity, metric or own, monitoring, track, has_mirror, splits, doubt, implied, earlier, lengths)
 
 
-def _check_key_of_stage(configs: Mapping[str, Any], number: int, key: str, examples: Examples) -> None:
+def _check_key_of_stage(
+    configs: Mapping[str, Any], number: int, key: str, examples: Examples, of_task: set[str]
+) -> None:
     """Against the config that this stage has, with those of its other keys that the search varies."""
     prefix = f"train.stages.{number}."
     own = {name.removeprefix(prefix): values for name, values in examples.items() if name.startswith(prefix)}
@@ -73,10 +77,10 @@ def _check_key_of_stage(configs: Mapping[str, Any], number: int, key: str, examp
     if number > len(stages) or (number == len(stages) and own.keys().isdisjoint(LENGTHS)) or not has_stages(configs):
         raise UsageError(f"The config has no train.stages.{number}. Stages are numbered from 0.")
     with blamed_on_stage(number):
-        _check_key(stages[min(number, len(stages) - 1)], key.removeprefix(prefix), own, ours=True)
+        _check_key(stages[min(number, len(stages) - 1)], key.removeprefix(prefix), own, ours=True, of_task=of_task)
 
 
-def _check_key(configs: Mapping[str, Any], key: str, examples: Examples, ours: bool) -> None:
+def _check_key(configs: Mapping[str, Any], key: str, examples: Examples, ours: bool, of_task: set[str]) -> None:
     """It must be in the config, or be a setting, or an argument of what its entry names."""
     node: Any = with_values(configs, [(outer, examples[outer][0]) for outer in examples if key.startswith(f"{outer}.")])
     steps = key.split(".")
@@ -86,7 +90,7 @@ def _check_key(configs: Mapping[str, Any], key: str, examples: Examples, ours: b
             node = node[int(step)]
         elif isinstance(node, Mapping) and step in node:
             node = node[step]
-        elif ours and (parent in _CLOSED or steps[0] in _OF_TASKS):
+        elif ours and (parent in _CLOSED or steps[0] in of_task):
             return
         elif (allowed := _allowed(node, parent, examples) if ours else set()) is None or step in allowed:
             node = None
