@@ -28,7 +28,7 @@ trainer_configs = {
     },
     "grpo": {"rewards": [exact, similar], "generations": 8, "eval_generations": 1, "max_new_tokens": 14},
     "optim": {"name": "AdamW", "lr": 1e-3, "warmup": 3, "scheduler": {"name": "cosine"}, "clip_grad_norm": 1.0},
-    "train": {"batch_size": 4, "micro_batch_size": 2, "iters": 60, "log_every": 5},
-    "checkpoint": {"every": 20},
-    "eval": {"every": 20, "batch_size": 25},
+    "train": {"batch_size": 4, "micro_batch_size": 2, "iters": 30, "log_every": 5},
+    "checkpoint": {"every": 10},
+    "eval": {"every": 10, "batch_size": 25},
 }
