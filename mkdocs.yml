@@ -58,6 +58,7 @@ nav:
       - guides/spot-instances.md
   - Results:
       - guides/comparing.md
+      - guides/folds.md
       - guides/forks.md
       - guides/trackers.md
       - guides/exporting.md

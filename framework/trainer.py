@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -119,14 +119,14 @@ class Trainer:
         self._run = run = Run(self, settings := parse_settings(configs), stages.stage() if stages else Stage())
         self.device, self.rank = run.context.device, run.context.rank
         # To evaluate, training data that the config describes need not be there. An override may set attributes.
-        if settings.trains or type(self).build_train_data is not Trainer.build_train_data:
+        if settings.trains or run.folds or type(self).build_train_data is not Trainer.build_train_data:
             with _optional_to_predict(settings, "The training set"):
                 check_dataset(self.train_data, "The training set")
         run.seeder.seed_for("build", "eval_data")
         self.eval_data: Mapping[str, Any] = {}
         with _optional_to_predict(settings, "The evaluation data"), data_root(settings.data.root):
-            self.eval_data = self.build_eval_data()
-            check_splits(self.eval_data)
+            check_splits(splits := self.build_eval_data())
+            self.eval_data = run.folds.with_held_out(splits) if run.folds else splits
         datasets = {"the training set": vars(self).get("train_data"), **self.eval_data}
         wait_for_tokenizing(datasets.values(), run.context)
         check_held_out(vars(self).get("train_data"), self.eval_data)
@@ -190,14 +190,19 @@ class Trainer:
     def build_predict_data(self) -> Mapping[str, Any]:
         """Return a dataset for each split to predict. The default is `data.predict`, or else the evaluation splits."""
         if not (entries := self.settings.data.predicted_splits):
-            return self.eval_data or self.build_eval_data()  # which says why, if it could not be built
+            if not self.eval_data and self._run.folds:
+                _ = self.train_data  # which says why, if it could not be built
+                return self._run.folds.with_held_out(self.build_eval_data())
+            return self.eval_data or self.build_eval_data()  # and so does this
         return {split: self._dataset_of_entry(spec, f"data.predict.{split}") for split, spec in entries.items()}
 
     def _dataset_of_entry(self, spec: Any, where: str) -> Any:
         settings = self.settings
         to_predict = settings.trainer_mode == "predict" or where.startswith("data.predict")
         for_chat = chat_defaults(settings.model, settings.data.train) | {"to_predict": to_predict}
-        return build_dataset(spec, where, settings.data.root, for_chat=for_chat)
+        is_training_set_again = self._run.folds and where == "data.evaluate.val"
+        with self._run.building_train_data() if is_training_set_again else nullcontext():
+            return build_dataset(spec, where, settings.data.root, for_chat=for_chat)
 
     def build_optimizer(self) -> Optimizer | Mapping[str, Optimizer]:
         """Return an optimizer for `self.model`, or a dict of several by name. The default is the config's `optim`."""
@@ -417,9 +422,10 @@ class Trainer:
 
     @cached_property
     def train_data(self) -> Any:
-        """The training set."""
-        with self._run.seeder.aside("build", "train_data"), data_root(self.settings.data.root):
-            return self.build_train_data()
+        """The training set. With `train.folds` it is a `Subset`, without the samples that are held out."""
+        with self._run.building_train_data(), data_root(self.settings.data.root):
+            dataset, folds = self.build_train_data(), self._run.folds
+            return folds.training_part(dataset) if folds else dataset
 
     @property
     def scheduler(self) -> Any:

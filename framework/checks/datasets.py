@@ -16,6 +16,7 @@ from framework.data.datasets.documents import token_checksums
 from framework.data.datasets.file_fingerprints import changed_files, fingerprint_files
 from framework.data.datasets.source_files import is_all_files
 from framework.data.dealing import deal
+from framework.data.folds import Folds
 from framework.data.probing import differing_samples, probe
 from framework.distributed.context import ProcessContext
 from framework.errors import abridge
@@ -49,8 +50,9 @@ class DataCheck:
         attributes: Attributes,
         deviations: Deviations,
         context: ProcessContext,
+        folds: Folds | None,
     ) -> None:
-        self._trainer, self._settings, self._attributes = trainer, settings, attributes
+        self._trainer, self._settings, self._attributes, self._folds = trainer, settings, attributes, folds
         self._deviations, self._context = deviations, context
         self._now: dict[str, dict[str, Any]] = {}
         self._then: Mapping[str, dict[str, Any]] = {}
@@ -183,14 +185,38 @@ class DataCheck:
 
     @property
     def digests(self) -> dict[str, str]:
-        """Of the content of each built-in dataset's files."""
-        return {name: found["files"][0]["digest"] for name, found in self._now.items() if found.get("files")}
+        """Of the content of each built-in dataset's files, and of how the samples are dealt to the folds."""
+        digests = {name: found["files"][0]["digest"] for name, found in self._now.items() if found.get("files")}
+        return digests | ({"folds": self._cut["digest"]} if self._cut else {})
+
+    @property
+    def _cut(self) -> dict[str, Any] | None:
+        return self._folds.record if self._folds else None
+
+    def _check_folds(self, checkpoint: Checkpoint) -> None:
+        """Another cut would evaluate the weights on samples that they were trained on."""
+        then, now = checkpoint.get("folds"), self._cut
+        if then == now or (now is None and self._settings.trainer_mode == "predict"):
+            return
+        before, after = (f"fold {cut['fold']} of {cut['count']}" if cut else "no fold" for cut in (then, now))
+        change = (
+            f"The checkpoint has held out {before}, and this launch would hold out {after}. Change train.folds back"
+        )
+        if before == after:
+            change = (
+                f"Other samples are now in {after} than the checkpoint has held out. Restore the training set, its "
+                "groups and classes, and the version of scikit-learn"
+            )
+        message = f"{change}. To mix the two all the same, give --accept_deviation."
+        self._deviations.require_acceptance("data", message, checkpoint.iteration)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"datasets": self._now} | ({"vocabulary": self._vocabulary} if self._vocabulary else {})
+        optional = {"vocabulary": self._vocabulary, "folds": self._cut}
+        return {"datasets": self._now} | {key: value for key, value in optional.items() if value}
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         self._then = checkpoint["datasets"]
+        self._check_folds(checkpoint)
         if (trained := checkpoint.get("vocabulary")) and self._vocabulary not in (None, trained):
             self._deviations.require_acceptance(
                 "data", f"{OTHER_VOCABULARY} Or give --accept_deviation.", checkpoint.iteration

@@ -18,6 +18,8 @@ _STORAGE = "like postgresql://user@host/database, for workers on several machine
 _METRIC = "a name in metrics.jsonl, like val/loss, in place of the file's. Later commands remember it"
 _ACCEPT = "go on although the code, the config or --set has changed, and rank all scores together"
 
+_WINNER = -1
+
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
@@ -32,12 +34,19 @@ def _name(text: str) -> str:
 def add_commands(command: AddCommand) -> None:
     sub = command(study, "Run trials of a config. The same command goes on after any stop, or adds workers.")
     add_config_flags(sub, for_search=True)
-    sub.flag("study_file", type=_path, metavar="FILE", help="in W&B's sweep format, or a list of experiments")
+    sub.flag(
+        "study_file",
+        type=_path,
+        metavar="FILE",
+        help="in W&B's sweep format, or a list of experiments. A config with train.folds needs none",
+    )
     sub.flag("wandb_sweep", metavar="ENTITY/PROJECT/ID", help="run agents for a sweep that W&B hosts instead")
     sub.flag("metric", type=_name, metavar="NAME", help=_METRIC)
     sub.flag("storage", metavar="URL", help=_STORAGE)
     sub.flag("count", type=positive(int), metavar="N", help="the most trials for this command to run")
     sub.flag("dry_run", action="store_true", help="print the size, what is done, and each trial's command")
+    out_of_fold = "train nothing, and write the out-of-fold predictions of the winner, or of this trial's setting"
+    sub.flag("predict", type=int, nargs="?", const=_WINNER, metavar="TRIAL", help=out_of_fold)
     sub.flag("strict", action="store_true", help="stop at the first trial that fails")
     sub.flag("retry_failed", action="store_true", help="run the failed points once more, as new trials")
     sub.flag("accept_deviation", action="store_true", help=_ACCEPT)
@@ -70,6 +79,7 @@ def study(
     storage: str | None,
     count: int | None,
     dry_run: bool,
+    predict: int | None,
     strict: bool,
     retry_failed: bool,
     **arguments: Any,
@@ -77,8 +87,10 @@ def study(
     from framework.cluster import fork_server
     from framework.logs.capture import announcing
 
-    if (study_file is None) == (wandb_sweep is None):
+    if study_file and wandb_sweep:
         raise UsageError("Give either --study_file or --wandb_sweep.")
+    if predict is not None and (wandb_sweep or dry_run):
+        raise UsageError("--predict goes with neither --wandb_sweep nor --dry_run. Leave one out.")
     if wandb_sweep and (storage or retry_failed or arguments["best"]):
         raise UsageError("W&B keeps a hosted sweep's results, so --storage, --retry_failed and --best do not apply.")
     orders = {name: arguments.pop(name) for name in ("best", "halt", "add_gpus", "remove_gpus")}
@@ -86,20 +98,23 @@ def study(
     hardware, request = take_hardware(arguments), take_request(arguments)
     if not any(orders.values()):
         fork_server.start()  # so that it imports torch while this process imports the rest
-    from framework.search.studies.config_study import ConfigStudy, study_folder
+    from framework.search.studies.config_study import ConfigStudy, study_folder, study_name
     from framework.search.studies.hosted_sweep import HostedSweep, sweep_name
     from framework.search.studies.trials import Limits
 
     if any(orders.values()):
         return _instruct(
-            study_folder(request, study_file.stem if study_file else sweep_name(str(wandb_sweep))), **orders
+            study_folder(request, sweep_name(wandb_sweep) if wandb_sweep else study_name(study_file)), **orders
         )
     with announcing(), nullcontext(request) if dry_run else _with_fixed_code(request, hardware) as request:
         search = (
-            ConfigStudy(request, study_file, storage, retry_failed, metric)
-            if study_file
-            else HostedSweep(request, str(wandb_sweep), metric)
+            HostedSweep(request, wandb_sweep, metric)
+            if wandb_sweep
+            else ConfigStudy(request, study_file, storage, retry_failed, metric)
         )
+        if predict is not None and isinstance(search, ConfigStudy):
+            search.predict(hardware, None if predict == _WINNER else predict)
+            return 0
         if not dry_run:
             search.run(hardware, Limits(count, strict))
             return 0

@@ -1,4 +1,4 @@
-"""`params_hash`: what runs share when they differ only by seed, by place, and in ways that change no result."""
+"""`params_hash`: what runs share when they differ only by seed or fold, by place, and in ways that change no result."""
 
 import hashlib
 import json
@@ -20,6 +20,7 @@ _IGNORED = (
     *("train.on_deviation", "train.activation_checkpointing", "train.max_unreadable"),
     *("train.peak_flops", "train.flops_per_token"),
 )
+FOLD = "train.folds.fold"  # it decides the run, but runs that differ in it are repeats of one method, as with the seed
 _PARAM_DTYPE = "distributed.shard.param_dtype"  # the only key of its section that changes the arithmetic
 _CALLBACKS_WITHOUT_EFFECT = ("gradient_norms", "time_limit")
 
@@ -53,6 +54,7 @@ def _under(key: str, patterns: Iterable[str]) -> bool:
 
 def params_hash(plain: Mapping[str, Any]) -> str:
     keys = deciding_keys(plain, parse_section(HashSettings, plain, "params_hash"))
+    keys.pop(FOLD, None)
     return hashlib.sha256(json.dumps(canonical(keys), sort_keys=True).encode()).hexdigest()[:12]
 
 

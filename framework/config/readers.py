@@ -96,3 +96,9 @@ def url(value: Any) -> str | None:
     if isinstance(value, str) and re.fullmatch(r"[a-z][a-z0-9+]*://.*[^/\s].*", value.strip()):
         return value.strip().rstrip("/")
     raise ValueError("should be a URL, such as s3://bucket/runs/name or file:///mnt/runs/name")
+
+
+def name_or_function(value: Any) -> Any:
+    if value is None or callable(value) or (isinstance(value, str) and value):
+        return value
+    raise ValueError('should be the name of a column or an attribute, like "targets", or a function of the dataset')

@@ -44,6 +44,25 @@ class OpenSection(Section):
     model_config = ConfigDict(extra="allow")
 
 
+class FoldSettings(Section):
+    count: Annotated[Count, Field(ge=2, le=1000)]
+    """The number of folds."""
+    groups: Annotated[Any, PlainValidator(readers.name_or_function)] = None
+    """Samples with the same value, such as one patient's, stay in one fold. Give the name of a column or an attribute
+    of the training set, or a function that gets that set and returns a value for each sample."""
+    stratify: Annotated[Any, PlainValidator(readers.name_or_function)] = None
+    """Each fold gets about the same share of each of these classes. It is given like `groups`, and `"targets"` names
+    the dataset's own."""
+    fold: Natural = 0
+    """The fold that this run holds out as the split `val`, counted from 0. A study runs them all."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "FoldSettings":
+        if self.fold >= self.count:
+            raise UsageError(f"train.folds.fold should be from 0 to {self.count - 1}, not {self.fold}.")
+        return self
+
+
 class TrainSettings(Section):
     batch_size: Annotated[BatchSizes | None, PlainValidator(BatchSizes.parse)] = None
     """The number of samples in one step, over all processes together. Required, unless you give `batch_tokens`. It can
@@ -79,6 +98,8 @@ class TrainSettings(Section):
     stages: Any = None
     """The parts of the run, in place of `epochs` or `iters`. Each has its length, and the config keys that change at
     its start: `[{"iters": 800}, {"iters": 200, "optim": {"scheduler": "linear"}}]`. See docs/guides/stages.md."""
+    folds: FoldSettings | None = None
+    """Cross-validate, as with `{"count": 5, "groups": "patient"}`. See docs/guides/folds.md."""
     log_every: Every = Interval.parse(50)
     """How often to write the training loss. See docs/reference/configs.md#intervals."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
@@ -227,11 +248,6 @@ class DataSettings(OpenSection):
     def has_no_dataset(self) -> bool:
         """By the user's word, and not because `train` was left out."""
         return self.train is None and "train" in self.model_fields_set
-
-    @property
-    def split_names(self) -> list[str]:
-        """A run with no dataset has a split `val` unasked."""
-        return ["val"] if self.has_no_dataset and self.evaluate is None else list(self.splits)
 
     @property
     def splits(self) -> dict[str, Any]:
@@ -516,6 +532,12 @@ class Settings(OpenSection):
         if shard.param_dtype not in (None, train.precision):
             raise UsageError(f'distributed.shard.param_dtype needs train.precision to be "{shard.param_dtype}" too.')
         return self
+
+    @property
+    def split_names(self) -> list[str]:
+        """A run with folds, or with no dataset, has a split `val` unasked."""
+        has_val = self.train.folds or (self.data.has_no_dataset and self.data.evaluate is None)
+        return list(dict.fromkeys([*(["val"] if has_val else []), *self.data.splits]))
 
     @property
     def saves_frozen(self) -> bool:

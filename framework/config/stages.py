@@ -16,7 +16,7 @@ _EXAMPLE = '[{"iters": 800}, {"iters": 200, "optim": {"scheduler": "linear"}}]'
 # What is settled once for a whole launch or a whole run.
 _OF_THE_WHOLE_RUN = (
     *(*LAUNCH_KEYS, "task", "group", "config", "extends", "seed", "pretrained", "distributed", "track", "params_hash"),
-    *("train.stages", "train.bitwise", "train.deterministic", "checkpoint.mirror", "checkpoint.keep"),
+    *("train.stages", "train.folds", "train.bitwise", "train.deterministic", "checkpoint.mirror", "checkpoint.keep"),
 )
 
 

@@ -25,6 +25,8 @@ def announce_stage(run: Run) -> None:
     if stage.is_listed and state.stage_has_ended and not stage.is_last:
         return
     _announce_optimizers(state, run.trainer.model)
+    if run.folds:
+        logger.info("%s", run.folds.describe())
     _announce_length(state, has_epochs=not isinstance(data, Numbers))
     if isinstance(data, Mixture):
         _announce_mixture(state, data)

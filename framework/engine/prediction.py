@@ -109,7 +109,11 @@ class _Prediction:
     def _encode(self, split: str, batch: Batch) -> EncodedBatch:
         values, _ = self._run.inference.call(self._run.trainer.predict_step, split, batch)
         first = batch.number * (self._run.evaluator.batch_size or 0) if batch.indices is None else int(batch.indices[0])
-        return encode_batch(values, split, range(first, first + batch.size))
+        dataset, folds, places = self._datasets[split], self._run.folds, range(first, first + batch.size)
+        is_fold = (
+            folds is not None and dataset is folds.held_out
+        )  # whose rows are known by their place in the whole set
+        return encode_batch(values, split, [dataset.indices[place] for place in places] if is_fold else places)
 
     def _probe(self, split: str, batches: int) -> list[Any]:
         """Fingerprints of the first batch and of the last so far. A stream is not read that far again."""

@@ -1,7 +1,7 @@
 """The parts of one trainer's run, wired together. Each is given those that it uses."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from torch import nn
 
@@ -9,6 +9,7 @@ from framework.callbacks.runner import CallbackRunner
 from framework.checks.before_training import check_model, refuse_if_sharded_by_hand
 from framework.checks.datasets import DataCheck
 from framework.config.settings import Settings
+from framework.data.folds import Folds
 from framework.distributed.group import join_if_launched
 from framework.engine.evaluator import Evaluator
 from framework.engine.forward import Forward
@@ -45,10 +46,17 @@ class Run:
         self.state = state = RunState(
             trainer, settings, parallelism, self.seeder, self.callbacks, self.numerics.kernels(), stage
         )
-        self.data_check = state.data_check = DataCheck(trainer, settings, state.attributes, state.deviations, context)
+        self.folds = folds = Folds(settings.train.folds, settings.data.train) if settings.train.folds else None
+        self.data_check = DataCheck(trainer, settings, state.attributes, state.deviations, context, folds)
+        state.data_check = self.data_check
         entries = settings.train.auxiliary_entries
         self.auxiliary_entries = AuxiliaryEntries(entries, self.seeder, parallelism.loads_pretrained)
         self.numerics.apply()
+
+    def building_train_data(self) -> AbstractContextManager[None]:
+        """A set that is cut into folds must be the same for every seed, even if it is drawn or shuffled at random."""
+        seeder = Seeder(0, self.context.device) if self.folds else self.seeder
+        return seeder.aside("build", "train_data")
 
     def take_model(self, model: nn.Module) -> None:
         """Gives it its first weights."""

@@ -71,7 +71,9 @@ class _Launch:
                 if not self._has_begun:
                     self._begin(run)
                 announce_stage(run)
-                summary = Summary(state, session.folder, run.data_check.digests, run.context.is_main)
+                summary = Summary(
+                    state, session.folder, run.data_check.digests, run.context.is_main, run.settings.train.folds
+                )
                 metrics = MetricsWriter(state, summary, session.folder, self._relay, settings, run.context)
                 loop = Loop(run, updater, session, metrics, self._stop, watchdog)
                 loop.journal.trial_evaluation = trial_evaluation

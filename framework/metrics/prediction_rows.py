@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +25,7 @@ class EncodedBatch:
     files: dict[str, bytes] = field(default_factory=dict)  # by their path from the folder of the rows
 
 
-def encode_batch(values: Any, split: str, indices: range) -> EncodedBatch:
+def encode_batch(values: Any, split: str, indices: Sequence[int]) -> EncodedBatch:
     if not isinstance(values, Mapping):
         raise UsageError(f'predict_step gave a {type(values).__name__}. Return a dict, like {{"label": labels}}.')
     if "index" in values:

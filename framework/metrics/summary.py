@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 
 from framework.config.identity import params_hash
+from framework.config.settings import FoldSettings
 from framework.errors import abridge
 from framework.run_folder.checkpoints import FILE_NAME
 from framework.run_folder.deviations import deviation_kinds
@@ -21,11 +22,19 @@ _PAUSE = 0.2  # seconds. Replacing the file costs more than a small model's step
 class Summary:
     """Where the run stands and what it has reached. Rank 0 writes it."""
 
-    def __init__(self, state: RunState, folder: RunFolder, data_digests: Mapping[str, str], writes: bool) -> None:
+    def __init__(
+        self,
+        state: RunState,
+        folder: RunFolder,
+        data_digests: Mapping[str, str],
+        writes: bool,
+        folds: FoldSettings | None,
+    ) -> None:
         self._progress, self._best, self._evaluations = state.progress, state.best, state.evaluations
         self._deviations, self._folder, self._writes = state.deviations, folder, writes
         self._parameter_count = sum(parameter.numel() for parameter in state.weights.model.parameters())
         self._others: dict[str, object] = {"data_digests": data_digests} if data_digests else {}
+        self._others |= {"fold": folds.fold, "folds": folds.count} if folds else {}
         self._state = state
         self._status: Status = "running"
         self._written = 0.0

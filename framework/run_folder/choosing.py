@@ -13,15 +13,15 @@ from framework.run_folder.json_files import read_json
 def choose_checkpoints(
     folder: Path, files: list[Path], names: Sequence[str], average: int | None = None, url: str | None = None
 ) -> list[Path]:
-    """With no names: the best, or the last of a run that monitors nothing."""
+    """With no names: the best, or the last of a run that monitors nothing or is one of several folds."""
     run = url or folder
     if average is not None:
         if names or not 1 <= average <= len(files):
             raise UsageError(f"--average takes from 1 to the {len(files)} checkpoints of {run}, and no --checkpoint.")
         return files[-average:]
-    best = read_json(RunFolder(folder).summary).get("best")
-    chosen = []
-    for name in names or ["best" if best else "last"]:
+    summary = read_json(RunFolder(folder).summary)
+    best, chosen = summary.get("best"), []
+    for name in names or ["best" if best and "fold" not in summary else "last"]:
         if name == "best" and not best:
             raise UsageError(f"{run} has no best checkpoint, because it monitored no metric. Use --checkpoint last.")
         pattern = rf".*_iter\[{best['iter'] if best and name == 'best' else re.escape(name)}\]_.*"

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from framework.config.identity import canonical, deciding_keys, params_hash
-from framework.config.plain import describe_changes, for_the_record, masked_alike
+from framework.config.identity import FOLD, canonical, deciding_keys, params_hash
+from framework.config.plain import describe_changes, flatten, for_the_record, masked_alike
 from framework.config.settings import HashSettings
 from framework.config.validation import parse_section
 from framework.errors import abridge
@@ -21,7 +21,12 @@ from framework.source.edits import edited_code
 def asked_for(config: Mapping[str, Any]) -> Row:
     """For the run's record. `config_train.yaml` may have another config: a trainer's constructor can change it."""
     plain = for_the_record(config)
-    return {"params_hash": params_hash(plain), "seed": plain.get("seed", 0)}
+    return {"params_hash": params_hash(plain), **_repeat_of(plain)}
+
+
+def _repeat_of(plain: Row) -> Row:
+    """What tells the runs of one `params_hash` apart."""
+    return {"seed": plain.get("seed", 0)} | ({"fold": fold} if (fold := flatten(plain).get(FOLD)) else {})
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ class EarlierRun:
         return describe_changes(before, after)
 
     def _trained_with(self, config: Row) -> Row:
-        return {"params_hash": self._json("summary.json").get("params_hash"), "seed": config.get("seed", 0)}
+        return {"params_hash": self._json("summary.json").get("params_hash"), **_repeat_of(config)}
 
     def _config(self) -> Row:
         with suppress(yaml.YAMLError, TypeError, ValueError):

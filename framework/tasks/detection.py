@@ -77,6 +77,10 @@ class DetectionTrainer(Trainer):
         return DatasetMapper(self.cfg, is_train)  # type: ignore[no-any-return]
 
     def build_train_data(self) -> Any:
+        if self.settings.train.folds:
+            raise UsageError(
+                "detectron2 scores whole datasets only, so train.folds cannot cut one. Register each fold."
+            )
         data, mapper = parse_section(DataSettings, self.configs, "data"), self.build_mapper(is_train=True)
         if data.train is None:
             raise UsageError('There is no training set. Add data.train: a catalog name, or a "voc" or "coco" entry.')

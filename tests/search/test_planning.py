@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from framework.search.algorithms.planning import Capped, Grid, InOrder, Sampling, Trial, over_seeds
+from framework.search.algorithms.planning import Capped, Grid, InOrder, Sampling, Trial, repeated, repeats_of
 from framework.search.algorithms.pruning import Pruner
 from framework.search.space.distributions import Choice, Number
 
@@ -26,7 +26,9 @@ def follow(*planners, score=lambda values: 0, most=1000):
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.integers(0, 2), st.integers(0, 9))
 def test_walkers_in_different_orders_cover_a_grid_once(sizes, repeats, seed):
     grid = Grid({str(axis): Choice(range(size)) for axis, size in enumerate(sizes)})
-    walkers = [InOrder([over_seeds(grid.walk(order), range(repeats))]) for order in (None, random.Random(seed))]
+    walkers = [
+        InOrder([repeated(grid.walk(order), repeats_of(range(repeats), 0))]) for order in (None, random.Random(seed))
+    ]
     points = [tuple(trial.values.values()) for trial in follow(*walkers)]
     assert len(points) == len(set(points)) == math.prod(sizes) * max(repeats, 1)
 

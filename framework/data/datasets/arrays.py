@@ -29,6 +29,10 @@ class ArrayPairs(Dataset[tuple[Any, torch.Tensor]]):
     def targets(self) -> Any:
         return self._targets[:]
 
+    @property
+    def stored_inputs(self) -> Any:
+        return self._inputs
+
     def _source_files(self, chosen: Chosen) -> list[SourceFiles]:
         return [self._sources]
 

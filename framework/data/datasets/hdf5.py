@@ -75,6 +75,14 @@ def files_of(*arrays: HDF5Array) -> list[Path]:
     return list({file.resolve(): file for array in arrays for file in array.files}.values())
 
 
+def other_array(array: Any, key: str) -> Any:
+    """The one of that name in the same file, whole. None if there is none, or if `array` is not from HDF5."""
+    if not isinstance(array, HDF5Array):
+        return None
+    with array._open() as file:
+        return file[key][()] if hasattr(file.get(key), "shape") else None
+
+
 def _h5py() -> Any:
     return import_extra("h5py", "h5py", "Reading HDF5 files")
 

@@ -25,7 +25,7 @@ class Mixture(ConcatDataset[Any]):
         self, datasets: Sequence[Any], weights: Any, epoch_length: int | None, where: str, names: Any = None
     ) -> None:
         super().__init__(datasets)
-        self.names = _checked_names(names, len(datasets), where)
+        self.names, self._arguments = _checked_names(names, len(datasets), where), (weights, epoch_length, where)
         sizes = [len(dataset) for dataset in datasets]
         shares = _probabilities(sizes if weights is None else weights, len(sizes), "datasets", where)
         edges = np.rint(shares.cumsum() * _epoch_length(epoch_length, len(self), where)).astype(np.int64)
@@ -45,6 +45,15 @@ class Mixture(ConcatDataset[Any]):
             span = range(epoch * length, (epoch + 1) * length)
             order = InTurns(self.cumulative_sizes, self._stretches, span, self._pass_of)
         return order.as_held() if max(len(order), len(self)) <= orders.LONGEST_HELD else order
+
+    def only(self, indices: Indices) -> "Mixture":
+        """The same mixture of these samples."""
+        sources, firsts = self.sources_at(indices.tolist()), [0, *self.cumulative_sizes]
+        parts = [Subset(part, (indices[sources == n] - firsts[n]).tolist()) for n, part in enumerate(self.datasets)]
+        weights = self._arguments[0]
+        for name in (name for name, part in zip(self.names, parts, strict=True) if weights is not None and not part):
+            raise UsageError(f"This fold holds out all of the set {name!r}, which has a weight. Leave the weights out.")
+        return Mixture(parts, *self._arguments, self.names)
 
     def sources_at(self, indices: Sequence[int]) -> Indices:
         """The number of the set that each of these samples comes from."""
@@ -110,7 +119,8 @@ class Weighted(Dataset[Any]):
     those, or is "balanced", which makes all classes equally likely."""
 
     def __init__(self, dataset: Any, weights: Any, epoch_length: int | None, where: str) -> None:
-        if isinstance(weights, str) and weights == "balanced":
+        self._is_balanced, self._arguments = isinstance(weights, str) and weights == "balanced", (epoch_length, where)
+        if self._is_balanced:
             _, classes, counts = np.unique(_targets(dataset, where), return_inverse=True, return_counts=True)
             weights = 1 / counts[classes.ravel()]
         self.dataset, self._epoch_length = dataset, _epoch_length(epoch_length, len(dataset), where)
@@ -120,6 +130,11 @@ class Weighted(Dataset[Any]):
 
     def epoch_indices(self, epoch: int, key: int) -> Indices:
         return random_state(key).choice(len(self), self._epoch_length, p=self._chances)
+
+    def only(self, indices: Indices) -> "Weighted":
+        """The same choice among these samples."""
+        weights = "balanced" if self._is_balanced else self._chances[indices]
+        return Weighted(Subset(self.dataset, indices.tolist()), weights, *self._arguments)
 
     @property
     def lengths(self) -> Any:

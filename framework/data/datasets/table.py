@@ -59,6 +59,24 @@ class Table(FieldDataset):
     def column_names(self) -> list[str]:
         return list(self._rows.columns)
 
+    @property
+    def targets(self) -> Any:
+        """Of all the samples, with labels as their numbers."""
+        if self._targets is None:
+            raise AttributeError('The table\'s entry names no "targets".')
+        if self._labels is not None:
+            return self._labels[:]
+        columns = [self.column(name) or [] for name in _as_list(self._targets)]
+        return columns[0] if isinstance(self._targets, str) else list(zip(*columns, strict=True))
+
+    def column(self, name: str) -> list[Any] | None:
+        """All its values, or None if there is no such column."""
+        if (name := self._as_in_file(name)) not in self._rows.columns:
+            return None
+        if (index := self._rows.columns[name].first_gap()) is not None:
+            raise UsageError(f"{self._rows.describe(index)} has no value in {name!r}. Fill it in, or take the row out.")
+        return list(self._rows.columns[name].values())
+
     def keep_as_text(self, names: Iterable[str]) -> None:
         """In a sample that is a dict, these columns are as they are written. As a tensor, 19.99 has other digits."""
         if not self._has_transform:  # which expects the numbers

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal, Protocol
 
-from framework.config.identity import canonical
+from framework.config.identity import FOLD, canonical
 from framework.run_folder.json_files import Row
 from framework.search.algorithms import bayes
 from framework.search.space.distributions import Distribution, draw, generator_for
@@ -98,16 +98,23 @@ class InOrder:
         return self._here[1] if self._here else None
 
 
-def over_seeds(points: Iterable[Row], seeds: Sequence[int]) -> Iterable[Row]:
-    return (point | {"seed": seed} for point in points for seed in seeds) if seeds else points
+def repeats_of(seeds: Sequence[int], folds: int) -> list[Row]:
+    """The values that tell the trials of one point apart. The folds of a seed come one after another."""
+    of_folds = [{FOLD: fold} for fold in range(folds)] or [{}]
+    return [seed | fold for seed in [{"seed": seed} for seed in seeds] or [{}] for fold in of_folds]
+
+
+def repeated(points: Iterable[Row], repeats: Sequence[Row]) -> Iterable[Row]:
+    return (point | repeat for point in points for repeat in repeats)
 
 
 def without_seed(values: Row) -> Row:
-    return {key: value for key, value in values.items() if key != "seed"}
+    """And without the fold."""
+    return {key: value for key, value in values.items() if key not in ("seed", FOLD)}
 
 
 class Sampling:
-    """Draws a new point, which then gets all its seeds. With a `cost` for scores, the draw learns from them."""
+    """Draws a new point, which then gets all its seeds and folds. With a `cost` for scores, it learns from them."""
 
     def __init__(
         self,
@@ -115,16 +122,20 @@ class Sampling:
         seeds: Sequence[int],
         cost: Callable[[float | None], float] | None,
         seed: int,
+        folds: int = 0,
     ) -> None:
-        self._parameters, self._seeds, self._cost, self._seed = parameters, seeds, cost, seed
+        self._parameters, self._repeats, self._cost, self._seed = parameters, repeats_of(seeds, folds), cost, seed
         self._counter, self._rest = TrialCounter(), Grid(parameters).walk()
         self._last_resort = next(self._rest, None)
 
     def next(self, trials: Sequence[Trial]) -> Row | None:
         tried = self._counter.of(trials)
-        begun = [without_seed(trial.values) for trial in trials[-1:] if self._seeds]
+        begun = [self._point_of(trial) for trial in trials[-1:] if self._repeats[0]]
         points = itertools.chain(filter(self._is_ours, begun), self._draws(trials), self._remaining())
-        return next((values for values in over_seeds(points, self._seeds) if identity(values) not in tried), None)
+        return next((values for values in repeated(points, self._repeats) if identity(values) not in tried), None)
+
+    def _point_of(self, trial: Trial) -> Row:
+        return {key: value for key, value in trial.values.items() if key not in self._repeats[0]}
 
     def _is_ours(self, point: Row) -> bool:
         """The file may have changed since."""
@@ -144,10 +155,10 @@ class Sampling:
             self._last_resort = next(self._rest, None)
 
     def _evidence(self, trials: Sequence[Trial], cost: Callable[[float | None], float]) -> list[bayes.Evidence]:
-        """Each point with its mean cost over seeds. A failure costs most, and a point that still runs has no cost."""
+        """Each point with its mean cost. A failure costs most, and a point that still runs has no cost."""
         points, costs = {}, defaultdict(list)
         for trial in trials:
-            point = without_seed(trial.values) if self._seeds else trial.values
+            point = self._point_of(trial)
             points[name := identity(point)] = point
             if trial.state != "running":
                 costs[name].append(cost(None if trial.state == "failed" else trial.score))

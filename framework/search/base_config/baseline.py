@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from framework.errors import UsageError
 from framework.run_folder.json_files import Row
 from framework.search.specs.study_file import Goal, Metric
 
@@ -27,6 +28,16 @@ class Baseline:
     implied_goal: Goal | None = None  # by the name of the search's metric
     earlier_params_hash: str | None = None  # as releases up to 0.2.0 computed it
     stage_lengths: tuple[Row, ...] = ()
+    folds: int = 0  # how many there are
+    names_a_fold: bool = False
+
+    def refuse_folds(self, search: str) -> None:
+        """For a search that ranks single runs. With a fold that is named, that is what the user has asked for."""
+        if self.folds and not self.names_a_fold:
+            raise UsageError(
+                f"{search} cannot average over train.folds. Use a study file with samerun study. Or, to search on one "
+                "fold alone, name it with --set train.folds.fold=0."
+            )
 
     def has_hash(self, stored: str) -> bool:
         """Whether a search that stored this `params_hash` had the same config."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -41,6 +42,11 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, m
     ours, track = issubclass(trainer_class, Trainer), to_plain(configs.get("track"))
     of_task = keys_of_tasks(trainer_class).intersection(_OF_TASKS)
     for key in examples:
+        if f"{key}.".startswith("train.folds."):
+            raise UsageError(
+                f"{key} cannot be a parameter: every setting is scored on the same folds, and on all of them. Give "
+                "train.folds in the config, or with --set."
+            )
         if ours and (place := stage_in_key(key)) and place[1] not in (None, *LENGTHS):
             _check_key_of_stage(configs, place[0], key, examples, of_task)
         else:
@@ -51,7 +57,7 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, m
     settings, monitoring = _check_values(configs, examples), {}
     refuse_overruled(with_first_values(configs, examples), examples)
     best, own = BestMetric(settings.eval), None
-    monitor = best.monitor or (DEFAULT_MONITOR if "val" in settings.data.split_names else None)
+    monitor = best.monitor or (DEFAULT_MONITOR if "val" in settings.split_names else None)
     if monitor and settings.eval.enabled:
         with suppress(UsageError):  # its name does not say which way is better
             own = Metric(name=monitor, goal="maximize" if best.mode == "max" else "minimize")
@@ -62,9 +68,13 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, m
         differs = own is None or (own.name, own.goal) != (metric.name, metric.goal)
         monitoring = {"eval.monitor": metric.name, "eval.mode": metric.goal[:3]} if differs else {}
     identity = params_hash(for_the_record(configs)), configs.get("seed", 0)
-    has_mirror, splits = settings.checkpoint.mirror is not None, tuple(settings.data.split_names)
+    has_mirror, splits = settings.checkpoint.mirror is not None, tuple(settings.split_names)
     earlier, lengths = earlier_params_hash(configs), tuple(stage_lengths(configs))
-    return Baseline(*identity, metric or own, monitoring, track, has_mirror, splits, doubt, implied, earlier, lengths)
+    baseline = Baseline(
+        *identity, metric or own, monitoring, track, has_mirror, splits, doubt, implied, earlier, lengths
+    )
+    folds = settings.train.folds
+    return replace(baseline, folds=folds.count, names_a_fold="fold" in folds.model_fields_set) if folds else baseline
 
 
 def _check_key_of_stage(
@@ -176,7 +186,7 @@ def _doubt(name: str, settings: Settings, trainer_class: type[Trainer]) -> Doubt
     if split == LmEval.split:  # each run checks the rest before its first step
         return None
     splits_are_known = trainer_class.build_eval_data is Trainer.build_eval_data
-    if not slash or (splits_are_known and split not in settings.data.split_names):
+    if not slash or (splits_are_known and split not in settings.split_names):
         return "foreign"
     return "loose" if has_loose_words(name) or not (splits_are_known or split == "val") else None
 
@@ -191,9 +201,9 @@ def _is_evaluated(name: str, settings: Settings, trainer_class: type[Trainer]) -
         raise UsageError(f"The metric cannot be {name!r}. Name it as metrics.jsonl does, like {meant}.")
     if not settings.eval.enabled:
         raise UsageError(f"The metric is {name}, but the config turns evaluation off. Turn it on, or use train/loss.")
-    known = (*settings.data.split_names, LmEval.split)
+    known = (*settings.split_names, LmEval.split)
     if trainer_class.build_eval_data is Trainer.build_eval_data and split not in known:
         raise UsageError(
-            f"The metric is {name}, but the config has no such split. {suggest(split, settings.data.split_names)}"
+            f"The metric is {name}, but the config has no such split. {suggest(split, settings.split_names)}"
         )
     return True

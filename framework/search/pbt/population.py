@@ -147,6 +147,7 @@ def _create(
     with blamed_on(path):
         baseline = baseline_with_metric(request, file.examples, file.rules.metric, metric)
         assert baseline.metric is not None, "the file has one"
+        baseline.refuse_folds("A population")
         file = replace(file.scored_by(baseline.metric.name, baseline.metric.goal), seed=baseline.seed)
         fixed = fork_server.call(functools.partial(_check, request, file))
     folder, name = PopulationFolder.create(request.config.home), uuid.uuid4().hex

@@ -47,7 +47,7 @@ class Display:
         if results.metric and trial.score is not None:
             words += f": {results.metric.name} {trial.score:.5g}"
         if best := results.best:
-            words += f". The best so far is {best.score:.5g}, in trial {best.trial.number}"
+            words += f". The best so far is {best.score:.5g}, in {results.name_of_best()}"
         logger.info("Trial %d %s.", trial.number, words)
 
     def update(self, results: Results) -> None:
@@ -70,7 +70,7 @@ def table(results: Results) -> str:
         {"trial": trial.number, "state": trial.state}
         | ({"iter": trial.facts["iter"]} if "iter" in trial.facts else {})
         | ({metric.name: trial.score} if metric else dict(list(trial.facts.get("metrics", {}).items())[:4]))
-        | ({MEAN: means.get(trial.number)} if metric and results.repeats else {})
+        | ({"mean of folds" if results.folds else MEAN: means.get(trial.number)} if metric and results.repeats else {})
         | results.values(trial)
         | results.marks(trial)
         for trial in [*running[:_RUNNING_ROWS], *ended[:_ENDED_ROWS]]

@@ -8,6 +8,7 @@ from framework.report.failures import Failure, gist
 from framework.report.runs import Entry, Goal, Run
 from framework.report.verdicts import Leaderboard, Winner, ties
 from framework.run_folder.folder import RunFolder
+from framework.search.algorithms.planning import without_seed
 from framework.search.results.charts import study_figures
 from framework.search.results.table import Results
 from framework.search.storage.folder import StudyFolder
@@ -44,7 +45,7 @@ def _winner(results: Results, folder: StudyFolder, names: Mapping[int, str], edi
     first, *others = (standing for standing in results.standings if standing.can_win)
     level = [one for one in others if (one.score, len(one.members)) == (first.score, len(first.members))]
     notes = ties([f"trial {one.members[0].number}" for one in level])
-    if results.repeats:
+    if results.repeats and not results.folds:
         numbers = ", ".join(map(str, sorted(trial.number for trial in first.members)))
         notes.append(f"These settings were run as trials {numbers}. Trial {best.trial.number} had the best seed.")
     if kinds := best.trial.facts.get("deviations"):
@@ -52,11 +53,11 @@ def _winner(results: Results, folder: StudyFolder, names: Mapping[int, str], edi
     if edits:
         notes.append(edits.partition(" The column")[0])
     return Winner(
-        f"trial {best.trial.number}",
+        results.name_of_best(),
         results.describe_score(),
-        best.trial.values,
-        names.get(best.trial.number),
-        command("run", "--config_file", near(folder.best)) if folder.best.exists() else None,
+        without_seed(best.trial.values) if results.folds else best.trial.values,
+        None if results.folds else names.get(best.trial.number),
+        command("run", "--config_file", near(folder.best)) if folder.best.exists() and not results.folds else None,
         notes,
         is_final=all(trial.state != "running" for trial in results.trials),
     )

@@ -23,9 +23,13 @@ _RECORDED = ("error", "deviations", "setting")
 class Best:
     """A study's winning trial, with the score of its point."""
 
-    trial: Trial
-    score: float  # the mean of its point's seeds
-    seeds: int
+    trial: Trial  # with folds no one trial wins, and this is the setting's first
+    score: float  # the mean of its point's seeds and folds
+    numbers: list[int]  # of all those trials
+
+    @property
+    def seeds(self) -> int:
+        return len(self.numbers)
 
 
 def _setting_of(trial: Trial) -> Hashable:
@@ -38,10 +42,16 @@ class Results:
     """A study's trials, ranked by its metric."""
 
     def __init__(
-        self, trials: Sequence[Trial], metric: Metric | None, varied: Sequence[str] = (), repeats: bool = False
+        self,
+        trials: Sequence[Trial],
+        metric: Metric | None,
+        varied: Sequence[str] = (),
+        repeats: bool = False,
+        folds: int = 0,
     ) -> None:
         """`varied` are keys to show even while all trials agree on them."""
-        self.trials, self.metric, self._varied, self.repeats = trials, metric, varied, repeats
+        self.trials, self.metric, self._varied, self.folds = trials, metric, varied, folds
+        self.repeats = repeats or folds > 0
 
     @classmethod
     def from_record(cls, record: Row) -> "Results":
@@ -51,7 +61,8 @@ class Results:
             for row in record.get("trials", ())
         ]
         repeats = record.get("repeats", ", the mean of " in (record.get("best") or ""))  # older records do not say
-        return cls(trials, Metric(**record["metric"]) if record.get("metric") else None, repeats=repeats)
+        metric = Metric(**record["metric"]) if record.get("metric") else None
+        return cls(trials, metric, repeats=repeats, folds=record.get("folds", 0))
 
     @cached_property
     def keys(self) -> list[str]:
@@ -65,12 +76,20 @@ class Results:
 
     @cached_property
     def standings(self) -> list[Standing[Trial]]:
-        """Only finished trials can win. With repeats, those that differ only in their seed stand together."""
+        """Only finished trials can win. With repeats, those that differ only in their seed or fold stand together.
+
+        A fold counts only once all the folds of its setting and seed have a score.
+        """
+
+        def of_all_folds(trial: Trial) -> Hashable:
+            return (_setting_of(trial), repr(trial.values.get("seed"))) if self.folds else trial.number
+
+        scored = Counter(of_all_folds(t) for t in self.trials if t.state == "finished" and t.score is not None)
         return rank(
             self.trials,
             lambda trial: trial.score,
             maximize=self.metric is not None and self.metric.maximize,
-            is_final=lambda trial: trial.state == "finished",
+            is_final=lambda trial: trial.state == "finished" and scored[of_all_folds(trial)] >= self.folds,
             settings_of=_setting_of if self.repeats else None,
         )
 
@@ -78,7 +97,8 @@ class Results:
     def best(self) -> Best | None:
         for first in self.standings[:1] if self.metric else ():
             if first.can_win and first.score is not None:
-                return Best(first.members[0], first.score, len(first.members))
+                by_number = sorted(first.members, key=lambda trial: trial.number)
+                return Best((by_number if self.folds else first.members)[0], first.score, [t.number for t in by_number])
         return None
 
     @cached_property
@@ -139,14 +159,27 @@ class Results:
     def describe_score(self) -> str:
         """The winner's."""
         assert self.best is not None and self.metric is not None
-        return f"{self.metric.name} {self.best.score:.5g}" + f", the mean of {self.best.seeds} seeds" * self.repeats
+        score, count = f"{self.metric.name} {self.best.score:.5g}", len(self.best.numbers)
+        if not self.folds:
+            return f"{score}, the mean of {count} seeds" if self.repeats else score
+        seeds = f" and {count // self.folds} seeds" if count > self.folds else ""
+        return f"{score}, the mean of {self.folds} folds{seeds} at their last evaluation"
+
+    def name_of_best(self) -> str:
+        assert self.best is not None
+        numbers = self.best.numbers
+        if not self.folds:
+            return f"trial {self.best.trial.number}"
+        is_stretch = numbers[-1] - numbers[0] + 1 == len(numbers)
+        return f"trials {numbers[0]} to {numbers[-1]}" if is_stretch else f"trials {abridge(numbers, 16)}"
 
     def describe_best(self) -> str | None:
         if self.best is None:
             return None
         values = self.values(self.best.trial)
+        values = without_seed(values) if self.folds else values
         where = "".join(f", {key}={show(value)}" for key, value in (values | self.marks(self.best.trial)).items())
-        return f"{self.describe_score()} (trial {self.best.trial.number}{where})"
+        return f"{self.describe_score()} ({self.name_of_best()}{where})"
 
     def write(self, folder: StudyFolder) -> None:
         """results.csv, and the same in study.json for a report."""
@@ -163,4 +196,4 @@ class Results:
             for trial in self.trials
         ]
         words = {"best": self.describe_best(), "tally": self.tally(), "edits": self.describe_edits()}
-        folder.update(**words, repeats=self.repeats, trials=trials)
+        folder.update(**words, repeats=self.repeats, folds=self.folds, trials=trials)

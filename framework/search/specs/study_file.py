@@ -108,6 +108,9 @@ class StudyFile:
         return found
 
 
+AS_IT_IS = StudyFile("grid", None, {}, [{}], [], None, None, None)  # for the folds of a config, with no search
+
+
 def known_keys(raw: Mapping[Any, Any], *further: str) -> dict[Any, Any]:
     """Those of a study, and these `further` ones at the top level. It warns of the rest, or refuses them."""
     layout = {
@@ -126,6 +129,8 @@ def read_study_file(path: Path, has_metric_flag: bool = False) -> StudyFile:
         content = validate(_Content, known_keys(with_run_cap(raw)), (), "study file")
         if content.experiments is not None and (content.parameters is not None or content.method not in (None, "grid")):
             raise UsageError("it has experiments, and also a method or parameters. Keep one kind.")
+        if content.repeats is not None and content.experiments is content.parameters is content.method is None:
+            content = content.model_copy(update={"experiments": [{}]})  # the config as it is
         if content.experiments is None and content.method is None:
             raise UsageError("method is missing. Add 'method: grid', random or bayes, or a list of experiments.")
         file = StudyFile(

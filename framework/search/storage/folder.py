@@ -40,6 +40,10 @@ class StudyFolder:
         """For a trial that the user runs, which the study must not mistake for its own."""
         return self.path / "by-hand" / self.trial(number).name
 
+    def out_of_fold(self, number: int) -> Path:
+        """For the setting whose first trial this is."""
+        return self.path / "out_of_fold" / f"trial-{number}.jsonl"
+
     def read(self) -> Row:
         return read_versioned(self.record, FORMAT)
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,16 +25,18 @@ from framework.search.algorithms.planning import (
     Retrying,
     Sampling,
     Trial,
-    over_seeds,
+    repeated,
+    repeats_of,
 )
 from framework.search.base_config.metric_choice import baseline_with_metric
 from framework.search.base_config.remembered import check_stored_values, to_remember, with_remembered
 from framework.search.results.table import Results
-from framework.search.specs.study_file import StudyFile, read_study_file
+from framework.search.specs.study_file import AS_IT_IS, StudyFile, read_study_file
 from framework.search.storage.folder import StudyFolder
 from framework.search.storage.trial_store import TrialStore
 from framework.search.studies.comparable import Comparable, comparable_trials
 from framework.search.studies.config_trials import ConfigSearch
+from framework.search.studies.out_of_fold import predict_out_of_fold, trials_to_predict
 from framework.search.studies.shared_stages import describe_saving
 from framework.search.studies.trial_request import trial_request
 from framework.search.studies.trials import Limits, began_badly
@@ -44,6 +46,10 @@ logger = logging.getLogger(__name__)
 
 _SHOWN_OF_ENDLESS = 10
 _MOST_COUNTED = 1000  # trials, to say what they share
+
+
+def study_name(study_file: Path | None) -> str:
+    return study_file.stem if study_file else "folds"
 
 
 def study_folder(request: LaunchRequest, name: str) -> StudyFolder:
@@ -56,24 +62,28 @@ class ConfigStudy:
     def __init__(
         self,
         request: LaunchRequest,
-        study_file: Path,
+        study_file: Path | None,
         storage: str | None,
         retry_failed: bool,
         metric: str | None = None,
     ) -> None:
-        """Checks everything, and writes nothing."""
-        self._storage, self._retry_failed, self.folder = storage, retry_failed, study_folder(request, study_file.stem)
+        """Checks everything, and writes nothing. With no file, it runs the folds of the config as it is."""
+        self._storage, self._retry_failed = storage, retry_failed
+        self.folder = study_folder(request, study_name(study_file))
         fork_server.start()
-        file = read_study_file(study_file, has_metric_flag=metric is not None)
+        file = read_study_file(study_file, has_metric_flag=metric is not None) if study_file else AS_IT_IS
         self._asked = {"file": file.metric and file.metric.name, "flag": metric}
         request = replace(request, config_file=str(request.config.path))
         self._base = with_remembered(request, self._earlier_overrides(), self.folder.path)
         self._taken_over = [text for text in self._base.overrides if text not in request.overrides]
         earlier = self._earlier_metric()
         goal = self.folder.read()["metric"]["goal"] if earlier else None
-        with blamed_on(study_file):
+        with blamed_on(study_file) if study_file else nullcontext():
             self._baseline = baseline_with_metric(self._base, file.examples, file.metric, metric, earlier, goal)
         self._file = replace(file, metric=self._baseline.metric) if file.metric or metric or earlier else file
+        if study_file is None and not self._baseline.folds:
+            raise UsageError("Give either --study_file or --wandb_sweep. Only a config with train.folds needs neither.")
+        self._repeats = repeats_of(file.seeds, self._baseline.folds)
 
     def _earlier_overrides(self) -> list[str]:
         """They are forgotten if every trial has failed, because one of them may be the cause."""
@@ -107,7 +117,9 @@ class ConfigStudy:
             search.run(executor, limits)
             best = search.results(store.trials()).best
         print(f"Results: {self.folder.results}")
-        if self.folder.best.exists():
+        if self.folder.best.exists() and self._baseline.folds:
+            print("For the mean and the deviation:", command("runs", self.folder.path, "--group"))
+        elif self.folder.best.exists():
             print("To train the best:", command("run", "--config_file", self.folder.best))
         if best and (files := edited_since(RunFolder(self.folder.trial(best.trial.number)), base.config.project)):
             logger.warning(
@@ -115,6 +127,22 @@ class ConfigStudy:
                 "folder has them as they were, in code/.",
                 *(best.trial.number, abridge(files, 6)),
             )
+
+    def predict(self, hardware: Hardware, number: int | None) -> None:
+        """Out of fold, for that trial's setting or else for the winner's."""
+        if not self._baseline.folds:
+            raise UsageError("--predict is for a config with train.folds. Use samerun run --trainer_mode predict.")
+        executor, trials = hardware.build(self._base.nproc, self._base.device), []
+        with ExitStack() as undo:
+            if self.folder.record.exists():
+                trials = (store := self._open(undo)).trials()
+                check_stored_values(self._base, [t.values for t in trials], self._file.examples, self.folder.path)
+                comparable_trials(self.folder, store, self._base, self._baseline)
+        chosen = trials_to_predict(Results(trials, self._baseline.metric, folds=self._baseline.folds), number)
+        base = replace(self._base, nproc=executor.nproc)
+        requests = [trial_request(base, self._baseline, t.values, self.folder.trial(t.number)) for t in chosen]
+        logger.info("Predicting with trials %s.", abridge((trial.number for trial in chosen), 16))
+        print(f"Out-of-fold predictions: {predict_out_of_fold(self.folder, chosen, requests, executor)}")
 
     def dry_run(self, count: int | None) -> Iterator[str]:
         """A shell script: comments, and a command for each trial that is still to run."""
@@ -130,7 +158,7 @@ class ConfigStudy:
         file, upcoming = self._file, self._upcoming(trials)
         if file.method == "bayes":
             yield "# Trials after the first, random ones depend on the results, and are not shown."
-            foreseen = RANDOM_AT_FIRST * max(len(file.seeds), 1)
+            foreseen = RANDOM_AT_FIRST * len(self._repeats)
             upcoming = itertools.takewhile(lambda trial: trial.number < max(foreseen, len(trials)), upcoming)
         elif count is None and self._total() is None:
             yield f"# The next {(count := _SHOWN_OF_ENDLESS)} follow."
@@ -195,30 +223,37 @@ class ConfigStudy:
         return comparable
 
     def _planner(self, trials: list[Trial]) -> Planner:
-        planner = _planner_for(self._file, self._baseline.seed)
+        planner = _planner_for(self._file, self._baseline.folds, self._baseline.seed, self._cap)
         return Retrying(planner) if self._retry_failed or began_badly(trials) else planner
 
     def _points(self) -> int | None:
         return len(self._file.experiments) or Grid(self._file.parameters).size
 
+    @property
+    def _cap(self) -> int | None:
+        """All the folds of a trial count as one."""
+        return self._file.run_cap and self._file.run_cap * max(self._baseline.folds, 1)
+
     def _total(self) -> int | None:
         points = self._points()
-        total = min(points * max(len(self._file.seeds), 1) if points else math.inf, self._file.run_cap or math.inf)
+        total = min(points * len(self._repeats) if points else math.inf, self._cap or math.inf)
         return None if total == math.inf else int(total)
 
     def _size(self) -> str:
         file, points, total = self._file, self._points(), self._total()
         space = f"{points:,} points" if points else "a continuous space"
         what = f"{points} experiments" if file.experiments else f"A {file.method} search of {space}"
-        seeds = f", with {len(file.seeds)} seeds each" if file.seeds else ""
+        what = "The config as it is" if file.experiments == [{}] else what
+        counts = [f"{n} {unit}" for n, unit in ((len(file.seeds), "seeds"), (self._baseline.folds, "folds")) if n]
+        seeds = f", with {' and '.join(counts)} each" if counts else ""
         return f"{what}{seeds}: " + (f"{total:,} trials." if total else "it has no run_cap, and goes on until halted.")
 
 
-def _planner_for(file: StudyFile, seed: int) -> Planner:
+def _planner_for(file: StudyFile, folds: int, seed: int, cap: int | None) -> Planner:
     planner: Planner
     if file.method == "grid":
-        planner = InOrder([over_seeds(file.experiments or Grid(file.parameters).walk(), file.seeds)])
+        planner = InOrder([repeated(file.experiments or Grid(file.parameters).walk(), repeats_of(file.seeds, folds))])
     else:
         cost = file.metric.cost if file.metric and file.method == "bayes" else None
-        planner = Sampling(file.parameters, file.seeds, cost, seed)
-    return Capped(planner, file.run_cap) if file.run_cap else planner
+        planner = Sampling(file.parameters, file.seeds, cost, seed, folds)
+    return Capped(planner, cap) if cap else planner

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from framework.cluster.executors import Job
+from framework.config.identity import FOLD
 from framework.config.overrides import parse_override
 from framework.config.secrets import MASK, masked
 from framework.errors import RunFailure, UsageError, abridge, suggest
@@ -16,7 +17,7 @@ from framework.run_folder.curves import POSITION, Tail
 from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json, replace_text
-from framework.search.algorithms.planning import Planner, Trial
+from framework.search.algorithms.planning import Planner, Trial, without_seed
 from framework.search.algorithms.pruning import Curve
 from framework.search.base_config.baseline import Baseline
 from framework.search.base_config.same_code import CodeWatch
@@ -99,9 +100,11 @@ class ConfigSearch(Search):
         with suppress(UsageError):
             summary = read_json(RunFolder(self.folder.trial(trial.number)).summary)
         facts = {key: summary.get(key) for key in ("params_hash", "parameter_count", "iter", "data_digests")}
-        row, score = (summary.get("best") or {}).get("metrics") or summary.get("last") or {}, None
+        best = None if self._baseline.folds else summary.get("best")
+        row, score = (best or {}).get("metrics") or summary.get("last") or {}, None
         if (metric := self.metric) and (rows := self._rows(trial)):
-            row = min(rows, key=lambda row: metric.cost(row[metric.name]))
+            # A fold's best score would be picked on the very samples that it is meant to judge by.
+            row = rows[-1] if self._baseline.folds else min(rows, key=lambda row: metric.cost(row[metric.name]))
             score = row[metric.name]
         if self._file.metric and score is None and summary.get("status") == "finished":
             name = self._file.metric.name
@@ -150,14 +153,20 @@ class ConfigSearch(Search):
         if not curve or self._judged.get(trial.number) == news:
             return False
         self._judged[trial.number] = news
-        others = [other for other in self.trials if other.number != trial.number]
+        fold = trial.values.get(FOLD)  # another one may be easier
+        others = [other for other in self.trials if other.number != trial.number and other.values.get(FOLD) == fold]
         finished = [self._curve(other) for other in others if other.state == "finished"]
         unfinished = [self._curve(other) for other in others if other.state in ("running", "pruned")]
         return self._file.pruner.lags(curve, finished, unfinished)
 
+    def scores_for_target(self) -> list[float | None]:
+        if not self._baseline.folds:
+            return super().scores_for_target()
+        return [standing.score for standing in self.results(self.trials).standings if standing.can_win]
+
     def results(self, trials: Sequence[Trial]) -> Results:
         varied = [key for key, distribution in self._file.parameters.items() if distribution.size != 1]
-        return Results(trials, self.metric, varied, bool(self._file.seeds))
+        return Results(trials, self.metric, varied, bool(self._file.seeds), self._baseline.folds)
 
     def publish(self, results: Results) -> None:
         super().publish(results)
@@ -178,8 +187,13 @@ class ConfigSearch(Search):
         secrets = [key for key, value in values.items() if key not in trial.values and MASK in str(masked(value, key))]
         extends = os.path.relpath(self._base.config.path, self.folder.best.parent)
         config = {"extends": extends} | {key: value for key, value in values.items() if key not in secrets}
+        title = f"Trial {trial.number}, the best of its study so far"
+        if self._baseline.folds:
+            title = f"The setting of trial {trial.number}, which has the best mean so far"
+            # Without the study's monitor, so that it can also train on all the data, where nothing is held out.
+            config = {key: value for key, value in without_seed(config).items() if key not in self._baseline.monitoring}
         return (
-            f'"""Trial {trial.number}, the best of its study so far. The study writes this file again."""\n\n'
+            f'"""{title}. The study writes this file again."""\n\n'
             + "".join(f"# Give the secret {key!r} with --set.\n" for key in secrets)
             + "trainer_configs = {\n"
             + "".join(f"    {key!r}: {value!r},\n" for key, value in config.items())

@@ -63,6 +63,7 @@ class HostedSweep:
         examples = {key: found.examples() for key, found in parse_parameters(self._parameters).items()}
         self._renaming: dict[str, str] | None = None
         self._baseline = self._read_baseline(examples, sweep.config.get("metric") or {}, metric)
+        self._baseline.refuse_folds("A sweep that W&B hosts")
 
     def _read_baseline(self, examples: Examples, entry: Row, flag: str | None) -> Baseline:
         """Nothing is matched unasked, because the user's code may give W&B that very name with `wandb.log`."""

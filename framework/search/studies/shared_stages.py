@@ -7,6 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from framework.config.identity import FOLD
 from framework.config.overrides import stage_in_key, with_values
 from framework.config.stages import LENGTHS
 from framework.errors import UsageError
@@ -43,7 +44,7 @@ def starts_of(values: Row, lengths: Sequence[Row]) -> list[str]:
 
 def first_varied_stage(keys: Iterable[str]) -> int:
     """The earliest stage in which these keys can make two trials of one seed differ."""
-    return min(((stage_in_key(key) or [0])[0] for key in keys if key != "seed"), default=0)
+    return min(((stage_in_key(key) or [0])[0] for key in keys if key not in ("seed", FOLD)), default=0)
 
 
 def describe_saving(points: Iterable[Row], lengths: Sequence[Row]) -> str | None:

@@ -73,6 +73,10 @@ class Search(ABC):
     def lags(self, trial: Trial) -> bool:
         return False
 
+    def scores_for_target(self) -> list[float | None]:
+        """Those that may end the search by reaching the metric's target."""
+        return [trial.score for trial in self.trials if trial.state == "finished"]
+
     def results(self, trials: Sequence[Trial]) -> Results:
         return Results(trials, self.metric)
 
@@ -147,7 +151,7 @@ class Search(ABC):
 
     def _plan(self) -> Row | None:
         if self.metric and (target := self.metric.target) is not None:
-            costs = (self.metric.cost(trial.score) for trial in self.trials if trial.state == "finished")
+            costs = map(self.metric.cost, self.scores_for_target())
             if min(costs, default=math.inf) <= self.metric.cost(target):
                 return None
         news = len(self.trials) + sum(trial.state != "running" for trial in self.trials)
