@@ -117,7 +117,7 @@ def new(folder: Path) -> int:
 
     for name in write_project(folder.expanduser()):
         print(f"wrote {folder / name}")
-    print(f"\nTo train:\n  cd {shlex.quote(str(folder))}\n  python tools/main.py --config_file {FIRST_CONFIG}")
+    print(f"\nTo train:\n  cd {shlex.quote(str(folder))}\n  samerun run --config_file {FIRST_CONFIG}")
     return 0
 
 

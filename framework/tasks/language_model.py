@@ -14,27 +14,33 @@ from torch import Tensor, nn
 
 from framework.config.settings import Count, Section
 from framework.config.validation import parse_section
-from framework.data.datasets.chat import Chat
 from framework.data.datasets.chat_entries import trained_tokenizer
-from framework.data.datasets.origins import parts_of, tokenizer_of
-from framework.data.datasets.preferences import Preferences
-from framework.data.datasets.prompts import Prompts
+from framework.data.datasets.origins import tokenizer_of
 from framework.data.datasets.sampling import Mixture
 from framework.data.datasets.tokenized_rows import NO_TARGET
-from framework.data.datasets.tokens import TokenWindows
 from framework.errors import UsageError, blamed_on
 from framework.huggingface.generating import continuations, most_positions, texts_of
-from framework.huggingface.kinds import base_of, has_flash_attention, text_config, vocabulary_size
+from framework.huggingface.kinds import base_of, text_config
 from framework.huggingface.loading import load_model, tokenizer_of_model
 from framework.huggingface.loading import load_tokenizer as load_tokenizer
 from framework.registry import Factories, build_entry, subclasses_in
-from framework.state.train_flags import in_eval_mode
+from framework.tasks.causal_checks import (
+    adds_to_its_loss,
+    check_is_causal,
+    check_rows_fit,
+    check_tokens_exist,
+    datasets_of,
+    longest_input,
+    may_have_positions,
+    why_packs_would_mix,
+    window_of,
+)
 from framework.tasks.lazy_head import LazyHead
 from framework.tasks.predicting import files_of_batch
-from framework.tasks.target_scores import TargetScores, Teacher, default_chunk_size, logits_of, score_targets
+from framework.tasks.target_scores import TargetScores, Teacher, default_chunk_size, score_targets
 from framework.tasks.target_scores import target_log_probs as target_log_probs
-from framework.tasks.token_batches import POSITION_KEYS, TokenSample, inputs_and_targets, padded_positions, token_sample
-from framework.torch_compat import uncompiled, unwrapped
+from framework.tasks.token_batches import TokenSample, inputs_and_targets, padded_positions, token_sample
+from framework.torch_compat import unwrapped
 from framework.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -102,18 +108,18 @@ class LanguageModelTrainer(Trainer):
         chunk_size = self._samerun_scorer.settings.chunk_size_on(self.device)
         if self.settings.train.bitwise and LazyHead(self.model, chunk_size).is_lazy:
             self._run.state.provenance.note_kernel("language_model.chunked_loss or chunk_size", chunk_size)
-        datasets = _datasets(self)
+        datasets = datasets_of(self)
         if _has_built_in_loss(self):
-            _check_is_causal(self, self.model)
+            check_is_causal(self, self.model)
             check_rows_fit(self.model, longest_input(self) or 0)
         self._against_positions = _why_positions_fail(self)
         if packed := [part for part in datasets if getattr(part, "is_packed", False)]:
-            if reason := _why_overrides_drop_positions(self) or _why_packs_would_mix(self):
+            if reason := _why_overrides_drop_positions(self) or why_packs_would_mix(self, self.model):
                 switches = {'"separate"' if hasattr(part, "tokens_per_sample") else '"pack"' for part in packed}
                 raise UsageError(f"{reason} Or set {' and '.join(sorted(switches))} to False.")
             self._against_positions = None
-        elif not self._against_positions and text_config(self.model) and any(map(_may_have_positions, datasets)):
-            self._against_positions = _why_packs_would_mix(self)
+        elif not self._against_positions and text_config(self.model) and any(map(may_have_positions, datasets)):
+            self._against_positions = why_packs_would_mix(self, self.model)
 
     def build_model(self) -> nn.Module:
         spec = self.configs.get("model")
@@ -125,7 +131,7 @@ class LanguageModelTrainer(Trainer):
     @cached_property
     def tokenizer(self) -> Any:
         """That of the training set, or else of another, or else of the `huggingface` model, or None."""
-        of_data = trained_tokenizer(self.configs) or next(filter(None, map(tokenizer_of, _datasets(self))), None)
+        of_data = trained_tokenizer(self.configs) or next(filter(None, map(tokenizer_of, datasets_of(self))), None)
         return of_data or tokenizer_of_model(self.configs.get("model"))
 
     def collate(self, samples: list[Any]) -> Tokens:
@@ -195,13 +201,13 @@ def checked_rows(trainer: LanguageModelTrainer, samples: Sequence[TokenSample]) 
     """Their inputs and their targets."""
     inputs, targets = inputs_and_targets(samples)
     if _has_built_in_loss(trainer):
-        _check_tokens_exist(trainer.model, int(max(inputs.max(), targets.max())))
+        check_tokens_exist(trainer.model, int(max(inputs.max(), targets.max())))
     return inputs, targets
 
 
 def predicted_answers(trainer: LanguageModelTrainer, prompts: Sequence[Tensor]) -> dict[str, Any]:
     """As `text`, or as `tokens` if there is no tokenizer."""
-    window, tokenizer = next(filter(None, map(_window, _datasets(trainer))), None), trainer.tokenizer
+    window, tokenizer = next(filter(None, map(window_of, datasets_of(trainer))), None), trainer.tokenizer
     answers = continuations(trainer.model, prompts, trainer.settings.eval.generate, tokenizer, window)
     return {"tokens": answers} if tokenizer is None else {"text": texts_of(answers, tokenizer)}
 
@@ -218,83 +224,18 @@ def _log_by_source(trainer: Trainer, log_probs: Tensor, targets: Tensor) -> None
         trainer.log(f"loss/{mixture.names[source]}", (total, count))
 
 
-def _datasets(trainer: Trainer) -> list[Any]:
-    """Those within others too."""
-    outer = [vars(trainer).get("train_data"), *trainer.eval_data.values(), trainer.predicted_dataset()]
-    return [part for dataset in outer for part in parts_of(dataset)]
-
-
-def longest_input(trainer: Trainer) -> int | None:
-    """Among the datasets that tell."""
-    lengths = (
-        part.longest_input if isinstance(part, Preferences | Prompts) else _window(part) for part in _datasets(trainer)
-    )
-    return max(filter(None, lengths), default=None)
-
-
-def _window(dataset: Any) -> int | None:
-    return dataset.context if isinstance(dataset, TokenWindows) else getattr(dataset, "tokens_per_sample", None)
-
-
-def _check_tokens_exist(model: nn.Module, largest: int) -> None:
-    """On a GPU, the embedding would fail with no word of the cause."""
-    if (size := vocabulary_size(model)) and largest >= size:
-        raise UsageError(
-            f"A sample has the token {largest}, and the model has only {size}. Use the model's own tokenizer. If you "
-            "have added tokens to it, call resize_token_embeddings in build_model."
-        )
-
-
-def check_rows_fit(model: nn.Module, length: int) -> None:
-    """Only a table of learnt positions sets a hard limit. Some have two rows more than they use."""
-    most = most_positions(model) or math.inf
-    tables = {part.num_embeddings for part in model.modules() if isinstance(part, nn.Embedding)}
-    if length > most and (tables - {vocabulary_size(model)}) & {most, most + 2}:
-        raise UsageError(
-            f"A row has {length} tokens, and the model has only {most} positions. Shorten the rows, or give a new "
-            "model more max_position_embeddings."
-        )
-
-
 def check_reads_samples(trainer: LanguageModelTrainer, model: nn.Module, where: str) -> None:
     """For a further model that is given the trainer's batches. `where` is the key of its entry."""
-    datasets = _datasets(trainer)
+    datasets = datasets_of(trainer)
     is_packed = any(getattr(part, "is_packed", False) for part in datasets)
-    may_get_positions = not trainer._against_positions and (is_packed or any(map(_may_have_positions, datasets)))
+    may_get_positions = not trainer._against_positions and (is_packed or any(map(may_have_positions, datasets)))
     with blamed_on(where):
-        _check_is_causal(trainer, model)
+        check_is_causal(trainer, model)
         check_rows_fit(model, longest_input(trainer) or 0)
-    if may_get_positions and (reason := _why_packs_would_mix(trainer, model)):
+    if may_get_positions and (reason := why_packs_would_mix(trainer, model)):
         trainer._against_positions = f"{where}: {reason}"
         if is_packed:
             raise UsageError(f'{where}: {reason} Or set the dataset\'s "pack" or "separate" to False.')
-
-
-def _check_is_causal(trainer: LanguageModelTrainer, model: nn.Module) -> None:
-    """BERT and its kin have a head for causal models, and attend to both sides unless they are told otherwise."""
-    if getattr(text_config(model), "is_decoder", True) or has_flash_attention(model):
-        return
-    rows = torch.tensor([[2, 3, 4, 5], [2, 3, 6, 7]], device=trainer.device)
-    with suppress(IndexError), torch.no_grad(), uncompiled(model), in_eval_mode(model):  # it may not have these ids
-        one, other = logits_of(model, rows)[:, :2].float()
-        if (one - other).abs().max() > max(1e-5, 2 * torch.finfo(next(model.parameters()).dtype).eps) * one.abs().max():
-            raise UsageError('The model sees the tokens that it is to predict. Add "is_decoder": True to its entry.')
-
-
-def adds_to_its_loss(model: nn.Module) -> bool:
-    """Whether its loss is more than the cross-entropy: a mixture of experts can add a term that balances them."""
-    return any(getattr(text_config(model), key, None) for key in ("output_router_logits", "z_loss_coefficient"))
-
-
-def _may_have_positions(dataset: Any) -> bool:
-    """It is not read to find out. That could use up a stream, or open a file before the loader's workers are forked."""
-    if isinstance(dataset, list | tuple):
-        return any(isinstance(sample, Mapping) and not sample.keys().isdisjoint(POSITION_KEYS) for sample in dataset)
-    return not (
-        dataset is None
-        or isinstance(dataset, Chat | Preferences | Prompts | TokenWindows)
-        or len(list(parts_of(dataset))) > 1
-    )
 
 
 def _why_positions_fail(trainer: LanguageModelTrainer) -> str | None:
@@ -315,22 +256,3 @@ def _why_overrides_drop_positions(trainer: LanguageModelTrainer) -> str | None:
                 "does, declare passes_positions = True in the class."
             )
     return None
-
-
-def _why_packs_would_mix(trainer: LanguageModelTrainer, model: nn.Module | None = None) -> str | None:
-    """Whether a position of 0 shuts out all before it is up to the model, and to the version of transformers."""
-    rows = torch.tensor([[1, 2, 3, 4, 5], [6, 7, 8, 4, 5]], device=trainer.device)
-    positions = torch.tensor([[0, 1, 2, 0, 1]] * 2, device=trainer.device)
-    model = trainer.model if model is None else model
-    needs_half = has_flash_attention(model)
-    dtype = torch.float16 if trainer.settings.train.precision == "fp16" else torch.bfloat16
-    precision = torch.autocast(trainer.device.type, dtype, enabled=needs_half)
-    with suppress(TypeError, IndexError):  # it takes no positions, or not these ids
-        with torch.no_grad(), uncompiled(model), in_eval_mode(model), precision:
-            one, other = logits_of(model, rows, positions)[:, 3:].float()
-        if (one - other).abs().max() <= (1e-2 if needs_half else 1e-5) * one.abs().max():
-            return None
-    return (
-        "The model lets a document see those before it in its pack. It must take position_ids, and begin anew "
-        "where they do, as most do from transformers 4.54 on."
-    )

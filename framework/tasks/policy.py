@@ -16,7 +16,8 @@ from framework.data.datasets.prompts import PROMPT_IDS, prompt_of
 from framework.errors import UsageError
 from framework.huggingface.kinds import vocabulary_size
 from framework.tasks.answer_scores import answer_log_probs
-from framework.tasks.language_model import LanguageModelSettings, LanguageModelTrainer, adds_to_its_loss
+from framework.tasks.causal_checks import adds_to_its_loss
+from framework.tasks.language_model import LanguageModelSettings, LanguageModelTrainer
 from framework.tasks.reference import adapter_off, has_lora, why_adapter_off_differs
 from framework.tasks.token_batches import token_sample
 

@@ -18,7 +18,8 @@ from framework.huggingface.chat_template import stop_ids
 from framework.huggingface.generating import continuations, texts_of
 from framework.huggingface.kinds import base_of
 from framework.seeding import derive_key
-from framework.tasks.language_model import check_rows_fit, checked_rows, longest_input
+from framework.tasks.causal_checks import check_rows_fit, longest_input
+from framework.tasks.language_model import checked_rows
 from framework.tasks.policy import PolicyTrainer
 from framework.tasks.predicting import files_of_batch
 from framework.tasks.rewards import Group, Rewards, Scores

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import textwrap
 from types import TracebackType
 from typing import Any
 
@@ -16,6 +17,7 @@ from framework.search.results.table import Results
 logger = logging.getLogger(__name__)
 
 _ENDED_ROWS, _RUNNING_ROWS = 10, 16
+_LONGEST_ERROR = 300
 
 
 class Display:
@@ -41,7 +43,11 @@ class Display:
 
     def ended(self, trial: Trial, results: Results) -> None:
         if trial.state == "failed":
-            logger.warning("Trial %d failed: %s", trial.number, trial.facts["error"])
+            logger.warning(
+                "Trial %d failed: %s",
+                trial.number,
+                textwrap.shorten(trial.facts["error"], _LONGEST_ERROR, placeholder=" ..."),
+            )
             return
         words = "finished" if trial.state == "finished" else f"is pruned at iteration {trial.facts.get('iter')}"
         if results.metric and trial.score is not None:
@@ -75,6 +81,7 @@ def table(results: Results) -> str:
         | results.marks(trial)
         for trial in [*running[:_RUNNING_ROWS], *ended[:_ENDED_ROWS]]
     ]
-    best = results.describe_best()
-    lines = [as_text(rows) if rows else None, f"Trials: {results.tally()}.", best and f"Best: {best}"]
+    best, left_out = results.describe_best(), len(results.trials) - len(rows)
+    more = f"... and {left_out} more, in results.csv" if left_out else None
+    lines = [as_text(rows) if rows else None, more, f"Trials: {results.tally()}.", best and f"Best: {best}"]
     return "\n".join(filter(None, [*lines, results.describe_edits()]))
