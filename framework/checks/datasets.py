@@ -1,6 +1,7 @@
 """Whether the datasets are those that the checkpoint was saved with."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property
@@ -10,6 +11,7 @@ from torch.utils.data import IterableDataset
 
 from framework.checkpoint.store import Checkpoint
 from framework.config.settings import Settings
+from framework.config.task_keys import keys_of_tasks
 from framework.data.datasets.chat_entries import vocabulary_digest
 from framework.data.datasets.classes import class_names
 from framework.data.datasets.documents import token_checksums
@@ -32,6 +34,7 @@ from framework.trainer_protocol import TrainerProtocol
 logger = logging.getLogger(__name__)
 
 OTHER_VOCABULARY = "The tokenizer has other tokens than the checkpoint was trained with. Restore it."
+_CHANGES_SCORES = re.compile(r"dpo\.|grpo\.(reward|temperature|top_|max_new_tokens)")
 _TRAIN = "train"  # which no split can be called
 _ROUNDING, _ROUNDING_ELSEWHERE = 1e-4, 1e-2  # another processor or library may decode and resize otherwise
 
@@ -127,7 +130,7 @@ class DataCheck:
             self._deviations.add("data", f"{message} Restore the data, or the code that reads it.")
 
     def _changed_splits(self, edited: list[str], tolerance: float) -> Iterator[str]:
-        if self._is_cut_otherwise(edited):
+        if self._is_cut_otherwise(edited) or self._is_scored_otherwise(edited):
             yield from self._trainer.eval_data
         for split in self._trainer.eval_data.keys() & self._now.keys():
             then, now = self._then.get(split), self._now[split]
@@ -146,6 +149,10 @@ class DataCheck:
         if settings.max_batches and not settings.batch_size:
             keys |= {"train.batch_size", "train.micro_batch_size"}
         return not keys.isdisjoint(edited)
+
+    def _is_scored_otherwise(self, edited: list[str]) -> bool:
+        own = keys_of_tasks(type(self._trainer))
+        return any(_CHANGES_SCORES.match(key) and key.partition(".")[0] in own for key in edited)
 
     def _keys_that_shape(self, section: str, builder: str, edited: list[str]) -> list[str]:
         """Those of the dataset's entry, and those that the code which builds it names."""

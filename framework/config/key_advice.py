@@ -1,6 +1,6 @@
 """Which keys, at the top of a config or in `data`, were plainly meant for Samerun, and what to write instead."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import BaseModel
@@ -57,6 +57,23 @@ _OTHER_NAMES = {
     "data.evaluate.val": "val_data val_dataset eval_dataset",
 }
 _OUR_KEY = {name: ours for ours, names in _OTHER_NAMES.items() for name in names.split()}
+_SAME_NAMES = {
+    "dpo": "beta loss label_smoothing sft_weight",
+    "grpo": "rewards reward_weights generations eval_generations max_new_tokens cut_off temperature top_k top_p "
+    "scale_rewards updates epsilon epsilon_high beta",
+}
+_OF_TRL = {
+    "dpo": {"loss_type": "dpo.loss"},
+    "grpo": {
+        "reward_funcs": "grpo.rewards",
+        "num_generations": "grpo.generations",
+        "max_completion_length": "grpo.max_new_tokens",
+        "num_iterations": "grpo.updates",
+        "mask_truncated_completions": "grpo.cut_off",
+    },
+}
+_OF_BOTH = {"ref_model": "train.auxiliary_models.reference", "lora": "model.lora", "peft_config": "model.lora"}
+_OF_BOTH |= dict.fromkeys(("max_length", "max_prompt_length"), "data.train.max_length")
 MIXING_KEYS = ("mixup", "cutmix", "mix_probability", "cutmix_share")
 _AT_THE_TOP = ("criterion", "metrics", "criterion.label_smoothing")
 _IN_CLASSIFICATION = {
@@ -95,6 +112,15 @@ def advice_for(section: str, key: str, configs: Mapping[str, Any]) -> str | None
     if meant is None or value_at(meant.split("."), configs) == value:  # which only repeats what the run does anyway
         return None
     return f"Did you mean {meant}?"
+
+
+def advice_for_task(key: str, task_keys: Collection[str]) -> str | None:
+    """For a key at the top, which belongs in the section of the trainer's task, or is TRL's name for one of ours."""
+    task = next((task for task in _OF_TRL if task in task_keys), None)
+    if task is None:
+        return None
+    meant = _OF_TRL[task].get(key) or _OF_BOTH.get(key) or (key in _SAME_NAMES[task].split() and f"{task}.{key}")
+    return f"Did you mean {meant}?" if meant else None
 
 
 def advice_in_classification(key: str) -> str | None:

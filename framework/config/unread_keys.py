@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from framework.config.bypassed_keys import bypassed_keys
-from framework.config.key_advice import MIXING_KEYS, advice_for, advice_in_classification
+from framework.config.key_advice import MIXING_KEYS, advice_for, advice_for_task, advice_in_classification
 from framework.config.mentions import Mentions
 from framework.config.plain import LAUNCH_KEYS, MISSING, flatten, value_at
 from framework.config.settings import DataSettings, Settings
@@ -44,7 +44,8 @@ def refuse_unread_keys(
 
     problems = {path: advice for path, advice in bypassed.items() if is_unread(path)}
     for path in () if only_added else _open_keys(configs, ours):
-        if not _is_ours(path, ours, configs) and (advice := _advice(path, configs)) and is_unread(path):
+        of_task = advice_for_task(path[0], keys_of_tasks(trainer_class)) if len(path) == 1 else None
+        if not _is_ours(path, ours, configs) and (advice := of_task or _advice(path, configs)) and is_unread(path):
             problems[path] = advice
     for path in filter(is_unread, (path for path in added if path[0] not in _NOTES)):
         if not any(path[:depth] in problems for depth in range(1, len(path) + 1)):

@@ -36,6 +36,8 @@ from framework.state.best_metric import default_monitor
 
 logger = logging.getLogger(__name__)
 
+_LEAVE_SCORES_ALONE = ("optim.", "train.", "eval.", "ema.")  # for the same weights
+
 
 def prepare(run: Run, session: FolderSession) -> Updater:
     """Up to where every rank has the same weights, and is ready for a step."""
@@ -99,6 +101,7 @@ def _compare_with_checkpoint(run: Run) -> bool:
     keys = changed_deciding_keys(saved_config, provenance.config) if saved_config else []
     if saved_config or state.will_be_loaded:
         run.data_check.compare(keys, is_elsewhere)
+    state.best.may_have_new_meaning = bool(files) or not all(key.startswith(_LEAVE_SCORES_ALONE) for key in keys)
     return bool(keys or files) or state.stage.has_just_begun
 
 
@@ -118,8 +121,10 @@ def sanity_check(run: Run, watchdog: Watchdog) -> dict[str, float]:
     if state.will_be_loaded:
         map_tensors({"model": run.trainer.model.state_dict(), **schedules.state_dict()}, lambda t, _: t, "checkpoint")
         state.user_state.check_callbacks_can_be_saved()
-    # The keys of a new stage may give the monitored metric another meaning, which only a whole evaluation shows.
-    is_whole = state.stage.has_just_begun and bool(state.stage.own_keys) and state.best.evaluation is not None
+    # A new stage or an edit may give the monitored metric another meaning, which only a whole evaluation shows.
+    is_edited = state.best.may_have_new_meaning and state.evaluations.evaluated_at == iteration
+    is_whole = bool(state.stage.own_keys) if state.stage.has_just_begun else is_edited and not state.stage_has_ended
+    is_whole &= state.best.evaluation is not None
     with run.rollback.user_state_kept(), tempfile.TemporaryDirectory() as scratch:  # which also tries load_state_dict
         if state.evaluates:
             produced = run.evaluator.evaluate(

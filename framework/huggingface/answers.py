@@ -16,7 +16,8 @@ class Sample(NamedTuple):
 def plain_sample(tokenizer: Any, prompt: str, completion: str | None) -> Sample:
     """For a model with no template: the two texts joined, and then the token that ends a text."""
     text = prompt + (completion or "")
-    ids, marks = _tokenized(tokenizer, text, [range(len(prompt), len(text))], add_special_tokens=True)
+    has_start = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)  # as a template has written it
+    ids, marks = _tokenized(tokenizer, text, [range(len(prompt), len(text))], add_special_tokens=not has_start)
     if ids and ids[-1] == tokenizer.eos_token_id:
         ids, marks = ids[:-1], marks[:-1]
     return Sample(ids, marks) if completion is None else _with_end_of_text(Sample(ids, marks), tokenizer)

@@ -53,6 +53,7 @@ class BestMetric:
         self._settings = settings
         self.monitor = settings.monitor
         self.evaluation: dict[str, Any] | None = None
+        self.may_have_new_meaning = False  # after an edit of the code or the config, since the checkpoint
         self._former: list[str] = []  # checkpoints that were best by a metric that is monitored no more
         self.since = 0  # the iteration at which the search last began
         # Patience follows the scheduled evaluations alone, so that a run that is made longer goes on as if it had been.

@@ -14,7 +14,7 @@ from framework.data.datasets.preferences import Preferences
 from framework.data.datasets.prompts import Prompts
 from framework.data.datasets.tokens import TokenWindows
 from framework.errors import UsageError
-from framework.huggingface.generating import most_positions
+from framework.huggingface.generating import has_generate, most_positions
 from framework.huggingface.kinds import has_flash_attention, text_config, vocabulary_size
 from framework.state.train_flags import in_eval_mode
 from framework.tasks.target_scores import logits_of
@@ -82,6 +82,17 @@ def check_is_causal(trainer: Trainer, model: nn.Module) -> None:
         one, other = logits_of(model, rows)[:, :2].float()
         if (one - other).abs().max() > max(1e-5, 2 * torch.finfo(next(model.parameters()).dtype).eps) * one.abs().max():
             raise UsageError('The model sees the tokens that it is to predict. Add "is_decoder": True to its entry.')
+
+
+def ignores_padding(trainer: Trainer, model: nn.Module) -> bool:
+    """In front, under a mask. Some recurrent models, such as RWKV, read it all the same."""
+    if not has_generate(model) or has_flash_attention(model):
+        return True
+    rows = torch.tensor([[2, 3, 4, 5], [6, 7, 4, 5]], device=trainer.device)
+    mask = torch.tensor([[0, 0, 1, 1]] * 2, device=trainer.device)
+    with torch.no_grad(), uncompiled(model), in_eval_mode(model):
+        one, other = model(input_ids=rows, attention_mask=mask).logits[:, -1].float()
+    return bool((one - other).abs().max() <= 1e-5 * one.abs().max())
 
 
 def why_packs_would_mix(trainer: Trainer, model: nn.Module) -> str | None:

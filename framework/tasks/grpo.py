@@ -12,7 +12,7 @@ from framework.config.settings import Count, Positive
 from framework.config.validation import parse_section
 from framework.data.datasets.tokenized_rows import NO_TARGET
 from framework.engine.step import Step
-from framework.tasks.rollouts import Prompts, RolloutSettings, RolloutTrainer
+from framework.tasks.rollouts import PromptBatch, RolloutSettings, RolloutTrainer
 
 
 class GRPOSettings(RolloutSettings):
@@ -60,7 +60,7 @@ class GRPOTrainer(RolloutTrainer):
             for _ in range(self.grpo.updates):
                 step.update(rollouts)
 
-    def roll_out(self, batch: Prompts) -> Rollout:
+    def roll_out(self, batch: PromptBatch) -> Rollout:
         answers = self.answer(batch, self.grpo.generations)
         inputs, targets = self.rows_of(batch, answers)
         reference = self.reference_log_probs(inputs, targets, self.grpo.temperature) if self.needs_reference() else None

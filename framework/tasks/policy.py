@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from framework.config.validation import parse_section
 from framework.data.datasets.conversations import RowReader
+from framework.data.datasets.origins import parts_of
 from framework.data.datasets.prompts import PROMPT_IDS, prompt_of
+from framework.data.datasets.table import Table
 from framework.errors import UsageError
 from framework.huggingface.kinds import vocabulary_size
 from framework.tasks.answer_scores import answer_log_probs
-from framework.tasks.causal_checks import adds_to_its_loss
+from framework.tasks.causal_checks import adds_to_its_loss, datasets_of
 from framework.tasks.language_model import LanguageModelSettings, LanguageModelTrainer
 from framework.tasks.reference import adapter_off, has_lora, why_adapter_off_differs
 from framework.tasks.token_batches import token_sample
@@ -32,6 +34,7 @@ class PolicyTrainer(LanguageModelTrainer):
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self._language_model = parse_section(LanguageModelSettings, configs, "language_model")
         super().__init__(configs)
+        _keep_rows_as_stored(datasets_of(self))
         if self._language_model.z_loss or adds_to_its_loss(self.model):
             raise UsageError(
                 "This task adds neither a z-loss nor the experts' balancing loss. Take out language_model.z_loss, and "
@@ -43,12 +46,22 @@ class PolicyTrainer(LanguageModelTrainer):
                 "does nothing. Use train.activation_checkpointing instead."
             )
 
+    def build_predict_data(self) -> Mapping[str, Any]:
+        splits = super().build_predict_data()
+        _keep_rows_as_stored(part for dataset in splits.values() for part in parts_of(dataset))
+        return splits
+
     def needs_reference(self) -> bool:
         return True
 
     def build_auxiliary_models(self) -> Mapping[str, nn.Module]:
         """Adds a copy of the model as "reference", unless the config has one or the LoRA adapter can be turned off."""
         models = dict(super().build_auxiliary_models())
+        is_built_in = type(self).__module__.startswith("framework.")
+        for name in sorted(models.keys() - {"reference"}) if is_built_in else ():
+            raise UsageError(
+                f'Nothing uses train.auxiliary_models.{name}. If it is the reference, name it "reference".'
+            )
         if "reference" in models:
             _check_reference(self.model, models["reference"], self.needs_reference())
         elif self.needs_reference():
@@ -117,6 +130,12 @@ class PolicyTrainer(LanguageModelTrainer):
             yield
         except ValueError as error:
             raise UsageError(f"The sample {str(row)[:200]}: {error}.") from None
+
+
+def _keep_rows_as_stored(datasets: Iterable[Any]) -> None:
+    for table in (part for part in datasets if isinstance(part, Table)):
+        table.keep_plain()
+        table.keep_as_text(("prompt", "system", "chosen", "rejected"))  # an answer may look like a number
 
 
 def _check_reference(model: nn.Module, reference: nn.Module, is_needed: bool) -> None:

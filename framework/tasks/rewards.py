@@ -41,8 +41,10 @@ class Scores(NamedTuple):
 class Rewards:
     """Each call has the answers to one prompt, so no function can depend on how a step is cut into micro-batches."""
 
-    def __init__(self, specs: Any, weights: Sequence[float] | Mapping[str, float] | None) -> None:
-        self.functions = {name: _build(spec, f"grpo.rewards.{name}") for name, spec in _by_name(specs).items()}
+    def __init__(
+        self, functions: Mapping[str, Callable[..., Any]], weights: Sequence[float] | Mapping[str, float] | None
+    ) -> None:
+        self.functions = functions
         self.weights = _weights_by_name(weights, list(self.functions))
 
     def score(self, groups: Sequence[Group], extras: Callable[[int], Mapping[str, Any]]) -> Scores:
@@ -151,6 +153,10 @@ def _warn_of_unscored(origin: str) -> None:
     logger.warning("Every reward gave None for all answers of %s, so the row teaches nothing.", origin)
 
 
+def build_rewards(specs: Any) -> dict[str, Callable[..., Any]]:
+    return {name: _build(spec, f"grpo.rewards.{name}") for name, spec in _by_name(specs).items()}
+
+
 def _by_name(specs: Any) -> dict[str, Any]:
     """From one entry, a list of entries, or a dict of them by name."""
     if isinstance(specs, Mapping) and "name" not in specs:
@@ -158,7 +164,7 @@ def _by_name(specs: Any) -> dict[str, Any]:
     else:
         named = {}
         for number, spec in enumerate(specs if isinstance(specs, list | tuple) else [specs]):
-            function, _ = parse_entry(spec, f"grpo.rewards.{number}", known={})
+            function, _ = _parse(spec, f"grpo.rewards.{number}")
             function = function.func if isinstance(function, functools.partial) else function
             name = getattr(function, "__name__", type(function).__name__).strip("<>")
             named[f"{name}_{number}" if name in named else name] = spec
@@ -167,12 +173,14 @@ def _by_name(specs: Any) -> dict[str, Any]:
     return named
 
 
+def _parse(spec: Any, where: str) -> tuple[Callable[..., Any], dict[str, Any]]:
+    if isinstance(spec, nn.Module) or (isinstance(spec, str) and "/" in spec):
+        raise UsageError(f"{where} is a model. Give a class that loads it, and whose __call__ scores the completions.")
+    return parse_entry(spec, where, known={})
+
+
 def _build(spec: Any, where: str) -> Callable[..., Any]:
-    function, options = parse_entry(spec, where, known={})
-    if isinstance(function, nn.Module):
-        raise UsageError(
-            f"{where} is a model. Give a function that tokenizes the answers, and calls the model on them."
-        )
+    function, options = _parse(spec, where)
     if isinstance(function, type):
         return build_function(spec, where, 0, known={})
     return functools.partial(function, **options) if options else function

@@ -1,7 +1,7 @@
 """Answering prompts and scoring the answers: all of `grpo` that is not its loss."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -10,23 +10,27 @@ from pydantic import Field
 from torch import Tensor
 
 from framework.config.settings import Count, Positive, Section
+from framework.data.datasets.chat import Chat
 from framework.data.datasets.origins import file_of
+from framework.data.datasets.preferences import Preferences
+from framework.data.datasets.prompts import Prompts
 from framework.data.datasets.tokenized_rows import NO_TARGET
 from framework.engine.step import Step
 from framework.errors import UsageError
 from framework.huggingface.chat_template import stop_ids
 from framework.huggingface.generating import continuations, texts_of
 from framework.huggingface.kinds import base_of
-from framework.seeding import derive_key
-from framework.tasks.causal_checks import check_rows_fit, longest_input
+from framework.seeding import derive_key, generators_kept, seed_generators
+from framework.tasks.causal_checks import check_rows_fit, datasets_of, ignores_padding, longest_input
 from framework.tasks.language_model import checked_rows
 from framework.tasks.policy import PolicyTrainer
 from framework.tasks.predicting import files_of_batch
-from framework.tasks.rewards import Group, Rewards, Scores
+from framework.tasks.rewards import Group, Rewards, Scores, build_rewards
 from framework.tasks.sampling import Sampling, sample_answers
 from framework.tasks.token_batches import TokenSample
 
 _SHOWN = 4  # prompts, with their answers
+_OWN_METRICS = ("loss", "reward", "reward_std", "tied", "length", "cut_off", "entropy", "clipped", "kl")
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -51,7 +55,7 @@ class RolloutSettings(Section):
     """Sample only among the likeliest tokens that together have this probability."""
 
 
-class Prompts(NamedTuple):
+class PromptBatch(NamedTuple):
     """A micro-batch."""
 
     ids: list[list[int]]
@@ -68,12 +72,21 @@ class RolloutTrainer(PolicyTrainer):
     """To sample with another engine, override `generate`."""
 
     def __init__(self, configs: Mapping[str, Any], options: RolloutSettings) -> None:
-        self._options, self.rewards = options, Rewards(options.rewards, options.reward_weights)
+        self._options = options
         super().__init__(configs)
+        with generators_kept(self.device):  # a class among them may draw the weights of a model
+            seed_generators(derive_key(self.settings.seed, "build", "rewards"), self.device)
+            self.reward_functions = build_rewards(options.rewards)  # as an attribute, their state is saved
+        self._rewards = Rewards(self.reward_functions, options.reward_weights)
+        parts = datasets_of(self)
+        if any(isinstance(part, Preferences | Chat) for part in parts):
+            raise UsageError('The task grpo needs rows with their columns. Give the datasets the name "prompts".')
+        self._columns = tuple(name for part in parts if isinstance(part, Prompts) for name in part.columns)
         if self.tokenizer is None:
             raise UsageError('The rewards need the answers as text. Give the dataset or the model a "tokenizer".')
         stops = stop_ids(self.tokenizer, getattr(base_of(self.model), "generation_config", None))
         self.sampling = Sampling(options.max_new_tokens, stops, options.temperature, options.top_k, options.top_p)
+        self._may_pad = ignores_padding(self, self.model)
         self._check_room(longest_input(self) or 0)
 
     def _check_room(self, prompt_length: int) -> None:
@@ -90,14 +103,14 @@ class RolloutTrainer(PolicyTrainer):
 
         An answer should follow from the present weights, its prompt and its seed alone.
         """
-        return sample_answers(self.model, prompts, seeds, self.sampling, self.device)
+        return sample_answers(self.model, prompts, seeds, self.sampling, self.device, self._may_pad)
 
     def collate(self, samples: list[Any]) -> Any:
         ids = list(map(self.prompt_ids, samples))
         self._check_room(max(map(len, ids)))
-        return Prompts(ids, samples)
+        return PromptBatch(ids, samples)
 
-    def with_seeds(self, step: Step) -> list[Prompts]:
+    def with_seeds(self, step: Step) -> list[PromptBatch]:
         """Return this rank's micro-batches, with a seed for each prompt that does not depend on how the step is cut."""
         batches, seen = step.batches, Counter[int]()
 
@@ -109,7 +122,7 @@ class RolloutTrainer(PolicyTrainer):
         seeds = [list(map(seed_of, of_batch)) for of_batch in keys]
         return [batch._replace(seeds=seeds[number]) for batch, number in zip(batches, step.numbers, strict=True)]
 
-    def answer(self, batch: Prompts, count: int) -> Answers:
+    def answer(self, batch: PromptBatch, count: int) -> Answers:
         """Sample so many answers to each prompt, score them, and log what there is to know of them."""
         prompts = [ids for ids in batch.ids for _ in range(count)]
         seeds = [derive_key(seed, number) >> 1 for seed in batch.seeds for number in range(count)]
@@ -126,7 +139,7 @@ class RolloutTrainer(PolicyTrainer):
     def is_cut_off(self, answer: list[int]) -> bool:
         return answer[-1] not in self.sampling.stop_ids
 
-    def rows_of(self, batch: Prompts, answers: Answers) -> tuple[Tensor, Tensor]:
+    def rows_of(self, batch: PromptBatch, answers: Answers) -> tuple[Tensor, Tensor]:
         """Return the inputs and the targets of each prompt with each of its answers, on the device."""
         count, samples = answers.rewards.shape[1], []
         for number, answer in enumerate(answers.ids):
@@ -138,11 +151,11 @@ class RolloutTrainer(PolicyTrainer):
         inputs, targets = checked_rows(self, samples)
         return inputs.to(self.device), targets.to(self.device)
 
-    def _groups(self, batch: Prompts, ids: list[list[int]]) -> list[Group]:
+    def _groups(self, batch: PromptBatch, ids: list[list[int]]) -> list[Group]:
         count, texts = len(ids) // len(batch.ids), texts_of(ids, self.tokenizer)
         parts = (slice(start, start + count) for start in range(0, len(ids), count))
         return [
-            Group(row, self._origin(place, row), texts[part], ids[part])
+            Group(dict.fromkeys(self._columns) | dict(row), self._origin(place, row), texts[part], ids[part])
             for place, (row, part) in enumerate(zip(batch.rows, parts, strict=True))
         ]
 
@@ -156,17 +169,20 @@ class RolloutTrainer(PolicyTrainer):
     def _score(self, groups: list[Group]) -> Scores:
         """With the three arguments that TRL gives beside the data."""
         columns, metrics = [dict[str, Sequence[Any]]() for _ in groups], dict[str, list[float]]()
-        state = SimpleNamespace(global_step=self.num_iterations, max_steps=None)
+        state = SimpleNamespace(global_step=self.num_iterations, max_steps=None, epoch=None)
         if self.settings.trains:
             state.max_steps = self.total_iterations
+            state.epoch = self.num_samples / len(self.train_data) if isinstance(self.train_data, Sized) else None
 
         def log_metric(name: str, value: float) -> None:
+            if name.partition("/")[0] in _OWN_METRICS:
+                raise UsageError(f"log_metric cannot take {name!r}, which the task logs itself. Choose another name.")
             metrics.setdefault(name, []).append(float(value))
 
         def extras(number: int) -> dict[str, Any]:
             return {"trainer_state": state, "log_metric": log_metric, "log_extra": columns[number].__setitem__}
 
-        scores = self.rewards.score(groups, extras)
+        scores = self._rewards.score(groups, extras)
         if self.predicted_dataset() is None:
             for name, values in metrics.items():
                 self.log(name, torch.tensor(values))
@@ -181,7 +197,7 @@ class RolloutTrainer(PolicyTrainer):
             self.log("reward_std", _mean_of_known(scores.total.std(1)))
             self.log("tied", ~(scores.total.amax(1) > scores.total.amin(1)))
 
-    def eval_step(self, batch: Prompts) -> dict[str, Any]:
+    def eval_step(self, batch: PromptBatch) -> dict[str, Any]:
         """Each evaluation has the same seeds. Its loss is the negative reward, which so picks the best checkpoint."""
         seeds = [derive_key(self.settings.seed, "answers", str(self.split), number) for number in self.sample_numbers()]
         answers = self.answer(batch._replace(seeds=seeds), self._options.eval_generations or self._options.generations)
@@ -190,7 +206,7 @@ class RolloutTrainer(PolicyTrainer):
     def derive_metrics(self, metrics: dict[str, float]) -> dict[str, float]:
         return {}
 
-    def predict_step(self, batch: Prompts) -> dict[str, Any]:
+    def predict_step(self, batch: PromptBatch) -> dict[str, Any]:
         """One answer, by `eval.generate`. Those of an evaluation split have their rewards too."""
         options = {"max_new_tokens": self._options.max_new_tokens, **self.settings.eval.generate}
         prompts = [torch.tensor(ids, device=self.device) for ids in batch.ids]

@@ -26,9 +26,20 @@ class Sampling(NamedTuple):
 
 @torch.no_grad()
 def sample_answers(
-    model: nn.Module, prompts: Sequence[Sequence[int]], seeds: Sequence[int], sampling: Sampling, device: torch.device
+    model: nn.Module,
+    prompts: Sequence[Sequence[int]],
+    seeds: Sequence[int],
+    sampling: Sampling,
+    device: torch.device,
+    may_pad: bool = True,
 ) -> list[list[int]]:
-    """Return an answer for each prompt. It ends with one of `stop_ids`, unless it was cut off."""
+    """Return an answer for each prompt. It ends with one of `stop_ids`, unless it was cut off.
+
+    Unless the model `may_pad` them in front, each prompt is answered alone.
+    """
+    if not may_pad:
+        alone = zip(prompts, seeds, strict=True)
+        return [sample_answers(model, [ids], [seed], sampling, device)[0] for ids, seed in alone]
     rows, choose = [torch.tensor(ids, device=device) for ids in prompts], _Chooser(seeds, sampling)
     with uncompiled(model):  # each length would be compiled anew
         answers = (_with_generate if has_generate(model) else _without_cache)(model, rows, choose, sampling)

@@ -65,6 +65,26 @@ def test_only_the_answers_after_the_shared_turns_count(tmp_path):
     assert "Maybe" in prompt and chosen == "Yes<|im_end|>\n" and rejected == "Wait<|im_end|>\nNo<|im_end|>\n"
 
 
+def test_a_prompt_with_the_turns_before_the_conversations_is_kept(tmp_path):
+    row = {
+        "prompt": [says("user", "First"), says("assistant", "Maybe")],
+        "chosen": [ASKED, YES],
+        "rejected": [ASKED, NO],
+    }
+    (prompt, _), _ = sides(pairs(tmp_path, [row]))
+    assert "First" in prompt and "Maybe" in prompt and prompt.endswith(PROMPT)
+
+
+def test_a_text_that_has_the_start_token_gets_no_second(tmp_path):
+    from tokenizers.processors import TemplateProcessing
+
+    tokenizer = byte_tokenizer(None)
+    start = [("<bos>", tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<bos> $A", special_tokens=start)
+    dataset = prompts(tmp_path, [{"prompt": "Well?"}, {"prompt": "<bos>Well?"}], tokenizer)
+    assert [tokenizer.decode(row["prompt_ids"]) for row in dataset] == ["<bos>Well?"] * 2
+
+
 def test_two_equal_answers_are_a_pair(tmp_path):
     one, other = sides(pairs(tmp_path, [{"chosen": [ASKED, YES], "rejected": [ASKED, YES]}]))
     assert one == other == (PROMPT, "Yes<|im_end|>\n")
@@ -93,6 +113,13 @@ def test_both_answers_are_scored_from_the_token_that_one_merges_with(tmp_path):
         ({"chosen": [ASKED, YES], "rejected": [says("user", "Other"), NO]}, "different questions"),
         ({"prompt": [ASKED, YES], "chosen": [YES], "rejected": [NO]}, "ends with an answer already"),
         ({"prompt": PROMPT, "chosen": "Yes", "rejected": "No"}, "would be applied twice"),
+        ({"prompt": "Well?", "chosen": "Yes<|im_end|>\n", "rejected": "No"}, "would be applied twice"),
+        ({"prompt": None, "chosen": "It is so", "rejected": "It is not"}, '"prompt" is empty'),
+        ({"question": "Well?", "chosen": "It is so", "rejected": "It is not"}, '"question" would be left out'),
+        ({"prompt": "Other", "chosen": [ASKED, YES], "rejected": [ASKED, NO]}, "Keep one of the two"),
+        ({"chosen": str([ASKED, YES]), "rejected": str([ASKED, NO])}, "list of messages inside a text"),
+        ({"prompt": "Well?", "chosen": json.dumps([YES]), "rejected": "No"}, "list of messages inside a text"),
+        ({"prompt": "Well?", "chosen": "Yes", "rejected": "No", "images": ["a.png"]}, "only its texts"),
         ({"prompt": "Well?", "chosen": [], "rejected": [NO]}, "should be a list like"),
     ],
 )

@@ -100,11 +100,16 @@ def test_weights_that_are_unfrozen_beneath_the_adapter_stop_the_run(tmp_path, ll
         ("grpo", {"grpo__reward_weights": [1.0]}, "for each of digits, brevity"),
         ("grpo", {"grpo__reward_weights": {"digit": 1.0}}, "for each of digits, brevity"),
         ("grpo", {"train__auxiliary_models": {"reference": {}}}, "while beta is 0"),
+        ("grpo", {"data__train": {"name": "preferences", "path": str(PAIRS)}}, 'the name "prompts"'),
+        ("grpo", {"grpo__rewards": "someone/reward-model"}, "is a model"),
+        ("grpo", {"grpo__rewards": lambda log_metric: log_metric("reward", 1)}, "logs itself"),
+        ("grpo", {"num_generations": 4}, "Did you mean grpo.generations"),
+        ("dpo", {"beta": 0.5}, "Did you mean dpo.beta"),
         ("grpo", {"data__train": ["a text"] * 5}, "Make it a dict"),
     ],
 )
 def test_mistakes_in_the_config(tmp_path, llama, task, changes, cause):
-    with pytest.raises(UsageError, match=cause):
+    with pytest.raises((UsageError, RuntimeError), match=cause):
         trained(task, llama, tmp_path, **changes)
 
 
@@ -230,6 +235,62 @@ def test_answers_that_tie_teach_nothing(tmp_path, llama, changes):
     trained("grpo", llama, tmp_path, **changes)
     assert set(files.curve(tmp_path, "train/grad_norm").values()) == {0}
     assert set(files.curve(tmp_path, "train/tied").values()) == {1}
+
+
+def test_a_reward_gets_the_values_of_a_table_and_none_for_a_column_of_another_file(tmp_path, llama):
+    pytest.importorskip("pyarrow")
+    (tmp_path / "rows.csv").write_text("prompt,answer,price\n12,19,0.1\n")
+    other = huggingface.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "answer": 3, "price": 2.5, "code": "x"}])
+    parts, seen = [{"name": "table", "path": str(tmp_path / "rows.csv")}, {"name": "prompts", "path": other}], set()
+
+    def watched(prompts, answer, price, code):
+        seen.add(repr((prompts[0], answer[0], price[0], code[0])))
+        return [0, 1, 2]
+
+    trained(
+        "grpo", llama, tmp_path, data={"train": {"name": "concat", "datasets": parts}}, eval={}, grpo__rewards=watched
+    )
+    assert seen == {"('12', 19, 0.1, None)", "('a', 3, 2.5, 'x')"}
+
+
+class Curriculum:
+    def __init__(self):
+        self.calls, self.weight = 0, torch.rand(()).item()
+
+    def __call__(self, completion_ids):
+        self.calls += 1
+        return [self.weight * (ids[0] % (2 + self.calls // 8)) for ids in completion_ids]
+
+
+def test_a_reward_class_is_built_under_the_seed_and_keeps_its_state_across_a_stop(tmp_path, llama):
+    for folder, changes in (("unbroken", {}), ("broken", {"events": {1: "SIGTERM"}}), ("broken", {})):
+        post_training.train("grpo", llama, tmp_path / folder, grpo__rewards=Curriculum, **changes)
+    files.assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("stop", [{"pause_at": 2}, {"events": {3: "SIGTERM"}, "eval__every": 1}])
+def test_the_best_checkpoint_is_sought_anew_when_the_reward_changes(tmp_path, llama, stop):
+    rewards = {"brevity": brevity, "penalty": lambda prompts: [-100] * len(prompts)}
+    post_training.train("grpo", llama, tmp_path, grpo__rewards=rewards, grpo__reward_weights={"penalty": 0.0}, **stop)
+    post_training.train("grpo", llama, tmp_path, grpo__rewards=rewards)
+    assert files.summary(tmp_path)["best"]["metrics"]["val/reward"] < -90
+
+
+def test_a_model_that_reads_its_padding_gets_one_prompt_at_a_time(tmp_path, llama):
+    model = {
+        "name": "huggingface",
+        "architecture": "rwkv",
+        "tokenizer": llama,
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+    }
+    trainer = post_training.GRPO(post_training.config("grpo", "", tmp_path) | {"model": model})
+    with torch.no_grad():
+        for weight in trainer.model.parameters():
+            weight.normal_()
+    prompts = [[5, 6, 7, 8, 9], [10, 11], [12, 13]]
+    alone = [trainer.generate([ids], [seed])[0] for seed, ids in enumerate(prompts)]
+    assert trainer.generate(prompts, [0, 1, 2]) == alone and build("grpo", llama, tmp_path)._may_pad
 
 
 def test_a_run_whose_answers_are_all_masked_is_stopped(tmp_path, llama):

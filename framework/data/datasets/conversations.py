@@ -1,8 +1,9 @@
 """Reading a file of conversations, as ids and as marks on the tokens to train on."""
 
 import lzma
+import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from framework.huggingface.markers import Message
 
 SamplesOfRow = Callable[[Row], list[Sample]]  # it raises ValueError
 _NOT_JSON = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _NO_ANSWER = 'it has no answer to train on. Add a "completion" or a message of the assistant, or remove it'
 
 
@@ -63,14 +65,18 @@ class RowReader:
         """Whether its texts are simply joined."""
         return not self.tokenizer.chat_template and plain_texts(row) is not None
 
-    def refuse_written_out(self, prompt: Any) -> None:
-        """Some people apply the template to a prompt before they store it."""
-        if isinstance(prompt, str) and self.tokenizer.chat_template:
-            closing = self._template.answer_end.if_followed
-            if self._template.is_token(closing) and closing in prompt:
+    def refuse_misread(self, row: Row, keys: Iterable[str], gets_template: bool = True) -> None:
+        """What would be taken for a plain text under these keys, or would be left out."""
+        for key in (key for key in ("image", "images") if row.get(key) not in (None, "", [])):
+            raise ValueError(f'it has "{key}", and the model would get only its texts. Rename that column, or drop it')
+        for key, text in ((key, row[key]) for key in keys if isinstance(row.get(key), str)):
+            if _MESSAGES_AS_TEXT.match(text):
+                raise ValueError(f'its "{key}" is a list of messages inside a text. Store the rows as JSONL or Parquet')
+            closing = self._template.answer_end.if_followed if gets_template and self.tokenizer.chat_template else ""
+            if closing and self._template.is_token(closing) and closing in text:
                 raise ValueError(
-                    f'its "prompt" has {closing} in it, so the chat template would be applied twice. Give the prompt '
-                    'as a list of messages, or set the dataset\'s "template" to False'
+                    f'its "{key}" has {closing} in it, so the chat template would be applied twice. Give it as a list '
+                    'of messages, or set the dataset\'s "template" to False'
                 )
 
     def to_train(self, row: Row) -> list[Sample]:

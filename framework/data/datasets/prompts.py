@@ -33,7 +33,7 @@ def prompt_of(reader: RowReader, row: Row) -> list[Sample]:
         raise ValueError(f'it has the keys {abridge(map(repr, row), 6) or "none"}, and no "prompt" to answer. Add one')
     if not reader.is_plain(own) and conversation_of(own)[0].messages[-1]["role"] == "assistant":
         raise ValueError('its "prompt" ends with an answer already. Move that message to another column')
-    reader.refuse_written_out(own["prompt"])
+    reader.refuse_misread(row, ["prompt"])
     return reader.to_predict(own)
 
 
@@ -67,7 +67,7 @@ class Prompts(Dataset[Row]):
                 raise too_long_error(account, self._files[over[0, 0]].path, over[0, 1], over[:, 3], '"drop"')
             if placement().rank == 0:
                 logger.info("%s They are dropped.", account)
-        self._columns, self._rows = tuple(columns), rows[is_kept]
+        self.columns, self._rows = tuple(columns), rows[is_kept]
         self._texts = tuple(text for text, keep in zip(texts, is_kept, strict=True) if keep)
 
     @property
@@ -82,7 +82,7 @@ class Prompts(Dataset[Row]):
 
     def __getitem__(self, index: int) -> Row:
         row: Row = json.loads(self._texts[index])
-        return dict.fromkeys(self._columns) | row | {PROMPT_IDS: tokens_at(self._files, self._rows[index]).tolist()}
+        return dict.fromkeys(self.columns) | row | {PROMPT_IDS: tokens_at(self._files, self._rows[index]).tolist()}
 
     def file_of(self, index: int) -> str:
         file, line, _, _ = self._rows[index].tolist()

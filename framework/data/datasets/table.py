@@ -52,6 +52,7 @@ class Table(FieldDataset):
                     self._check_has_numbers(name, PLAIN_NUMBERS)
         self._warn_of_stray_text(self._rows.columns if inputs is None else [inputs] if isinstance(inputs, str) else [])
         self._labels, self._as_text, self._has_transform = None, frozenset[str](), transform is not None
+        self._is_plain = False
         if isinstance(targets, str) and (labels := self._read_labels(targets, classes)):
             self._labels, self.classes, self.classes_are_inferred = labels
 
@@ -81,6 +82,10 @@ class Table(FieldDataset):
         """In a sample that is a dict, these columns are as they are written. As a tensor, 19.99 has other digits."""
         if not self._has_transform:  # which expects the numbers
             self._as_text = frozenset(names)
+
+    def keep_plain(self) -> None:
+        """In a sample that is a dict, numbers and lists are Python's own, and no tensors."""
+        self._is_plain = not self._has_transform
 
     def _as_in_file(self, given: Any) -> Any:
         """A name that no column has stands for the one column that differs from it only in capitals."""
@@ -166,7 +171,7 @@ class Table(FieldDataset):
     def _read(self, index: int, names: Sequence[Columns] | None) -> list[Any]:
         if names is None:
             row = self._rows.read(index, self._rows.columns, self._as_text)
-            return [{name: _as_tensor(value) for name, value in row.items()}]
+            return [row if self._is_plain else {name: _as_tensor(value) for name, value in row.items()}]
         if self._labels is not None and len(names) == 2:
             return [self._field(index, names[0]), _as_tensor(self._labels[index].item())]
         return [self._field(index, name) for name in names]

@@ -17,7 +17,7 @@ from framework.huggingface.answers import Sample
 from framework.user_cache import cache_file, write_to_cache
 
 NO_TARGET = -100
-_FORMAT = 2
+_FORMAT = 3
 _SHOWN = 300  # characters at each end of a long text
 
 
