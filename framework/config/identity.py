@@ -28,13 +28,13 @@ _CALLBACKS_WITHOUT_EFFECT = ("gradient_norms", "time_limit")
 def deciding_keys(plain: Mapping[str, Any], settings: HashSettings | None = None) -> dict[str, Any]:
     ignore, include = (settings.ignore, settings.include) if settings else ([], [])
     flat = flatten(plain)
-    if flat.get(_PARAM_DTYPE) and not _under(_PARAM_DTYPE, ignore):
+    if flat.get(_PARAM_DTYPE) and not is_under(_PARAM_DTYPE, ignore):
         include = [*include, _PARAM_DTYPE]
     if callbacks := flat.pop("train.callbacks", None):
         listed = callbacks if isinstance(callbacks, list) else [callbacks]
         if deciding := [entry for entry in listed if _name_of(entry) not in _CALLBACKS_WITHOUT_EFFECT]:
             flat["train.callbacks"] = deciding
-    return {key: flat[key] for key in flat if _under(key, include) or not _under(key, (*_IGNORED, *ignore))}
+    return {key: flat[key] for key in flat if is_under(key, include) or not is_under(key, (*_IGNORED, *ignore))}
 
 
 def changed_deciding_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
@@ -47,7 +47,7 @@ def _name_of(entry: Any) -> Any:
     return entry.get("name") if isinstance(entry, Mapping) else entry
 
 
-def _under(key: str, patterns: Iterable[str]) -> bool:
+def is_under(key: str, patterns: Iterable[str]) -> bool:
     names = {key, without_stage(key)}
     return any(fnmatchcase(name, form) for pattern in patterns for form in (pattern, f"{pattern}.*") for name in names)
 

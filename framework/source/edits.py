@@ -48,7 +48,7 @@ def _not_yet_imported(name: str) -> bytes | None:
 def _does_the_same(copy: bytes, source: bytes) -> bool:
     try:
         # The copy was stored with its secrets masked, perhaps by a release that masked other values.
-        then, now = (_behaviour(masked_source(text.decode())) for text in (copy, source))
+        then, now = (behaviour(masked_source(text.decode())) for text in (copy, source))
         return _is_same_code(then, now)
     except (SyntaxError, ValueError):
         return False
@@ -67,7 +67,7 @@ def _is_same_code(then: Any, now: Any) -> bool:
     return could_have_been(then, now) if isinstance(then, str) and MASK in then else bool(then == now)
 
 
-def _behaviour(source: str) -> list[ast.stmt]:
+def behaviour(source: str) -> list[ast.stmt]:
     """A config's plain values are left out, because they are compared as keys, of which some decide nothing."""
     statements = []
     for statement in ast.parse(source.removeprefix("\ufeff")).body:
