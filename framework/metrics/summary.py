@@ -62,6 +62,7 @@ class Summary:
             "samples": progress.samples,
             "total_iters": self._state.run_length,
             "params_hash": self.params_hash,
+            "trainer": self._state.trainer_name,
             "parameter_count": self._parameter_count,
             "monitor": self._best.monitor,
             "mode": self._best.monitor and self._best.mode,

@@ -99,6 +99,7 @@ class RunState:
     ) -> None:
         """The parts that need no model. `add_models` makes the others."""
         self._trainer, self._settings, self._seeder, self._callbacks = trainer, settings, seeder, callbacks
+        self.trainer_name = type(trainer).__name__
         self._sharding, self._context = parallelism.sharding, (context := parallelism.context)
         self.origin: CheckpointRef | None = None  # the checkpoint that has the present position, if one has
         self.weights_origin: CheckpointRef | None = None  # and the one that has the present weights
