@@ -14,7 +14,7 @@ from framework.cli.parser import AddCommand
 from framework.errors import UsageError
 
 if TYPE_CHECKING:
-    from framework.report.runs import Run
+    from framework.report.runs import At, Run
     from framework.report.verdicts import Leaderboard
 
 
@@ -25,15 +25,27 @@ def add_commands(command: AddCommand) -> None:
     sub.flag("filter", dest="conditions", action="append", default=[], metavar="CONDITION", help=example)
     sub.flag("sort", metavar="KEY", help="a column, a metric or a config key. Monitored metrics sort best first")
     sub.flag("reverse", action="store_true", help="the other way round")
-    sub.flag("group", action="store_true", help="a row for each params_hash: mean, deviation and count over seeds")
-    for form in ("json", "csv"):
+    at = "the evaluation whose scores are shown (default: best, or last if there are folds)"
+    sub.flag("at", choices=("best", "last"), help=at)
+    metric = "a metric to show, in place of the monitored ones. NAME:max or NAME:min says what is best. May be repeated"
+    sub.flag("metric", dest="metrics", action="append", default=[], metavar="NAME", help=metric)
+    sub.flag("digits", type=int, choices=range(18), metavar="N", help="digits after the point")
+    sub.flag("group", action="store_true", help="a row for each method: mean, deviation and count over seeds and folds")
+    by = "a row for each value of this config key, or of config, trainer, seed or fold. May be repeated"
+    sub.flag("group_by", dest="by", action="append", default=[], metavar="KEY", help=by)
+    pool = "count runs as one method though they differ in this key, or in code or trainer. May be repeated"
+    sub.flag("pool", action="append", default=[], metavar="KEY", help=pool)
+    baseline = "add each method's paired difference from this row, with its 95%% confidence interval"
+    sub.flag("baseline", metavar="NAME", help=baseline)
+    forms = {"json": "JSON", "csv": "CSV", "markdown": "the methods in Markdown", "latex": "the methods in LaTeX"}
+    for form, what in forms.items():
         sub.flag(
             form,
             dest=f"{form}_file",
             nargs="?",
             const="-",
             metavar="FILE",
-            help=f"write {form.upper()}, to FILE or to standard output",
+            help=f"write {what}, to FILE or to standard output",
         )
 
     sub = command(report, "Write one page with the curves, results, configs and pictures of runs.")
@@ -64,32 +76,62 @@ def add_commands(command: AddCommand) -> None:
 def runs(
     folders: list[str],
     conditions: list[str],
-    sort: str | None,
-    reverse: bool,
+    at: "At | None",
     group: bool,
     json_file: str | None,
     csv_file: str | None,
+    markdown_file: str | None,
+    latex_file: str | None,
+    **choices: Any,
 ) -> int:
-    from framework.report.formats import as_csv, as_text
-    from framework.report.listing import list_groups, list_runs
+    from framework.report.formats import as_csv, as_text, printable
+    from framework.report.listing import list_runs
+    from framework.report.markup import as_latex, as_markdown, as_plain
+    from framework.report.paper import TableOptions, paper_table
     from framework.report.verdicts import as_lines, failures
     from framework.run_folder.json_files import strict
 
+    files = {"--json": json_file, "--csv": csv_file, "--markdown": markdown_file, "--latex": latex_file}
+    _check_outputs(files)
     _print_warnings()
-    found, chosen, leaderboards = _read(folders, conditions, with_curves=False)
+    found, chosen, leaderboards = _read(folders, conditions, with_curves=False, at=at)
     # So that `| head` ends it quietly. Any earlier, a storage server that hangs up would end it without a word too.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    listing = (list_groups if group else list_runs)(chosen, sort, reverse)
+    options, is_for_paper = TableOptions(**choices), bool(markdown_file or latex_file)
+    nothing = f"None of the {len(found)} runs passes the filter." if found else "No runs found."
+    if group or is_for_paper or options.by or options.pool or options.baseline:
+        table = paper_table(chosen, replace(options, aligns_digits=is_for_paper))
+        if is_for_paper and not any(group.counted for group in table.groups):
+            cause = "No run has finished." if chosen else nothing
+            raise UsageError(f"{cause} A table needs finished runs. Name their folders before the flags.")
+        flat = whole = table.records
+        plain = as_plain(table).rstrip() if chosen else nothing
+        if markdown_file:
+            _write(markdown_file, "--markdown", as_markdown(table))
+        if latex_file:
+            _write(latex_file, "--latex", as_latex(table))
+        if "-" in (json_file, csv_file, latex_file):
+            for note in table.notes:
+                print(f"note: {printable(note)}", file=sys.stderr)
+    else:
+        listing = list_runs(chosen, options.sort, options.reverse, options.metrics, options.digits)
+        flat, whole, plain = listing.flat, listing.whole, as_text(listing.brief) if chosen else nothing
     if json_file:
-        _write(json_file, "--json", json.dumps(strict(listing.whole), indent=2) + "\n")
+        _write(json_file, "--json", json.dumps(strict(whole), indent=2) + "\n")
     if csv_file:
-        _write(csv_file, "--csv", as_csv(listing.flat))
-    if "-" not in (json_file, csv_file):
-        nothing = f"None of the {len(found)} runs passes the filter." if found else "No runs found."
-        print(as_text(listing.brief) if listing.brief else nothing)
+        _write(csv_file, "--csv", as_csv(flat))
+    if "-" not in files.values():
+        print(plain)
         for line in as_lines(leaderboards, failures(chosen, leaderboards)):
             print(line)
     return 0
+
+
+def _check_outputs(files: dict[str, str | None]) -> None:
+    for flag, file in files.items():
+        if file and len(flags := [other for other in files if files[other] == file]) > 1:
+            place = "standard output" if file == "-" else file
+            raise UsageError(f"{' and '.join(flags)} would both write to {place}. Give {flag} a file of its own.")
 
 
 def report(folders: list[str], output: str, conditions: list[str], watch: bool, interval: float) -> int:
@@ -125,14 +167,14 @@ def _watch(folders: list[str], output: str, conditions: list[str], interval: flo
 
 
 def _read(
-    folders: list[str], conditions: list[str], with_curves: bool, may_be_early: bool = False
+    folders: list[str], conditions: list[str], with_curves: bool, may_be_early: bool = False, at: "At | None" = None
 ) -> "tuple[list[Run], list[Run], list[Leaderboard]]":
     """All runs, those that meet the conditions, and the searches that these are in."""
     from framework.report.runs import find_runs
     from framework.report.tables import select
     from framework.search.report_sections import rank_searches
 
-    found = find_runs(folders or ["."], with_curves)
+    found = find_runs(folders or ["."], with_curves, at)
     if conditions:
         rank_searches(found)  # for the statuses and scores that a condition may ask about
     chosen = select(found, conditions, may_be_early)

@@ -15,6 +15,7 @@ _LONGEST = 300  # characters of a cause
 _RECORD = re.compile(r"^(?:[\d-]{10} [\d:]{8} (?=[A-Z]+ )|(?=ERROR ))", re.MULTILINE)  # the launcher's has no time
 _ITERATION = re.compile(r" --iter (\d+)|(?:not finite at|After) iteration (\d+)")
 _KILLED = "It was killed with no time to save. Possible causes: kill -9, too little memory, or a machine failure."
+_NEVER_BEGAN = "It was refused or stopped before it began to train. The output of its command says why."
 _DISK_FULL = "Its disk was full. Make room, and go on with --trainer_mode train_resume."
 _NO_ROOM = "Its disk is full, so it could not note why it ended. Make room, and go on with --trainer_mode train_resume."
 
@@ -34,7 +35,8 @@ def failure_of(run: Run) -> Failure | None:
     if run.status != "failed":
         return None
     account = _last_error(run.folder.train_log)
-    cause = gist(account) if account else (run.entry and run.entry.error) or "Its train.txt does not say why."
+    unexplained = "Its train.txt does not say why." if run.config else _NEVER_BEGAN
+    cause = gist(account) if account else (run.entry and run.entry.error) or unexplained
     if run.summary.get("disk_full"):  # so its log may lack the error, or end in the middle of it
         cause = _DISK_FULL + (f" Its train.txt says: {cause}" if account else "")
     found = _ITERATION.findall(account) if run.summary.get("diverged") else []

@@ -22,11 +22,20 @@ def show(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def exactly(value: Any) -> str:
+    """For a value that names something, and so must not be rounded."""
+    return repr(value) if isinstance(value, float) else show(value)
+
+
 def as_text(rows: Sequence[Row]) -> str:
     """Aligned columns. The first, which names the row, is never cut."""
     names = columns_of(rows)
     lines = [names, *([show(row.get(name)) for name in names] for row in rows)]
     cells = [[printable(cell, cut=line is not names and n > 0) for n, cell in enumerate(line)] for line in lines]
+    return aligned(cells)
+
+
+def aligned(cells: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from framework.errors import UsageError, import_extra
-from framework.report.runs import find_runs
+from framework.report.runs import At, find_runs
 from framework.report.tables import as_row
 from framework.run_folder.curves import BestSoFar, read_rows
 from framework.run_folder.folder import RunFolder
@@ -25,9 +25,14 @@ def read_curves(run: str | Path) -> "DataFrame":
     return as_frame(list(rows.values()))
 
 
-def read_runs(*folders: str | Path) -> "DataFrame":
-    """A row for each run below the folders: its status, its metrics at the best point, and its config's dotted keys."""
-    return as_frame([as_row(run) for run in find_runs(folders or ["."])])
+def read_runs(*folders: str | Path, at: At | None = None) -> "DataFrame":
+    """A row for each run below the folders: its status, its metrics, and its config's dotted keys.
+
+    The metrics are `at` the "best" evaluation or the "last". The default is the best, or the last if there are folds.
+    """
+    if at not in (None, "best", "last"):
+        raise UsageError(f'read_runs got at={at!r}. Give "best" or "last".')
+    return as_frame([as_row(run) for run in find_runs(folders or ["."], at=at)])
 
 
 def as_frame(rows: list[Row]) -> "DataFrame":

@@ -8,7 +8,8 @@ from framework.errors import import_extra
 from framework.report import gallery
 from framework.report.charts import curve_charts
 from framework.report.formats import columns_of, show
-from framework.report.listing import list_groups, list_runs, ranked
+from framework.report.listing import list_runs, ranked
+from framework.report.paper import paper_table
 from framework.report.runs import Run, differing_keys
 from framework.report.styles import style
 from framework.report.tables import headline_metrics
@@ -32,7 +33,8 @@ def render(runs: list[Run], searches: Sequence[Leaderboard], watch: Row | None =
     styles = {name: style(number) for number, name in enumerate(run.name for run in by_path if run.name in drawn)}
     curves = curve_charts([run for run in runs if run.name in drawn], styles, headline_metrics(runs))
     single = [run for run in runs if run.entry is None]
-    groups, (galleries, with_pictures) = list_groups(single).brief, gallery.galleries(leading)
+    table, (galleries, with_pictures) = paper_table(single), gallery.galleries(leading)
+    groups = [{title: cell.text for title, cell in zip(table.header, row, strict=True)} for row in table.rows]
     texts, texts_left_out = text_galleries(leading)
     template = jinja.Template(_asset("page.html"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     page: str = template.render(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import yaml
 
@@ -17,6 +17,7 @@ from framework.config.plain import LAUNCH_KEYS, flatten, for_the_record
 from framework.errors import UsageError
 from framework.mirror.bucket import is_url
 from framework.mirror.reading import RECORDS, MirroredRun, find_mirrors
+from framework.report.changes import Change, read_changes
 from framework.report.family import Ancestor, ancestors
 from framework.run_folder.deviations import deviation_kinds
 from framework.run_folder.folder import RunFolder
@@ -27,6 +28,10 @@ logger = logging.getLogger(__name__)
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where PyYAML was built with it
 _PLACE = (*LAUNCH_KEYS, "group", "config")  # a run's path says that
 _NO_RUNS_INSIDE = {"attempts", "predict", "predictions", "eval_predictions", "tensorboard", "wandb", "profile", "code"}
+
+_LOCK = ".lock"
+
+At = Literal["best", "last"]  # the evaluation that a score is from
 
 
 class Goal(NamedTuple):
@@ -44,6 +49,7 @@ class Entry:
     score: float | None
     mean: float | None = None  # over the seeds of its settings
     error: str | None = None
+    at: At | None = None  # the evaluation that its search scores, if that is not the run's own default
 
 
 @dataclass
@@ -56,11 +62,14 @@ class Run:
     entry: Entry | None = None
     ancestors: Sequence[Ancestor] = ()  # of a fork, its parent first
     original: str | None = None  # the name of the run that it reproduces, if that is at hand
+    at: At | None = None  # the evaluation to report, if one was chosen
 
     @classmethod
     def read(cls, path: Path, is_alive: Callable[[], bool] | None = None) -> "Run":
         folder = RunFolder(path)
         summary = read_json(folder.summary)
+        if not summary and not folder.train_config.exists() and (path / _LOCK).exists():
+            return cls(folder, {"status": "running" if folder.is_held(without_locks=False) else "failed"}, {})
         try:
             config = yaml.load(folder.train_config.read_bytes(), _Loader) if folder.train_config.exists() else {}
             if summary["status"] == "running" and not (is_alive or folder.is_held)():
@@ -81,18 +90,25 @@ class Run:
         was_alive = mirror.is_alive()  # a launch may end, or begin, while its summary is being copied
         mirror.copy(path, [name for name in RECORDS if with_curves or name != "metrics.jsonl"])
         run = replace(cls.read(path, lambda: was_alive or mirror.is_alive()), url=mirror.url)
-        if run.status == "failed":
+        if run.status == "failed" or len(run.record.get("launches", ())) > 1:
             mirror.copy(path, [run.folder.train_log.name])
         return run
 
     def enter(self, entry: Entry) -> None:
-        self.entry, self.metrics[entry.goal.metric] = entry, entry.score
+        self.entry = entry
+        vars(self).pop("metrics", None)
+
+    def report_at(self, at: At) -> None:
+        self.at = at
+        vars(self).pop("metrics", None)
 
     @property
     def goal(self) -> Goal | None:
         """What it is ranked by."""
-        if self.entry:
-            return self.entry.goal
+        return self.entry.goal if self.entry else self.own_goal
+
+    @property
+    def own_goal(self) -> Goal | None:
         return Goal(self.monitor, self.summary.get("mode") == "max") if self.monitor else None
 
     @property
@@ -118,10 +134,80 @@ class Run:
 
     @cached_property
     def metrics(self) -> dict[str, float | None]:
-        """At the best evaluation, or else the latest values."""
-        best = self.summary.get("best")
-        values = best["metrics"] if best else self.summary.get("last") or {}
+        """At the evaluation that it reports. A run of a search has the score that it has there."""
+        values = self.summary["best"]["metrics"] if self.evaluation == "best" else self.summary.get("last") or {}
+        if self.entry and self._at_of_entry:
+            values = values | {self.entry.goal.metric: self.entry.score}
         return {name: None if value is None else float(value) for name, value in values.items()}
+
+    @property
+    def evaluation(self) -> At:
+        """The one that it reports. A run that monitors nothing has no best."""
+        return (self.at or self._default_at) if self.summary.get("best") else "last"
+
+    def evaluation_of(self, metric: str) -> At:
+        return (self.entry and metric == self.entry.goal.metric and self._at_of_entry) or self.evaluation
+
+    @property
+    def _default_at(self) -> At:
+        """A fold's best evaluation is picked on the very samples that it is scored on."""
+        return (self.entry and self.entry.at) or ("best" if self.fold is None else "last")
+
+    @property
+    def _at_of_entry(self) -> At | None:
+        """None if another evaluation was chosen than the one that its search scores."""
+        return self._default_at if self.at in (None, self._default_at) else None
+
+    @property
+    def seed(self) -> Any:
+        return self.config.get("seed", 0)
+
+    @property
+    def fold(self) -> int | None:
+        return self.summary.get("fold", self.config.get("train.folds.fold"))
+
+    @property
+    def config_name(self) -> str | None:
+        """None for a script."""
+        return (self.record.get("config") or [None])[-1]  # type: ignore[no-any-return]
+
+    @property
+    def forked_at(self) -> int:
+        """0 for a trial, which equals its lone run."""
+        return self.ancestors[0].iteration if self.ancestors and not self.entry else 0
+
+    @cached_property
+    def deciding(self) -> Row:
+        """The keys that count for its `params_hash`."""
+        return self._deciding_of(self.config)
+
+    def _deciding_of(self, keys: Row) -> Row:
+        from framework.config.identity import deciding_keys  # late: a plain table seldom needs pydantic
+        from framework.config.settings import HashSettings
+
+        given = {name: self.config.get(f"params_hash.{name}") or [] for name in ("ignore", "include")}
+        try:
+            return deciding_keys(keys, HashSettings(**given))
+        except ValueError:  # the file was edited by hand
+            return deciding_keys(keys)
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        """Of deciding keys, at its resumes."""
+        if len(self.record.get("launches", ())) == 1:  # which spares reading the log
+            return []
+        changes = read_changes(self.folder.train_log)
+        return [one for one in changes if self._deciding_of({one.key: self.config.get(one.key, one.before)})]
+
+    @property
+    def changed_keys(self) -> list[str]:
+        return list(dict.fromkeys(change.key for change in self.changes))
+
+    def shown(self, key: str) -> Any:
+        """A key's value, or all that it has had, like "0.1 → 0.01 at 200"."""
+        if changes := [change for change in self.changes if change.key == key]:
+            return changes[0].before + "".join(f" → {change.after} at {change.iteration}" for change in changes)
+        return self.config.get(key)
 
     @cached_property
     def record(self) -> Row:
@@ -137,8 +223,11 @@ class Run:
         return "" if done is None else f"{done:d}/{total:d}" if total else f"{done:d}"
 
 
-def find_runs(folders: Iterable[str | Path], with_curves: bool = False) -> list[Run]:
-    """By path. A broken folder costs one warning. Of a mirror, the curves are fetched only `with_curves`."""
+def find_runs(folders: Iterable[str | Path], with_curves: bool = False, at: At | None = None) -> list[Run]:
+    """By path. A broken folder costs one warning. Of a mirror, the curves are fetched only `with_curves`.
+
+    They report the evaluation `at`. By default that is the best, or the last for all if any has folds.
+    """
     runs, seen = [], set[tuple[int, int]]()
     for given in folders:
         if is_url(given):
@@ -157,6 +246,9 @@ def find_runs(folders: Iterable[str | Path], with_curves: bool = False) -> list[
     for run in mirrored if len(mirrored) < len(runs) else ():
         run.name = run.place
     _find_families(runs)
+    if at := at or ("last" if any(run.fold is not None for run in runs) else None):
+        for run in runs:
+            run.report_at(at)
     return runs
 
 
@@ -164,7 +256,7 @@ def _find_families(runs: list[Run]) -> None:
     records = []
     for run in runs:
         try:
-            records.append(run.folder.read_record())
+            records.append(vars(run).setdefault("record", run.folder.read_record()))
         except (UsageError, OSError, TypeError):  # the report says so, where it needs more of the record
             records.append({})
     names = {str(record["id"]): run.name for run, record in zip(runs, records, strict=True) if record.get("id")}
@@ -193,7 +285,7 @@ def _walk(top: Path, seen: set[tuple[int, int]]) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add((stat.st_dev, stat.st_ino))
-        is_run = "summary.json" in files or "config_train.yaml" in files
+        is_run = "summary.json" in files or "config_train.yaml" in files or _was_launched(path, files, folders)
         passed_over = _NO_RUNS_INSIDE if is_run else ()
         kept = [name for name in folders if not name.startswith((".", "epc[")) and name not in passed_over]
         folders[:] = sorted(kept, key=lambda name: (name.rstrip("0123456789"), len(name), name))  # 2 before 10
@@ -201,7 +293,21 @@ def _walk(top: Path, seen: set[tuple[int, int]]) -> Iterator[Path]:
             yield Path(path)
 
 
-def differing_keys(runs: list[Run]) -> list[str]:
+def _was_launched(path: str, files: list[str], folders: list[str]) -> bool:
+    """A launch that ends before it trains leaves its lock, and a log unless it was refused or killed."""
+    if _LOCK not in files:
+        return False
+    return "train.txt" in files or {*files, *folders} <= {_LOCK, f"{Path(path).name}.py", "__pycache__"}
+
+
+def differing_keys(runs: Sequence[Run]) -> list[str]:
+    """Between the runs, or within one that was resumed with another value."""
+    runs = [run for run in runs if run.config]
+    changed = dict.fromkeys(key for run in runs for key in run.changed_keys)
     keys = dict.fromkeys(key for run in runs for key in run.config)
     unset: Any = object()
-    return [key for key in keys if any(run.config.get(key, unset) != runs[0].config.get(key, unset) for run in runs)]
+    return [
+        key
+        for key in keys | changed
+        if key in changed or any(run.config.get(key, unset) != runs[0].config.get(key, unset) for run in runs)
+    ]

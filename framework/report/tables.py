@@ -1,17 +1,15 @@
-"""Runs as rows: one each or one for each group of seeds, filtered and sorted."""
+"""Runs as rows: their columns, filtered and sorted."""
 
 import math
 import operator
 import re
-import statistics
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeGuard
 
 from framework.config.overrides import parse_override
 from framework.errors import UsageError, suggest
-from framework.report.runs import Goal, Run, differing_keys
+from framework.report.runs import Goal, Run
 from framework.run_folder.json_files import Row
 
 _FACTS = ("path", "status", "iter", "total_iters", "samples", "params_hash", "best_iter")
@@ -23,15 +21,23 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 
 def column(key: str) -> str:
     """A config key's name in a table."""
-    return f"config.{key}" if key in (*_FACTS, "run", "progress", "count", "deviations", *_OF_FORKS) else key
+    return (
+        f"config.{key}"
+        if key in (*_FACTS, "run", "progress", "count", "deviations", "at", "fold", "changes", *_OF_FORKS)
+        else key
+    )
 
 
 def as_row(run: Run, keys: Iterable[str] | None = None) -> Row:
-    """Its facts, its metrics at the best point, and these config keys, or all."""
+    """Its facts, its metrics at the evaluation that it reports, and these config keys, or all."""
     known = run.summary | {"path": run.place, "best_iter": run.best_iteration}
     config = {column(key): run.config.get(key) for key in (run.config if keys is None else keys)}
     marks: Row = {"deviations": run.deviations} if run.deviations else {}
-    marks |= family_of(run)
+    marks |= family_of(run) | {"at": run.evaluation if run.metrics else None}
+    if run.fold is not None:
+        marks["fold"] = run.fold
+    if run.changes:
+        marks["changes"] = "; ".join(f"{key}: {run.shown(key)}" for key in run.changed_keys)
     marks |= {MEAN: run.entry.mean} if run.entry and run.entry.mean is not None else {}
     return {fact: known.get(fact) for fact in _FACTS} | run.metrics | config | marks
 
@@ -55,6 +61,28 @@ def headline_metrics(runs: Sequence[Run]) -> list[str]:
     present = dict.fromkeys(name for run in runs for name in run.metrics)
     others = [name for name in present if name.partition("/")[2] in kinds and not name.startswith("train/")]
     return [name for name in dict.fromkeys([*monitors, *others]) if name in present]
+
+
+def choose_metrics(runs: Sequence[Run], asked: Sequence[str], sort: str | None = None) -> dict[str, bool | None]:
+    """Those to show, each with whether higher is better, if it was asked for like "val/gap:min"."""
+    present, chosen = {name for run in runs for name in run.metrics}, dict[str, bool | None]()
+    for text in asked or headline_metrics(runs):
+        name, _, mode = text.rpartition(":") if text.endswith((":max", ":min")) else (text, "", "")
+        if runs and name not in present:
+            is_latest = any(name in (run.summary.get("last") or ()) for run in runs)
+            hint = "The best evaluation lacks it, so add --at last." if is_latest else suggest(name, present)
+            raise UsageError(f"--metric: no run has {name!r}. {hint}")
+        chosen[name] = mode == "max" if mode else None
+    return chosen | ({sort: None} if sort and sort in present and sort not in chosen else {})
+
+
+def evaluation_of(metric: str, runs: Sequence[Run]) -> str | None:
+    """Which evaluation its values are from. That is "best or last" if only some of the runs have a best."""
+    return " or ".join(sorted({run.evaluation_of(metric) for run in runs if metric in run.metrics})) or None
+
+
+def header_of(metric: str, runs: Sequence[Run]) -> str:
+    return f"{metric} ({at})" if (at := evaluation_of(metric, runs)) else metric
 
 
 def select(runs: list[Run], conditions: Iterable[str], may_be_early: bool = False) -> list[Run]:
@@ -86,6 +114,10 @@ def _check_column(key: str, rows: list[Row], flag: str) -> None:
         raise UsageError(f"{flag}: no run has {key!r}. {suggest(key, known)}")
 
 
+def is_finite(value: Any) -> TypeGuard[float]:
+    return _is_number(value) and math.isfinite(value)
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and not math.isnan(value)
 
@@ -106,28 +138,3 @@ def order(rows: list[Row], runs: Sequence[Run], key: str | None, reverse: bool) 
         key=lambda n: (0, values[n]) if _is_number(values[n]) else (1, str(values[n])), reverse=rising == reverse
     )
     return present + [place for place, value in enumerate(values) if value is None]
-
-
-def seed_groups(runs: list[Run]) -> list[Row]:
-    """For each `params_hash`: its count of runs, their metrics' means and sample deviations, and its config.
-
-    A reproduction is no further seed. Nor is a fork, which has had another config up to its iteration.
-    """
-    groups, names = defaultdict(list), {run.name for run in runs}
-    for run in (run for run in runs if run.original not in names):
-        forked_at = run.ancestors[0].iteration if run.ancestors and not run.entry else 0  # a trial equals its lone run
-        groups[run.summary.get("params_hash") or run.name, forked_at].append(run)
-    within = {key for members in groups.values() for key in differing_keys(members)}
-    keys = [key for key in differing_keys(runs) if key not in {*within, "seed"}]
-    rows = []
-    for (digest, forked_at), members in groups.items():
-        row: Row = {"params_hash": digest, "count": len(members)} | ({"forked_at": forked_at} if forked_at else {})
-        row["finished"] = sum(run.status == "finished" for run in members)
-        if any(run.deviations for run in runs):
-            row["deviated"] = sum(bool(run.deviations) for run in members)
-        for name in dict.fromkeys(name for run in members for name in run.metrics):
-            if values := [value for run in members if (value := run.metrics.get(name)) is not None]:
-                deviation = statistics.stdev(values) if len(values) > 1 else None
-                row |= {name: statistics.fmean(values), f"{name} std": deviation, f"{name} count": len(values)}
-        rows.append(row | {column(key): members[0].config.get(key) for key in keys})
-    return rows

@@ -46,8 +46,10 @@ def ties(others: Sequence[object]) -> list[str]:
 
 
 def of_single_runs(runs: Sequence[Run]) -> list[Leaderboard]:
-    """None unless there are several, and all are judged alike."""
+    """None unless there are several, all are judged alike, and none is a fold."""
     runs = [run for run in runs if run.entry is None]
+    if any(run.fold is not None for run in runs):  # an easy fold would win
+        return []
     if len(runs) < 2 or (goal := shared_goal(runs)) is None:
         return []
     best, *others = rank(runs, lambda run: run.metrics.get(goal.metric), goal.maximize)
@@ -57,7 +59,7 @@ def of_single_runs(runs: Sequence[Run]) -> list[Leaderboard]:
     notes = ties([other.members[0].name for other in others if other.score == best.score])
     notes += [f"Its status is {run.status}."] * (run.status != "finished")
     notes += [f"It has deviations: {run.deviations}."] * bool(run.deviations)
-    settings = {key: run.config[key] for key in differing_keys(runs) if key in run.config}
+    settings = {key: run.shown(key) for key in differing_keys(runs) if key in run.config}
     is_final = all(run.status != "running" for run in runs)
     again = to_reproduce(run, run.folder.path.with_name(f"{run.folder.path.name}-again"))
     winner = Winner(run.name, f"{goal.metric} {best.score:.5g}", settings, run.name, again, notes, is_final)

@@ -42,8 +42,8 @@ def accuracy(folder):
 
 def test_the_table_has_the_best_first_and_only_the_keys_that_differ(lab, capsys):
     head, *lines = samerun(capsys, "runs", lab).splitlines()
-    assert head.split()[:4] == ["run", "status", "progress", "val/accuracy"]
-    assert set(head.split()[4:]) == {"seed", "optim.lr", "train.iters", "note", "events.2"}
+    assert head.split()[:5] == ["run", "status", "progress", "val/accuracy", "(best)"]
+    assert set(head.split()[5:]) == {"seed", "optim.lr", "train.iters", "note", "events.2"}
     best = max(sorted(lab.glob("lr*/*")), key=accuracy)
     assert lines[0].startswith(str(best.relative_to(lab))) and "finished  4/4" in lines[0]
     assert len(lines) == 7 and lines[-1].split()[:3] == ["stopped", "stopped", "2/12"] and "\x1b" not in lines[-1]

@@ -26,8 +26,8 @@ def population_leaderboard(path: Path, runs: Mapping[str, Run]) -> list[Leaderbo
     members = {turn.member: runs[name] for turn in latest if (name := f"member-{turn.member}") in runs}
     for place, turn in enumerate(in_order(ranked)):
         if run := members.get(turn.member):
-            run.metrics = dict(run.summary.get("last") or {})  # its best evaluation may be an ancestor's
-            run.enter(Entry(path, (place,), Goal(metric.name, metric.maximize), turn.score))
+            # The last, because its best evaluation may be an ancestor's.
+            run.enter(Entry(path, (place,), Goal(metric.name, metric.maximize), turn.score, at="last"))
     names, best = {number: run.name for number, run in members.items()}, first.members[0]
     notes = ties([f"member {one.members[0].member}" for one in others if one.can_win and one.score == first.score])
     notes.append("These are its settings in the last round.")

@@ -1,0 +1,190 @@
+"""The rows of a table over seeds and folds: which runs each has, what it is called, and what it lacks."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from statistics import fmean
+from typing import Any
+
+from framework.config.identity import canonical
+from framework.errors import UsageError, abridge, suggest
+from framework.report.estimates import Scores
+from framework.report.formats import exactly
+from framework.report.methods import CODE, DATA, TRAINER, Methods
+from framework.report.runs import Run
+from framework.report.tables import is_finite
+from framework.run_folder.json_files import Row
+
+NAME, FORKED_AT = "config", "forked_at"
+_OWN_MODULE = re.compile(r"\b(samerun_config(_base)*|__main__)\.")
+_FACTS: dict[str, Callable[[Run], Any]] = {
+    NAME: lambda run: run.config_name,
+    "group": lambda run: (run.record.get("config") or [None, None])[1],
+    TRAINER: lambda run: run.summary.get("trainer"),
+    FORKED_AT: lambda run: run.forked_at or None,
+    "seed": lambda run: run.seed,
+    "fold": lambda run: run.fold,
+    "train.folds.fold": lambda run: run.fold,
+}
+
+
+@dataclass
+class Group:
+    """The runs of one method."""
+
+    runs: list[Run]
+    labels: Row  # what tells it from the other groups
+    needs_all_folds: bool = True
+    note: str | None = None  # why it is apart from a group with the same config
+
+    @property
+    def name(self) -> str:
+        labels = {key: label_text(value) for key, value in self.labels.items() if value is not None}
+        return ", ".join(text if key in (NAME, TRAINER) else f"{key}={text}" for key, text in labels.items()) or "rest"
+
+    @cached_property
+    def counted(self) -> list[Run]:
+        return [run for run in self.runs if run.status == "finished"]
+
+    @cached_property
+    def cells(self) -> dict[tuple[Any, int | None], list[Run]]:
+        """The finished runs, by seed and fold."""
+        cells = defaultdict(list)
+        for run in self.counted:
+            cells[run.seed, run.fold].append(run)
+        return dict(cells)
+
+    @property
+    def folds(self) -> int | None:
+        return next((run.summary["folds"] for run in self.runs if run.summary.get("folds")), None)
+
+    def scores(self, metric: str) -> Scores:
+        """Runs with the same seed and fold give one score, their mean."""
+        values = {
+            cell: [value for run in runs if is_finite(value := run.metrics.get(metric))]
+            for cell, runs in self.cells.items()
+        }
+        return {cell: fmean(found) for cell, found in values.items() if found}
+
+    @cached_property
+    def gaps(self) -> list[str]:
+        """What its means lack. A run that did not finish is no gap if another with its seed and fold did."""
+        seeds = {seed for seed, _ in self.cells}
+        lost = [run for run in self.runs if run.status != "finished" and (run.seed, run.fold) not in self.cells]
+        gaps = [f"{count} {status} run(s)" for status, count in Counter(run.status for run in lost).items()]
+        if self.folds and self.needs_all_folds:
+            tried = {(run.seed, run.fold) for run in self.runs}
+            for seed in sorted(seeds):
+                if folds := [fold for fold in range(self.folds) if (seed, fold) not in tried]:
+                    gaps.append(f"fold {abridge(folds, 4)} of seed {seed}")
+        return gaps
+
+
+def label_text(value: Any) -> str:
+    return _OWN_MODULE.sub("", exactly(value))
+
+
+def group_runs(runs: Sequence[Run], by: Sequence[str] = (), pool: Sequence[str] = ()) -> list[Group]:
+    """A group for each method, or for each value of the keys `by`. Runs may differ in the keys of `pool`.
+
+    A reproduction is no further seed. Nor is a fork, which has had another config up to its iteration.
+    """
+    names = {run.name for run in runs}
+    runs = [run for run in runs if run.config and run.original not in names]
+    _check_keys("--group-by", by, runs, list(_FACTS))
+    _check_keys("--pool", pool, runs, [CODE, TRAINER, DATA])
+    methods = Methods(pool)
+    if not by:
+        return _named(methods.split(runs), methods)
+    by_values = defaultdict[str, list[Run]](list)
+    for run in runs:
+        by_values[json.dumps([canonical(_value(run, key)) for key in by], sort_keys=True)].append(run)
+    is_one_fold = not {"fold", "train.folds.fold"}.isdisjoint(by)
+    groups = [Group(same, {key: _value(same[0], key) for key in by}, not is_one_fold) for same in by_values.values()]
+    for group in groups:
+        if len(mixed := methods.split(group.runs)) > 1:
+            keys = _what_differs([method[0] for method in mixed], methods)
+            flags = " ".join(f"--group-by {key}" for key in keys if key != CODE)
+            raise UsageError(
+                f"The runs with {group.name} differ in {abridge(keys, 8)} too, so they are not seeds of one method. "
+                f"{f'Add {flags}' if flags and CODE not in keys else 'Use --group'}, or choose some with --filter. "
+                f"If that changes no result, give --pool {keys[0]}."
+            )
+    return groups
+
+
+def _check_keys(flag: str, keys: Sequence[str], runs: Sequence[Run], others: list[str]) -> None:
+    known = {*others, *(key for run in runs for key in run.config)} if keys else set()
+    for key in keys:
+        if runs and not any(name == key or name.startswith(f"{key}.") for name in known):
+            raise UsageError(f"{flag}: no run has {key!r}. {suggest(key, known)}")
+
+
+def _value(run: Run, key: str) -> Any:
+    """Of a fact, of a key, or of all the keys in a section."""
+    if key in _FACTS:
+        return _FACTS[key](run)
+    if key in run.config or key in run.changed_keys:
+        return run.shown(key)
+    section = {name.removeprefix(f"{key}."): run.shown(name) for name in run.config if name.startswith(f"{key}.")}
+    return section or None
+
+
+def _keys_that_differ(runs: Sequence[Run], methods: Methods) -> list[str]:
+    settings = [
+        methods.settings(run) | {key: run.shown(key) for key in methods.changed_keys(run)} | {FORKED_AT: run.forked_at}
+        for run in runs
+    ]
+    keys = dict.fromkeys(key for one in settings for key in one)
+    return [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
+
+
+def _what_differs(runs: Sequence[Run], methods: Methods) -> list[str]:
+    others = dict.fromkeys(key for run in runs[1:] for key in methods.differences(runs[0], run))
+    return _keys_that_differ(runs, methods) or list(others) or [CODE]
+
+
+def _named(split: list[list[Run]], methods: Methods) -> list[Group]:
+    """Each step adds columns only if some rows would otherwise look alike."""
+    groups = [Group(runs, {}) for runs in split]
+    names = [abridge(sorted({name for run in runs if (name := _value(run, NAME))}), 2) or None for runs in split]
+    if len(set(names)) > 1 or len(groups) == 1:
+        for group, name in zip(groups, names, strict=True):
+            group.labels[NAME] = name or (group.runs[0].name if len(groups) == 1 else None)
+    _add_labels(groups, lambda runs: ["group"] if len({_value(run, "group") for run in runs}) > 1 else [])
+    _add_labels(groups, lambda runs: _keys_that_differ(runs, methods))
+    for key in (TRAINER, DATA):
+        _add_labels(groups, lambda runs, key=key: [key] if key in _differences(runs, methods) else [])  # type: ignore[misc]
+    for alike in _look_alike(groups):
+        found = _differences([group.runs[0] for group in alike], methods)
+        key, what = (CODE, "code") if CODE in found or not found else (DATA, "data")
+        files = f" in {abridge(found[CODE], 3)}" if found.get(CODE) else ""
+        examples = abridge((group.runs[0].name for group in alike), 4)
+        alike[0].note = (
+            f"The runs {examples} have the same config and other {what}{files}, so they are in different rows. "
+            f"If that changes no result, give --pool {key}."
+        )
+        for number, group in enumerate(sorted(alike, key=lambda group: min(run.name for run in group.runs)), 1):
+            group.labels[what] = f"version {number}"
+    return groups
+
+
+def _differences(runs: Sequence[Run], methods: Methods) -> dict[str, list[str]]:
+    return {key: files for pair in combinations(runs, 2) for key, files in methods.differences(*pair).items()}
+
+
+def _look_alike(groups: list[Group]) -> list[list[Group]]:
+    by_labels = defaultdict(list)
+    for group in groups:
+        by_labels[repr(group.labels)].append(group)
+    return [alike for alike in by_labels.values() if len(alike) > 1]
+
+
+def _add_labels(groups: list[Group], keys_for: Callable[[list[Run]], list[str]]) -> None:
+    keys = [key for alike in _look_alike(groups) for key in keys_for([group.runs[0] for group in alike])]
+    for group in groups:
+        group.labels |= {key: _value(group.runs[0], key) for key in dict.fromkeys(keys)}
