@@ -14,7 +14,7 @@ from framework.config.identity import canonical
 from framework.errors import UsageError, abridge, suggest
 from framework.report.estimates import Scores
 from framework.report.formats import exactly
-from framework.report.methods import CODE, DATA, TRAINER, Methods
+from framework.report.methods import CODE, DATA, TRAINER, Methods, places_of_data
 from framework.report.runs import Run
 from framework.report.tables import is_finite
 from framework.run_folder.json_files import Row
@@ -44,7 +44,9 @@ class Group:
     @property
     def name(self) -> str:
         labels = {key: label_text(value) for key, value in self.labels.items() if value is not None}
-        return ", ".join(text if key in (NAME, TRAINER) else f"{key}={text}" for key, text in labels.items()) or "rest"
+        return (
+            ", ".join(text if key in (NAME, TRAINER) else f"{key}={text}" for key, text in labels.items()) or "default"
+        )
 
     @cached_property
     def counted(self) -> list[Run]:
@@ -107,13 +109,7 @@ def group_runs(runs: Sequence[Run], by: Sequence[str] = (), pool: Sequence[str] 
     groups = [Group(same, {key: _value(same[0], key) for key in by}, not is_one_fold) for same in by_values.values()]
     for group in groups:
         if len(mixed := methods.split(group.runs)) > 1:
-            keys = _what_differs([method[0] for method in mixed], methods)
-            flags = " ".join(f"--group-by {key}" for key in keys if key != CODE)
-            raise UsageError(
-                f"The runs with {group.name} differ in {abridge(keys, 8)} too, so they are not seeds of one method. "
-                f"{f'Add {flags}' if flags and CODE not in keys else 'Use --group'}, or choose some with --filter. "
-                f"If that changes no result, give --pool {keys[0]}."
-            )
+            raise UsageError(_why_not_pooled(group, [method[0] for method in mixed], methods))
     return groups
 
 
@@ -125,11 +121,11 @@ def _check_keys(flag: str, keys: Sequence[str], runs: Sequence[Run], others: lis
 
 
 def _value(run: Run, key: str) -> Any:
-    """Of a fact, of a key, or of all the keys in a section."""
-    if key in _FACTS:
-        return _FACTS[key](run)
+    """Of a key, of a fact, or of all the keys in a section."""
     if key in run.config or key in run.changed_keys:
         return run.shown(key)
+    if key in _FACTS:
+        return _FACTS[key](run)
     section = {name.removeprefix(f"{key}."): run.shown(name) for name in run.config if name.startswith(f"{key}.")}
     return section or None
 
@@ -143,22 +139,42 @@ def _keys_that_differ(runs: Sequence[Run], methods: Methods) -> list[str]:
     return [key for key in keys if any(one.get(key) != settings[0].get(key) for one in settings)]
 
 
-def _what_differs(runs: Sequence[Run], methods: Methods) -> list[str]:
-    others = dict.fromkeys(key for run in runs[1:] for key in methods.differences(runs[0], run))
-    return _keys_that_differ(runs, methods) or list(others) or [CODE]
+def _origins_that_differ(runs: Sequence[Run], methods: Methods) -> list[str]:
+    """The trainer, and the places of data that is not the same."""
+    found = _differences(runs, methods)
+    keys = [*([TRAINER] if TRAINER in found else []), *(places_of_data(runs) if DATA in found else [])]
+    return _with_other_values(keys, runs)
+
+
+def _with_other_values(keys: Sequence[str], runs: Sequence[Run]) -> list[str]:
+    return [key for key in keys if any(_value(run, key) != _value(runs[0], key) for run in runs)]
+
+
+def _why_not_pooled(group: Group, runs: Sequence[Run], methods: Methods) -> str:
+    """`runs` has one of each method."""
+    if keys := _keys_that_differ(runs, methods) or _origins_that_differ(runs, methods):
+        what, fix = abridge(keys, 8), "Add " + " ".join(f"--group-by {key}" for key in keys[:8])
+    else:
+        keys = list(_differences(runs, methods)) or [CODE]
+        what, fix = "their data" if keys[0] == DATA else f"their {keys[0]}", "Use --group"
+    return (
+        f"The runs with {group.name} differ in {what} too, so they are not seeds of one method. {fix}, or choose "
+        f"some with --filter. If that changes no result, give --pool {keys[0]}."
+    )
 
 
 def _named(split: list[list[Run]], methods: Methods) -> list[Group]:
     """Each step adds columns only if some rows would otherwise look alike."""
     groups = [Group(runs, {}) for runs in split]
-    names = [abridge(sorted({name for run in runs if (name := _value(run, NAME))}), 2) or None for runs in split]
-    if len(set(names)) > 1 or len(groups) == 1:
+    names = [abridge(sorted({name for run in runs if (name := run.config_name)}), 2) or None for runs in split]
+    if len(set(names)) > 1 or (len(groups) == 1 and names[0]):
         for group, name in zip(groups, names, strict=True):
-            group.labels[NAME] = name or (group.runs[0].name if len(groups) == 1 else None)
-    _add_labels(groups, lambda runs: ["group"] if len({_value(run, "group") for run in runs}) > 1 else [])
+            group.labels[NAME] = name
+    elif len(groups) == 1:
+        groups[0].labels[TRAINER] = _value(split[0][0], TRAINER)
+    _add_labels(groups, lambda runs: _with_other_values(["group"], runs))
     _add_labels(groups, lambda runs: _keys_that_differ(runs, methods))
-    for key in (TRAINER, DATA):
-        _add_labels(groups, lambda runs, key=key: [key] if key in _differences(runs, methods) else [])  # type: ignore[misc]
+    _add_labels(groups, lambda runs: _origins_that_differ(runs, methods))
     for alike in _look_alike(groups):
         found = _differences([group.runs[0] for group in alike], methods)
         key, what = (CODE, "code") if CODE in found or not found else (DATA, "data")

@@ -11,8 +11,8 @@ from typing import Any
 from framework.config.identity import canonical, is_under
 from framework.config.stages import LENGTH_KEYS
 from framework.report.code import StoredCode, Version
+from framework.report.data_roots import DataRoots
 from framework.report.runs import Run
-from framework.report.same_data import have_same_files
 from framework.run_folder.json_files import Row
 
 CODE, TRAINER, DATA = "code", "trainer", "data.root"
@@ -29,12 +29,13 @@ class _Origin:
     config: tuple[str, ...]
     digests: frozenset[tuple[str, str]]
     root: str
+    paths: frozenset[tuple[str, str]]  # by split
 
 
 class Methods:
     def __init__(self, pool: Sequence[str] = ()) -> None:
         """Runs that differ only in the keys of `pool` count as one method."""
-        self._pool, self._code = pool, StoredCode()
+        self._pool, self._code, self._roots = pool, StoredCode(), DataRoots()
         self._origins: dict[int, _Origin] = {}
 
     def split(self, runs: Sequence[Run]) -> list[list[Run]]:
@@ -53,18 +54,13 @@ class Methods:
         return sorted(methods, key=lambda method: places[id(method[0])])
 
     def settings(self, run: Run) -> Row:
-        """Its deciding keys, without the paths of the files that it knows by their content."""
-        digests, project = run.summary.get("data_digests") or {}, run.record.get("project")
-        return {
-            key: canonical(_from_project(value, project))
-            for key, value in run.deciding.items()
-            if not self._is_pooled(key) and not ((path := _PATH.fullmatch(key)) and (path[1] or path[2]) in digests)
-        }
+        """Its deciding keys, without those that say where its data lies."""
+        return {key: _comparable(run, key) for key in run.deciding if not (self._is_pooled(key) or _split_of(key))}
 
     def changed_keys(self, run: Run) -> list[str]:
         """Those whose change at a resume has made it another run than that of its last config."""
-        has_schedule = any(_SCHEDULE.match(key) and value for key, value in run.config.items())
-        keys = dict.fromkeys(change.key for change in run.changes)
+        has_schedule = bool(run.changes) and any(_SCHEDULE.match(key) and value for key, value in run.config.items())
+        keys = [key for key in run.changed_keys if not _split_of(key)]  # a resume checks the data itself
         return [key for key in keys if not self._is_pooled(key) and (has_schedule or key not in LENGTH_KEYS)]
 
     def differences(self, one: Run, other: Run) -> dict[str, list[str]]:
@@ -108,23 +104,44 @@ class Methods:
                 tuple(run.record.get("config") or ()),
                 frozenset((run.summary.get("data_digests") or {}).items()),
                 str(run.config.get(DATA)),
+                frozenset((split, str(_comparable(run, key))) for key in run.deciding if (split := _split_of(key))),
             )
         return self._origins[id(run)]
 
     def _have_same_data(self, one: Run, other: Run) -> bool:
         mine, theirs = (dict(self._origin(run).digests) for run in (one, other))
-        if any(mine[split] != theirs[split] for split in mine.keys() & theirs.keys()):
+        known = mine.keys() & theirs.keys()
+        if any(mine[split] != theirs[split] for split in known):
+            return False
+        moved = {split for split, _ in self._origin(one).paths ^ self._origin(other).paths} - known
+        if any(not self._is_pooled(_path_key(split)) for split in moved):
             return False
         splits = {"train", *(key.split(".")[2] for key in one.config if key.startswith("data.evaluate."))}
-        if splits <= mine.keys() & theirs.keys() or self._origin(one).root == self._origin(other).root:
+        if splits <= known or self._origin(one).root == self._origin(other).root:
             return True
-        return have_same_files(one, other)
+        return self._roots.have_same_files(one, other)
 
     def _is_pooled(self, key: str) -> bool:
         return bool(self._pool) and is_under(key, self._pool)
 
 
-def _from_project(value: Any, project: str | None) -> Any:
+def places_of_data(runs: Sequence[Run]) -> list[str]:
+    """The keys that say where their data lies."""
+    return [DATA, *dict.fromkeys(key for run in runs for key in run.config if _split_of(key))]
+
+
+def _split_of(key: str) -> str | None:
+    """If the key is a dataset's path."""
+    return (match[1] or match[2]) if (match := _PATH.fullmatch(key)) else None
+
+
+def _path_key(split: str) -> str:
+    return "data.train.path" if split == "train" else f"data.evaluate.{split}.path"
+
+
+def _comparable(run: Run, key: str) -> Any:
+    """As for `params_hash`, where a path in the project counts from there."""
+    value, project = run.deciding[key], run.record.get("project")
     if project and isinstance(value, str) and value.startswith(f"{project}/"):
         return f"./{Path(value).relative_to(project)}"
-    return value
+    return canonical(value)

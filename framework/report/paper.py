@@ -17,6 +17,7 @@ from framework.report.tables import choose_metrics, column, evaluation_of, heade
 from framework.run_folder.json_files import Row
 
 INCOMPLETE = "†"
+_OWN = ("name", "finished", "lacks", "at", "deviated", "baseline")  # columns, which a config may have as keys too
 
 
 class Cell(NamedTuple):
@@ -86,6 +87,8 @@ def paper_table(runs: Sequence[Run], options: TableOptions | None = None) -> Pap
         table.notes += _notes_on(group, record, list(metrics))
         if options.baseline and baseline is not group:
             table.notes += _notes_on_pairs(group, baseline)
+    if unfinished := [f'"{group.name}"' for group in groups if not group.counted]:
+        table.notes.append(f"{INCOMPLETE} No run has finished for {abridge(unfinished, 4)}.")
     if unbuilt := [run.name for run in runs if not run.config]:
         table.notes.append(f"No row has {abridge(unbuilt, 4)}, which did not begin to train.")
     return table
@@ -112,8 +115,9 @@ def _records(
         others = [] if metrics_are_chosen else [name for run in group.counted for name in run.metrics]
         for metric in dict.fromkeys([*metrics, *others]):
             record |= _figures(group, metric, baseline if metric in metrics else None)
-        record |= {column(key): first.shown(key) for key in keys}
-        records.append(record | {key: value for key, value in group.labels.items() if key not in record})
+        values = {key: first.shown(key) for key in keys} | group.labels
+        values.pop(FORKED_AT, None)
+        records.append(record | {f"config.{key}" if key in _OWN else column(key): values[key] for key in values})
     return records
 
 
@@ -185,8 +189,8 @@ def _difference(record: Row, metric: str, digits: int | None) -> str:
 
 def _notes_on(group: Group, record: Row, metrics: list[str]) -> list[str]:
     notes = [group.note] if group.note else []
-    if group.gaps:
-        notes.append(f"{INCOMPLETE} {group.name} lacks {abridge(group.gaps, 6)}.")
+    if group.gaps and group.counted:
+        notes.append(f"{INCOMPLETE} {group.name} lacks: {abridge(group.gaps, 6)}.")
     for metric in metrics:
         has_metric = any(metric in run.metrics for run in group.counted)
         if has_metric and (missing := record["count"] - record.get(f"{metric} count", 0)):

@@ -196,7 +196,8 @@ class Run:
         """Of deciding keys, at its resumes."""
         if len(self.record.get("launches", ())) == 1:  # which spares reading the log
             return []
-        changes = read_changes(self.folder.train_log)
+        done = self.summary.get("iter")  # a launch may have failed before its first step
+        changes = [one for one in read_changes(self.folder.train_log) if done is None or one.iteration < done]
         return [one for one in changes if self._deciding_of({one.key: self.config.get(one.key, one.before)})]
 
     @property

@@ -21,11 +21,7 @@ _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator
 
 def column(key: str) -> str:
     """A config key's name in a table."""
-    return (
-        f"config.{key}"
-        if key in (*_FACTS, "run", "progress", "count", "deviations", "at", "fold", "changes", *_OF_FORKS)
-        else key
-    )
+    return f"config.{key}" if key in (*_FACTS, "run", "progress", "count", "deviations", *_OF_FORKS) else key
 
 
 def as_row(run: Run, keys: Iterable[str] | None = None) -> Row:
@@ -33,13 +29,14 @@ def as_row(run: Run, keys: Iterable[str] | None = None) -> Row:
     known = run.summary | {"path": run.place, "best_iter": run.best_iteration}
     config = {column(key): run.config.get(key) for key in (run.config if keys is None else keys)}
     marks: Row = {"deviations": run.deviations} if run.deviations else {}
-    marks |= family_of(run) | {"at": run.evaluation if run.metrics else None}
+    marks |= family_of(run)
+    added: Row = {"at": run.evaluation if run.metrics else None}  # a user's own key of such a name takes its place
     if run.fold is not None:
-        marks["fold"] = run.fold
+        added["fold"] = run.fold
     if run.changes:
-        marks["changes"] = "; ".join(f"{key}: {run.shown(key)}" for key in run.changed_keys)
+        added["changes"] = "; ".join(f"{key}: {run.shown(key)}" for key in run.changed_keys)
     marks |= {MEAN: run.entry.mean} if run.entry and run.entry.mean is not None else {}
-    return {fact: known.get(fact) for fact in _FACTS} | run.metrics | config | marks
+    return {fact: known.get(fact) for fact in _FACTS} | added | run.metrics | config | marks
 
 
 def family_of(run: Run) -> Row:
