@@ -15,7 +15,7 @@ from framework.errors import UsageError, abridge, suggest
 from framework.report.estimates import Scores
 from framework.report.formats import exactly
 from framework.report.methods import CODE, DATA, TRAINER, Methods, places_of_data
-from framework.report.runs import Run
+from framework.report.runs import FOLD, Run
 from framework.report.tables import is_finite
 from framework.run_folder.json_files import Row
 
@@ -28,7 +28,7 @@ _FACTS: dict[str, Callable[[Run], Any]] = {
     FORKED_AT: lambda run: run.forked_at or None,
     "seed": lambda run: run.seed,
     "fold": lambda run: run.fold,
-    "train.folds.fold": lambda run: run.fold,
+    FOLD: lambda run: run.fold,
 }
 
 
@@ -63,6 +63,11 @@ class Group:
     @property
     def folds(self) -> int | None:
         return next((run.summary["folds"] for run in self.runs if run.summary.get("folds")), None)
+
+    def has_folds_of(self, other: "Group") -> bool:
+        """Whether a fold's number means the same samples in both."""
+        cuts = {(run.summary.get("data_digests") or {}).get("folds") for run in (*self.counted, *other.counted)}
+        return self.folds == other.folds and len(cuts - {None}) < 2
 
     def scores(self, metric: str) -> Scores:
         """Runs with the same seed and fold give one score, their mean."""
@@ -105,7 +110,7 @@ def group_runs(runs: Sequence[Run], by: Sequence[str] = (), pool: Sequence[str] 
     by_values = defaultdict[str, list[Run]](list)
     for run in runs:
         by_values[json.dumps([canonical(_value(run, key)) for key in by], sort_keys=True)].append(run)
-    is_one_fold = not {"fold", "train.folds.fold"}.isdisjoint(by)
+    is_one_fold = not {"fold", FOLD}.isdisjoint(by)
     groups = [Group(same, {key: _value(same[0], key) for key in by}, not is_one_fold) for same in by_values.values()]
     for group in groups:
         if len(mixed := methods.split(group.runs)) > 1:

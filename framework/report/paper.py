@@ -125,7 +125,7 @@ def _figures(group: Group, metric: str, baseline: Group | None) -> Row:
     if not (scores := group.scores(metric)):
         return {}
     figures: Row = {metric: mean(scores), f"{metric} std": deviation(scores), f"{metric} count": len(scores)}
-    if baseline is None or baseline is group or baseline.folds != group.folds:
+    if baseline is None or baseline is group or not group.has_folds_of(baseline):
         return figures
     if gain := paired_difference(scores, baseline.scores(metric), group.folds):
         low, high = (None, None) if gain.margin is None else (gain.mean - gain.margin, gain.mean + gain.margin)
@@ -210,7 +210,7 @@ def _notes_on_pairs(group: Group, baseline: Group | None) -> list[str]:
     if not group.cells:
         return []
     shared = group.cells.keys() & baseline.cells.keys()
-    if baseline.cells and baseline.folds != group.folds:
+    if baseline.cells and not group.has_folds_of(baseline):
         return [f"{group.name} has other folds than {baseline.name}, so their runs cannot be paired."]
     if not shared:
         return [f"{group.name} and {baseline.name} have no finished runs with the same seed and fold to pair."]

@@ -30,6 +30,7 @@ _PLACE = (*LAUNCH_KEYS, "group", "config")  # a run's path says that
 _NO_RUNS_INSIDE = {"attempts", "predict", "predictions", "eval_predictions", "tensorboard", "wandb", "profile", "code"}
 
 _LOCK = ".lock"
+FOLD = "train.folds.fold"
 
 At = Literal["best", "last"]  # the evaluation that a score is from
 
@@ -164,7 +165,7 @@ class Run:
 
     @property
     def fold(self) -> int | None:
-        return self.summary.get("fold", self.config.get("train.folds.fold"))
+        return self.summary.get("fold", self.config.get(FOLD))
 
     @property
     def config_name(self) -> str | None:
@@ -179,7 +180,7 @@ class Run:
     @cached_property
     def deciding(self) -> Row:
         """The keys that count for its `params_hash`."""
-        return self._deciding_of(self.config)
+        return self._deciding_of({key: value for key, value in self.config.items() if key != FOLD})
 
     def _deciding_of(self, keys: Row) -> Row:
         from framework.config.identity import deciding_keys  # late: a plain table seldom needs pydantic

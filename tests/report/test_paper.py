@@ -153,10 +153,14 @@ def test_a_hard_fold_that_lacks_a_seed_does_not_raise_the_mean(tmp_path, capsys)
 
 @pytest.mark.parametrize(
     ("other", "note"),
-    [({"seed": 7, "fold": 0}, "no finished runs with the same seed"), ({"fold": 0, "folds": 5}, "other folds")],
+    [
+        ({"seed": 7, "fold": 0}, "no finished runs with the same seed"),
+        ({"fold": 0, "folds": 5}, "other folds"),
+        ({"fold": 0, "summary": {"data_digests": {"folds": "by ward"}}}, "other folds"),
+    ],
 )
 def test_runs_that_cannot_be_paired_get_no_difference(tmp_path, capsys, other, note):
-    store(tmp_path / "old", 0.5, "old", fold=0)
+    store(tmp_path / "old", 0.5, "old", fold=0, summary={"data_digests": {"folds": "by patient"}})
     store(tmp_path / "new", 0.7, "new", width=2, **other)
     assert "val/accuracy difference" not in rows(capsys, tmp_path, "--baseline=old")["new"]
     assert note in samerun(capsys, "runs", tmp_path, "--baseline=old")

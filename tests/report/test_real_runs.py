@@ -2,7 +2,9 @@
 
 import json
 
+import numpy as np
 import pytest
+import yaml
 
 import framework
 from tests.support import files, toy
@@ -82,3 +84,50 @@ def test_runs_that_never_began_to_train(project, capsys):
     pytest.importorskip("plotly")
     page = samerun(capsys, "report", runs, "--output=-")
     assert "ZeroDivisionError: division by zero" in page
+
+
+CLINIC = """
+from torch import nn
+
+def mlp(width):
+    return nn.Sequential(nn.Linear(2, width), nn.Tanh(), nn.Linear(width, 2))
+
+trainer_configs = {
+    "model": {"name": mlp, "width": 1},
+    "data": {"train": {"name": "table", "path": "visits.csv", "inputs": ["a", "b"], "targets": "sick"}},
+    "optim": {"lr": 0.1},
+    "train": {"batch_size": 16, "epochs": 6, "folds": {"count": 3, "groups": "patient"}},
+}
+"""
+PAPER = "metric: {name: val/accuracy}\nexperiments: [{model.width: 1}, {model.width: 16}]\nrepeats: 3\n"
+
+
+def test_from_a_config_and_a_study_file_to_a_papers_table(project, capsys):
+    pandas, stats = pytest.importorskip("pandas"), pytest.importorskip("scipy.stats")
+    for module in ("optuna", "pyarrow", "sklearn"):
+        pytest.importorskip(module)
+    visits = pandas.DataFrame(np.random.default_rng(0).normal(size=(96, 2)), columns=["a", "b"])
+    visits = visits.assign(patient=visits.index // 3, sick=(visits.a * visits.b > 0).astype(int))
+    visits.to_csv(project.root / "visits.csv", index=False)
+    project.write_config(CLINIC, task="classification")
+    study = project.write("paper.yaml", PAPER)
+    status, _, error = project.command("study", "--config_file", project.config, "--study_file", study)
+    assert status == 0, error
+
+    rows = []
+    for file in project.folder.glob("studies/paper/*/config_train.yaml"):
+        config, curve = yaml.safe_load(file.read_text()), files.curve(file.parent, "val/accuracy")
+        rows.append([config["model"]["width"], config["seed"], config["train"]["folds"]["fold"], curve[max(curve)]])
+    scores = pandas.DataFrame(rows, columns=["width", "seed", "fold", "score"])
+    scores = scores.pivot(index=["seed", "fold"], columns="width", values="score")
+    gains = scores[16] - scores[1]
+    of_folds, of_seeds = gains.groupby("fold").mean().var() * (1 / 3 + 1 / 2), gains.groupby("seed").mean().var() / 3
+    freedom = 2 * (of_folds + of_seeds) ** 2 / (of_folds**2 + of_seeds**2)
+    low, high = stats.t.interval(0.95, freedom, gains.mean(), (of_folds + of_seeds) ** 0.5)
+    difference = f"{gains.mean():+.4f} [{low:+.4f}, {high:+.4f}]".replace("-", "$-$")
+    assert samerun(capsys, "runs", project.folder, "--baseline=model.width=1", "--latex").splitlines()[2:6] == [
+        r"model.width & n & val/accuracy (last) & difference {[}95\% CI{]} \\",
+        r"\midrule",
+        rf"16 & 9 & \textbf{{{scores[16].mean():.4f} $\pm$ {scores[16].std():.4f}}} & {difference} \\",
+        rf"1 & 9 & {scores[1].mean():.4f} $\pm$ {scores[1].std():.4f} & baseline \\",
+    ]
