@@ -100,7 +100,7 @@ def runs(
     options, is_for_paper = TableOptions(**choices), bool(markdown_file or latex_file)
     nothing = f"None of the {len(found)} runs passes the filter." if found else "No runs found."
     if group or is_for_paper or options.by or options.pool or options.baseline:
-        table = paper_table(chosen, replace(options, aligns_digits=is_for_paper))
+        table = paper_table(chosen, replace(options, aligns_digits=is_for_paper or bool(options.baseline)))
         if is_for_paper and not any(group.counted for group in table.groups):
             cause = "No run has finished." if chosen else nothing
             raise UsageError(f"{cause} A table needs finished runs. Name their folders before the flags.")

@@ -163,8 +163,8 @@ def _why_not_pooled(group: Group, runs: Sequence[Run], methods: Methods) -> str:
         keys = list(_differences(runs, methods)) or [CODE]
         what, fix = "their data" if keys[0] == DATA else f"their {keys[0]}", "Use --group"
     return (
-        f"The runs with {group.name} differ in {what} too, so they are not seeds of one method. {fix}, or choose "
-        f"some with --filter. If that changes no result, give --pool {keys[0]}."
+        f"The row {group.name!r} would mix runs that differ in {what}, and so are not seeds of one method. {fix}, "
+        f"or choose some with --filter. If that changes no result, give --pool {keys[0]}."
     )
 
 

@@ -161,7 +161,7 @@ def _means(table: PaperTable, metric: str, maximize: bool | None, digits: int | 
 
 
 def _best(table: PaperTable, metric: str, maximize: bool, digits: int | None) -> set[int]:
-    """The rows that print the best mean of those measured on the same data. One that lacks runs has not shown that."""
+    """The rows that print the best mean of those with the same data, fold and baseline, unless they lack runs."""
     rivals, best = defaultdict[object, dict[int, float]](dict), set[int]()
     split, records = metric.partition("/")[0], table.records
     data = {
@@ -170,7 +170,12 @@ def _best(table: PaperTable, metric: str, maximize: bool, digits: int | None) ->
         if metric in records[place]
     }
     for place, digest in data.items():
-        rivals[digest if all(data.values()) else None][place] = float(_number(records[place][metric], digits))
+        contest = (
+            digest if all(data.values()) else None,
+            table.groups[place].labels.get("fold"),
+            records[place].get("baseline"),
+        )
+        rivals[contest][place] = float(_number(records[place][metric], digits))
     for means in rivals.values():
         top = (max if maximize else min)(means.values())
         best |= {place for place, value in means.items() if value == top and len(means) > 1}

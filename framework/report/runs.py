@@ -215,7 +215,7 @@ class Run:
     def record(self) -> Row:
         try:
             return self.folder.read_record()
-        except UsageError as error:
+        except (UsageError, OSError, TypeError) as error:
             logger.warning("The resumes and commands of %s are not shown: %s", self.name, error)
             return {}
 

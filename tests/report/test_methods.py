@@ -106,7 +106,7 @@ def test_group_by_pools_no_other_key_unasked(tmp_path, capsys):
     for seed, (width, lr) in enumerate([(1, 0.1), (1, 0.10001), (2, 0.1)]):
         store(tmp_path / str(seed), 0.5, seed=seed, model={"width": width}, optim={"lr": lr})
     error = samerun(capsys, "runs", tmp_path, "--group-by=model.width", status=2)
-    assert "model.width=1 differ in optim.lr too" in error and "Add --group-by optim.lr" in error
+    assert "'model.width=1' would mix runs that differ in optim.lr," in error and "Add --group-by optim.lr" in error
     assert "model.width=1, optim.lr=0.10001" in counts(
         capsys, tmp_path, "--group-by=model.width", "--group-by=optim.lr"
     )
@@ -119,7 +119,7 @@ def test_group_by_pools_no_other_key_unasked(tmp_path, capsys):
 def test_group_by_pools_no_other_code(tmp_path, capsys):
     for seed in range(2):
         store(tmp_path / str(seed), 0.5, seed=seed, sources={"models.py": MODELS.replace("1", str(seed))})
-    assert "differ in their code too" in samerun(capsys, "runs", tmp_path, "--group-by=config", status=2)
+    assert "differ in their code," in samerun(capsys, "runs", tmp_path, "--group-by=config", status=2)
 
 
 def test_a_users_own_keys_keep_their_names(tmp_path, capsys):

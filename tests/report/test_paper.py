@@ -172,6 +172,7 @@ def test_a_baseline_for_each_dataset(tmp_path, capsys):
     found = rows(capsys, tmp_path, "--baseline=method=sgd")
     gains = [found[f"dataset={dataset}, method=ours"]["val/accuracy difference"] for dataset in "ab"]
     assert gains == pytest.approx([0.1, 0.3])
+    assert bold_rows(capsys, tmp_path, "--baseline=sgd") == ["b", "a"]
 
 
 @pytest.mark.parametrize(
