@@ -45,7 +45,9 @@ class DataRoots:
 
     def have_same_files(self, one: Run, other: Run) -> bool:
         """False if that cannot be seen: a folder is gone, is too large, or has changed since its run."""
-        with suppress(OSError, RuntimeError):
+        with suppress(
+            OSError, RuntimeError, LookupError, TypeError, AttributeError
+        ):  # the last are of a damaged record
             if (first := _root_of(one)) and (second := _root_of(other)):
                 if first.samefile(second):
                     return True

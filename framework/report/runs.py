@@ -79,6 +79,8 @@ class Run:
             flat = flatten(for_the_record(config))
             run = cls(folder, summary, {key: value for key, value in flat.items() if key not in _PLACE})
             _ = run.metrics, run.progress, run.deviations, str.lower(run.status)
+            _ = range(summary.get("folds") or 0), {run.fold, summary.get("trainer"), summary.get("params_hash")}
+            _ = dict(summary.get("data_digests") or {})
         except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError) as error:
             cause = " ".join(f"{type(error).__name__}: {error}".split())
             raise UsageError(f"{path} has a missing or damaged summary.json or config_train.yaml ({cause}).") from None
@@ -91,7 +93,7 @@ class Run:
         was_alive = mirror.is_alive()  # a launch may end, or begin, while its summary is being copied
         mirror.copy(path, [name for name in RECORDS if with_curves or name != "metrics.jsonl"])
         run = replace(cls.read(path, lambda: was_alive or mirror.is_alive()), url=mirror.url)
-        if run.status == "failed" or len(run.record.get("launches", ())) > 1:
+        if run.status == "failed" or len(run.record.get("launches") or ()) > 1:
             mirror.copy(path, [run.folder.train_log.name])
         return run
 
@@ -195,7 +197,7 @@ class Run:
     @cached_property
     def changes(self) -> list[Change]:
         """Of deciding keys, at its resumes."""
-        if len(self.record.get("launches", ())) == 1:  # which spares reading the log
+        if len(self.record.get("launches") or ()) == 1:  # which spares reading the log
             return []
         done = self.summary.get("iter")  # a launch may have failed before its first step
         changes = [one for one in read_changes(self.folder.train_log) if done is None or one.iteration < done]

@@ -104,14 +104,14 @@ def test_a_search_on_the_training_loss_is_ranked_by_it(study, report):
     printed = study.run("--set=eval.monitor=val/score", "--set=eval.mode=max")
     page = report(study.folder)
     assert_one_story(study, page, printed, 1)
-    assert page.column("train/loss") == [f"{float(loss):.4g}" for loss in study.column("train/loss")[::-1]]
+    assert page.column("train/loss (best)") == [f"{float(loss):.4g}" for loss in study.column("train/loss")[::-1]]
 
 
 def test_pruned_and_failed_trials_say_so(study, report, capsys):
     experiments = "[{}, {optim.lr: 1e-7, train.iters: 1000000}, {model.width: -1}, {optim.lr: 1e37}]"
     study.write(f"{LOSS}early_terminate: {{type: hyperband, min_iter: 2}}\nexperiments: {experiments}").run()
     page = report(study.folder)
-    assert page.column("status") == ["finished", "pruned", "failed"]
+    assert page.column("status") == ["finished", "pruned", "failed", "failed"]
     causes = dict(zip(page.texts(".failure b"), page.texts(".failure .cause"), strict=True))
     assert "negative dimension" in causes["trial-2"] and "not finite" in causes["trial-3"]
     listed = samerun(capsys, "runs", study.folder)
@@ -150,7 +150,7 @@ def test_a_populations_winner_is_the_one_in_its_schedule(study, report, project,
     for _ in range(2):
         page, run = report(population.folder), f"member-{best['member']}"
         assert page.texts(".winner .name") == [f"member {best['member']}"] and page.column("run")[0] == run
-        assert page.column(best["metric"])[0] == f"{best['score']:.4g}"
+        assert page.column(f"{best['metric']} (last)")[0] == f"{best['score']:.4g}"
         (population.folder / "history.json").write_text(json.dumps(history))  # as the first release wrote it
     assert samerun(capsys, "runs", population.folder).splitlines()[1].startswith(run)
     line = page.chart("Schedule of optim.lr")[-1]
