@@ -53,7 +53,7 @@ def _winner(results: Results, folder: StudyFolder, names: Mapping[int, str], edi
     if edits:
         notes.append(edits.partition(" The column")[0])
     return Winner(
-        results.name_of_best(),
+        f"the setting of {results.name_of_best()}" if results.folds else results.name_of_best(),
         results.describe_score(),
         without_seed(best.trial.values) if results.folds else best.trial.values,
         None if results.folds else names.get(best.trial.number),
