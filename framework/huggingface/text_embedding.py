@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +82,31 @@ class TextEmbedding:
         length = given or of_files or min(self._tokenizer.model_max_length, positions)
         return length if length < _NO_LIMIT else None
 
+    @property
+    def prompts_differ(self) -> bool:
+        return self._recipe.prompts["query"] != self._recipe.prompts["document"]
+
+    @cached_property
+    def _why_texts_are_alike(self) -> str | None:
+        """It matters only to those who tokenize here, and not in a `collate` of their own."""
+        tokenizer, length = self._tokenizer, self._recipe.max_length
+        if len(tokenizer.get_vocab().keys() - set(tokenizer.all_special_tokens)) < 2:  # transformers makes one up
+            return (
+                f"The tokenizer of {tokenizer.name_or_path} has no vocabulary, as when a model is saved without it. "
+                "Save it in that folder, or name one in contrastive.tokenizer."
+            )
+        for prompt in (self._recipe.prompts[name] for name in ("query", "document")):
+            if length and (taken := len(tokenizer(prompt.rstrip())["input_ids"])) >= length:
+                return (
+                    f"The prompt {prompt!r} and the special tokens take {taken} tokens, and texts are cut at {length}, "
+                    "so nothing of a text is left. Raise contrastive.max_length, or shorten the prompt."
+                )
+        return None
+
     def tokenize(self, texts: list[str], column: int) -> dict[str, Tensor]:
         """Column 0 has the queries."""
+        if self._why_texts_are_alike:
+            raise UsageError(self._why_texts_are_alike)
         prompt, length = self._recipe.prompts["document" if column else "query"], self._recipe.max_length
         texts = [(prompt + text).lower() if self._recipe.lowercases else prompt + text for text in texts]
         cut = {"truncation": length is not None, "max_length": length}

@@ -1,26 +1,40 @@
 """Embeddings, with negatives from the whole batch however it is cut: GradCache (Gao et al., 2021)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 
 from framework.config.settings import Count, Positive, Section
 from framework.config.validation import parse_section
 from framework.engine.step import Step
 from framework.errors import UsageError
+from framework.huggingface.loading import model_name
 from framework.huggingface.sentence_files import Pooling
 from framework.huggingface.text_embedding import TextEmbedding, build_encoder, is_text_encoder, tokenizer_for
 from framework.metrics.losses import named_terms
 from framework.registry import build_function, subclasses_in
+from framework.seeding import generators_kept
 from framework.tasks import gradient_cache
-from framework.tasks.contrastive_batches import Columns, Encoded, collate_columns, keep_texts, named_embeddings
+from framework.tasks.contrastive_batches import (
+    Columns,
+    Encoded,
+    collate_columns,
+    keep_texts,
+    model_inputs,
+    named_embeddings,
+    refuse_targets,
+)
+from framework.tasks.contrastive_roles import Roles, first_sample
 from framework.tasks.gradient_cache import Cached
 from framework.tasks.info_nce import InfoNCE
 from framework.tasks.retrieval import Retrieval
+from framework.tasks.table_entries import table_entries
 from framework.torch_compat import LossModule
 from framework.trainer import Trainer
 
@@ -57,9 +71,11 @@ class ContrastiveSettings(Section):
 class ContrastiveTrainer(Trainer):
     """A sample has an anchor, its positive, and any number of hard negatives. A batch is a list of those columns."""
 
-    transient = ("options", "texts", "tokenizer")
+    transient = ("options", "texts", "tokenizer", "_roles")
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
+        if model_name(configs.get("model")) and type(self).encode is ContrastiveTrainer.encode:
+            refuse_targets(configs.get("data"))
         super().__init__(configs)
         gradient_cache.check_optimizer(self.optimizer)
         self.criterion = self.build_criterion()
@@ -72,6 +88,8 @@ class ContrastiveTrainer(Trainer):
             keep_texts([vars(self).get("train_data"), *self.eval_data.values()])
         if self._has_texts and type(self).collate is ContrastiveTrainer.collate:
             _ = self.texts  # now, and not in each loader worker
+        self._roles = Roles(self.options.columns)
+        self._learn_roles(self.eval_data.values())
 
     # The method.
 
@@ -94,6 +112,7 @@ class ContrastiveTrainer(Trainer):
             parts = dict(step.gather(zip(step.numbers, step.map(self._encoded), strict=True)))
         # 2. The loss of the whole batch, and its gradients as far back as the embeddings.
         whole = Encoded.join(list(parts.values()))
+        self._check_has_negatives(whole)
         with torch.enable_grad(), gradient_cache.sharded_layers_refused(self.model):
             embeddings = [column.requires_grad_() for column in whole.embeddings]
             terms = named_terms(self.batch_loss(embeddings, whole.ids), self.device)
@@ -111,10 +130,18 @@ class ContrastiveTrainer(Trainer):
         return batch.size
 
     def _encode_all(self, batch: Columns) -> list[Tensor]:
-        return [self.encode(inputs, column) for column, inputs in enumerate(batch)]
+        return [self.encode(model_inputs(inputs), column) for column, inputs in enumerate(batch)]
 
     def _encoded(self, batch: Columns) -> Encoded:
-        return Encoded.of(batch, self._encode_all(batch))
+        return Encoded.of(batch, self._encode_all(batch), compares_floats=self.split is not None)
+
+    def _check_has_negatives(self, whole: Encoded) -> None:
+        is_info_nce = isinstance(self.criterion, InfoNCE) and type(self).batch_loss is ContrastiveTrainer.batch_loss
+        if is_info_nce and sum(map(len, whole.ids)) == 2 and 1 in self.settings.train.batch_sizes:
+            raise UsageError(
+                "A batch of one pair has no negatives, so its loss is always 0. Raise train.batch_size. To save "
+                "memory, lower train.micro_batch_size."
+            )
 
     # Building.
 
@@ -143,13 +170,30 @@ class ContrastiveTrainer(Trainer):
         return TextEmbedding(self.model, self.configs.get("model"), self.tokenizer, self.options)
 
     def collate(self, samples: list[Any]) -> Columns:
-        to_predict = self.predicted_dataset() is not None
-        return collate_columns(samples, self.options.columns, lambda: self.texts, self._has_texts, to_predict)
+        if self.predicted_dataset() is None:
+            purpose: Literal["train", "evaluate"] = "train" if self.split is None else "evaluate"
+            return collate_columns(samples, self._roles, lambda: self.texts, self._has_texts, purpose)
+        tables = table_entries(self.settings.data.predicted_splits.get(self.split or ""))
+        if len(names := {str(table.get("inputs")) for table in tables}) == 1:  # it has taken the text's name away
+            samples = [dict.fromkeys(names, sample) if isinstance(sample, str) else sample for sample in samples]
+        return collate_columns(samples, self._roles, lambda: self.texts, self._has_texts, "predict")
+
+    def _learn_roles(self, others: Iterable[Any]) -> None:
+        """Columns have the order that their names have in the training set. It is opened only if names need that."""
+        if self.options.columns or type(self).collate is not ContrastiveTrainer.collate:
+            return
+        with generators_kept(self.device):
+            trained = vars(self).get("train_data")
+            if trained is None and any(isinstance(first_sample(other), Mapping | str) for other in others):
+                with suppress(UsageError, OSError):  # an evaluation or a prediction may do without
+                    trained = self.build_train_data()
+            if not isinstance(trained, IterableDataset):  # whose order is not known, and must not follow another's
+                self._roles = Roles().knowing(map(first_sample, (trained, *self.eval_data.values())))
 
     # Evaluation and prediction.
 
     def build_evaluators(self, split: str) -> dict[str, Any]:
-        return {"": Retrieval(self.options.similarity, self.batch_loss, self.settings.train.batch_sizes, self.device)}
+        return {"": Retrieval(self.options.similarity, self.device)}
 
     def eval_step(self, batch: Columns) -> dict[str, Any]:
         self.evaluators[""].add(self.sample_numbers()[0], self._encoded(batch))
@@ -159,6 +203,8 @@ class ContrastiveTrainer(Trainer):
         splits = super().build_predict_data()
         if self._has_texts:
             keep_texts(splits.values())
+        if not self._roles.pairs:
+            self._learn_roles(splits.values())
         return splits
 
     def predict_step(self, batch: Columns) -> dict[str, Any]:

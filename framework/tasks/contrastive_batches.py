@@ -1,9 +1,9 @@
 """From samples to columns of anchors, positives and hard negatives, and from those to embeddings with their ids."""
 
 import hashlib
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from numbers import Real
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,22 +11,27 @@ from torch.utils.data import default_collate
 
 from framework.data.datasets.origins import parts_of
 from framework.data.datasets.table import Table
-from framework.errors import UsageError, abridge, suggest
+from framework.errors import UsageError
 from framework.huggingface.text_embedding import TextEmbedding
+from framework.tasks.contrastive_roles import Roles
+from framework.tasks.table_entries import table_entries
 
 Columns = list[Any]  # what the model takes for each
 
-_ANCHOR = re.compile(r"anchor|query|question", re.IGNORECASE)
-_NEGATIVE = re.compile(r"(hard[_ ]?)?neg(ative)?s?[_ ]?\d*", re.IGNORECASE)
-_NO_INPUT = re.compile(r"|(.*_)?(id|idx|index)|[qp]id|labels?|scores?|unnamed: \d+", re.IGNORECASE)
+_TEXT_IDS = "text_ids"  # beside the tokens of an evaluation
 _UNCOMPARED = 0  # the id of an input that is taken to be unlike all others
 
 
 def collate_columns(
-    samples: list[Any], names: list[str] | None, texts: Callable[[], TextEmbedding], all_texts: bool, to_predict: bool
+    samples: list[Any],
+    roles: Roles,
+    texts: Callable[[], TextEmbedding],
+    all_texts: bool,
+    purpose: Literal["train", "evaluate", "predict"],
 ) -> Columns:
-    """With `all_texts`, a number is a text too. To predict, a column that the samples lack is None."""
-    rows = [_by_column(sample, names, to_predict) for sample in samples]
+    """With `all_texts`, a number in a dict is a text too. To predict, a column that the samples lack is None."""
+    to_predict = purpose == "predict"
+    rows = [roles.to_predict(s, lambda: texts().prompts_differ) if to_predict else roles.to_train(s) for s in samples]
     for row in (row for row in rows if row.keys() != rows[0].keys()):
         raise UsageError(f"One sample has {len(rows[0])} columns, and another has {len(row)}. Give all the same.")
     if not to_predict and len(rows[0]) < 2:
@@ -38,48 +43,42 @@ def collate_columns(
     for column in rows[0]:
         values = [row[column] for row in rows]
         for sample, value in zip(samples, values, strict=True):
-            _check_value(value, sample)
+            _check_value(value, sample, all_texts, to_predict)
         is_text = any(isinstance(value, str) or (all_texts and isinstance(value, int | float)) for value in values)
         batch[column] = texts().tokenize(list(map(str, values)), column) if is_text else default_collate(values)
+        if is_text and purpose == "evaluate":  # texts that the tokenizer cannot tell apart are still not the same
+            batch[column][_TEXT_IDS] = _hashes((str(value).encode() for value in values), b"text")
     return batch
 
 
-def _check_value(value: Any, sample: Any) -> None:
-    if value is None:
+def model_inputs(column: Any) -> Any:
+    if isinstance(column, Mapping) and _TEXT_IDS in column:
+        return {name: value for name, value in column.items() if name != _TEXT_IDS}
+    return column
+
+
+def _check_value(value: Any, sample: Any, all_texts: bool, to_predict: bool) -> None:
+    if value is None or (isinstance(value, str) and not value.strip() and not to_predict):
         raise UsageError(f"A sample has an empty column: {str(sample)[:200]}. Fill it in, or take the sample out.")
     if isinstance(value, list | tuple) and (not value or isinstance(value[0], str)):
         raise UsageError(
             f"A sample has a list where one text belongs: {str(sample)[:200]}. Give each hard negative a column of its "
             "own, like negative_1, and each positive a sample of its own."
         )
-
-
-def _by_column(sample: Any, names: list[str] | None, to_predict: bool) -> dict[int, Any]:
-    """A lone input is a document, unless its name says otherwise."""
-    if not isinstance(sample, Mapping):
-        return dict(enumerate(sample)) if isinstance(sample, list | tuple) else {1: sample}
-    if names and to_predict and not sample.keys().isdisjoint(names):
-        return {column: sample[name] for column, name in enumerate(names) if name in sample}
-    if names and not to_predict:
-        for name in (name for name in names if name not in sample):
-            raise UsageError(f"contrastive.columns: a sample has no {name!r}. {suggest(name, sample)}")
-        return {column: sample[name] for column, name in enumerate(names)}
-    found = _by_convention([name for name in sample if not (to_predict and _NO_INPUT.fullmatch(str(name)))], sample)
-    first = 1 if len(found) == 1 and not _ANCHOR.fullmatch(str(found[0])) else 0
-    return {column: sample[name] for column, name in enumerate(found, first)}
-
-
-def _by_convention(names: list[Any], sample: Mapping[Any, Any]) -> list[Any]:
-    """In their order, as sentence-transformers takes them, except where a name shows that this would be wrong."""
-    negatives = [name for name in names if _NEGATIVE.fullmatch(str(name))]
-    pair = sorted((name for name in names if name not in negatives), key=lambda name: not _ANCHOR.fullmatch(str(name)))
-    is_plain = len(pair) == 2 or (len(pair) == 1 and not negatives)
-    if not is_plain or any(_NO_INPUT.fullmatch(str(name)) for name in pair):
+    if all_texts and isinstance(value, Real) and isinstance(sample, list | tuple):
         raise UsageError(
-            f"A sample has the columns {abridge(sample, 8)}. Name the anchor, the positive and any hard negatives in "
-            'contrastive.columns, like ["question", "answer"]. Each sample is taken as a match, whatever its label.'
+            f"A sample has the number {value} where a text belongs: {str(sample)[:200]}. Leave out ids and labels: "
+            "each sample is taken as a match, whatever its label. If the number is a text, give it as a string."
         )
-    return pair + negatives
+
+
+def refuse_targets(data: Any) -> None:
+    """For a model of texts. A table would number its targets as classes."""
+    for entry in (entry for entry in table_entries(data) if entry.get("targets") is not None):
+        raise UsageError(
+            'For the task contrastive, a table of texts takes no "inputs" and "targets". Leave them out, and set '
+            f"contrastive.columns to {[entry.get('inputs', 'query'), entry['targets']]}."
+        )
 
 
 def keep_texts(datasets: Iterable[Any]) -> None:
@@ -95,13 +94,13 @@ class Encoded(NamedTuple):
     ids: list[Tensor]
 
     @classmethod
-    def of(cls, batch: Columns, embeddings: list[Any]) -> "Encoded":
+    def of(cls, batch: Columns, embeddings: list[Any], compares_floats: bool) -> "Encoded":
         """In float32 at least, which the loss needs at a low temperature."""
         for column, rows in enumerate(embeddings):
             _check_rows(rows, column)
             if len(rows) != len(embeddings[0]):
                 raise UsageError(f"encode gave {len(embeddings[0])} anchors, and {len(rows)} rows for column {column}.")
-        ids = [_ids(batch[column], column, len(rows)).to(rows.device) for column, rows in enumerate(embeddings)]
+        ids = [_ids(batch[n], n, len(rows), compares_floats).to(rows.device) for n, rows in enumerate(embeddings)]
         return cls([rows.to(torch.promote_types(rows.dtype, torch.float32)) for rows in embeddings], ids)
 
     @classmethod
@@ -126,17 +125,25 @@ def _check_rows(rows: Any, column: int) -> None:
         )
 
 
-def _ids(inputs: Any, column: int, count: int) -> Tensor:
-    """Positive hashes. Floats are not compared: they are large, and two views of one picture differ anyway."""
+def _ids(inputs: Any, column: int, count: int, compares_floats: bool) -> Tensor:
+    """A step does not compare floats: they are large, and two views of one picture differ anyway."""
+    if isinstance(inputs, Mapping) and _TEXT_IDS in inputs:
+        return inputs[_TEXT_IDS]  # type: ignore[no-any-return]
+    is_dense = torch.is_tensor(inputs) and inputs.layout == torch.strided
     if isinstance(inputs, Mapping) and inputs.keys() <= {"input_ids", "attention_mask", "token_type_ids"}:
         tokens = inputs["input_ids"].cpu()
         masks = inputs.get("attention_mask", torch.ones_like(tokens)).cpu().bool()
         rows, kind = [row[mask] for row, mask in zip(tokens, masks, strict=True)], b"text"
-    elif torch.is_tensor(inputs) and inputs.dtype in (torch.int32, torch.int64) and len(inputs) == count:
-        rows, kind = list(inputs.cpu()), b"other" if column else b"anchor"  # user 5 is not item 5
+    elif is_dense and (compares_floats or inputs.dtype in (torch.int32, torch.int64)) and len(inputs) == count:
+        rows, kind = list(inputs.detach().cpu()), b"other" if column else b"anchor"  # user 5 is not item 5
     else:
         return torch.full((count,), _UNCOMPARED)
-    digests = (hashlib.blake2b(row.long().numpy().tobytes(), digest_size=8, person=kind).digest() for row in rows)
+    return _hashes(((row.double() if row.is_floating_point() else row.long()).numpy().tobytes() for row in rows), kind)
+
+
+def _hashes(values: Iterable[bytes], kind: bytes) -> Tensor:
+    """All are positive."""
+    digests = (hashlib.blake2b(value, digest_size=8, person=kind).digest() for value in values)
     return torch.tensor([1 + int.from_bytes(digest, "little") // 4 for digest in digests])
 
 

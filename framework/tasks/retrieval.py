@@ -1,30 +1,24 @@
 """Retrieval over a whole split: each distinct anchor looks for its positives among all the split's candidates."""
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from framework.metrics.losses import named_terms
 from framework.tasks.contrastive_batches import Encoded
 from framework.tasks.info_nce import Matches, comparable, rows_in_a_block
 
 _DEPTH = 10
-_BATCH_SIZE = 256  # for the loss, if the run's steps have a budget of tokens
+_TIE = 1e-6  # scores that differ by a smaller share do so by rounding
 
 
 class Retrieval:
     """An evaluator. Every rank scores all the embeddings in their order, so the process count changes nothing."""
 
-    def __init__(
-        self, similarity: str, loss: Callable[..., Any], batch_sizes: Sequence[int], device: torch.device
-    ) -> None:
-        """A loss grows with the number of negatives, so it is taken over batches as large as the first in training."""
-        self._similarity, self._loss, self._device = similarity, loss, device
-        self._batch_size = next(iter(batch_sizes), _BATCH_SIZE)
+    def __init__(self, similarity: str, device: torch.device) -> None:
+        self._similarity, self._device = similarity, device
 
     def reset(self) -> None:
         self._batches: dict[int, Encoded] = {}
@@ -39,16 +33,10 @@ class Retrieval:
             dist.all_gather_object(by_rank, batches)  # waits for every rank
             batches = {place: batch for of_rank in by_rank for place, batch in of_rank.items()}
         whole = Encoded.join([batches[place] for place in sorted(batches)]).to(self._device)
-        return self._losses(whole) | self._scores(whole)
-
-    def _losses(self, whole: Encoded) -> dict[str, float]:
-        count, means = len(whole.ids[0]), {"loss": 0.0}
-        for start in range(0, count, self._batch_size):
-            embeddings, ids = ([column[start : start + self._batch_size] for column in part] for part in whole)
-            terms = {name: term.item() for name, term in named_terms(self._loss(embeddings, ids), self._device).items()}
-            for name, value in (terms | {"loss": sum(terms.values())}).items():
-                means[name] = means.get(name, 0.0) + value * len(ids[0]) / count
-        return means
+        scores = self._scores(whole)
+        # The loss picks the best checkpoint and a study's winner. That of training would vary with the batch size and
+        # the temperature, whatever the model.
+        return {"loss": 1 - scores[f"ndcg@{_DEPTH}"]} | scores
 
     def _scores(self, whole: Encoded) -> dict[str, float]:
         anchors, *others = (comparable(column, self._similarity) for column in whole.embeddings)
@@ -56,7 +44,9 @@ class Retrieval:
         corpus, hits, wanted = torch.cat(others)[_first_of_each(matches.candidates)], [], []
         for rows in _first_of_each(matches.queries).split(rows_in_a_block(len(matches.candidates))):
             is_right = matches.among_distinct(matches.queries[rows])
-            best = (anchors[rows] @ corpus.T).topk(min(_DEPTH, len(corpus))).indices
+            similarities = anchors[rows] @ corpus.T
+            margin = _TIE * similarities.abs().amax(1, keepdim=True).clamp(min=_TIE)
+            best = (similarities - is_right * margin).topk(min(_DEPTH, len(corpus))).indices  # a tie is lost
             hits.append(is_right.gather(1, best))
             wanted.append(is_right.sum(1))
         scores = _of_rankings(torch.cat(hits).cpu().double(), torch.cat(wanted).cpu())

@@ -12,6 +12,7 @@ from framework import UsageError
 from framework.tasks import info_nce
 from framework.tasks.contrastive import ContrastiveTrainer
 from framework.tasks.contrastive_batches import collate_columns
+from framework.tasks.contrastive_roles import Roles
 from tests.support import files, pairs
 
 
@@ -82,7 +83,7 @@ def test_named_terms_are_logged_and_added(tmp_path):
         pairs.WithModelsScale(pairs.config(tmp_path)),
         lambda model, left, right: pairs.sigmoid_loss(left, right, model.scale, -1) + left.square().mean(),
     )
-    assert {"train/sigmoid", "train/size", "val/sigmoid", "val/size"} <= set().union(*files.rows(tmp_path))
+    assert {"train/sigmoid", "train/size"} <= set().union(*files.rows(tmp_path))
 
 
 class WithOwnTerm(ContrastiveTrainer):
@@ -188,15 +189,37 @@ def test_what_the_batch_shows_to_match_is_no_negative(tmp_path, monkeypatch, mas
     assert files.curve(tmp_path, "train/loss")[1] == pytest.approx(total.item() / 12, rel=1e-5)
 
 
-def test_the_loss_of_an_evaluation_has_as_many_negatives_as_a_step(tmp_path):
-    trainer = ContrastiveTrainer(pairs.config(tmp_path, eval__batch_size=1))
+@pytest.mark.parametrize("changes", [{}, {"train__batch_size": 4, "contrastive__temperature": 1.0}])
+def test_the_loss_of_an_evaluation_is_of_the_model_alone(tmp_path, changes):
+    trainer = ContrastiveTrainer(pairs.config(tmp_path, eval__batch_size=1, **changes))
     left, right = (trainer.model(torch.stack(column)) for column in zip(*trainer.eval_data["val"], strict=True))
-    loss = (14 * plain_info_nce(left[:14], right[:14]) + 5 * plain_info_nce(left[14:], right[14:])) / 19
-    found = (normalize(left) @ normalize(right).T).argmax(1) == torch.arange(19)
+    scores = normalize(left) @ normalize(right).T
+    ranks = (scores >= scores.diag()[:, None]).sum(1)
+    loss, found = 1 - ((ranks <= 10) / (ranks + 1).log2()).mean(), ranks == 1
     metrics = trainer.evaluate()
     assert (metrics["val/loss"], metrics["val/recall@1"]) == pytest.approx((loss.item(), found.float().mean().item()))
     nn.init.constant_(trainer.model.blocks[1].bias, math.nan)
     assert math.isnan(trainer.evaluate()["val/recall@10"])
+
+
+def test_equal_tensors_are_one_candidate_and_a_tie_is_no_hit(tmp_path):
+    documents = [row[0] for row in pairs.views(12)]
+    rows = [(document + 1e-3 * n, document) for n in range(3) for document in documents]
+    trainer = ContrastiveTrainer(pairs.config(tmp_path, data__evaluate__val=rows))
+    assert trainer.evaluate()["val/recall@1"] == 1
+    for bias in (1.0, 0.0):
+        nn.init.zeros_(trainer.model.blocks[1].weight), nn.init.constant_(trainer.model.blocks[1].bias, bias)
+        assert trainer.evaluate()["val/recall@10"] == 0
+
+
+def test_columns_have_the_order_of_their_names_in_the_training_set(tmp_path):
+    rows = [{"title": title, "body": body} for title, body in pairs.views(14)]
+    turned = [dict(reversed(row.items())) for row in rows]
+    data = {"train": rows[:7] + turned[7:], "evaluate": {"val": turned}}
+    for mode in ("train", "eval"):
+        trainer = ContrastiveTrainer(pairs.config(tmp_path, data=data, trainer_mode=mode))
+        anchors, _ = trainer.collate([turned[0], rows[1]])
+        assert torch.equal(anchors, torch.stack([rows[0]["title"], rows[1]["title"]]))
 
 
 def test_a_step_with_one_bad_sample_is_skipped(tmp_path):
@@ -223,9 +246,9 @@ def test_columns_are_found_by_their_names_or_refused(names, given, expected):
     sample = {name: float(n) for n, name in enumerate(names.split())}
     if expected is None:
         with pytest.raises(UsageError, match=r"in contrastive\.columns"):
-            collate_columns([sample], given, None, False, False)
+            collate_columns([sample], Roles(given), None, False, "train")
     else:
-        columns = collate_columns([sample], given, None, False, False)
+        columns = collate_columns([sample], Roles(given), None, False, "train")
         assert [column.item() for column in columns] == [sample[name] for name in expected.split()]
 
 
@@ -256,6 +279,8 @@ class WithInputsChanged(ContrastiveTrainer):
         (ContrastiveTrainer, {"data__train__columns": 1}, "an anchor and a positive"),
         (ContrastiveTrainer, {"data__train": [("a", "b")] * 14}, r"contrastive\.tokenizer"),
         (ContrastiveTrainer, {"data__train": [(torch.ones(6), None)] * 14}, "an empty column"),
+        (ContrastiveTrainer, {"data__train": [(torch.ones(6), " ")] * 14}, "an empty column"),
+        (ContrastiveTrainer, {"train": {"batch_size": 1, "iters": 1}}, "no negatives"),
         (ContrastiveTrainer, {"data__train": [(torch.ones(6), ["a"])] * 14}, "a column of its own"),
         (ContrastiveTrainer, {"data__train": [(torch.ones(2, 6),) * 2] * 14}, "not one vector for each sample"),
     ],

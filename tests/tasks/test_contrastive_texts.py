@@ -131,6 +131,13 @@ def test_what_would_embed_otherwise_is_refused(tmp_path, encoders):
     refused(saved(tmp_path / "dense", encoders["bert"], "mean", modules.Dense(16, 4)), "Pooling, Dense")
     refused(saved(tmp_path / "chat", encoders["chat"], "mean"), "modality_config")
     refused(encoders["distilbert"], "64 positions", max_length=65)
+    refused(encoders["bert"], "nothing of a text is left", max_length=2, query_prompt="Find it for me: ")
+    refused(encoders["bert"], "the number 1 where a text", rows=[("a cat", "a kitten", 1)] * 3)
+    shutil.copytree(encoders["bert"], tmp_path / "bare", ignore=shutil.ignore_patterns("*token*", "vocab*"))
+    refused(str(tmp_path / "bare"), "has no vocabulary")
+    table = {"name": "table", "path": "pairs.csv", "inputs": "q", "targets": "a"}
+    with pytest.raises(UsageError, match=r"contrastive.columns to \['q', 'a'\]"):
+        ContrastiveTrainer(config(tmp_path, encoders["bert"]) | {"data": {"train": table}})
     refused(encoders["bert"], "no last_hidden_state", entry={"auto_class": "AutoModelForMaskedLM"})
     model = saved(tmp_path / "model", encoders["bert"], "mean")
     edit(f"{model}/1_Pooling/config.json", include_prompt=False)
@@ -153,6 +160,12 @@ def test_retrieval_is_that_of_their_evaluator(tmp_path, encoders):
     assert 0 < ours["val/recall@1"] < ours["val/recall@10"] < 1
 
 
+def test_texts_with_the_same_tokens_are_not_the_same_answer(tmp_path, encoders):
+    rows = [(f"What was it, then? {n}", f"It was, as ever, {n}") for n in range(12)]
+    configs = config(tmp_path, encoders["bert"], max_length=4) | {"data": {"train": rows, "evaluate": {"val": rows}}}
+    assert ContrastiveTrainer(configs).evaluate()["val/ndcg@10"] == 0
+
+
 def test_copies_of_a_text_are_no_negatives_however_they_are_padded(tmp_path, encoders):
     rows = [("one", "same"), ("two " * 9, "same"), ("three", "same"), ("same", "a longer text than the others")]
     trainer = ContrastiveTrainer(config(tmp_path, encoders["bert"], rows, temperature=1e6))
@@ -165,12 +178,19 @@ def test_predictions_from_tables_and_lists(tmp_path, encoders):
     (tmp_path / "pairs.csv").write_text('price,query\n19.90,"What, then?"\n007,Who?\n')
     (tmp_path / "queries.csv").write_text("id,query\n1,Who?\n")
     splits = {name: {"name": "table", "path": tmp_path / f"{name}.csv"} for name in ("pairs", "queries")}
-    configs = config(tmp_path, model) | {"data": {"train": ROWS, "predict": splits | {"texts": TEXTS}}}
+    splits |= {"inputs": splits["queries"] | {"inputs": "query"}, "titles": [{"title": "Who?"}]}
+    splits |= {"texts": [{"document": text} for text in TEXTS]}
+    configs = config(tmp_path, model) | {"data": {"train": [{"title": "a", "body": "b"}] * 7, "predict": splits}}
+    for unclear in ("Who?", {"text": "Who?"}, {"_id": "7", "heading": "Who?", "text": "She."}):
+        with pytest.raises(UsageError, match="what is a query"):
+            ContrastiveTrainer(configs | {"data": {"train": ROWS, "predict": [unclear]}}).write_predictions()
     written, theirs = ContrastiveTrainer(configs).write_predictions(), library.SentenceTransformer(model)
     for split, name, expected in (
         ("pairs", "anchor", theirs.encode_query(["What, then?", "Who?"])),
         ("pairs", "positive", theirs.encode_document(["19.90", "007"])),
         ("queries", "embedding", theirs.encode_query(["Who?"])),
+        ("inputs", "embedding", theirs.encode_query(["Who?"])),
+        ("titles", "embedding", theirs.encode_query(["Who?"])),
         ("texts", "embedding", theirs.encode_document(TEXTS)),
     ):
         found = [json.loads(line)[name] for line in written[split].read_text().splitlines()]
