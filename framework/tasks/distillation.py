@@ -29,7 +29,8 @@ class DistillationSettings(Section):
     divergence: Literal["forward", "reverse"] = "forward"
     """`"forward"` is KL(teacher, student), and `"reverse"` is KL(student, teacher)."""
     check_teacher: bool = True
-    """`False` accepts a teacher that has random weights, or other names for its classes."""
+    """`False` accepts a teacher that has random weights, gives only values from 0 to 1, or differs from its run or
+    from the data in its settings, its columns or the names of its classes."""
 
 
 class DistillationTrainer(Trainer):
@@ -81,12 +82,16 @@ class ClassifierDistillationTrainer(DistillationTrainer, ClassificationTrainer):
     """The teacher gets the same inputs as the student, after any mixup."""
 
     student_task = "classification"
+    transient = ("_logit_check",)
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         super().__init__(configs)
         teacher_checks.check_criterion(self.criterion)
+        teacher_checks.check_unlabelled(self, self.criterion)
+        self._logit_check = teacher_checks.LogitCheck(is_settled=not self.distillation.check_teacher)
         if teacher_checks.find_teacher(self, self.distillation.hard_weight) and self.distillation.check_teacher:
             teacher_checks.check_class_names(self)
+            teacher_checks.check_is_as_in_its_run(self)
 
     def divergence(self, logits: Tensor, teacher_logits: Tensor, targets: Tensor) -> Tensor:
         """For each sample. With several labels a sample, for each label."""
@@ -100,6 +105,7 @@ class ClassifierDistillationTrainer(DistillationTrainer, ClassificationTrainer):
             return loss
         with torch.no_grad():
             teacher_logits = teacher_checks.logits_like(outputs, self.auxiliary_models["teacher"](inputs))
+        self._logit_check.see(teacher_logits)
         divergence = self.divergence(outputs, teacher_logits, targets).mean()
         self.log("divergence", divergence.detach())
         return self.distillation_loss(loss, divergence) if self.split is None else loss
@@ -121,6 +127,8 @@ class LanguageModelDistillationTrainer(DistillationTrainer, LanguageModelTrainer
         if teacher_checks.find_teacher(self, self.distillation.hard_weight):
             self._shared_tokens = teacher_checks.shared_tokens(self)
             check_reads_samples(self, self.auxiliary_models["teacher"], teacher_checks.ENTRY)
+            if self.distillation.check_teacher:
+                teacher_checks.check_is_as_in_its_run(self)
 
     def scoring_teacher(self) -> Teacher | None:
         if not self.consults_teacher():

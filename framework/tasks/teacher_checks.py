@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from framework.checkpoint.pretrained import load_pretrained
 from framework.checkpoint.reading import peek_at_checkpoint
+from framework.config.plain import flatten, to_plain
 from framework.config.settings import PretrainedSettings
 from framework.config.validation import validate
 from framework.data.datasets.class_numbers import kind_of
@@ -27,6 +28,7 @@ from framework.registry import Factories, build_entry, subclasses_in
 from framework.run_folder.checkpoints import find_checkpoints
 from framework.seeding import generators_kept
 from framework.tasks.language_model import LanguageModelTrainer
+from framework.tasks.table_entries import check_same_order
 from framework.tasks.target_scores import shared_width
 from framework.torch_compat import unwrapped
 from framework.trainer import Trainer
@@ -37,6 +39,12 @@ ENTRY = "train.auxiliary_models.teacher"
 _UNCHECKED = "set distillation.check_teacher to False"
 _SIGMOID = (nn.BCEWithLogitsLoss, nn.MultiLabelSoftMarginLoss, nn.SoftMarginLoss)
 _SOFTMAX = (nn.CrossEntropyLoss, nn.NLLLoss)
+_ENOUGH_VALUES = 64  # so many logits of a trained model are not all between 0 and 1
+# The keys of a huggingface entry that say where the model is or how it trains, and not what its weights compute.
+_MAY_DIFFER = re.compile(
+    r"^(model|architecture|auto_class|revision|subfolder)$|drop|dtype|quantiz|token|cache|implementation|init|loss"
+    r"|local_files|remote_code|mismatched|max_position|label|^output_"
+)
 
 
 def check_task(trainer_class: type, of_class: str | None, of_config: str | None) -> None:
@@ -120,6 +128,29 @@ def _checkpoint(trainer: Trainer) -> Mapping[str, Any]:
     return content if "format" in content else {}
 
 
+def check_is_as_in_its_run(trainer: Trainer) -> None:
+    """Weights also fit a model that splits them into other heads, and inputs that come in another order."""
+    entry, pretrained = _entry_and_weights(trainer)
+    then, entry = _checkpoint(trainer).get("config"), entry or trainer.configs.get("model")
+    if not then or pretrained is None or pretrained.take or pretrained.into:
+        return
+    trained_on = (then.get("data") or {}).get("train")
+    check_same_order(trained_on, trainer.settings.data.train, "data.train", "the teacher's run")
+    if not (model_name(entry) and model_name(then.get("model"))):
+        return
+    given, built = (
+        flatten(to_plain(entry)),
+        getattr(base_of(unwrapped(trainer.auxiliary_models["teacher"])), "config", None),
+    )
+    for key, value in flatten(then["model"]).items():
+        now = given.get(key, getattr(built, key, value))
+        if value is not None and not _MAY_DIFFER.search(key) and to_plain(now) != value:
+            raise UsageError(
+                f"The teacher has {key} = {now!r}, and its run was trained with {value!r}. Repeat that run's model "
+                f"entry in {ENTRY}. If the change is meant, {_UNCHECKED}."
+            )
+
+
 # Classifiers.
 
 
@@ -129,6 +160,31 @@ def check_criterion(criterion: Any) -> None:
             "Distillation softens logits, and with this criterion the model's outputs are none. Use "
             '"CrossEntropyLoss" or "BCEWithLogitsLoss", and a model that ends without a softmax or a sigmoid.'
         )
+
+
+def check_unlabelled(trainer: Trainer, criterion: Any) -> None:
+    index = getattr(criterion, "ignore_index", 0)
+    if index < 0 and str(index) in (trainer.trained_classes() or ()):
+        raise UsageError(
+            f"The labels are texts, so {index} is one more class, and the criterion would not ignore it. Store each "
+            f"label as its class's number, with {index} for a sample that has none."
+        )
+
+
+class LogitCheck:
+    """Looks at the teacher's outputs until one is no probability. That is mostly in the first batch."""
+
+    def __init__(self, is_settled: bool) -> None:
+        self._is_settled, self._count = is_settled, 0
+
+    def see(self, outputs: Tensor) -> None:
+        self._is_settled = self._is_settled or not ((outputs >= 0) & (outputs <= 1)).all()
+        self._count += outputs.numel()
+        if not self._is_settled and self._count >= _ENOUGH_VALUES:
+            raise UsageError(
+                "All the teacher's outputs are between 0 and 1, like probabilities, and distillation needs its logits. "
+                f"Take the softmax or the sigmoid off its end. If they are logits, {_UNCHECKED}."
+            )
 
 
 def check_class_names(trainer: Trainer) -> None:

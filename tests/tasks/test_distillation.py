@@ -181,10 +181,29 @@ def test_the_classes_are_those_of_the_teachers_run(tmp_path):
     ClassifierDistillationTrainer(on("ant", "cat", "bee", distillation={"check_teacher": False}))
 
 
+def test_a_table_is_read_as_in_the_teachers_run(tmp_path):
+    pytest.importorskip("pyarrow")
+    (tmp_path / "rows.csv").write_text("a,b,c,d,e,y\n" + "1,2,3,4,5,ant\n1,2,3,4,5,bee\n1,2,3,4,5,-1\n" * 7)
+
+    def on(inputs, **changes):
+        data = {"name": "table", "path": tmp_path / "rows.csv", "inputs": list(inputs), "targets": "y"}
+        return config(tmp_path, outputs=3, teacher={"pretrained": tmp_path / "big"}, data={"train": data}, **changes)
+
+    first = on("abcde", out_dir=tmp_path / "big")
+    del first["distillation"], first["train"]["auxiliary_models"]
+    ClassificationTrainer(first).train()
+    ClassifierDistillationTrainer(on("abcde"))
+    with pytest.raises(UsageError, match="the teacher's run has them in another order"):
+        ClassifierDistillationTrainer(on("edcba"))
+    with pytest.raises(UsageError, match="-1 is one more class"):
+        ClassifierDistillationTrainer(on("abcde", criterion={"name": "CrossEntropyLoss", "ignore_index": -1}))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"teacher": network(5, 1)}, r"logits have shape \(\d+, 5\), and the student's \(\d+, 4\)"),
+        ({"teacher": nn.Sequential(network(4, 1), nn.Softmax(1))}, "like probabilities"),
         ({"train": {"batch_size": 4, "iters": 1}}, "There is no teacher"),
         ({"criterion": "MSELoss"}, "softens logits"),
         ({"criterion": lambda z, y: (z * y).mean(), "targets": FEATURES[:, :4]}, "one class or several"),

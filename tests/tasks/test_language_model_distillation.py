@@ -192,6 +192,10 @@ def test_a_teacher_from_an_earlier_run_has_the_vocabulary_of_that_run(tmp_path, 
     LanguageModelTrainer(first).train()
     teacher = new | {"pretrained": tmp_path / "big"}
     LanguageModelDistillationTrainer(config(tmp_path / "small", new, teacher, text | {"length": 16})).train()
+    split_otherwise = teacher | {"num_attention_heads": 4, "num_key_value_heads": 4}
+    with pytest.raises(UsageError, match="num_attention_heads = 4, and its run was trained with 2"):
+        LanguageModelDistillationTrainer(config(tmp_path / "other", new, split_otherwise))
+    LanguageModelDistillationTrainer(config(tmp_path / "other", new, teacher | {"dtype": "bfloat16"}))
     with pytest.raises(UsageError, match="trained with another tokenizer"):
         LanguageModelDistillationTrainer(config(tmp_path / "other", saved["llama"], {"name": "huggingface", **teacher}))
 
