@@ -22,6 +22,7 @@ _HIGHER = {
 # How the name of a metric begins, without its underscores. These count only if none of its words does.
 _LOWER_STARTS = r"divergence|(root)?me(an|dian)(squared?|absolute)\w*error"
 _HIGHER_STARTS = "r2(?![0-9])|rsquared|pearson|spearman|kendall|explainedvariance|reward($|/)|margin$"
+_D2_SCORES = "d2_(absolute_error|log_loss|pinball|tweedie|brier)_score"  # of scikit-learn, which are like R2
 
 
 def infer_mode(metric: str) -> str:
@@ -29,7 +30,10 @@ def infer_mode(metric: str) -> str:
     words = set(re.findall("[a-z]+", name))
     lower, higher = words & _LOWER, words & _HIGHER
     negated = words & {"neg", "negative", "minus", "inverse"}
-    if not negated and (words & {"loss", "error"} or bool(lower) != bool(higher)):  # "dice_loss" is a loss
+    if not negated and re.search(_D2_SCORES, name):
+        return "max"
+    is_unclear = negated or ("error" in words and name.endswith("_score"))  # such a score may go either way
+    if not is_unclear and (words & {"loss", "error"} or bool(lower) != bool(higher)):  # "dice_loss" is a loss
         return "min" if lower else "max"
     for mode, starts in (("min", _LOWER_STARTS), ("max", _HIGHER_STARTS)):
         if not (negated or lower) and re.match(starts, name.replace("_", "")):

@@ -15,8 +15,9 @@ from framework.device import HostCopy
 from framework.errors import UsageError
 from framework.metrics.losses import loss_as_metrics
 from framework.tasks.mixing import ClassificationSettings, Mixed, check_batch_sizes, mix, partners
-from framework.tasks.pairs import as_pair, criterion_of, metrics_of, place_criterion, refuse_regression_on
+from framework.tasks.pairs import as_pair, check_tables, criterion_of, metrics_of, place_criterion, refuse_regression_on
 from framework.tasks.predicting import class_predictions, files_of_batch, inputs_of
+from framework.tasks.table_entries import check_same_order
 from framework.trainer import Trainer
 
 Metric = Callable[[torch.Tensor, torch.Tensor], Any]
@@ -46,6 +47,7 @@ class ClassificationTrainer(Trainer):
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self.__mixing = ClassificationSettings.of(configs)  # a name that no subclass has
         super().__init__(configs)
+        check_tables(self, has_own_loss=type(self).compute_loss is not ClassificationTrainer.compute_loss)
         if self.__mixing.mixes and self.settings.trains:
             check_batch_sizes(self.settings.train)
         self.criterion = self.build_criterion()
@@ -73,6 +75,10 @@ class ClassificationTrainer(Trainer):
                 'Text labels must be numbered as in training. Give each evaluated dataset the "classes" of the '
                 f"training set in sorted order, or restore that set: {error}"
             ) from None
+
+    def build_predict_data(self) -> Mapping[str, Any]:
+        check_same_order(self.settings.data.train, self.settings.data.predicted_splits, "data.predict")
+        return super().build_predict_data()
 
     def build_criterion(self) -> Callable[..., torch.Tensor]:
         return criterion_of(self.configs.get("criterion", "CrossEntropyLoss"))

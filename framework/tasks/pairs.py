@@ -8,14 +8,29 @@ from torch import nn
 
 from framework.errors import UsageError, abridge
 from framework.registry import Factories, build_function, subclasses_in
+from framework.tasks.table_entries import check_same_order, check_targets_are_hidden
 from framework.torch_compat import LossModule
 from framework.trainer import Trainer
 
 
 def as_pair(batch: Any, task: str = "classification") -> tuple[Any, Any]:
     if not isinstance(batch, list | tuple) or len(batch) != 2:
-        raise UsageError(f"For {task}, each sample of a dataset should be a pair: (input, target).")
+        hint = (
+            ' Give a table its columns, like "inputs": ["a", "b"], "targets": "y".'
+            if isinstance(batch, Mapping)
+            else ""
+        )
+        raise UsageError(f"For {task}, each sample of a dataset should be a pair: (input, target).{hint}")
     return batch[0], batch[1]
+
+
+def check_tables(trainer: Trainer, has_own_loss: bool) -> None:
+    """A loss of the user's own may hide some inputs from the model."""
+    data = trainer.settings.data
+    if trainer.settings.trainer_mode != "predict" or not data.predicted_splits:
+        check_same_order(data.train, data.splits, "data.evaluate")
+    if not has_own_loss:
+        check_targets_are_hidden({"train": data.train, "evaluate": data.splits})
 
 
 def criterion_of(spec: Any) -> Callable[..., torch.Tensor]:

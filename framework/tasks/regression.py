@@ -11,9 +11,11 @@ from framework.data.datasets.classes import class_names, sorted_labels
 from framework.data.datasets.elementwise import call_matched, differ_by_ones, is_elementwise
 from framework.errors import UsageError, abridge
 from framework.metrics.losses import loss_as_metrics
-from framework.tasks.pairs import as_pair, criterion_of, metrics_of, place_criterion, refuse_regression_on
+from framework.tasks.argument_order import predictions_first
+from framework.tasks.pairs import as_pair, check_tables, criterion_of, metrics_of, place_criterion, refuse_regression_on
 from framework.tasks.predicting import files_of_batch, inputs_of
-from framework.tasks.regression_metrics import METRICS, WholeSplit, as_evaluator
+from framework.tasks.regression_metrics import METRICS, MomentMetric, WholeSplit, as_evaluator
+from framework.tasks.table_entries import check_same_order
 from framework.trainer import Trainer
 
 _OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss, functional.cross_entropy, functional.nll_loss)
@@ -26,6 +28,7 @@ class RegressionTrainer(Trainer):
 
     def __init__(self, configs: Mapping[str, Any]) -> None:
         super().__init__(configs)
+        check_tables(self, has_own_loss=type(self).compute_loss is not RegressionTrainer.compute_loss)
         self._check_targets_are_quantities(self.eval_data)
         self.criterion = self.build_criterion()
         if kind_of(self.criterion) in _OVER_CLASSES:
@@ -40,6 +43,10 @@ class RegressionTrainer(Trainer):
         splits = super().build_eval_data()
         self._check_targets_are_quantities(splits)  # now, or splits with text targets would be told to list "classes"
         return splits
+
+    def build_predict_data(self) -> Mapping[str, Any]:
+        check_same_order(self.settings.data.train, self.settings.data.predicted_splits, "data.predict")
+        return super().build_predict_data()
 
     def build_criterion(self) -> Callable[..., Tensor]:
         return criterion_of(self.configs.get("criterion", "MSELoss"))
@@ -69,6 +76,7 @@ class RegressionTrainer(Trainer):
         inputs, targets = as_pair(batch, "regression")
         outputs = self._outputs(inputs)
         has_own_loss = type(self).compute_loss is not RegressionTrainer.compute_loss
+        self._check_none_missing(targets, has_own_loss)
         count = self.loss_count(batch)
         loss = self.compute_loss(batch) if has_own_loss else self._loss(outputs, targets)
         if self.evaluators:
@@ -76,7 +84,7 @@ class RegressionTrainer(Trainer):
             targets = _matched(targets, predictions, "the metrics compare", _FOR_METRICS)
             for evaluator in self.evaluators.values():
                 place = [self.sample_numbers()[0]] if isinstance(evaluator, WholeSplit) else []
-                evaluator.update(predictions.double(), targets.double(), *place)
+                predictions_first(evaluator.update)(predictions.double(), targets.double(), *place)
         return loss_as_metrics(loss, count, self.device)
 
     def predict_step(self, batch: Any) -> dict[str, Any]:
@@ -84,18 +92,37 @@ class RegressionTrainer(Trainer):
         return files_of_batch(self) | {"prediction": _without_lone_axes(predictions)}
 
     def _outputs(self, inputs: Any) -> Any:
-        outputs = self.model(inputs)
+        try:
+            outputs = self.model(inputs)
+        except RuntimeError as error:
+            if getattr(inputs, "ndim", None) == 1 and "mat1 and mat2" in str(error):
+                raise UsageError(
+                    "Each input is a lone number, and the model takes a vector. In a table, make a list of the "
+                    'column, like "inputs": ["area"]. Elsewhere, give the inputs the shape (N, 1).'
+                ) from error
+            raise
         if not isinstance(outputs, Tensor):  # which a criterion of the user's own may take
             return outputs
         outputs = outputs.float() if outputs.element_size() < 4 else outputs
         return outputs if outputs.ndim else outputs[None]  # a model that squeezes, and a batch of one
 
     def _loss(self, outputs: Any, targets: Any) -> Tensor:
+        criterion = predictions_first(self.criterion)
         if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
-            return self.criterion(outputs, targets)
+            return criterion(outputs, targets)  # type: ignore[no-any-return]
         if is_elementwise(self.criterion):
             targets = _matched(targets, outputs, "the loss compares")
-        return call_matched(self.criterion, outputs, targets.to(outputs.dtype))  # type: ignore[no-any-return]
+        return call_matched(criterion, outputs, targets.to(outputs.dtype))  # type: ignore[no-any-return]
+
+    def _check_none_missing(self, targets: Any, has_own_loss: bool) -> None:
+        """A loss and metrics of the user's own may leave such targets out."""
+        is_built_in = [isinstance(evaluator, MomentMetric) for evaluator in self.evaluators.values()]
+        counts_all = any(is_built_in) or (is_elementwise(self.criterion) and not has_own_loss)
+        if counts_all and isinstance(targets, Tensor) and not targets.isfinite().all():
+            raise UsageError(
+                f"A target of the split {self.split!r} is NaN or infinite, and so would its scores be. Take such "
+                'samples out, or give a "criterion" and "metrics" of your own that leave them out.'
+            )
 
     def _check_targets_are_quantities(self, splits: Mapping[str, Any]) -> None:
         if self.settings.trainer_mode == "predict":  # which reads no target

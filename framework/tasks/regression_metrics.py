@@ -1,8 +1,6 @@
 """The metrics of a regression, as evaluators over a whole split. They compute in float64, and follow scikit-learn."""
 
-import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor, distributed
 
 from framework.errors import UsageError, suggest
+from framework.tasks.argument_order import predictions_first
 
 Values = npt.NDArray[np.float64]
 _MULTIOUTPUT = ("uniform_average", "raw_values")
@@ -153,7 +152,7 @@ class WholeSplit:
     """Calls a function once, with all predictions and targets. Over batches, a median or a ratio would not add up."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._batches = function, list[tuple[int, Tensor, Tensor]]()
+        self._function, self._batches = predictions_first(function), list[tuple[int, Tensor, Tensor]]()
 
     def reset(self) -> None:
         self._batches = []
@@ -165,21 +164,16 @@ class WholeSplit:
         batches = sorted(_of_all_ranks(self._batches), key=lambda batch: batch[0])
         self.reset()
         predictions, targets = torch.cat([batch[1] for batch in batches]), torch.cat([batch[2] for batch in batches])
-        if _is_of_scikit_learn(self._function):  # whose targets come first
-            return self._function(y_true=targets.numpy(), y_pred=predictions.numpy())
-        result = self._function(predictions, targets)
+        try:
+            result = self._function(predictions, targets)
+        except (TypeError, AttributeError):  # it is written for NumPy, whose `mean` takes no tensor
+            result = self._function(predictions.numpy(), targets.numpy())
         if type(result) is tuple and len(result) == 2:
             total, count = (torch.as_tensor(side, dtype=torch.float64).sum() for side in result)
             return total / count
         if getattr(result, "ndim", 0) and len(result) == len(targets):
             return torch.as_tensor(result).double().mean()
         return result
-
-
-def _is_of_scikit_learn(function: Callable[..., Any]) -> bool:
-    with suppress(ValueError):  # torch's own functions have no signature
-        return list(inspect.signature(function).parameters)[:2] == ["y_true", "y_pred"]
-    return False
 
 
 def as_evaluator(metric: Any) -> Any:

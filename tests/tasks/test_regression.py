@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 from framework import UsageError
 from framework.state.best_metric import infer_mode
+from samerun.tasks.classification import ClassificationTrainer
 from samerun.tasks.regression import RegressionTrainer
 from tests.support import files
 from tests.support.groups import in_group
@@ -227,6 +228,63 @@ def test_mistakes(tmp_path, changes, message):
         scores(tmp_path, INPUTS, NOISE[:, 0], **changes)
 
 
+class Excess(nn.Module):
+    def forward(self, target, output):
+        return (output - target).mean()
+
+
+@pytest.mark.parametrize(
+    "excess",
+    [
+        lambda p, t: (p - t).mean(),
+        lambda predicted_labels, true_output: (predicted_labels - true_output).mean(),
+        lambda y_true, y_pred: y_pred.sub(y_true).mean(),
+        lambda actual, predicted: (predicted - actual).mean(),
+        lambda y, y_hat: (y_hat - y).mean(),
+        Excess(),
+    ],
+)
+def test_the_criterion_and_the_metrics_get_their_arguments_as_named(tmp_path, excess):
+    metrics = {"same": excess, "numpy": lambda targets, preds: np.mean(preds - targets)}
+    found = scores(tmp_path, INPUTS[:, :1] + 2, INPUTS[:, 0], criterion=excess, metrics=metrics)
+    assert found == pytest.approx({"loss": 2, "same": 2, "numpy": 2})
+
+
+def test_a_missing_target_is_refused_unless_all_is_the_users_own(tmp_path):
+    targets = INPUTS[:, 0].index_fill(0, torch.tensor(7), torch.nan)
+    with pytest.raises(UsageError, match="'val' is NaN"):
+        scores(tmp_path, INPUTS[:, 0], targets)
+    own = scores(tmp_path, INPUTS[:, 0] + 2, targets, criterion=lambda p, t: (p - t).nanmean(), metrics=[])
+    assert own == pytest.approx({"loss": 2})
+
+
+@pytest.mark.parametrize("kind", [RegressionTrainer, ClassificationTrainer])
+def test_the_columns_of_tables_keep_their_places(tmp_path, kind):
+    table = stored(tmp_path, "csv", [0.5] * 23)
+    turned, both = table | {"inputs": ["b", "a", "c"]}, table | {"targets": ["a", "y"], "inputs": ["b", "c"]}
+
+    def trainer(train, **data):
+        return kind(config(tmp_path / "run", None, criterion="MSELoss") | {"data": {"train": train, **data}})
+
+    with pytest.raises(UsageError, match=r'data.evaluate has the "inputs" b, a, c'):
+        trainer(table, evaluate={"val": turned})
+    with pytest.raises(UsageError, match=r'data.evaluate has the "targets" y, a'):
+        trainer(both, evaluate={"val": both | {"targets": ["y", "a"]}})
+    with pytest.raises(UsageError, match=r'data.predict has the "inputs" b, a, c'):
+        trainer({"name": "concat", "datasets": [table]}, predict=turned).write_predictions()
+    with pytest.raises(UsageError, match="shown the answer"):
+        trainer(table | {"inputs": ["a", "b", "y"]})
+    trainer(table | {"targets": ["a", "b", "c"]})  # an autoencoder
+    trainer({"name": "concat", "datasets": [table, turned]}, evaluate={"val": turned})
+
+
+def test_a_table_that_gives_no_vectors_is_told_how(tmp_path):
+    table = stored(tmp_path, "csv", [0.5] * 23)
+    for entry in (table | {"inputs": "a"}, table | {"inputs": None, "targets": None}):
+        with pytest.raises(UsageError, match=r'like "inputs": \['):
+            RegressionTrainer(config(tmp_path / "run", entry)).evaluate()
+
+
 def test_the_metrics_of_a_poisson_regression_get_rates_and_not_their_logarithms(tmp_path):
     counts = INPUTS.exp().round().long()
     found = scores(tmp_path, INPUTS, counts, criterion="PoissonNLLLoss")
@@ -250,9 +308,18 @@ def test_a_subclass_with_a_loss_and_predictions_of_its_own(tmp_path):
 def test_each_metric_says_which_way_is_better():
     for name in ("mse", "rmse", "mae", "rmse/1", "MeanSquaredError", "median_absolute_error", "r2_loss", "divergence"):
         assert infer_mode(f"val/{name}") == "min"
-    for name in ("r2", "r2/0", "R2Score", "r2_score", "pearson", "PearsonCorrCoef", "spearman"):
+    for name in (
+        "r2",
+        "r2/0",
+        "R2Score",
+        "r2_score",
+        "pearson",
+        "PearsonCorrCoef",
+        "spearman",
+        "d2_absolute_error_score",
+    ):
         assert infer_mode(f"val/{name}") == "max"
-    for name in ("r20", "neg_r2", "layer2"):
+    for name in ("r20", "neg_r2", "layer2", "relative_error_score"):
         with pytest.raises(UsageError):
             infer_mode(f"val/{name}")
 
