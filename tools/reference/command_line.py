@@ -30,7 +30,7 @@ def blocks() -> Iterator[str | list[list[str]]]:
 
 
 def _usage(action: argparse.Action) -> str:
-    value = " or ".join(action.choices) if action.choices else action.metavar or action.dest.upper()
+    value = action.metavar or " or ".join(action.choices or ()) or action.dest.upper()
     value = (
         "" if action.nargs == 0 else f"[{value}]" if action.nargs == "?" else f"{value}{'...' * (action.nargs == '*')}"
     )
