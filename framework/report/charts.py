@@ -150,17 +150,18 @@ def _traces(run: str, style: Style, whole: Curve, most: int, marks: list[Mark]) 
     }
     traces = [line | ({"means": _points(_means(whole, most))} if len(curve) < len(whole) else {})]
     if marks and not gaps.all():
-        traces.append(_marks(run, style, curve[~gaps], marks))
+        traces.append(_marks(run, style, marks))
     if gaps.any():
         traces.append(_crosses(run, style, curve[gaps, 0].astype(int).tolist(), "not finite"))
     return traces
 
 
-def _marks(run: str, style: Style, curve: Curve, marks: list[Mark]) -> Figure:
+def _marks(run: str, style: Style, marks: list[Mark]) -> Figure:
+    """The page sets them on the line before them, wherever smoothing and the axes put that."""
     iterations, labels, symbols = map(list, zip(*marks, strict=True))
     return {
         "x": iterations,
-        "y": np.interp(iterations, curve[:, 0], curve[:, 1]).tolist(),
+        "legendgroup": "marks",
         "text": labels,
         "mode": "markers",
         "marker": {"color": style.colour, "size": 11, "symbol": symbols, "line": {"width": 1.5}},

@@ -39,30 +39,50 @@ function withoutShared({ x, y }, ancestors, isLine) {
   return y.map((value, place) => (x[place] < first ? null : value));
 }
 
-function tracesOf(figure) {
+// The line's height at x, as it is drawn. Beyond its ends, that of the nearest end.
+function heightAt(line, x, isLog) {
+  const isDrawn = (n) => line.y[n] !== null && (!isLog || line.y[n] > 0);
+  const before = line.x.findLastIndex((one, n) => one <= x && isDrawn(n));
+  const after = line.x.findIndex((one, n) => one >= x && isDrawn(n));
+  if (before < 0 || after < 0) return line.y[Math.max(before, after)] ?? null;
+  const share = (x - line.x[before]) / (line.x[after] - line.x[before] || 1);
+  const [from, to] = [line.y[before], line.y[after]];
+  return isLog ? from * (to / from) ** share : from + share * (to - from);
+}
+
+function tracesOf(id, figure) {
+  const lines = new Map(); // each run's, for the marks that follow it
   const shown = structuredClone(figure.data.filter((trace) => !hiddenRuns.has(trace.meta)));
   return shown.flatMap(({ means, ancestors, ...trace }) => {
     trace.showlegend = Boolean(trace.name);
     if (singledOut !== null && trace.meta !== singledOut) trace.opacity = 0.12;
     if (!figure.curves) return [trace];
     const placed = (points) => ({ ...trace, x: alongAxis(trace.meta, points.x), y: withoutShared(points, ancestors, trace.line) });
+    if (trace.legendgroup === "marks") {
+      const heights = alongAxis(trace.meta, trace.x).map((x) => heightAt(lines.get(trace.meta), x, isLogarithmic(id, figure)));
+      return [placed({ x: trace.x, y: heights })];
+    }
     const plain = placed(trace);
-    if (!(state.smoothing && figure.smooths && trace.line)) return [plain];
-    const { x, y } = means ?? trace;
+    if (!trace.line) return [plain];
+    const smooths = state.smoothing && figure.smooths;
+    const points = smooths ? { x: (means ?? trace).x, y: smoothed((means ?? trace).y) } : trace;
+    lines.set(trace.meta, { x: alongAxis(trace.meta, points.x), y: points.y });
+    if (!smooths) return [plain];
     const faint = { ...plain, opacity: 0.2 * (trace.opacity ?? 1), showlegend: false, hoverinfo: "skip", hovertemplate: "" };
-    return [faint, { ...placed({ x, y: smoothed(y) }), ...(means && { mode: "lines" }) }];
+    return [faint, { ...placed(points), ...(means && { mode: "lines" }) }];
   });
 }
 
 const isLogarithmic = (id, figure) => state.log.includes(id) !== (figure.layout.yaxis?.type === "log");
 const isFixed = (figure) => figure.fixed || figure.wide;
 const across = (figure) => (figure.curves ? state.axis : "x");
+const unitOf = (axis) => (axis === "time" ? unitSeconds : 1);
 
 function layoutOf(id, figure, traces) {
   const { xaxis = {}, yaxis = {}, ...rest } = structuredClone(figure.layout);
   const zoom = state.zoom[id] ?? {};
   if (figure.curves) Object.assign(xaxis, { title: { text: axisTitles[state.axis] }, hoverformat: ",.10~r" });
-  if (zoom[across(figure)]) xaxis.range = [...zoom[across(figure)]];
+  if (zoom[across(figure)]) xaxis.range = zoom[across(figure)].map((end) => end / unitOf(across(figure)));
   if (zoom.y) yaxis.range = [...zoom.y];
   if (!isFixed(figure)) yaxis.type = isLogarithmic(id, figure) ? "log" : "linear";
   if (zoom.y && yaxis.type === "log") {
@@ -81,7 +101,7 @@ function layoutOf(id, figure, traces) {
   };
 }
 
-// The zoom is kept in the values' own units, and so outlasts the log switch.
+// The zoom is kept in the values' own units, and in seconds. So it outlasts the log switch, and a new unit of time.
 function noteZoom(element, event) {
   const [id, figure, chart] = [element.dataset.id, figures.get(element), element.querySelector(".chart")];
   const zoom = { ...state.zoom[id] };
@@ -89,17 +109,32 @@ function noteZoom(element, event) {
     const { range, type } = chart.layout[axis];
     if (event[`${axis}.autorange`]) delete zoom[key];
     else if (Object.keys(event).some((name) => name.startsWith(`${axis}.range`))) {
-      zoom[key] = range.map((end) => (type === "log" ? 10 ** end : end));
+      zoom[key] = range.map((end) => (type === "log" ? 10 ** end : end * unitOf(key)));
     }
   }
   const { [id]: _, ...others } = state.zoom;
   remember({ zoom: Object.keys(zoom).length ? { ...others, [id]: zoom } : others });
 }
 
+// Plotly prefers a curve's small points to a large mark, so a mark near the pointer is labelled here instead.
+function labelMarks(chart, { target, clientX, clientY }) {
+  const [area, { xaxis, yaxis }] = [target.getBoundingClientRect(), chart.layout];
+  const share = (value, { type, range }) => ((type === "log" ? Math.log10(value) : value) - range[0]) / (range[1] - range[0]);
+  const marks = chart.data.flatMap(({ legendgroup, x, y }, curveNumber) => {
+    if (legendgroup !== "marks") return [];
+    const distance = (n) => Math.hypot(area.left + share(x[n], xaxis) * area.width - clientX, area.bottom - share(y[n], yaxis) * area.height - clientY);
+    return [...x.keys()].filter((n) => y[n] !== null && distance(n) < 12).map((n) => ({ curveNumber, pointNumber: n, away: distance(n) }));
+  });
+  if (!marks.length) return true;
+  const nearest = Math.min(...marks.map(({ away }) => away));
+  Plotly.Fx.hover(chart, marks.filter(({ away }) => away < nearest + 0.5));
+  return false;
+}
+
 // A picture leaves the page's captions and legend behind, so it gets its own.
 function download(element, format) {
   const [id, figure] = [element.dataset.id, figures.get(element)];
-  const data = tracesOf(figure);
+  const data = tracesOf(id, figure);
   const title = figure.title.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
   const note = figure.smooths && state.smoothing ? ` (smoothed by ${state.smoothing})` : "";
   const layout = { ...layoutOf(id, figure, data), title: { text: title + note }, showlegend: true, margin: { t: 60 } };
@@ -129,11 +164,12 @@ function draw(element) {
     configs.set(element, configOf(element, figures.get(element)));
   }
   const [id, figure, chart] = [element.dataset.id, figures.get(element), element.querySelector(".chart")];
-  const [traces, box] = [tracesOf(figure), element.querySelector("figcaption input")];
+  const [traces, box] = [tracesOf(id, figure), element.querySelector("figcaption input")];
   const dragmode = isFixed(figure) ? false : (chart.layout?.dragmode ?? "zoom");
   if (box) box.checked = isLogarithmic(id, figure);
   Plotly.react(chart, traces, { ...layoutOf(id, figure, traces), dragmode }, configs.get(element));
   if (isNew) chart.on("plotly_relayout", (event) => noteZoom(element, event));
+  if (isNew && figure.curves) chart.on("plotly_beforehover", (event) => labelMarks(chart, event));
 }
 
 let nextDrawing = 0;

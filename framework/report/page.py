@@ -1,5 +1,6 @@
 """`samerun report`: one page that needs nothing else."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from importlib import resources
@@ -12,13 +13,13 @@ from framework.report.listing import list_runs, ranked
 from framework.report.paper import paper_table
 from framework.report.runs import Run, differing_keys
 from framework.report.styles import style
-from framework.report.tables import headline_metrics
+from framework.report.tables import headline_metrics, shared_goal
 from framework.report.text_tables import text_galleries
 from framework.report.verdicts import Leaderboard, failures, of_single_runs
 from framework.run_folder.json_files import Row
 
 _MOST_DRAWN = 50
-_SCRIPTS = ("page.state.js", "page.charts.js", "page.pictures.js", "page.js")
+_SCRIPTS = ("state", "charts", "pictures", "filter", "watching")
 
 
 def render(runs: list[Run], searches: Sequence[Leaderboard], watch: Row | None = None) -> str:
@@ -51,14 +52,36 @@ def render(runs: list[Run], searches: Sequence[Leaderboard], watch: Row | None =
         texts=texts,
         texts_left_out=texts_left_out,
         shared={key: value for run in runs[:1] for key, value in run.config.items() if key not in differing},
-        facts={"clocks": curves.clocks, "watch": watch},
+        facts={"clocks": curves.clocks, "keys": [[run.name, _key(run)] for run in runs], "watch": watch},
+        order=_order(runs),
         show=show,
         columns_of=columns_of,
         plotly=plotly.get_plotlyjs(),
-        script="\n".join(map(_asset, _SCRIPTS)),
+        script="\n".join(map(_asset, [*(f"page.{name}.js" for name in _SCRIPTS), "page.js"])),
         style=_asset("page.css"),
     )
     return page
+
+
+def _key(run: Run) -> str:
+    """What the page's address calls it. Unlike its name, this does not depend on the other runs."""
+    return hashlib.sha256(run.place.encode(errors="backslashreplace")).hexdigest()[:8]
+
+
+def _order(runs: list[Run]) -> str:
+    """What `ranked` has done with them, in words."""
+    single = [run for run in runs if run.entry is None]
+    goal = shared_goal(single)
+    if len(single) < len(runs):
+        then = f"best first by {goal.metric}" if goal else "by name"
+        return "Each search's runs are in its own order, best first." + (
+            f" The others follow, {then}." if single else ""
+        )
+    if goal:
+        return f"Best first, by {goal.metric}."
+    if any(run.goal for run in runs):
+        return "By name, because the runs are not all judged by the same metric."
+    return "By name, because no run has an eval.monitor to rank it by."
 
 
 def _leaders_first(runs: list[Run]) -> list[Run]:

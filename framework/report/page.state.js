@@ -10,6 +10,9 @@ const listeners = [];
 let state = defaults();
 let hiddenRuns = new Set(); // by their boxes or by the filter
 
+// The address names a run by its key, because one more run can change the short names of all.
+const keys = new Map(facts.keys);
+
 function readState() {
   try {
     state = { ...defaults(), ...JSON.parse(decodeURIComponent(location.hash.slice(1)) || "{}") };
@@ -23,7 +26,7 @@ function remember(changes) {
   Object.assign(state, changes);
   const usual = defaults();
   const chosen = Object.entries(state).filter(([key, value]) => JSON.stringify(value) !== JSON.stringify(usual[key]));
-  history.replaceState(null, "", `#${chosen.length ? encodeURIComponent(JSON.stringify(Object.fromEntries(chosen))) : ""}`);
+  history.replaceState(history.state, "", `#${chosen.length ? encodeURIComponent(JSON.stringify(Object.fromEntries(chosen))) : ""}`);
 }
 
 function change(changes) {

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -15,15 +15,12 @@ _FLAGS = (
 
 
 @contextmanager
-def chromium(downloads=None):
+def chromium():
     need_programs("chromium", "chromedriver")
     webdriver = pytest.importorskip("selenium.webdriver")
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    if downloads:
-        allowed = {"profile.default_content_setting_values.automatic_downloads": 1}
-        options.add_experimental_option("prefs", {"download.default_directory": str(downloads), **allowed})
     for flag in [*_FLAGS.split(), "window-size=1400,1000", "host-resolver-rules=MAP * ~NOTFOUND"]:
         options.add_argument(f"--{flag}")
     if os.geteuid() == 0:
@@ -111,3 +108,24 @@ class Page:
             30, 20
         ).release().perform()
         wait_for(lambda: "zoom" in self.browser.current_url, "the zoom")
+
+    def point_at(self, element, right=0, down=0):
+        from selenium.webdriver import ActionChains
+
+        ActionChains(self.browser, duration=0).move_to_element_with_offset(element, right, down).perform()
+
+    def press(self, *keys):
+        """As on a keyboard: they go to whatever has the focus."""
+        from selenium.webdriver import ActionChains
+
+        ActionChains(self.browser).send_keys(*keys).perform()
+
+    def wait_for(self, condition, what):
+        """On a page that may be loading itself again."""
+        from selenium.common import WebDriverException
+
+        def holds():
+            with suppress(WebDriverException):
+                return condition()
+
+        return wait_for(holds, what)

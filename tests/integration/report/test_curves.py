@@ -134,7 +134,7 @@ def test_two_drawings_of_a_chart_in_one_frame_do_not_freeze_the_page(runs, repor
     page.run("draw(arguments[0])", page.figure("val/loss"))
     # A chart that is built anew for each drawing fails here, before it can hang the browser.
     assert page.figure("val/loss").find_element("css selector", ".main-svg") == drawn
-    page.run("state.hidden = ['slow']; showChoices(); draw(arguments[0]); draw(arguments[0])", page.figure("val/loss"))
+    page.run("change({hidden: [keys.get('slow')]}); draw(arguments[0]); draw(arguments[0])", page.figure("val/loss"))
     assert shown_runs(page) == ["fast", "usual"]
 
 

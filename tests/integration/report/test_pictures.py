@@ -45,6 +45,14 @@ def test_a_segmentation_is_labelled_and_can_be_enlarged_and_stepped_through(tmp_
     assert page.texts("dialog b") == ["run, evaluation at iteration 4"]
     assert page.each("dialog img", "e.src") == page.each(".frame img", "e.src")[1:]
 
+    page.find("dialog img").click()  # which takes the focus, and is replaced at the next step
+    page.press(Keys.ARROW_LEFT, Keys.ARROW_RIGHT, Keys.ARROW_RIGHT)
+    assert page.texts("dialog b") == ["run, evaluation at iteration 6"]
+    assert page.each("dialog [data-key]:disabled", "e.textContent") == ["→", "↓"]
+    page.press(Keys.ARROW_UP, Keys.ARROW_LEFT)
+    assert page.texts("dialog b, dialog figcaption") == ["run, evaluation at iteration 4", "val/0"]
+    assert page.each("dialog img", "e.src") == page.each(".frame img", "e.src")[:1]
+
 
 def test_large_pictures_are_shrunk_and_no_picture_vanishes_without_a_word(tmp_path, report):
     class Painting(toy.Toy):
