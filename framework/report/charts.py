@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from framework.report.averages import Method, coarsened, stretch_for
 from framework.report.columns import Curve, read_columns
 from framework.report.failures import failure_of
 from framework.report.runs import Run
@@ -17,6 +18,7 @@ from framework.run_folder.curves import SKIPPED, BestSoFar
 Figure = dict[str, Any]
 
 _POINTS_A_CHART, _POINTS_A_CURVE = 20_000, 2_000
+_POINTS_A_MEAN = (100, 500)  # at least and at most, from each of its runs
 _FEW_POINTS = 30  # which each get a marker
 
 
@@ -88,32 +90,64 @@ def marks_of(run: Run, skipped: Sequence[int]) -> list[Mark]:
     return sorted(marks)  # by iteration, as the page's other axes need
 
 
-def curve_charts(runs: Sequence[Run], styles: Mapping[str, Style], headline: Sequence[str]) -> Curves:
+def curve_charts(
+    runs: Sequence[Run], styles: Mapping[str, Style], headline: Sequence[str], methods: Sequence[Method] = ()
+) -> Curves:
+    """The runs of `methods` are averaged, whether or not they are among the `runs` that are drawn one by one."""
     most = min(_POINTS_A_CHART // max(len(runs), 1), _POINTS_A_CURVE)
-    traces, clocks = defaultdict[str, list[Figure]](list), {}
-    for run in runs:
+    most_to_average = int(np.clip(_POINTS_A_CHART // max(sum(len(one.members) for one in methods), 1), *_POINTS_A_MEAN))
+    clocks, of_runs = {}, dict[str, dict[str, list[Figure]]]()
+    to_average = defaultdict[str, list[Figure]](list)
+
+    def read(run: Run) -> dict[str, Curve]:
         curves = read_columns(run.folder.metrics, BestSoFar(run.monitor, run.summary.get("mode")))
         clocks[run.name] = _clocks(curves, most // 2)
+        curves.pop("samples", None)
         skipped = curves.pop(SKIPPED, np.zeros((0, 2)))[:most, 0].astype(int).tolist()
-        marks, style = marks_of(run, skipped), styles[run.name]
-        # While one of these is shown, the page leaves out what the fork shares with it.
-        shared = [[one.name, one.iteration] for one in run.ancestors if one.is_at_hand and one.name in styles]
-        for name, curve in curves.items():
-            if name != "samples":
-                drawn = _traces(run.name, style, curve, most, marks)
-                traces[name] += [trace | {"ancestors": shared} for trace in drawn] if shared else drawn
-        if (failure := failure_of(run)) and failure.iteration:
-            traces["train/loss"].append(_crosses(run.name, style, [failure.iteration], "diverged"))
+        if run.name in styles:
+            of_runs[run.name] = _run_traces(run, styles, curves, skipped, most)
+        return curves
+
+    for method in methods:  # one at a time, so that few runs' whole curves are in memory
+        members = {run.name: read(run) for run in method.members}
+        for name in dict.fromkeys(name for curves in members.values() for name in curves):
+            found = {run: curves[name] for run, curves in members.items() if name in curves}
+            stretch = stretch_for(list(found.values()), most_to_average)
+            to_average[name] += [
+                _points(coarsened(curve, stretch)) | {"run": run, "stretch": stretch} for run, curve in found.items()
+            ]
+    traces = defaultdict[str, list[Figure]](list)
+    for run in runs:
+        if run.name not in of_runs:
+            read(run)
+        for name, drawn in of_runs[run.name].items():
+            traces[name] += drawn
     main, later = list(dict.fromkeys([*headline, "train/loss"])), [f"best/{name}" for name in headline[1:]]
     first = [*main, *later, "time/samples_per_second"]
     sections: dict[str, list[Figure]] = {"Main curves": [], "Evaluation": [], "Training": [], "Throughput": []}
-    for name in sorted(traces, key=lambda name: first.index(name) if name in first else len(first)):
+    for name in sorted(traces | to_average, key=lambda name: first.index(name) if name in first else len(first)):
         if name in first or not name.startswith("best/"):
             section = {"train": "Training", "time": "Throughput"}.get(name.partition("/")[0], "Evaluation")
             is_noisy = not name.startswith(("best/", "train/lr"))
             figure = {"title": name, "data": traces[name], "layout": {}, "curves": True, "smooths": is_noisy}
+            if name in to_average:
+                figure["toAverage"] = to_average[name]
             sections["Main curves" if name in main else section].append(figure)
     return Curves({section: figures for section, figures in sections.items() if figures}, clocks)
+
+
+def _run_traces(
+    run: Run, styles: Mapping[str, Style], curves: Mapping[str, Curve], skipped: Sequence[int], most: int
+) -> dict[str, list[Figure]]:
+    marks, style, traces = marks_of(run, skipped), styles[run.name], dict[str, list[Figure]]()
+    # While one of these is shown, the page leaves out what the fork shares with it.
+    shared = [[one.name, one.iteration] for one in run.ancestors if one.is_at_hand and one.name in styles]
+    for name, curve in curves.items():
+        drawn = _traces(run.name, style, curve, most, marks)
+        traces[name] = [trace | {"ancestors": shared} for trace in drawn] if shared else drawn
+    if (failure := failure_of(run)) and failure.iteration:
+        traces.setdefault("train/loss", []).append(_crosses(run.name, style, [failure.iteration], "diverged"))
+    return traces
 
 
 def _clocks(curves: Mapping[str, Curve], most: int) -> dict[str, list[list[float]]]:

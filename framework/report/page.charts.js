@@ -3,7 +3,7 @@
 const onScreen = new Set();
 const figures = new Map();
 const configs = new Map();
-let singledOut = null; // the run that the pointer is on in the legend
+let singledOut = null; // the run or the method that the pointer is on in the legend
 
 const longest = Math.max(0, ...Object.values(facts.clocks).map((clock) => clock.time[1].at(-1)));
 const [timeUnit, unitSeconds] = longest > 7200 ? ["hours", 3600] : longest > 180 ? ["minutes", 60] : ["seconds", 1];
@@ -33,7 +33,7 @@ function smoothed(values) {
 
 // A fork's line begins at the last point that it shares with an ancestor who is shown, and so leaves that one's line.
 function withoutShared({ x, y }, ancestors, isLine) {
-  const [, shared] = ancestors?.find(([name]) => !hiddenRuns.has(name)) ?? [];
+  const [, shared] = ancestors?.find(([name]) => !hiddenRuns.has(name) && !isAveraged(name)) ?? [];
   if (shared === undefined) return y;
   const first = isLine ? x.findLast((iteration) => iteration <= shared) : shared;
   return y.map((value, place) => (x[place] < first ? null : value));
@@ -52,10 +52,13 @@ function heightAt(line, x, isLog) {
 
 function tracesOf(id, figure) {
   const lines = new Map(); // each run's, for the marks that follow it
-  const shown = structuredClone(figure.data.filter((trace) => !hiddenRuns.has(trace.meta)));
-  return shown.flatMap(({ means, ancestors, ...trace }) => {
+  const isInMean = (trace) => figure.curves && isAveraged(trace.meta) && trace.meta !== singledOut;
+  const isCross = (trace) => trace.yaxis === "y2";
+  const shown = structuredClone(figure.data.filter((trace) => !hiddenRuns.has(trace.meta) && (!isInMean(trace) || isCross(trace))));
+  const ofRuns = shown.flatMap(({ means, ancestors, ...trace }) => {
     trace.showlegend = Boolean(trace.name);
-    if (singledOut !== null && trace.meta !== singledOut) trace.opacity = 0.12;
+    if (singledOut !== null && trace.meta !== singledOut && methodOf.get(trace.meta) !== singledOut) trace.opacity = 0.12;
+    if (isAveraged(trace.meta)) for (const part of [trace.line, trace.marker]) Object.assign(part ?? {}, { color: methodOf.get(trace.meta).line.color });
     if (!figure.curves) return [trace];
     const placed = (points) => ({ ...trace, x: alongAxis(trace.meta, points.x), y: withoutShared(points, ancestors, trace.line) });
     if (trace.legendgroup === "marks") {
@@ -71,6 +74,9 @@ function tracesOf(id, figure) {
     const faint = { ...plain, opacity: 0.2 * (trace.opacity ?? 1), showlegend: false, hoverinfo: "skip", hovertemplate: "" };
     return [faint, { ...placed(points), ...(means && { mode: "lines" }) }];
   });
+  const ofMethods = figure.curves && state.curves === "means" ? facts.methods.flatMap((method) => meanTraces(figure, method)) : [];
+  const isBand = (trace) => trace.legendgroup === "band";
+  return [...ofMethods.filter(isBand), ...ofMethods.filter((trace) => !isBand(trace)), ...ofRuns];
 }
 
 const isLogarithmic = (id, figure) => state.log.includes(id) !== (figure.layout.yaxis?.type === "log");
@@ -137,7 +143,9 @@ function download(element, format) {
   const data = tracesOf(id, figure);
   const title = figure.title.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
   const note = figure.smooths && state.smoothing ? ` (smoothed by ${state.smoothing})` : "";
-  const layout = { ...layoutOf(id, figure, data), title: { text: title + note }, showlegend: true, margin: { t: 60 } };
+  const below = notesOnMeans(figure, data).join(" ");
+  const text = title + note + (below && `<br><sup>${below}</sup>`);
+  const layout = { ...layoutOf(id, figure, data), title: { text }, showlegend: true, legend: { traceorder: "normal" }, margin: { t: 70 } };
   const names = data.filter((trace) => trace.showlegend).map((trace) => trace.name.length);
   const size = { width: 900 + 7 * Math.max(0, ...names), height: Math.max(560, 160 + 20 * names.length) };
   const filename = figure.title.replace(/[^\p{L}\p{N}]+/gu, "-");
@@ -167,6 +175,7 @@ function draw(element) {
   const [traces, box] = [tracesOf(id, figure), element.querySelector("figcaption input")];
   const dragmode = isFixed(figure) ? false : (chart.layout?.dragmode ?? "zoom");
   if (box) box.checked = isLogarithmic(id, figure);
+  if (figure.curves) element.querySelector(".of-means").textContent = notesOnMeans(figure, traces).join(" ");
   Plotly.react(chart, traces, { ...layoutOf(id, figure, traces), dragmode }, configs.get(element));
   if (isNew) chart.on("plotly_relayout", (event) => noteZoom(element, event));
   if (isNew && figure.curves) chart.on("plotly_beforehover", (event) => labelMarks(chart, event));

@@ -1,6 +1,7 @@
 // The filter box. It takes what the table of runs shows, in any case and with any spacing.
+// A metric may be named with or without the evaluation that its heading gives.
 
-const tidy = (text) => text.toLowerCase().replace(/\s*([=,:])\s*/g, "$1").replace(/\s+/g, " ").trim();
+const tidy = (text) => text.toLowerCase().replace(/\s*\((best|last|best or last)\)/g, "").replace(/\s*([=,:])\s*/g, "$1").replace(/\s+/g, " ").trim();
 const columns = all("#runs th").map((heading) => tidy(heading.textContent));
 const cellsOf = new Map(
   all("#runs tbody tr").map((row) => [

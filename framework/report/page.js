@@ -1,7 +1,8 @@
 // The panel at the side, and sorting the tables.
 
-const controls = Object.fromEntries(["axis", "smoothing", "filter"].map((id) => [id, document.getElementById(id)]));
+const controls = Object.fromEntries(["curves", "axis", "smoothing", "filter"].map((id) => [id, document.getElementById(id)]));
 const entries = all("#legend li");
+const methodEntries = all("#methods li").map((entry, n) => [entry, facts.methods[n]]);
 function showChoices() {
   for (const [name, control] of Object.entries(controls)) if (control.value !== String(state[name])) control.value = state[name];
   controls.smoothing.nextElementSibling.value = state.smoothing;
@@ -12,27 +13,37 @@ function showChoices() {
     if (entry.hidden) hiddenRuns.add(entry.dataset.name);
   }
   for (const part of all("[data-run]")) part.hidden = hiddenRuns.has(part.dataset.run);
+  for (const [entry, method] of methodEntries) {
+    const [count, total] = [shownMembers(method).length, method.members.length];
+    Object.assign(entry.querySelector("input"), { checked: count > 0, indeterminate: count > 0 && count < total });
+    entry.querySelector("small").textContent = count === total ? `n = ${total}` : `${count} of ${total}`;
+    entry.hidden = !method.runs.some(passesFilter);
+  }
+  document.body.classList.toggle("means", state.curves === "means" && facts.methods.length > 0);
 }
 listeners.push(showChoices);
 
+controls.curves.addEventListener("change", () => change({ curves: controls.curves.value }));
 controls.axis.addEventListener("change", () => change({ axis: controls.axis.value }));
 controls.smoothing.addEventListener("input", () => change({ smoothing: controls.smoothing.valueAsNumber }));
 controls.filter.addEventListener("input", () => change({ filter: controls.filter.value }));
 document.getElementById("all").addEventListener("click", () => change({ hidden: [], filter: "" }));
 document.getElementById("none").addEventListener("click", () => change({ hidden: [...keys.values()] }));
-for (const entry of entries) {
-  const name = entry.dataset.name;
+
+function listenTo(entry, subject, runs) {
   entry.addEventListener("change", ({ target }) => {
     singledOut = null;
-    change({ hidden: toggled(state.hidden, keys.get(name), !target.checked) });
+    change({ hidden: runs.reduce((hidden, run) => toggled(hidden, keys.get(run), !target.checked), state.hidden) });
   });
   for (const kind of ["mouseenter", "mouseleave"]) {
     entry.addEventListener(kind, () => {
-      singledOut = kind === "mouseenter" && !hiddenRuns.has(name) ? name : null;
+      singledOut = kind === "mouseenter" && runs.some((run) => !hiddenRuns.has(run)) ? subject : null;
       drawSoon();
     });
   }
 }
+for (const entry of entries) listenTo(entry, entry.dataset.name, [entry.dataset.name]);
+for (const [entry, method] of methodEntries) listenTo(entry, method, method.runs);
 
 for (const heading of all("h2")) {
   const link = Object.assign(document.createElement("button"), { textContent: heading.textContent });
@@ -41,7 +52,7 @@ for (const heading of all("h2")) {
 }
 
 function compare(a, b) {
-  const [x, y] = [a, b].map((cell) => Number(cell.split(" ±")[0]));
+  const [x, y] = [a, b].map((cell) => Number(cell.split(" →")[0])); // a value that was changed sorts by its first;
   return Number.isNaN(x - y) ? a.localeCompare(b, undefined, { numeric: true }) : x - y;
 }
 

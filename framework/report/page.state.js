@@ -5,7 +5,7 @@
 
 const facts = JSON.parse(document.getElementById("facts").textContent);
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
-const defaults = () => ({ hidden: [], filter: "", axis: "iterations", smoothing: 0, log: [], zoom: {}, frames: {}, sort: {} });
+const defaults = () => ({ hidden: [], filter: "", curves: "means", axis: "iterations", smoothing: 0, log: [], zoom: {}, frames: {}, sort: {} });
 const listeners = [];
 let state = defaults();
 let hiddenRuns = new Set(); // by their boxes or by the filter

@@ -91,7 +91,12 @@ class Page:
         self.click(self.browser.find_element("xpath", f"//ul[@id='legend']//span[.='{run}']"))
 
     def colour(self, run):
-        return self.find(f'#runs tr[data-run="{run}"] path').get_attribute("stroke")
+        return self.each(f'#runs tr[data-run="{run}"] path', "e.getAttribute('stroke')")[0]
+
+    def choose(self, selector, value):
+        from selenium.webdriver.support.select import Select
+
+        Select(self.find(selector)).select_by_value(value)
 
     def slide(self, selector, value):
         self.run(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import toy
-from tests.support.project import wait_for
+from tests.support.project import sets, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -57,3 +57,18 @@ def test_a_resume_is_easy_to_point_at_and_stays_on_the_smoothed_curve(tmp_path, 
             wait_for(lambda: "resumed" not in (page.texts(".hovertext") or ["resumed"])[0], "the curve's label")
             page.point_at(mark, right, down)
             wait_for(lambda: page.texts(".hovertext") == ["runresumed at 150"], "the mark's label")
+
+
+def test_a_rate_that_was_changed_and_a_run_that_was_never_built_are_shown(project, report):
+    runs = project.root / "runs"
+    toy.train(runs / "changed", pause_at=5)
+    toy.resume(runs / "changed", optim__lr=0.005)
+    assert project.call(*sets(model__width=-1), f"--out_dir={runs / 'broken'}")[0] != 0
+    page = report(runs)
+    assert page.column("run") == ["changed", "broken"] and page.column("status") == ["finished", "failed"]
+    assert page.column("optim.lr") == ["0.02 → 0.005 at 5", ""]
+    assert "negative dimension" in page.find(".failure").text
+    assert "optim.name" in page.texts("#shared th") and "optim.lr" not in page.texts("#shared th")
+    page.slide("#filter", "optim.lr=0.02 → 0.005 at 5")
+    assert page.column("run") == ["changed"]
+    assert report(runs / "broken").texts(".failure b") == ["broken"]

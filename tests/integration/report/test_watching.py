@@ -28,8 +28,6 @@ def set_seconds_a_step(run, seconds):
 
 
 def test_the_readers_choices_outlast_new_names_and_a_new_unit_of_time(project, browser):
-    from selenium.webdriver.support.select import Select
-
     runs, later = project.root / "runs", project.root / "later"
     for name, lr in {"a": 0.01, "b": 0.02}.items():
         toy.train(runs / "first" / name, Drawing, optim__lr=lr)
@@ -39,7 +37,7 @@ def test_the_readers_choices_outlast_new_names_and_a_new_unit_of_time(project, b
     _, page = watch(project, browser)
     page.toggle("a")
     page.slide(".gallery[data-run=b] input", 1)
-    Select(page.find("#axis")).select_by_value("time")
+    page.choose("#axis", "time")
     page.zoom("train/loss")
     before = page.chart("train/loss", "layout.xaxis")
 
