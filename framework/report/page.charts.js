@@ -33,7 +33,7 @@ function smoothed(values) {
 
 // A fork's line begins at the last point that it shares with an ancestor who is shown, and so leaves that one's line.
 function withoutShared({ x, y }, ancestors, isLine) {
-  const [, shared] = ancestors?.find(([name]) => !hiddenRuns.has(name) && !isAveraged(name)) ?? [];
+  const [, shared] = ancestors?.find(([name]) => !hiddenRuns.has(name)) ?? [];
   if (shared === undefined) return y;
   const first = isLine ? x.findLast((iteration) => iteration <= shared) : shared;
   return y.map((value, place) => (x[place] < first ? null : value));
@@ -52,15 +52,16 @@ function heightAt(line, x, isLog) {
 
 function tracesOf(id, figure) {
   const lines = new Map(); // each run's, for the marks that follow it
-  const isInMean = (trace) => figure.curves && isAveraged(trace.meta) && trace.meta !== singledOut;
+  const isInMean = (trace) => isAveraged(figure, trace.meta) && trace.meta !== singledOut;
   const isCross = (trace) => trace.yaxis === "y2";
   const shown = structuredClone(figure.data.filter((trace) => !hiddenRuns.has(trace.meta) && (!isInMean(trace) || isCross(trace))));
   const ofRuns = shown.flatMap(({ means, ancestors, ...trace }) => {
     trace.showlegend = Boolean(trace.name);
     if (singledOut !== null && trace.meta !== singledOut && methodOf.get(trace.meta) !== singledOut) trace.opacity = 0.12;
-    if (isAveraged(trace.meta)) for (const part of [trace.line, trace.marker]) Object.assign(part ?? {}, { color: methodOf.get(trace.meta).line.color });
+    if (isInMethod(trace.meta)) for (const part of [trace.line, trace.marker]) Object.assign(part ?? {}, { color: methodOf.get(trace.meta).line.color });
     if (!figure.curves) return [trace];
-    const placed = (points) => ({ ...trace, x: alongAxis(trace.meta, points.x), y: withoutShared(points, ancestors, trace.line) });
+    const withOwnLines = ancestors?.filter(([name]) => !isAveraged(figure, name));
+    const placed = (points) => ({ ...trace, x: alongAxis(trace.meta, points.x), y: withoutShared(points, withOwnLines, trace.line) });
     if (trace.legendgroup === "marks") {
       const heights = alongAxis(trace.meta, trace.x).map((x) => heightAt(lines.get(trace.meta), x, isLogarithmic(id, figure)));
       return [placed({ x: trace.x, y: heights })];
@@ -74,7 +75,7 @@ function tracesOf(id, figure) {
     const faint = { ...plain, opacity: 0.2 * (trace.opacity ?? 1), showlegend: false, hoverinfo: "skip", hovertemplate: "" };
     return [faint, { ...placed(points), ...(means && { mode: "lines" }) }];
   });
-  const ofMethods = figure.curves && state.curves === "means" ? facts.methods.flatMap((method) => meanTraces(figure, method)) : [];
+  const ofMethods = facts.methods.filter((method) => hasMean(figure, method)).flatMap((method) => meanTraces(figure, method));
   const isBand = (trace) => trace.legendgroup === "band";
   return [...ofMethods.filter(isBand), ...ofMethods.filter((trace) => !isBand(trace)), ...ofRuns];
 }

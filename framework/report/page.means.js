@@ -1,8 +1,15 @@
 // The seeds and folds of one method as a mean curve, in a band of one standard deviation.
 
 const methodOf = new Map(facts.methods.flatMap((method) => method.runs.map((run) => [run, method])));
-const isAveraged = (run) => state.curves === "means" && methodOf.has(run);
+const isInMethod = (run) => state.curves === "means" && methodOf.has(run);
 const shownMembers = (method) => method.members.filter((run) => !hiddenRuns.has(run));
+
+// The only run of a method that is shown is drawn as itself, with its marks, if the page has that curve.
+function hasMean(figure, method) {
+  const shown = shownMembers(method);
+  return Boolean(figure.curves) && state.curves === "means" && (shown.length > 1 || (shown.length === 1 && !figure.data.some(({ meta }) => meta === shown[0])));
+}
+const isAveraged = (figure, run) => methodOf.has(run) && hasMean(figure, methodOf.get(run));
 
 // A curve's values at other places, on the straight lines between its points. It has none beyond its ends or in a gap.
 function resampled({ x, y }, places) {
