@@ -58,7 +58,7 @@ function tracesOf(id, figure) {
   const ofRuns = shown.flatMap(({ means, ancestors, ...trace }) => {
     trace.showlegend = Boolean(trace.name);
     if (singledOut !== null && trace.meta !== singledOut && methodOf.get(trace.meta) !== singledOut) trace.opacity = 0.12;
-    if (isInMethod(trace.meta)) for (const part of [trace.line, trace.marker]) Object.assign(part ?? {}, { color: methodOf.get(trace.meta).line.color });
+    colourByMethod(trace);
     if (!figure.curves) return [trace];
     const withOwnLines = ancestors?.filter(([name]) => !isAveraged(figure, name));
     const placed = (points) => ({ ...trace, x: alongAxis(trace.meta, points.x), y: withoutShared(points, withOwnLines, trace.line) });

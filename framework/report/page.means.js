@@ -1,8 +1,14 @@
 // The seeds and folds of one method as a mean curve, in a band of one standard deviation.
 
 const methodOf = new Map(facts.methods.flatMap((method) => method.runs.map((run) => [run, method])));
-const isInMethod = (run) => state.curves === "means" && methodOf.has(run);
 const shownMembers = (method) => method.members.filter((run) => !hiddenRuns.has(run));
+
+// While means are shown, a run has its method's colour in every chart, as it has in the legend.
+const ownColours = new Map(facts.colours);
+function colourByMethod({ meta, line, marker }) {
+  if (state.curves !== "means" || !methodOf.has(meta)) return;
+  for (const part of [line, marker]) if (part?.color && part.color === ownColours.get(meta)) part.color = methodOf.get(meta).line.color;
+}
 
 // The only run of a method that is shown is drawn as itself, with its marks, if the page has that curve.
 function hasMean(figure, method) {

@@ -42,6 +42,7 @@ def render(runs: list[Run], searches: Sequence[Leaderboard], watch: Row | None =
     config = next((run.config for run in runs if run.config), {})
     facts = {
         "clocks": curves.clocks,
+        "colours": [[name, look.colour] for name, look in styles.items()],
         "keys": [[run.name, _key(run)] for run in runs],
         "methods": [_facts_of(method, method_styles[method.runs[0].name]) for method in methods],
         "paper": paper and {"LaTeX": as_latex(paper), "Markdown": as_markdown(paper)},
@@ -115,10 +116,9 @@ def _order(runs: list[Run]) -> str:
     single = [run for run in runs if run.entry is None]
     goal = shared_goal(single)
     if len(single) < len(runs):
+        searches = "The runs of each study or population stand together, best first."
         then = f"best first by {goal.metric}" if goal else "by name"
-        return "Each search's runs are in its own order, best first." + (
-            f" The others follow, {then}." if single else ""
-        )
+        return f"{searches} The others follow, {then}." if single else searches
     if goal:
         return f"Best first, by {goal.metric}."
     if any(run.goal for run in runs):
