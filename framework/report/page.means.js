@@ -61,8 +61,23 @@ function piecesOfMean(curves) {
 
 const curvesToAverage = (figure, method) => (figure.toAverage ?? []).filter(({ run }) => methodOf.get(run) === method && !hiddenRuns.has(run));
 
+// Folds differ a little in size, so the same epoch ends at other iterations. Their points then go together by number.
+function goByNumber(curves, method) {
+  const [first] = curves;
+  const areAlike = curves.every(({ run, x }) => method.finishedFolds.includes(run) && x.length === first.x.length);
+  return areAlike && curves.some(({ x }) => x.some((iteration, n) => iteration !== first.x[n]));
+}
+
+function placedCurves(figure, method) {
+  const given = curvesToAverage(figure, method);
+  const curves = given.map(({ run, x, y }) => ({ x: alongAxis(run, x), y: figure.smooths ? smoothed(y) : y }));
+  if (!goByNumber(given, method)) return curves;
+  const means = curves[0].x.map((_, n) => curves.reduce((sum, { x }) => sum + x[n], 0) / curves.length);
+  return curves.map(({ y }) => ({ x: state.axis === "time" ? means : means.map(Math.round), y }));
+}
+
 function meanTraces(figure, method) {
-  const curves = curvesToAverage(figure, method).map(({ run, x, y }) => ({ x: alongAxis(run, x), y: figure.smooths ? smoothed(y) : y }));
+  const curves = placedCurves(figure, method);
   if (!curves.length) return [];
   const [pieces, total] = [piecesOfMean(curves), shownMembers(method).length];
   const hasFewPoints = curves.every((curve) => curve.x.length < 30) && state.axis !== "time";
@@ -97,7 +112,7 @@ function meanTraces(figure, method) {
       line: { ...method.line, ...style },
       marker: { size: each((_, piece) => (hasFewPoints || isAlone(piece) ? 5 : 0)).map(Number), opacity: 1, line: { width: 0 } },
       // A single point has no stretch to shade, so a bar shows its deviation.
-      error_y: { array: each(({ deviation }) => deviation), visible: some.length === 1 && isAlone(some[0]) && pieces.length === 1, thickness: 1 },
+      error_y: { array: each(({ deviation }) => deviation), visible: pieces.every(isAlone), thickness: 1 },
       hovertemplate: `${method.label}<br>%{y:.5g}%{text} at %{x}<br>mean of %{customdata} run(s)<extra></extra>`,
     };
   };
@@ -115,6 +130,7 @@ function notesOnMeans(figure, traces) {
   return [
     "Mean ± one standard deviation over seeds and folds.",
     ...(traces.some(({ legendgroup }) => legendgroup === "partial") ? ["Dotted where only some of the runs have a value."] : []),
+    ...(facts.methods.some((method) => goByNumber(curvesToAverage(figure, method), method)) ? ["The folds differ in length, so a point is at their mean position."] : []),
     ...(stretch > 1 ? [`Each run is first averaged over up to ${stretch.toLocaleString("en")} iterations.`] : []),
   ];
 }

@@ -103,6 +103,7 @@ def _facts_of(method: Method, look: Style) -> Row:
         "line": look.line,
         "members": [run.name for run in method.members],
         "runs": [run.name for run in method.runs],
+        "finishedFolds": [run.name for run in method.members if run.fold is not None and run.status == "finished"],
     }
 
 

@@ -127,6 +127,24 @@ def test_a_mean_has_all_its_runs_beyond_the_fifty_that_are_drawn_and_long_ones_k
     assert len(page.chart("train/loss", "data.map(trace => trace.meta)")) == 50
 
 
+def test_folds_of_unequal_size_are_averaged_epoch_by_epoch_and_end_at_the_tables_figure(tmp_path, report):
+    pytest.importorskip("sklearn")
+    folders = [tmp_path / f"runs/{fold}" for fold in range(3)]
+    for fold, folder in enumerate(folders):
+        folds = {"count": 3, "groups": lambda points: np.digitize(range(len(points)), [10, 30]), "fold": fold}
+        train = {"batch_size": 10, "epochs": 3, "folds": folds}
+        toy.train(folder, train=train, data={"train": {"name": toy.Points, "size": 60}}, eval={})
+    curves = [files.curve(folder, "val/loss") for folder in folders]
+    assert sorted(map(max, curves)) == [9, 12, 15]
+    page = report(tmp_path / "runs")
+    parts = drawn(page, "val/loss")
+    by_epoch = pd.DataFrame([list(curve.values()) for curve in curves], columns=[4, 8, 12]).T
+    assert list(parts) == ["band", "mean"] and "folds differ in length" in page.figure("val/loss").text
+    assert_is_mean_of(by_epoch, *parts["mean"], *parts["band"])
+    assert page.texts("#paper th")[-1] == "val/loss (last)"
+    assert float(page.texts("#paper td")[-1].split()[0]) == pytest.approx(parts["mean"][0][-1][1], abs=1e-3)
+
+
 def test_the_papers_table_is_shown_and_copied_as_the_terminal_prints_it(runs, report, capsys):
     from selenium.webdriver import ActionChains, Keys
 
