@@ -1,7 +1,7 @@
 // Following `--watch`. The page loads itself again when there is a newer edition, but not under the reader's hands.
 
 let [lastTouched, isOutdated, hasHeard] = [0, false, false];
-let busySeconds = 0; // for how long the command has been at one look
+let [busySeconds, longestLook] = [0, 60]; // how long the command has been at one look, and may be
 
 // The command's latest beat, and when it came by this machine's clock, which may differ. Both outlast a reload.
 const lastHeard = () => history.state ?? { beat: null, at: Math.min(Date.now(), 1000 * facts.watch.written) };
@@ -17,7 +17,7 @@ function heartbeat({ edition, beat, busy }) {
 function showWhetherFollowing() {
   const [note, { at }] = [document.getElementById("watching"), lastHeard()];
   const isSilent = Date.now() - at > 1000 * Math.max(3 * facts.watch.seconds, 4);
-  const isStuck = busySeconds > 60;
+  const isStuck = busySeconds > longestLook;
   let text = `This page follows the runs. They last changed at ${new Date(1000 * facts.watch.written).toLocaleTimeString()}.`;
   if (isSilent) text = `This page may be out of date: samerun report --watch has been silent since ${new Date(at).toLocaleString()}. If it was killed, start it again.`;
   else if (isStuck) text = `This page may be out of date: samerun report --watch has been reading the runs for ${Math.round(busySeconds / 60)} min.`;

@@ -1,6 +1,7 @@
 """A tab that follows `samerun report --watch`."""
 
 import json
+import os
 import shutil
 import signal
 
@@ -61,8 +62,12 @@ def test_the_tab_says_when_the_command_is_frozen_or_killed(project, browser):
     says("may be out of date")
     job.process.send_signal(signal.SIGCONT)
     says("follows the runs")
+    page.run("longestLook = 1")
+    os.mkfifo(project.root / "pipe")  # reading it hangs, as on a mount that has gone
+    (project.root / "pipe").replace(project.root / "runs/a/summary.json")
+    says("has been reading the runs")
     job.process.kill()
-    says("may be out of date")
+    says("has been silent")
     browser.get("about:blank")
     page = Page(browser, project.root / "report.html")
     assert "follows the runs" not in page.find("#watching").text
