@@ -50,7 +50,7 @@ def stretch_for(curves: Sequence[Curve], most: int) -> int:
     """How many iterations become one point. It is the same for all runs of a method, or their spread would not be."""
     if all(len(curve) <= most for curve in curves):
         return 1
-    return math.ceil(max(curve[-1, 0] for curve in curves) / most)
+    return math.ceil(max(float(curve[-1, 0]) for curve in curves) / most)
 
 
 def coarsened(curve: Curve, stretch: int) -> Curve:

@@ -83,16 +83,16 @@ def _styles(
 ) -> tuple[dict[str, Style], dict[str, Style]]:
     """By the names of runs: the style of each that is drawn, and that of its method.
 
-    They go by path, so that a change in the ranking changes no colour. The methods get the first, which are the
-    easiest to tell apart, and each shares its own with one of its runs.
+    They go by path, so that a change in the ranking changes no colour. The first are the easiest to tell apart, and
+    go to the methods and then to the lone runs. A method shares its style with one of its runs.
     """
     method_of = {run.name: number for number, method in enumerate(methods) for run in method.runs}
     in_order = dict.fromkeys(method_of[run.name] for run in by_path if run.name in method_of)
     unused = {method: style(number) for number, method in enumerate(in_order)}
     of_methods = {name: unused[method] for name, method in method_of.items()}
     styles, numbers = {}, itertools.count(len(methods))
-    for name in (run.name for run in by_path if run.name in drawn):
-        styles[name] = unused.pop(method_of.get(name, -1), None) or style(next(numbers))
+    for name in sorted((run.name for run in by_path if run.name in drawn), key=lambda name: name in method_of):
+        styles[name] = unused.pop(method_of[name]) if method_of.get(name) in unused else style(next(numbers))
     return styles, of_methods
 
 
