@@ -3,13 +3,13 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import lru_cache
 from statistics import fmean, stdev, variance
 from typing import Any
 
+from framework.errors import import_extra
+
 Scores = dict[tuple[Any, int | None], float]  # by seed and fold
 CONFIDENCE = 0.95
-_PANELS = 64  # of Simpson's rule
 
 
 @dataclass(frozen=True)
@@ -58,24 +58,6 @@ def _margin(terms: list[tuple[float, int]]) -> float:
     """With the degrees of freedom of Welch and Satterthwaite."""
     if not (total := sum(part for part, _ in terms)):
         return 0.0
-    return student_t(1 / sum((part / total) ** 2 / freedom for part, freedom in terms)) * math.sqrt(total)
-
-
-@lru_cache
-def student_t(freedom: float) -> float:
-    """The t beyond which, on both sides, lies what `CONFIDENCE` leaves. `freedom` is at least 1.
-
-    With t = sqrt(freedom) tan(angle), the density is a power of cos(angle). Newton's method inverts its integral.
-    """
-    scale = 2 * math.exp(math.lgamma((freedom + 1) / 2) - math.lgamma(freedom / 2)) / math.sqrt(math.pi)
-
-    def density(angle: float) -> float:
-        return scale * math.pow(math.cos(angle), freedom - 1)
-
-    angle, area = 0.0, 0.0
-    while CONFIDENCE - area > 1e-12:  # the integral is concave, so no step goes too far
-        width = (CONFIDENCE - area) / density(angle) / _PANELS
-        for _ in range(_PANELS):
-            area += width / 6 * (density(angle) + 4 * density(angle + width / 2) + density(angle + width))
-            angle += width
-    return math.sqrt(freedom) * math.tan(angle)
+    freedom = 1 / sum((part / total) ** 2 / own for part, own in terms)
+    student_t = import_extra("scipy.special", "scipy", "--baseline").stdtrit(freedom, (1 + CONFIDENCE) / 2)
+    return float(student_t) * math.sqrt(total)

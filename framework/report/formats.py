@@ -24,7 +24,8 @@ def show(value: Any) -> str:
 
 def exactly(value: Any) -> str:
     """For a value that names something, and so must not be rounded."""
-    return repr(value) if isinstance(value, float) else show(value)
+    is_shown_whole = not isinstance(value, float) or (abs(value) >= 1e5 and float(show(value)) == value)
+    return show(value) if is_shown_whole else repr(value)
 
 
 def as_text(rows: Sequence[Row]) -> str:

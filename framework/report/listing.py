@@ -30,12 +30,13 @@ def list_runs(
     any_deviates = any(run.deviations for run in runs)
     any_fork = any(run.ancestors for run in runs)
     any_mean = any(run.entry and run.entry.mean is not None for run in runs)
+    of_setting = "mean of folds" if any(run.fold is not None for run in runs) else MEAN
     failures = list(map(failure_of, runs))
     brief = [
         {"run": run.name, "status": run.status, "progress": _progress(run, failure)}
         | ({"parent": str(run.ancestors[0]) if run.ancestors else None} if any_fork else {})
         | ({"deviations": run.deviations} if any_deviates else {})
-        | ({MEAN: run.entry and run.entry.mean} if any_mean else {})
+        | ({of_setting: run.entry and run.entry.mean} if any_mean else {})
         | {header: _rounded(run.metrics.get(name), digits) for name, header in headers.items()}
         | {column(key): run.shown(key) for key in keys}
         for run, failure in zip(runs, failures, strict=True)

@@ -59,6 +59,8 @@ def of_single_runs(runs: Sequence[Run]) -> list[Leaderboard]:
     notes = ties([other.members[0].name for other in others if other.score == best.score])
     notes += [f"Its status is {run.status}."] * (run.status != "finished")
     notes += [f"It has deviations: {run.deviations}."] * bool(run.deviations)
+    if len({other.seed for other in runs}) > 1:
+        notes.append("That is one seed's score, which may be luck. Compare the means over the seeds too.")
     settings = {key: run.shown(key) for key in differing_keys(runs) if key in run.config}
     is_final = all(run.status != "running" for run in runs)
     again = to_reproduce(run, run.folder.path.with_name(f"{run.folder.path.name}-again"))

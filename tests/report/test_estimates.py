@@ -3,13 +3,9 @@
 import numpy as np
 import pytest
 
-from framework.report.estimates import paired_difference, student_t
+from framework.report.estimates import paired_difference
 
-
-@pytest.mark.parametrize("freedom", [1, 1.07, 2, 2.6, 9, 300])
-def test_students_t_is_scipys(freedom):
-    stats = pytest.importorskip("scipy.stats")
-    assert student_t(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=1e-6)
+pytest.importorskip("scipy")
 
 
 def cross_validate(rng, folds, seeds, luck):
