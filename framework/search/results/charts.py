@@ -6,16 +6,15 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from framework.report.charts import Figure, axes, text, whole_numbers
+from framework.report.charts import Figure, text, whole_numbers
 from framework.report.formats import columns_of, show
 from framework.report.ranking import Standing
 from framework.report.styles import GREY, Style
-from framework.search.algorithms import bayes
 from framework.search.algorithms.planning import Trial
+from framework.search.results.importances import FEWEST_SETTINGS, Importances, Settings, importances
 from framework.search.results.table import Results
 from framework.search.space.distributions import Choice, Distribution, Number
 
-_FEWEST_FOR_IMPORTANCES, _FEW = 4, 20
 _MOST_LABELS = 8  # a parameter with more numbers than this gets a scale
 _LINE = 28  # characters of a label
 _INK = "#111827"
@@ -27,7 +26,49 @@ def study_figures(results: Results, names: Mapping[int, str], styles: Mapping[st
     if not scored:
         return []
     charts = _Charts(results, scored, names, styles)
-    return [charts.history(), *charts.importances(), *([charts.parallel_coordinates()] if charts.scales else [])]
+    return [charts.history(), *_importances(results), *([charts.parallel_coordinates()] if charts.scales else [])]
+
+
+def _importances(results: Results) -> list[Figure]:
+    settings = Settings.of(results)
+    if len(settings.parameters) < 2:
+        return []
+    figure: Figure = {"title": "Parameter importances", "data": [], "layout": {}, "fixed": True}
+    found = importances(settings)
+    if not found.shares:
+        return [figure | {"note": _why_no_importances(settings, found)}]
+    keys = list(dict.fromkeys([*found.shares, *settings.parameters]))
+    bars = {
+        **{"type": "bar", "orientation": "h", "marker": {"color": "#6b7280"}, "hoverinfo": "skip"},
+        "x": [found.shares.get(key, 0) for key in keys],
+        "y": list(map(_wrapped, keys)),
+        "text": [f"{found.shares[key]:.0%}" if key in found.shares else "no effect found" for key in keys],
+        **{"textposition": "outside", "cliponaxis": False},
+    }
+    across = {"title": {"text": "share explained"}, "range": [0, 1.1], "dtick": 0.25, "tickformat": ".0%"}
+    layout = {"xaxis": across, "yaxis": {"autorange": "reversed", "type": "category"}}
+    note = f"How much of the variation in score between {len(settings.costs)} settings each parameter explains."
+    note += " A parameter with no bar may still have an effect that these trials cannot tell from chance."
+    if settings.unfinished:
+        note += f" The {settings.unfinished} that were pruned or failed count as worse than the others."
+    if found.confounded:
+        note += f" {_confounded(found)}"
+    return [figure | {"data": [bars], "layout": layout, "note": note}]
+
+
+def _why_no_importances(settings: Settings, found: Importances) -> str:
+    count = len(settings.costs)
+    if count < FEWEST_SETTINGS:
+        return f"It takes {FEWEST_SETTINGS} settings or more to tell which parameters matter, and {count} have ended."
+    if len(set(settings.costs)) == 1 and not settings.unfinished:
+        return "All settings have the same score, so no parameter has mattered."
+    if found.confounded:
+        return _confounded(found)
+    return f"These {count} settings cannot tell which parameters matter: none explains their scores better than chance."
+
+
+def _confounded(found: Importances) -> str:
+    return f"{' and '.join(found.confounded)} changed together, so these trials cannot tell which of them matters."
 
 
 class _Charts:
@@ -77,34 +118,6 @@ class _Charts:
             "marker": {"color": self._style(trial).colour, "symbol": symbol, "size": 16 if wins else 8},
             "hovertemplate": f"%{{y:.5g}} in trial %{{x}}, {facts}<extra></extra>",
         } | ({"name": f"trial {trial.number}, the winner"} if wins else {})
-
-    def importances(self) -> list[Figure]:
-        """Only the order of the scores counts, so a pruned trial can stand behind all the finished ones."""
-        varying = {key: scale for key, scale in self.scales.items() if scale.size != 1}
-        if len(varying) < 2 or len(self._scored) < _FEWEST_FOR_IMPORTANCES:
-            return []
-        figure: Figure = {"title": "Parameter importances", "data": [], "layout": {}, "fixed": True}
-        levels = list(dict.fromkeys((one.can_win, one.score) for one in self._scored))
-        if len(levels) == 1:
-            return [figure | {"note": "All trials have the same score, so no parameter has mattered."}]
-        place = {level: number for number, level in enumerate(levels)}
-        evidence: list[bayes.Evidence] = [
-            ({key: one.members[0].values.get(key) for key in varying}, place[one.can_win, one.score])
-            for one in self._scored
-        ]
-        shares = bayes.importances(varying, evidence)
-        bars = {"type": "bar", "orientation": "h", "x": list(shares.values()), "y": list(map(_wrapped, shares))}
-        trials, pruned = sum(len(one.members) for one in self._scored), sum(not one.can_win for one in self._scored)
-        note = (
-            "How much each parameter's values in the best quarter of the trials differ from its values in all trials "
-            f"(PED-ANOVA). The shares add up to 1. They rest on {trials} trials"
-            + f", as {len(self._scored)} settings" * self._results.repeats
-            + f", of which {pruned} were pruned and count as worse than the others" * bool(pruned)
-            + (". With so few, take them as a hint." if len(self._scored) < _FEW else ".")
-        )
-        data = [bars | {"marker": {"color": "#6b7280"}, "hovertemplate": "%{x:.2f}<extra></extra>"}]
-        layout = axes("share", yaxis={"autorange": "reversed", "type": "category"})
-        return [figure | {"data": data, "layout": layout, "note": note}]
 
     def parallel_coordinates(self) -> Figure:
         """As plain lines. Plotly's own needs WebGL, which remote desktops often lack."""

@@ -129,7 +129,7 @@ def test_importances_say_what_they_rest_on_and_long_labels_are_whole(study, repo
     page = report(study.folder)
     [bars] = page.chart("Parameter importances")
     assert bars["y"][0] == "optim.lr" and bars["x"][0] > 0.6
-    assert re.search("best quarter.* 8 trials", page.figure("Parameter importances").text)
+    assert re.search("variation in score between 8 settings", page.figure("Parameter importances").text)
     assert len(page.chart("Parallel coordinates")) == 8 and NASTY in page.column("note")
     assert NASTY.replace(" ", "") in [label.replace(" ", "") for label in page.texts(".wide .annotation-text")]
     assert not any(page.each("#runs td", "e.scrollWidth > e.clientWidth"))
