@@ -1,6 +1,7 @@
 """The training loop."""
 
 import logging
+import shlex
 import signal
 import time
 from collections.abc import Iterator, Sequence
@@ -257,7 +258,7 @@ class Loop:
         iteration = self.progress.iteration
         self.finish_saving()
         self.metrics.end("stopped")
-        flags = "" if number else f" --out_dir {self.folder.path}"
+        flags = "" if number else f" --out_dir {shlex.quote(str(self.folder.path))}"
         advice = self.session.advice_to_go_on(flags) if self.state.origin else "Saving is turned off."
         if number is not None:
             logger.info("Stopped by %s at iteration %d. %s", number.name, iteration, advice)
