@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from framework.search.algorithms.planning import Grid, Trial, over_seeds
+from framework.search.algorithms.planning import Grid, Trial, repeated, repeats_of
 from framework.search.results.charts import study_figures
 from framework.search.results.importances import Settings, importances
 from framework.search.results.table import Results
@@ -16,11 +16,11 @@ from tools.simulate_importances import LOSS, RESPONSES, simulate
 RATES = Choice([1e-4, 1e-3, 1e-2, 1e-1])
 
 
-def study(points, loss, repeats=False):
+def study(points, loss, **options):
     """A loss of None fails."""
     scores = [(point, loss(point)) for point in points]
     trials = [Trial(n, p, "failed" if score is None else "finished", score) for n, (p, score) in enumerate(scores)]
-    return Results(trials, LOSS, repeats=repeats)
+    return Results(trials, LOSS, **options)
 
 
 def drawn(count, seed=0, **space):
@@ -86,13 +86,25 @@ def test_a_rate_at_which_trials_fail_matters():
     results = study(drawn(20, x=Number(0, 1), lr=RATES), lambda p: None if p["lr"] == 0.1 else 1.0)
     [bars] = (figure := chart(results))["data"]
     assert bars["y"] == ["lr", "x"] and bars["text"] == ["100%", "no effect found"]
-    assert f"The {sum(trial.state == 'failed' for trial in results.trials)} that were pruned or failed" in figure["note"]
+    assert (
+        f"The {sum(trial.state == 'failed' for trial in results.trials)} that were pruned or failed" in figure["note"]
+    )
 
 
 def test_seeds_are_no_further_evidence_even_if_they_fail():
-    points = over_seeds(Grid({"lr": Choice([0.1, 1]), "width": Choice([8, 16])}).walk(), range(10))
+    points = repeated(Grid({"lr": Choice([0.1, 1]), "width": Choice([8, 16])}).walk(), repeats_of(range(10), 0))
     figure = chart(study(points, lambda p: None if p["lr"] == 1 else p["seed"], repeats=True))
     assert not figure["data"] and "and 4 have ended" in figure["note"]
+
+
+def test_a_fold_is_no_parameter_and_no_winner_and_a_setting_counts_once_it_has_all():
+    points = list(repeated(drawn(13, lr=Number(0, 1), x=Number(0, 1)), repeats_of([], 3)))[:-1]
+    results = study(points, lambda p: p["lr"] + p["train.folds.fold"], folds=3)
+    history, bars, parallel = study_figures(results, {n: f"trial-{n}" for n in range(38)}, {})
+    assert bars["data"][0]["y"] == ["lr", "x"] and "12 settings" in bars["note"] and "failed" not in bars["note"]
+    assert parallel["layout"]["xaxis"]["ticktext"] == ["lr", "x", "mean val/loss"]
+    [winner] = [trace for trace in history["data"] if "winner" in trace.get("name", "")]
+    assert winner["y"][0] == pytest.approx(min(p["lr"] for p in points[:36]) + 1)
 
 
 def test_parameters_that_changed_together_get_no_bars():

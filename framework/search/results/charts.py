@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from framework.config.identity import FOLD
 from framework.report.charts import Figure, text, whole_numbers
 from framework.report.formats import columns_of, show
 from framework.report.ranking import Standing
@@ -81,15 +82,19 @@ class _Charts:
         self._results, self._metric, self._scored = results, results.metric, scored
         self._names, self._styles = names, styles
         points = [standing.members[0].values for standing in scored]
-        keys = [key for key in columns_of(points) if not (results.repeats and key == "seed")]
+        keys = [key for key in columns_of(points) if not (results.repeats and key in ("seed", FOLD))]
         self.scales = {key: _scale([point.get(key) for point in points]) for key in keys}
 
     def _style(self, trial: Trial) -> Style:
         return self._styles.get(self._names[trial.number], GREY)
 
+    @property
+    def _winner(self) -> str:
+        return f"{self._results.name_of_best()}, the winner"
+
     def history(self) -> Figure:
         """With repeats, a setting's mean stands at the last of its trials."""
-        best, repeats = self._results.best, self._results.repeats
+        best, repeats, folds = self._results.best, self._results.repeats, self._results.folds
         full = [one for one in self._scored if best and one.can_win and len(one.members) == best.seeds]
         ends = sorted((max(trial.number for trial in one.members), one.score) for one in full)
         so_far = itertools.accumulate((score for _, score in ends), lambda *two: min(two, key=self._metric.cost))
@@ -101,23 +106,28 @@ class _Charts:
             if repeats and standing.can_win and shown:
                 numbers = [trial.number for trial in standing.members]
                 bar = {"x": [min(numbers), max(numbers)], "y": [standing.score] * 2, "mode": "lines"}
-                hover = f"%{{y:.5g}}, the mean of {len(numbers)} seeds<extra></extra>"
-                meta = self._names[shown[0].number]
-                data.append(bar | {"line": {"color": _INK, "width": 3}, "hovertemplate": hover, "meta": meta})
-        note = "The star is the winner, a hollow dot a pruned trial, and the grey line the best so far."
-        note += " A black bar is the mean of one setting's seeds, which is what the study ranks." * repeats
+                hover = f"%{{y:.5g}}, the mean of {len(numbers)} {'trials' if folds else 'seeds'}<extra></extra>"
+                wins = folds and standing is self._scored[0]
+                bar |= {"line": {"color": _INK, "width": 7 if wins else 3}, "meta": self._names[shown[0].number]}
+                data.append(bar | {"hovertemplate": hover} | ({"name": self._winner} if wins else {}))
+        note = f"The {'thick bar' if folds else 'star'} is the winner, a hollow dot a pruned trial, "
+        note += "and the grey line the best so far."
+        if repeats:
+            parts = "folds" if folds else "seeds"
+            note += f" A black bar is the mean of one setting's {parts}, which is what the study ranks."
         layout = {"xaxis": whole_numbers("trial", self._results.trials[-1].number)}
         return {"title": f"{self._metric.name} by trial", "data": data, "layout": layout, "note": note}
 
     def _dot(self, trial: Trial) -> Figure:
-        wins = self._results.best is not None and trial is self._results.best.trial
+        best = self._results.best
+        wins = best is not None and trial is best.trial and not self._results.folds  # no single fold wins
         symbol = "star" if wins else "circle-open" if trial.state == "pruned" else "circle"
         facts = "<br>".join([trial.state, *(text(f"{key}={show(value)}") for key, value in trial.values.items())])
         return {
             **{"x": [trial.number], "y": [trial.score], "mode": "markers", "meta": self._names[trial.number]},
             "marker": {"color": self._style(trial).colour, "symbol": symbol, "size": 16 if wins else 8},
             "hovertemplate": f"%{{y:.5g}} in trial %{{x}}, {facts}<extra></extra>",
-        } | ({"name": f"trial {trial.number}, the winner"} if wins else {})
+        } | ({"name": self._winner} if wins else {})
 
     def parallel_coordinates(self) -> Figure:
         """As plain lines. Plotly's own needs WebGL, which remote desktops often lack."""
@@ -145,7 +155,7 @@ class _Charts:
                     **{"mode": "lines", "hoverinfo": "text", "meta": self._names[trial.number]},
                 }
                 is_named = self._names[trial.number] in self._styles
-                lines.append(line | ({"name": f"trial {trial.number}{', the winner' * wins}"} if is_named else {}))
+                lines.append(line | ({"name": self._winner if wins else f"trial {trial.number}"} if is_named else {}))
         names = [_wrapped(key) for key, _, _ in columns]
         across_axis = {"tickvals": list(range(len(names))), "ticktext": names, "range": [-0.2, len(names) - 0.7]}
         layout = {"xaxis": across_axis | {"gridcolor": "#999"}, "yaxis": {"visible": False}, "annotations": labels}

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from framework.config.identity import FOLD
 from framework.report.ranking import Standing
 from framework.search.algorithms.planning import Trial, identity
 from framework.search.results.table import Results
@@ -50,10 +51,12 @@ class Settings:
     @classmethod
     def of(cls, results: Results) -> "Settings":
         assert results.metric is not None
-        keys = [key for key in results.keys if not (results.repeats and key in ("seed", "train.folds.fold"))]
+        keys = [key for key in results.keys if not (results.repeats and key in ("seed", FOLD))]
         ended: dict[str, Standing[Trial]] = {}
         for standing in results.standings:  # a setting's finished trials come before its others
-            if (trial := standing.members[0]).state != "running":
+            trial = standing.members[0]
+            lacks_folds = trial.state == "finished" and trial.score is not None and not standing.can_win
+            if trial.state != "running" and not lacks_folds:
                 ended.setdefault(identity({key: trial.values.get(key) for key in keys}), standing)
         columns = {key: [one.members[0].values.get(key) for one in ended.values()] for key in keys}
         varying = {key: values for key, values in columns.items() if len(set(map(repr, values))) > 1}
