@@ -139,8 +139,8 @@ def table(studies: Iterable[Simulated]) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=30)
-    parser.add_argument("--first_seed", type=int, default=1000)
+    parser.add_argument("--seeds", type=int, default=24)
+    parser.add_argument("--first_seed", type=int, default=3000)
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     print(*table(study for method in METHODS for study in simulate(method, seeds)), sep="\n")

@@ -91,6 +91,12 @@ def test_a_rate_at_which_trials_fail_matters():
     )
 
 
+def test_huge_losses_are_put_down_to_their_cause_and_hide_nothing_if_they_have_none():
+    noise, points = random.Random(0), drawn(30, x=Number(0, 1), lr=Number(0, 1))
+    assert shares(study(points, lambda p: 1e4 * (p["lr"] > 0.85) + noise.random())) == pytest.approx({"lr": 1}, abs=0.1)
+    assert list(shares(study(points, lambda p: 1e4 if p is points[7] else p["lr"]))) == ["lr"]
+
+
 def test_seeds_are_no_further_evidence_even_if_they_fail():
     points = repeated(Grid({"lr": Choice([0.1, 1]), "width": Choice([8, 16])}).walk(), repeats_of(range(10), 0))
     figure = chart(study(points, lambda p: None if p["lr"] == 1 else p["seed"], repeats=True))

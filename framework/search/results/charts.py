@@ -48,17 +48,17 @@ def _importances(results: Results) -> list[Figure]:
     }
     across = {"title": {"text": "share explained"}, "range": [0, 1.1], "dtick": 0.25, "tickformat": ".0%"}
     layout = {"xaxis": across, "yaxis": {"autorange": "reversed", "type": "category"}}
-    note = f"How much of the variation in score between {len(settings.costs)} settings each parameter explains."
+    note = f"How much of the variation in score between {len(settings)} settings each parameter explains."
     note += " A parameter with no bar may still have an effect that these trials cannot tell from chance."
     if settings.unfinished:
-        note += f" The {settings.unfinished} that were pruned or failed count as worse than the others."
+        note += f" The {len(settings.unfinished)} that were pruned or failed count as worse than the others."
     if found.confounded:
         note += f" {_confounded(found)}"
     return [figure | {"data": [bars], "layout": layout, "note": note}]
 
 
 def _why_no_importances(settings: Settings, found: Importances) -> str:
-    count = len(settings.costs)
+    count = len(settings)
     if count < FEWEST_SETTINGS:
         return f"It takes {FEWEST_SETTINGS} settings or more to tell which parameters matter, and {count} have ended."
     if len(set(settings.costs)) == 1 and not settings.unfinished:

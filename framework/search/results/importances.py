@@ -29,9 +29,8 @@ from framework.search.results.table import Results
 Array = NDArray[np.float64]
 
 FEWEST_SETTINGS = 6  # of five, even a perfect order comes up by chance too often
-_CHANCE = 0.04  # how often shuffled scores may pass a test
+_CHANCE = 0.04  # how often shuffled scores may pass a test, at most
 _CHANCE_LATER = 0.01  # after the first effect, because each further one is a new chance to be wrong
-_PRUNED, _FAILED = 1.25, 1.5  # their costs, where those of finished trials are from 0 to 1
 _DEGREES = (1, 2, 4, 8)  # of the polynomials
 _MOST_CLIFFS = 19  # places at which a jump is tried
 _MOST_LEVELS = 12  # numbers that may each have a mean of their own
@@ -45,8 +44,8 @@ class Settings:
     """The settings of a study that have ended. Each counts once, however many seeds and folds it has."""
 
     parameters: dict[str, list[Any]]  # those that vary, with a value for each setting
-    costs: list[float]  # lower is better
-    unfinished: int  # how many were pruned or failed
+    costs: list[float]  # of those that have finished. Lower is better.
+    unfinished: list[bool]  # for each of the others: whether it was pruned, or else has failed
 
     @classmethod
     def of(cls, results: Results) -> "Settings":
@@ -60,23 +59,18 @@ class Settings:
                 ended.setdefault(identity({key: trial.values.get(key) for key in keys}), standing)
         columns = {key: [one.members[0].values.get(key) for one in ended.values()] for key in keys}
         varying = {key: values for key, values in columns.items() if len(set(map(repr, values))) > 1}
-        finished = iter(_on_one_scale([results.metric.cost(one.score) for one in ended.values() if one.can_win]))
+        costs = [results.metric.cost(one.score) for one in ended.values() if one.can_win]  # these stand first
         # A rate at which every trial diverges matters, so failures count.
-        costs = [
-            next(finished) if one.can_win else _PRUNED if one.members[0].state == "pruned" else _FAILED
-            for one in ended.values()
-        ]
-        return cls(varying, costs, sum(not one.can_win for one in ended.values()))
+        return cls(varying, costs, [one.members[0].state == "pruned" for one in ended.values() if not one.can_win])
 
+    def __len__(self) -> int:
+        return len(self.costs) + len(self.unfinished)
 
-def _on_one_scale(costs: list[float]) -> list[float]:
-    """From 0 to 1. One huge loss would hide all else, so none counts as worse than a box plot's whisker."""
-    if len(set(costs)) < 2:
-        return [0.0] * len(costs)
-    best, lower, upper, worst = np.quantile(costs, [0, 0.25, 0.75, 1])
-    if upper > lower:
-        worst = min(worst, upper + 1.5 * (upper - lower))
-    return [float((min(cost, worst) - best) / (worst - best)) for cost in costs]
+    def on_one_scale(self, worst: float) -> Array:
+        """The costs from 0 to 1, where none counts as higher than `worst`. Pruned and failed settings lie beyond."""
+        best = min(self.costs, default=0)
+        scaled = [(min(cost, worst) - best) / (worst - best or 1) for cost in self.costs]
+        return np.array([*scaled, *(1.25 if is_pruned else 1.5 for is_pruned in self.unfinished)])
 
 
 @dataclass(frozen=True)
@@ -96,14 +90,25 @@ class _Effect:
 
 
 def importances(settings: Settings) -> Importances:
-    if len(settings.parameters) < 2 or len(settings.costs) < FEWEST_SETTINGS:
+    if len(settings.parameters) < 2 or len(settings) < FEWEST_SETTINGS:
         return Importances({})
-    costs = np.array(settings.costs)
-    effects = [effect for effect in _effects(settings.parameters) if effect.columns.shape[1] <= len(costs) - 3]
+    effects = [effect for effect in _effects(settings.parameters) if effect.columns.shape[1] <= len(settings) - 3]
+    chance = min(max(0.6 / len(settings), _CHANCE_LATER), _CHANCE)  # a larger study can afford to be stricter
+    lower, upper, worst = np.quantile(settings.costs or [0.0], [0.25, 0.75, 1])
+    whisker = upper + 1.5 * (upper - lower)  # of a box plot
+    if not upper < whisker < worst:
+        return _explain(settings.on_one_scale(worst), effects, chance)
+    # A huge loss that came by accident hides all else, unless it is clipped. But a parameter may be its cause.
+    clipped = _explain(settings.on_one_scale(whisker), effects, chance)
+    whole = _explain(settings.on_one_scale(worst), effects, _CHANCE_LATER)
+    return max(clipped, whole, key=lambda found: sum(found.shares.values()))
+
+
+def _explain(costs: Array, effects: Sequence[_Effect], chance: float) -> Importances:
     fit, shares = _Fit(costs, np.ones((len(costs), 1))), defaultdict[str, float](float)
     total, confounded = fit.variance, list[str]()
     while effects and fit.variance > max(_SMALLEST_SHARE * total, _ROUNDING):
-        effect, confounded = _next_effect(fit, effects, _CHANCE_LATER if shares else _CHANCE)
+        effect, confounded = _next_effect(fit, effects, _CHANCE_LATER if shares else chance)
         if effect is None or fit.variance - fit.adding(effect).variance < _SMALLEST_SHARE * total:
             break
         for key, gain in _gains(fit, effect, effects).items():
