@@ -1,6 +1,5 @@
-"""Optuna's models of a search, on our distributions: a number is known by its quantile, and a choice by its place."""
+"""Optuna's model of a search, on our distributions: a number is known by its quantile, and a choice by its place."""
 
-import math
 import random
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,14 +49,6 @@ def suggestions(
         }
         for found in asked
     ]
-
-
-def importances(parameters: Mapping[str, Distribution], evidence: Sequence[Evidence]) -> dict[str, float]:
-    """How much each parameter matters for being among the best quarter, by PED-ANOVA. They add up to 1."""
-    with quiet_optuna() as optuna:
-        study, _ = _study(optuna, parameters, [pair for pair in evidence if math.isfinite(pair[1] or 0)], None)
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=0.25)
-        return dict(optuna.importance.get_param_importances(study, evaluator=evaluator))
 
 
 def _study(
