@@ -132,9 +132,9 @@ def table(studies: Iterable[Simulated]) -> Iterator[str]:
             counts[(*group, len(study.trials))].update({first: 1, "decoy": has_decoy, "studies": 1})
     yield "| Studies | Trials | Count | Right one first | No chart | Wrong one first | An unused one has a bar |"
     yield "| --- " * 7 + "|"
-    for (_, group, size), count in sorted(counts.items()):
+    for (_, name, size), count in sorted(counts.items()):
         shares = (f"{count[column] / count['studies']:.1%}" for column in ("right", "nothing", "wrong", "decoy"))
-        yield f"| {group} | {size} | {count['studies']} | {' | '.join(shares)} |"
+        yield f"| {name} | {size} | {count['studies']} | {' | '.join(shares)} |"
 
 
 def main() -> None:
