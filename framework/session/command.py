@@ -44,7 +44,7 @@ def how_to_go_back_to(attempt: Path, out_dir: Path, command: LaunchCommand | Non
     """One of `attempts/`, which has a checkpoint."""
     if command is None:
         if launched:
-            return f"give --resume_from {attempt}"
+            return f"give --resume_from {shlex.quote(str(attempt))}"
         return f"call trainer.load_ckpt({str(list_checkpoints(attempt)[-1])!r}) before train()"
     its_config = Path(os.path.normpath(out_dir / read_json(attempt / "run.json").get("config_file", "")))
     if its_config.is_file():  # several configs may have used this folder
