@@ -211,8 +211,8 @@ class DataCheck:
         )
         if before == after:
             change = (
-                f"Other samples are now in {after} than the checkpoint has held out. Restore the training set, its "
-                "groups and classes, and the version of scikit-learn"
+                f"Other samples are now in {after} than the checkpoint has held out. Restore the training set with its "
+                "order, groups and targets, and the version of scikit-learn"
             )
         message = f"{change}. To mix the two all the same, give --accept_deviation."
         self._deviations.require_acceptance("data", message, checkpoint.iteration)

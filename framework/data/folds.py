@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, Subset
 
-from framework.config.settings import FoldSettings
+from framework.config.settings import DataSettings, FoldSettings
 from framework.data.datasets.origins import parts_of
 from framework.data.datasets.sampling import Mixture, Weighted
+from framework.data.datasets.source_files import is_all_files, source_files
 from framework.data.loading import check_dataset
 from framework.data.orders import Indices
+from framework.data.same_samples import Glimpse
 from framework.data.sample_labels import TARGETS, labels_of, numbered, stored_labels
 from framework.errors import UsageError, import_extra
 
@@ -23,8 +25,8 @@ _FOR_OTHER_DATA = 'If it is other data, give that split another name, such as "t
 class Folds:
     """The splits are scikit-learn's, so that a baseline made with that library can have the same."""
 
-    def __init__(self, settings: FoldSettings, training_entry: Any) -> None:
-        self._settings, self._entry = settings, training_entry
+    def __init__(self, settings: FoldSettings, data: DataSettings) -> None:
+        self._settings, self._entry, self._reads_in_worker = settings, data.train, data.num_workers > 0
         self._whole: Any = None
         self._of_sample: Indices | None = None
         self.held_out: Subset[Any] | None = None
@@ -33,6 +35,7 @@ class Folds:
         if isinstance(whole, IterableDataset) or not check_dataset(whole, "The training set"):
             raise UsageError("train.folds needs a training set with random access, and this one is a stream.")
         self._whole, self._of_sample = whole, _assign(whole, self._settings)
+        self._glimpse = Glimpse(whole, self._reads_in_worker)
         return _only(whole, np.flatnonzero(self._of_sample != self._settings.fold))
 
     def with_held_out(self, splits: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,14 +44,32 @@ class Folds:
             raise UsageError("train.folds cuts what build_train_data returns. Do not assign self.train_data yourself.")
         if VAL in splits:
             self._check_has_same_samples(splits[VAL])
-        elif _has_transform(self._entry, self._whole):
+        elif self._glimpse.is_augmented or _has_transform(self._entry, self._whole):
             raise UsageError(
-                "With train.folds, the held-out samples would go through the training set's transform, which may "
-                "augment them. Give data.evaluate.val the same samples, with the transform to evaluate with."
+                "With train.folds, the held-out samples would get the training set's transform or its random "
+                "augmentation. Give data.evaluate.val the same samples, as they should be evaluated."
+            )
+        for name in (name for name in splits if name != VAL and "train" not in name and self._is_whole(splits[name])):
+            raise UsageError(
+                f"The split {name!r} has the samples of the training set, and train.folds cuts only the split val. So "
+                'most of them would be trained on. Name it "val".'
             )
         indices = np.flatnonzero(self._of_sample == self._settings.fold)
         self.held_out = Subset(splits.get(VAL, self._whole), indices.tolist())
         return {VAL: self.held_out} | {name: dataset for name, dataset in splits.items() if name != VAL}
+
+    def _agreement(self, dataset: Any) -> list[bool]:
+        """A transform may change the inputs in any way."""
+        first_part = int(_has_transform(self._entry, self._whole))
+        return self._glimpse.agreement(Glimpse(dataset, self._reads_in_worker), first_part)
+
+    def _is_whole(self, dataset: Any) -> bool:
+        """Equal labels alone say little: two sets may both be sorted by class."""
+        if isinstance(dataset, IterableDataset) or len(dataset) != len(self._whole):
+            return False
+        agreement, files = self._agreement(dataset), source_files(dataset)
+        has_same_files = is_all_files(dataset) and is_all_files(self._whole) and files == source_files(self._whole)
+        return all(agreement) and (len(agreement) > 1 or has_same_files)
 
     def _check_has_same_samples(self, val: Any) -> None:
         opening = "With train.folds, the split val must be the whole training set, from which the fold is then cut."
@@ -59,13 +80,19 @@ class Folds:
             both = [stored_labels(dataset, name) for dataset in (self._whole, val)] if isinstance(name, str) else [None]
             if None not in both and repr(both[0]) != repr(both[1]):
                 raise UsageError(f"{opening} But their {name!r} differ, or are in another order. {_FOR_OTHER_DATA}")
+        if not all(self._agreement(val)):
+            raise UsageError(
+                f"{opening} But their samples differ, or are in another order. If your code shuffles them, give it a "
+                f"fixed seed. {_FOR_OTHER_DATA}"
+            )
 
     @property
     def record(self) -> dict[str, Any] | None:
         """By which a checkpoint and a study know the cut again. None if there is no training set here."""
         if self._of_sample is None:
             return None
-        digest = hashlib.sha256(self._of_sample.astype("<i4").tobytes()).hexdigest()[:16]
+        labels = repr(self._glimpse.labels).encode()  # which show if the samples have come in another order
+        digest = hashlib.sha256(self._of_sample.astype("<i4").tobytes() + labels).hexdigest()[:16]
         return {"fold": self._settings.fold, "count": self._settings.count, "digest": digest}
 
     def describe(self) -> str:

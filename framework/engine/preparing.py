@@ -10,6 +10,7 @@ from pathlib import Path
 from framework.checks import before_training as checks
 from framework.checks.config import check_config
 from framework.checks.during_training import StillTheSame
+from framework.checks.folds import check_fold_is_unseen
 from framework.checks.losses import LossChecks
 from framework.checks.micro_batches import (
     check_loss_separates,
@@ -46,6 +47,8 @@ def prepare(run: Run, session: FolderSession) -> Updater:
     state.provenance.overrides, saved_config = session.overrides, state.provenance.saved_config
     weights.first.announce()
     weights.first.check_copies(deviations.refuse)
+    if run.folds and (cut := run.folds.record):
+        check_fold_is_unseen(settings, cut)
     progress.refuse_if_past_end()
     if state.origin is not None and not state.stage.has_just_begun:
         logger.info("Resuming from %s, at iteration %d.", session.as_given(state.origin), progress.iteration)

@@ -46,7 +46,7 @@ class Run:
         self.state = state = RunState(
             trainer, settings, parallelism, self.seeder, self.callbacks, self.numerics.kernels(), stage
         )
-        self.folds = folds = Folds(settings.train.folds, settings.data.train) if settings.train.folds else None
+        self.folds = folds = Folds(settings.train.folds, settings.data) if settings.train.folds else None
         self.data_check = DataCheck(trainer, settings, state.attributes, state.deviations, context, folds)
         state.data_check = self.data_check
         entries = settings.train.auxiliary_entries

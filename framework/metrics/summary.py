@@ -90,7 +90,10 @@ class Summary:
         if self._best.out_of_patience:
             logger.info("%s has stopped improving, and eval.patience has run out.", monitor)
         logger.info("Finished at iteration %d. The run's files are in %s", self._progress.iteration, path)
-        if best is not None and monitor:
+        if "fold" in self._others:  # whose best evaluation is picked on the samples that it reports on
+            last = {name: value for name, value in self._evaluations.last_values.items() if name.startswith("val/")}
+            logger.info("Fold %s, at its last evaluation:  %s", self._others["fold"], format_metrics(last))
+        elif best is not None and monitor:
             is_gone = saves and not (path / best["checkpoint"] / FILE_NAME).exists()
             logger.info(
                 "Best %s, at iteration %d%s:  %s",

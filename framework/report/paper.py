@@ -172,6 +172,7 @@ def _best(table: PaperTable, metric: str, maximize: bool, digits: int | None) ->
     for place, digest in data.items():
         contest = (
             digest if all(data.values()) else None,
+            _how_scored(table.groups[place].counted[0], metric),
             table.groups[place].labels.get("fold"),
             records[place].get("baseline"),
         )
@@ -180,6 +181,14 @@ def _best(table: PaperTable, metric: str, maximize: bool, digits: int | None) ->
         top = (max if maximize else min)(means.values())
         best |= {place for place, value in means.items() if value == top and len(means) > 1}
     return {n for n in best if not records[n]["lacks"] and records[n][f"{metric} count"] == records[n]["count"]}
+
+
+def _how_scored(run: Run, metric: str) -> str:
+    """Beside the data's files, what makes a score one of another kind."""
+    split, _, name = metric.partition("/")
+    keys = ("eval.max_batches", f"data.evaluate.{split}.targets", *(("criterion", "dpo") if name == "loss" else ()))
+    chosen = {key: value for key, value in run.config.items() if f"{key}.".startswith(tuple(f"{k}." for k in keys))}
+    return repr((sorted(chosen.items(), key=repr), (run.summary.get("data_digests") or {}).get("folds")))
 
 
 def _difference(record: Row, metric: str, digits: int | None) -> str:

@@ -27,6 +27,19 @@ def visits():
     return dataset
 
 
+class Rows(torch.utils.data.Dataset):
+    """As a user writes it, with nothing but its samples."""
+
+    def __init__(self, order=range(40), noise=0.0):
+        self.order, self.noise = list(order), noise
+
+    def __len__(self):
+        return len(self.order)
+
+    def __getitem__(self, index):
+        return INPUTS[self.order[index]] + self.noise * torch.rand(2), LABELS[self.order[index]]
+
+
 def config(folder, data=visits, evaluate=None, **folds):
     return {
         "out_dir": str(folder / "run"),
@@ -130,7 +143,9 @@ def test_the_fold_is_cut_from_the_set_without_augmentation(tmp_path):
     augmented = table(tmp_path, transform=lambda x: x + 0.5)
     with pytest.raises(UsageError, match=r"Give data\.evaluate\.val the same samples"):
         cut(tmp_path, data=augmented)
-    splits = {"test": table(tmp_path), "val": table(tmp_path)}
+    with pytest.raises(UsageError, match='Name it "val"'):
+        cut(tmp_path, data=augmented, evaluate={"dev": table(tmp_path), "val": table(tmp_path)})
+    splits = {"test": Rows(range(39, -1, -1)), "val": table(tmp_path)}
     trainer = ClassificationTrainer(config(tmp_path, augmented, splits))
     assert trainer.train_data[0][0][0] % 1 == 0.5 and trainer.eval_data["val"][0][0][0] % 1 == 0
     assert indices_in(trainer.eval_data["val"]) == cut(tmp_path)[1] and len(trainer.eval_data["test"]) == 40
@@ -153,11 +168,39 @@ def test_the_fold_is_cut_from_the_set_without_augmentation(tmp_path):
         ({"data": toy.Stream(40)}, "is a stream"),
         ({"evaluate": {"val": {"name": "subset", "dataset": visits, "stop": 9}}}, "val has 9"),
         ({"evaluate": {"val": TensorDataset(INPUTS.flip(0), torch.tensor(LABELS).flip(0))}}, "another order"),
+        ({"data": Rows(), "evaluate": {"val": Rows(sorted(range(40), key=lambda n: (n % 2, n)))}}, "another order"),
+        ({"data": Rows(noise=0.1), "evaluate": {"val": Rows(range(39, -1, -1))}}, "another order"),
+        ({"data": Rows(noise=0.1)}, "random augmentation"),
+        ({"evaluate": {"valid": visits}}, 'Name it "val"'),
     ],
 )
 def test_mistakes(tmp_path, options, cause):
     with pytest.raises(UsageError, match=cause):
         cut(tmp_path, **options)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_augmented_set_and_other_data_of_the_same_size_are_no_mistake(tmp_path, workers):
+    other = TensorDataset(-INPUTS, torch.tensor(LABELS))
+    configs = config(tmp_path, Rows(noise=0.1), {"val": Rows(), "test": other, "train_eval": Rows()})
+    configs["data"]["num_workers"] = workers
+    assert indices_in(ClassificationTrainer(configs).eval_data["val"]) == cut(tmp_path)[1]
+
+
+def test_a_later_stage_may_not_put_the_samples_in_another_order(tmp_path):
+    configs = config(tmp_path, Rows())
+    del configs["train"]["iters"]
+    configs["train"]["stages"] = [{"iters": 2}, {"iters": 2, "data": {"train": Rows(range(39, -1, -1))}}]
+    with pytest.raises(UsageError, match="Other samples are now in fold 0"):
+        ClassificationTrainer(configs).train()
+
+
+def test_a_fold_may_start_only_from_the_run_of_the_same_fold(tmp_path):
+    ClassificationTrainer(config(tmp_path / "first", fold=1)).train()
+    assert "Fold 1, at its last evaluation:  val/" in files.log(tmp_path / "first/run")
+    ClassificationTrainer(config(tmp_path / "same", fold=1) | {"pretrained": str(tmp_path / "first/run")}).train()
+    with pytest.raises(UsageError, match="has trained on the samples that fold 2 holds out"):
+        ClassificationTrainer(config(tmp_path / "other", fold=2) | {"pretrained": str(tmp_path / "first/run")}).train()
 
 
 def test_a_row_with_no_group_is_named(tmp_path):

@@ -109,6 +109,13 @@ def test_means_that_print_alike_are_both_bold_and_other_test_data_has_its_own_be
     assert bold_rows(capsys, tmp_path, "--digits=2") == ["a", "b", "d"]
 
 
+def test_rows_that_were_scored_on_other_folds_or_fewer_samples_do_not_compete(tmp_path, capsys):
+    for name, score, cut in [("a", 0.7, "by patient"), ("b", 0.6, "by patient"), ("leaky", 0.9, "by visit")]:
+        store(tmp_path / name, score, name, kind=name, summary={"data_digests": {"folds": cut}})
+    store(tmp_path / "few", 1.0, "few", eval={"max_batches": 1}, summary={"data_digests": {"folds": "by patient"}})
+    assert bold_rows(capsys, tmp_path) == ["a"]
+
+
 @pytest.mark.parametrize("status", ["stopped", "failed", "pruned", "running"])
 def test_an_unfinished_run_is_left_out_and_every_format_says_so(tmp_path, capsys, status):
     for seed, score in enumerate([0.8, 0.9, 0.1]):

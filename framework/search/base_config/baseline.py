@@ -29,6 +29,7 @@ class Baseline:
     earlier_params_hash: str | None = None  # as releases up to 0.2.0 computed it
     stage_lengths: tuple[Row, ...] = ()
     folds: int = 0  # how many there are
+    cut: str | None = None  # what decides the folds
     names_a_fold: bool = False
 
     def refuse_folds(self, search: str) -> None:

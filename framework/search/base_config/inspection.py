@@ -32,7 +32,7 @@ from framework.trainer import Trainer
 _OPEN: dict[str, type[BaseModel]] = {"": Settings, "data": DataSettings, "optim": OptimSettings}
 _CLOSED = ("train", "checkpoint", "eval", "distributed", "ema", "pretrained", "params_hash")  # Settings checks these
 # Sections whose keys have defaults. Their task checks them.
-_OF_TASKS = ("classification", "contrastive", "distillation", "dpo", "grpo", "language_model")
+_OF_TASKS = ("criterion", "classification", "contrastive", "distillation", "dpo", "grpo", "language_model")
 _KNOWN: dict[str, Any] = {**subclasses_in(nn, nn.Module), **OPTIMIZERS, **SCHEDULERS, **DATASETS}
 _MOST_EXAMPLES = 50  # for each key
 
@@ -73,8 +73,10 @@ def inspect(request: LaunchRequest, examples: Examples, metric: Metric | None, m
     baseline = Baseline(
         *identity, metric or own, monitoring, track, has_mirror, splits, doubt, implied, earlier, lengths
     )
-    folds = settings.train.folds
-    return replace(baseline, folds=folds.count, names_a_fold="fold" in folds.model_fields_set) if folds else baseline
+    if (folds := settings.train.folds) is None:
+        return baseline
+    cut = repr(to_plain([folds.count, folds.groups, folds.stratify]))
+    return replace(baseline, folds=folds.count, cut=cut, names_a_fold="fold" in folds.model_fields_set)
 
 
 def _check_key_of_stage(

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -44,6 +45,7 @@ from framework.source.record import edited_since
 
 logger = logging.getLogger(__name__)
 
+_SHAPES_LOSS = re.compile(r"criterion\b|dpo\.")
 _SHOWN_OF_ENDLESS = 10
 _MOST_COUNTED = 1000  # trials, to say what they share
 
@@ -83,7 +85,23 @@ class ConfigStudy:
         self._file = replace(file, metric=self._baseline.metric) if file.metric or metric or earlier else file
         if study_file is None and not self._baseline.folds:
             raise UsageError("Give either --study_file or --wandb_sweep. Only a config with train.folds needs neither.")
+        self._check_scores_compare(is_metric_named=bool(file.metric or metric))
         self._repeats = repeats_of(file.seeds, self._baseline.folds)
+
+    def _check_scores_compare(self, is_metric_named: bool) -> None:
+        record, metric = self.folder.read(), self._baseline.metric
+        has_scores = any(trial["state"] != "failed" for trial in record.get("trials", ()))
+        if has_scores and record.get("cut") != self._baseline.cut:
+            raise UsageError(
+                "train.folds has changed since the study's earlier trials, and scores of two cuts cannot be averaged. "
+                "Change it back, or copy the study file to another name for a new study."
+            )
+        of_loss = [key for key, values in self._file.examples.items() if _SHAPES_LOSS.match(key) and len(values) > 1]
+        if of_loss and metric and metric.name.endswith("/loss") and not (is_metric_named or record):
+            raise UsageError(
+                f"The study varies {of_loss[0]}, which gives {metric.name} another meaning in each trial. Name a "
+                "metric to rank by, like 'metric: {name: val/accuracy}'."
+            )
 
     def _earlier_overrides(self) -> list[str]:
         """They are forgotten if every trial has failed, because one of them may be the cause."""
@@ -217,6 +235,7 @@ class ConfigStudy:
                 metric_asked=self._asked,
                 params_hash=self._baseline.params_hash,
                 group=self._file.group,
+                cut=self._baseline.cut,
                 overrides=to_remember(self._base),
                 comparable_from=comparable.first,
             )

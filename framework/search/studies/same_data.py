@@ -15,6 +15,12 @@ def changed_data(trials: Iterable[Trial]) -> str | None:
         choices = sorted(item for item in trial.values.items() if not f"{item[0]}.".startswith(_CHOOSES_NO_DATA))
         for split, digest in (trial.facts.get("data_digests") or {}).items():
             earlier = first.setdefault(repr((split, choices)), trial)
+            if earlier.facts["data_digests"][split] != digest and split == "folds":
+                return (
+                    f"Trials {earlier.number} and {trial.number} have other samples in their folds. The training set "
+                    "must come in the same order for every trial and seed, so shuffle it with a fixed seed, or not at "
+                    "all. Then copy the study file to another name for a new study."
+                )
             if earlier.facts["data_digests"][split] != digest:
                 return (
                     f"The files of the {split!r} data changed between trials {earlier.number} and {trial.number}, so "

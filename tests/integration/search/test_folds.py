@@ -78,6 +78,30 @@ def test_folds_need_no_study_file_and_one_fold_is_no_winner(project, study):
     assert "Best:" not in study(None, "--count=2")
     assert "the mean of 3 folds at their last evaluation (trials 0 to 2)" in study(None)
     assert json.loads((project.folder / "studies/folds/study.json").read_text())["folds"] == 3
+    assert "two cuts cannot be averaged" in study(None, "--set=train.folds.count=4", "--accept_deviation", status=2)
+
+
+@pytest.mark.slow
+def test_a_training_set_whose_order_follows_the_seed_stops_the_study(project, study):
+    own = """
+import pandas, torch
+from samerun import register_task
+from samerun.tasks.classification import ClassificationTrainer
+
+@register_task("classification")
+class Shuffling(ClassificationTrainer):
+    def build_train_data(self):
+        rows = pandas.read_csv("visits.csv").sample(frac=1, random_state=self.configs.get("seed", 0))
+        return [(torch.tensor([row.a, row.b]), row.sick) for row in rows.itertuples()]
+"""
+    project.write_config(own + CONFIG.replace('"count": 3, "groups": "patient"', '"count": 2'), task="classification")
+    assert "Trials 0 and 2 have other samples in their folds" in study("repeats: 2", status=1)
+
+
+def test_a_study_of_criteria_must_name_its_metric(study):
+    criteria = "experiments:\n  - {criterion: CrossEntropyLoss}\n  - {criterion: MultiMarginLoss}\n"
+    assert "another meaning in each trial" in study(criteria, "--dry_run", status=2)
+    assert "6 trials" in study(criteria + "metric: {name: val/accuracy}", "--dry_run")
 
 
 def test_a_cap_counts_all_the_folds_of_a_trial_as_one(study):
