@@ -198,7 +198,7 @@ class RolloutTrainer(PolicyTrainer):
             self.log("tied", ~(scores.total.amax(1) > scores.total.amin(1)))
 
     def eval_step(self, batch: PromptBatch) -> dict[str, Any]:
-        """Each evaluation has the same seeds. Its loss is the negative reward, which so picks the best checkpoint."""
+        """Each evaluation has the same seeds. Its loss is the negative reward, so the highest reward is the best."""
         seeds = [derive_key(self.settings.seed, "answers", str(self.split), number) for number in self.sample_numbers()]
         answers = self.answer(batch._replace(seeds=seeds), self._options.eval_generations or self._options.generations)
         return {"loss": _mean_of_known(-answers.rewards)}
