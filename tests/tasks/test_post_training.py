@@ -319,6 +319,20 @@ def test_lora_with_other_arithmetic_makes_about_the_same_update(tmp_path, llama,
     assert 0 < (plain - other).norm() + 1e-12 < 0.05 * plain.norm()
 
 
+@pytest.mark.slow
+@BOTH
+def test_a_compiled_model_still_turns_its_adapter_off_for_the_reference(tmp_path, llama, task):
+    torch.compiler.reset()
+    shared = {"lora": LORA, "optim": {"name": "SGD", "lr": 1.0}, f"{task}__beta": 0.5}
+    trained(task, llama, tmp_path / "plain", **shared)
+    trained(task, llama, tmp_path / "compiled", train__compile={"backend": "eager"}, **shared)
+    plain, compiled = (
+        files.curve(tmp_path / name, {"dpo": "train/margin", "grpo": "train/kl"}[task])
+        for name in ("plain", "compiled")
+    )
+    assert plain[4] != 0 and compiled == pytest.approx(plain, rel=1e-3)
+
+
 def test_stages_keep_the_first_reference_and_may_bring_one_in(tmp_path, llama):
     stages = [{"iters": 2}, {"iters": 2, "grpo": {"beta": 0.1, "rewards": [digits]}}]
     trainer = build("grpo", llama, tmp_path, train={"batch_size": 3, "log_every": 1, "stages": stages})
