@@ -133,7 +133,7 @@ def test_folds_of_unequal_size_are_averaged_epoch_by_epoch_and_end_at_the_tables
     for fold, folder in enumerate(folders):
         folds = {"count": 3, "groups": lambda points: np.digitize(range(len(points)), [10, 30]), "fold": fold}
         train = {"batch_size": 10, "epochs": 3, "folds": folds}
-        toy.train(folder, train=train, data={"train": {"name": toy.Points, "size": 60}}, eval={})
+        toy.train(folder, train=train, data={"train": {"name": toy.Points, "size": 60, "noise": 0}}, eval={})
     curves = [files.curve(folder, "val/loss") for folder in folders]
     assert sorted(map(max, curves)) == [9, 12, 15]
     page = report(tmp_path / "runs")

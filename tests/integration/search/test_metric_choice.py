@@ -89,7 +89,7 @@ def test_without_a_goal_the_name_decides(study, project, capsys):
     study.write(without_goal % "val/accuracy").run("--count=1")
     assert json.loads((study.folder / "study.json").read_text())["metric"]["goal"] == "maximize"
     assert float(study.column("val/accuracy")[0]) == max(files.curve(study.folder / "trial-0", "val/accuracy").values())
-    for name in ("val/reward", "val/exact_match"):
+    for name in ("val/length", "val/exact_match"):
         assert "Add 'goal: maximize' or" in study.write(without_goal % name).run("--dry_run", status=2)
 
     pbt = Search(project, capsys, "pbt")

@@ -97,11 +97,12 @@ def test_a_replay_has_the_answers_of_the_step(project, llama):
 
 @pytest.mark.parametrize(("task", "key"), [("dpo", "dpo.beta"), ("grpo", "grpo.temperature")])
 def test_a_study_tunes_a_key_that_the_config_leaves_out(project, llama, task, key):
+    """The values are far apart, because this model's logits are nearly level: near ones give the same answers."""
     pytest.importorskip("optuna")
     write_config(project, task, llama, eval={"every": 2}, train__iters=2)
     sweep = project.write(
         f"output/{task}/group/run/sweep.yaml",
-        f"method: grid\nmetric: {{name: val/loss}}\nparameters:\n  {key}:\n    values: [0.5, 2.0]\n",
+        f"method: grid\nmetric: {{name: val/loss}}\nparameters:\n  {key}:\n    values: [0.02, 2.0]\n",
     )
     status, said, error = project.command("study", "--study_file", sweep, "--config_file", project.config)
     assert status == 0, said + error
