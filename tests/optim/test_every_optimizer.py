@@ -89,6 +89,7 @@ def train_each(folder, shard):
     return refusals
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "shard"),
     [

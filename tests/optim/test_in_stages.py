@@ -21,6 +21,7 @@ def train(folder, optim, length, trainer=Fit):
     return files.load(folder)["model"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*NAMES, *(f"pytorch_optimizer.{name}" for name in OTHERS), "wrapped"])
 def test_its_state_is_carried_whole(tmp_path, name):
     if name not in NAMES:

@@ -114,6 +114,7 @@ class WithTeacher(Plain):
                 slow.data.mul_(0.5).add_(fast.data, alpha=0.5)  # which torch does not count as a write
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moves", [True, False])
 @pytest.mark.parametrize("made", ["in the constructor", "at launch", "at first", "in steps"])
 def test_a_teacher(tmp_path, made, moves):

@@ -122,6 +122,7 @@ def test_a_studys_jobs_outlive_its_command_and_are_found_again(project, capsys, 
     assert list(functions.outcomes["outcome"]) == ["0"]
 
 
+@pytest.mark.slow
 def test_a_studys_jobs_train_a_shared_stage_once(project, capsys, ask):
     project.write_config(HELD + shared.COUNTING)
     study = Search(project, capsys).write(LOSS + "method: grid\nparameters: {train.stages.2.iters: {values: [1, 2]}}")

@@ -51,6 +51,7 @@ def first_weights(folder, cases, shard):
     return found
 
 
+@pytest.mark.slow
 def test_the_first_weights_are_the_same_on_any_number_of_processes_sharded_or_not(tmp_path):
     saved = {name: {"name": "huggingface", "model": save_tiny(tmp_path / name, name)} for name in ("llama", "mixtral")}
     transformers.AutoModelForCausalLM.from_pretrained(saved["llama"]["model"]).save_pretrained(

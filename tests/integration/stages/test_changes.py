@@ -385,6 +385,7 @@ def assert_read_pass_by_pass(samples):
             assert len(set(one := indices[start : start + size])) == len(one), (size, start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

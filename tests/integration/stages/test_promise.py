@@ -49,6 +49,7 @@ def test_one_folder_and_one_curve(unbroken):
     assert "stages:" in (unbroken / "config_train.yaml").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.oldest
 @pytest.mark.parametrize("event", ["SIGTERM", "crash"])
 @pytest.mark.parametrize("at", [3, 4, 5, "eval 5", 6, 9, 10, 11])

@@ -46,6 +46,7 @@ def assert_equals_lone_run(study, number, stages, **changes):
     files.assert_same_run(study.folder / f"trial-{number}", alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_tree_of_trials(study, workers):
     out = study.write(LOSS + TREE).run("--dry_run")
