@@ -1,14 +1,12 @@
 """dpo and grpo keep the promise, and work with the commands around a run."""
 
-import os
-import signal
-
 import pytest
 import torch
 
 from tests.support import files, huggingface, post_training
 from tests.support.gpus import ON_GPUS
 from tests.support.groups import in_group
+from tests.support.kills import killing_after_step
 from tests.support.post_training import texts
 
 pytestmark = pytest.mark.slow
@@ -30,16 +28,7 @@ def llama(tmp_path_factory):
 
 
 def train_until_killed(task, model, folder, at, **changes):
-    """Each rank is killed, once its checkpoint is on disk and its journal has the steps since."""
-
-    def after_step(self):
-        if self.num_iterations == at:
-            self._run.context.barrier()
-            while at - 1 not in files.checkpoints(folder):
-                pass
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    post_training.Eventful.after_step = after_step
+    post_training.Eventful.after_step = killing_after_step(folder, at)
     post_training.train(task, model, folder, **changes)
 
 

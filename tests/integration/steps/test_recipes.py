@@ -1,8 +1,6 @@
 """The guide's three steps: each equals a plain loop, and has the same bits wherever it runs."""
 
 import copy
-import os
-import signal
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ from torch.utils.data import default_collate
 from tests.support import files, steps
 from tests.support.gpus import ON_GPUS
 from tests.support.groups import in_group
+from tests.support.kills import killing_after_step
 
 EACH_RECIPE = pytest.mark.parametrize("name", steps.RECIPES)
 
@@ -97,16 +96,7 @@ def test_a_recipe_equals_a_plain_loop(tmp_path, name, processes, shard):
 
 
 def train_until_killed(folder, name, at, **changes):
-    """Each rank is killed, once its checkpoint is on disk and its journal has the steps since."""
-
-    def after_step(self):
-        if self.num_iterations == at:
-            self._run.context.barrier()
-            while at - 1 not in files.checkpoints(folder):
-                pass
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    steps.recipe(name).after_step = after_step
+    steps.recipe(name).after_step = killing_after_step(folder, at)
     steps.train(folder, name, **changes)
 
 
