@@ -34,6 +34,10 @@ class Diverged(RunFailure):
     """A loss, a gradient or a weight is not finite."""
 
 
+class Deviated(RunFailure):
+    """The run is no longer the one that was asked for, and only the user can say whether it should go on."""
+
+
 class FolderLost(RunFailure):
     """The run's folder is no longer its own, and must not be written to."""
 

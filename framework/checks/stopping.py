@@ -1,7 +1,7 @@
 """Ending a launch that has found a deviation."""
 
 from framework.config.settings import TrainSettings
-from framework.errors import RunFailure
+from framework.errors import Deviated
 from framework.session.folder import FolderSession
 from framework.state.deviations import Deviations
 
@@ -13,7 +13,7 @@ def stop_if_deviated(deviations: Deviations, settings: TrainSettings, session: F
     command = session.command_to_go_on("--accept_deviation")
     accept = f"run:\n  {command}" if command else 'resume once with "accept_deviation": True in the config.'
     first = deviations.unaccepted[0]
-    raise RunFailure(
+    raise Deviated(
         f"The run has stopped at a deviation ({first['kind']}). {first['message']}\nIts checkpoints are as they were. "
         f"Fix the cause and launch again. Or, to go on all the same and have the deviation recorded, {accept}"
     )

@@ -60,7 +60,7 @@ def build_parser() -> Parser:
         "folder", metavar="DIR", type=Path, help="a new or empty folder"
     )
     sub = command(
-        doctor, "Report on this machine, and try its all-reduce and locks. Under torchrun or srun, every rank's."
+        doctor, "Report on this machine, and try its all-reduce and locks. In a job of several, every rank's."
     )
     sub.flag("promise", action="store_true", help="also train, stop and resume a small model in each precision")
     sub.flag("folder", type=Path, help="where your runs will lie (default: the working directory)")
@@ -68,15 +68,24 @@ def build_parser() -> Parser:
 
 
 def run(**arguments: Any) -> int:
+    from framework.distributed.pods import detect_pod
     from framework.launching.launcher import launch
     from framework.launching.request import LaunchRequest
 
     leasing = {name: arguments.pop(name) for name in ("gpus", "leases", "free_below")}
+    request, pod = LaunchRequest(**arguments), detect_pod()
+    for_one_machine = "--gpus" if leasing["gpus"] is not None else "--smoke" if request.smoke else None
+    if pod is not None and not for_one_machine:
+        from framework.launching.pods import launch_in_pod
+
+        return launch_in_pod(request, pod)
+    if pod is not None and pod.count > 1:
+        raise UsageError(f"{for_one_machine} is for one machine, and this job has {pod.count} pods. Leave it out.")
     if leasing["gpus"] is None:
-        return launch(LaunchRequest(**arguments))
+        return launch(request)
     from framework.cluster.single_runs import launch_on_lease
 
-    return launch_on_lease(LaunchRequest(**arguments), hardware.take_gpu_options(leasing))
+    return launch_on_lease(request, hardware.take_gpu_options(leasing))
 
 
 def verify(steps: int | None, against: str | None, save: Path | None, up_to_rounding: bool, **arguments: Any) -> int:

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from framework.config.secrets import masked_output
 from framework.distributed.launchers import current_launcher, placement
-from framework.errors import RunFailure, UsageError, abridge, explain_full_disk, is_disk_full
+from framework.errors import Deviated, RunFailure, UsageError, abridge, explain_full_disk, is_disk_full
 
 _BROKEN_CONNECTION = re.compile(
     r"gloo.*(Connection closed|Connection reset|Broken pipe|Read error)|NCCL.*remote process exit", re.DOTALL
@@ -62,6 +63,8 @@ def report(error: BaseException, show: Callable[[str], None]) -> int:
 
 def _report_once(error: BaseException, show: Callable[[str], None]) -> int:
     status, account = 2 if isinstance(error, UsageError) else 1, describe(error)
+    if isinstance(error, Deviated):
+        status = current_launcher().status_of_deviation
     if placement().size > 1:
         try:
             if _BROKEN_CONNECTION.search(str(error)):
@@ -74,6 +77,7 @@ def _report_once(error: BaseException, show: Callable[[str], None]) -> int:
         except RuntimeError:
             pass  # with no store to ask, a repeated report is better than none
     show(account)
+    current_launcher().note_failure(masked_output(account))
     if placement().size > 1:
         with suppress(RuntimeError):
             count("status", status)

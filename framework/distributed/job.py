@@ -1,4 +1,4 @@
-"""Telling a job that torchrun or Slurm restarted from a new one that runs the same command."""
+"""Telling a job that torchrun, Slurm or Kubernetes restarted from a new one that runs the same command."""
 
 import os
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ def describe_job(restart_ids: list[str | None]) -> dict[str, Any]:
     """
     job = os.environ.get("SLURM_JOB_ID")
     return {
-        "torchrun": sorted({identity for identity in restart_ids if identity}),
+        "torchrun": sorted({identity for identity in restart_ids if identity}),  # or the job of pods
         "slurm": job and f"{job}.{os.environ.get('SLURM_STEP_ID', 'batch')}",
         "slurm_restarts": int(os.environ.get("SLURM_RESTART_COUNT", 0)),
     }

@@ -10,8 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from framework.distributed.pods import JOB_ID
+
 # Set by our launcher for its ranks: the file through which they find each other. A file, so no port can collide.
 STORE_FILE = "SAMERUN_STORE_FILE"
+# Set by our launcher in a pod: the file in which a rank leaves the cause of a failure, for the other pods to show.
+CAUSE_FILE = "SAMERUN_CAUSE_FILE"
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Launcher:
     tells_local_rank = True  # or else the ranks must count those on their host
     may_isolate_gpus = False  # as --gpus-per-task does, so a rank that sees a single GPU has it to itself
     peer_access_advice = ""  # for when NCCL cannot connect the GPUs
+    status_of_deviation = 1
 
     def prepare_store(self) -> str | None:
         """The file in which the ranks meet. Or None, once MASTER_ADDR and MASTER_PORT say where they do."""
@@ -59,6 +64,9 @@ class Launcher:
     def restart_id(self) -> str | None:
         """What stays the same when the launcher restarts this rank."""
 
+    def note_failure(self, account: str) -> None:
+        """Pass on the first cause, which this rank has reported."""
+
 
 class OwnLauncher(Launcher):
     """Ours, which starts all ranks on one host."""
@@ -68,6 +76,28 @@ class OwnLauncher(Launcher):
 
     def prepare_store(self) -> str:
         return os.environ[STORE_FILE]
+
+
+class PodLauncher(Launcher):
+    """Ours in a pod, which starts that pod's share of the ranks."""
+
+    name = "samerun"
+    started_us = handles_signals = may_span_hosts = True
+    status_of_deviation = 2  # a job's failure policy sees only the status, and a new pod would deviate again
+
+    def prepare_store(self) -> str | None:
+        return os.environ[STORE_FILE] if self.place.size == self.place.local_size else None
+
+    def restart_id(self) -> str | None:
+        return self.restart_id_of(os.environ.get(JOB_ID))
+
+    @staticmethod
+    def restart_id_of(job_id: str | None) -> str | None:
+        return f"job {job_id}" if job_id else None
+
+    def note_failure(self, account: str) -> None:
+        with suppress(OSError):
+            Path(os.environ[CAUSE_FILE]).write_text(account, encoding="utf-8", errors="replace")
 
 
 class Torchrun(Launcher):
@@ -90,8 +120,8 @@ class Torchrun(Launcher):
         return f"agent {socket.gethostname()} {agent} {started}"
 
 
-class Pods(Torchrun):
-    """A training operator of Kubernetes, which sets RANK and WORLD_SIZE but no LOCAL_RANK."""
+class OtherLauncher(Torchrun):
+    """One that sets RANK and WORLD_SIZE but no LOCAL_RANK."""
 
     tells_local_rank = False
     may_isolate_gpus = True
@@ -124,11 +154,11 @@ def detect_launcher() -> Launcher:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        local_rank = int(env.get("LOCAL_RANK", rank))  # for pods a guess, until they have met and been counted
+        local_rank = int(env.get("LOCAL_RANK", rank))  # if unset, a guess until the ranks have met
         place = Placement(rank, size, local_rank, int(env.get("LOCAL_WORLD_SIZE", local_rank + 1)))
         if STORE_FILE in env:
-            return OwnLauncher(place)
-        return Torchrun(place) if "LOCAL_RANK" in env else Pods(place)
+            return PodLauncher(place) if CAUSE_FILE in env else OwnLauncher(place)
+        return Torchrun(place) if "LOCAL_RANK" in env else OtherLauncher(place)
     # A batch script has SLURM_PROCID too, and is in no group.
     if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not _count_is_an_interactive_shells():
         rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])

@@ -13,11 +13,14 @@ from framework import device as devices
 from framework.distributed import failures
 from framework.distributed.group import join, leave
 from framework.distributed.launchers import current_launcher, placement
+from framework.distributed.pods import detect_pod
 from framework.doctor import group, promise
 from framework.doctor.group import Finding
 from framework.doctor.machine import findings
 from framework.errors import UsageError
+from framework.launching.devices import plan_processes
 from framework.launching.launcher import set_environment
+from framework.launching.pods import run_pod
 from framework.launching.processes import python_command, run_ranks
 
 _PATIENCE = 600  # seconds. A broken link between GPUs shows as a hang.
@@ -33,16 +36,21 @@ class _Checks:
 
 
 def examine(given: Path | None, with_promise: bool) -> int:
-    """Returns the exit status. Under torchrun or srun every rank calls this, and rank 0 prints."""
+    """Returns the exit status. Under torchrun or srun every rank calls this, or else every pod, and rank 0 prints."""
     set_environment()
     folder = (given or Path()).expanduser().absolute()
+    pod = detect_pod()
+    is_in_job = pod.count > 1 if pod else placement().size > 1
     # A look at one machine, from wherever the shell happens to be, does not depend on that folder.
-    checks = _Checks(str(folder), with_promise or given is not None or placement().size > 1, with_promise)
+    checks = _Checks(str(folder), with_promise or given is not None or is_in_job, with_promise)
     if not folder.is_dir():
         raise UsageError(f"--folder {folder} is not a folder. Name the one in which your runs will lie.")
-    if placement().rank == 0:
+    if (pod.index if pod else placement().rank) == 0:
         _show(Finding(subject, text) for subject, text in findings())
-    if placement().size > 1:
+    if pod and is_in_job:
+        command = python_command(f"{__name__}:run_rank", json.dumps(asdict(checks)))
+        return run_pod(pod, command, plan_processes(pod.nproc, None)[0]).status
+    if is_in_job:
         return _as_rank(checks)
     gpus = devices.count()
     trials = [(2, replace(checks, device_type="cpu", promise=with_promise and not gpus))]

@@ -8,10 +8,10 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from framework.distributed.launchers import STORE_FILE, Placement
+from framework.distributed.launchers import CAUSE_FILE, STORE_FILE, Placement
 from framework.distributed.signals import SHOW_STACKS, STOP_SIGNALS, die_with_parent, signals_to_handle
 from framework.launching.devices import share_of_cores
 from framework.launching.forking import Forked
@@ -25,14 +25,24 @@ class Ending:
     """How a group of ranks has exited."""
 
     status: int
-    first_pid: int  # rank 0's
+    first_pid: int  # that of the first rank on this machine
     unreported: str | None  # the first cause, if the rank could not report it itself
     signal: int | None  # the first that the launcher itself got
 
 
+@dataclass(frozen=True)
+class Share:
+    """This machine's part in a job. Each machine starts as many ranks."""
+
+    index: int = 0
+    machines: int = 1
+    environment: Mapping[str, str] = field(default_factory=dict)
+    is_called_off: Callable[[], bool] = lambda: False  # by another machine. The status here is then 0.
+
+
 def outside_group(environment: Mapping[str, str]) -> dict[str, str]:
     """The variables for a process that must not take itself for a rank of this one's group."""
-    of_a_group = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_RUN_ID")
+    of_a_group = ("RANK", "WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_RUN_ID", CAUSE_FILE)
     return {name: value for name, value in environment.items() if name not in of_a_group}
 
 
@@ -49,7 +59,11 @@ def python_command(entry: str, argument: str) -> list[str]:
 
 
 def run_ranks(
-    command: Sequence[str] | Callable[[], int], count: int, quiet: bool = False, output: int | None = None
+    command: Sequence[str] | Callable[[], int],
+    count: int,
+    quiet: bool = False,
+    output: int | None = None,
+    share: Share = Share(),
 ) -> Ending:
     """Run a command, or fork and call a function.
 
@@ -61,9 +75,10 @@ def run_ranks(
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
         try:
             for rank in range(count):
-                place = Placement(rank, count, rank, count)
-                ranks.append(_start(command, place, Path(scratch) / "store", quiet, output))
-            status, unreported = _supervise(ranks, received)
+                place = Placement(share.index * count + rank, share.machines * count, rank, count)
+                given = {**share.environment, STORE_FILE: str(Path(scratch) / "store")}
+                ranks.append(_start(command, place, given, quiet, output))
+            status, unreported = _supervise(ranks, received, share)
         finally:
             _signal_all(ranks, signal.SIGKILL)
             for process in ranks:
@@ -74,13 +89,13 @@ def run_ranks(
 
 
 def _start(
-    command: Sequence[str] | Callable[[], int], place: Placement, store: Path, quiet: bool, output: int | None
+    command: Sequence[str] | Callable[[], int], place: Placement, given: dict[str, str], quiet: bool, output: int | None
 ) -> Process:
     launcher = os.getpid()
     defaults = {"OMP_NUM_THREADS": str(share_of_cores(place.local_size))}
-    if sys.platform == "linux":
+    if sys.platform == "linux" and place.size == place.local_size:
         defaults["GLOO_SOCKET_IFNAME"] = "lo"  # whatever the host's name resolves to
-    environment = defaults | dict(os.environ) | place.as_environment() | {STORE_FILE: str(store)}
+    environment = defaults | dict(os.environ) | place.as_environment() | given
     if callable(command):
         return Forked(command, environment)
 
@@ -96,7 +111,7 @@ def _start(
     )
 
 
-def _supervise(ranks: list[Process], received: list[int]) -> tuple[int, str | None]:
+def _supervise(ranks: list[Process], received: list[int], share: Share) -> tuple[int, str | None]:
     """The exit status, and the first cause if no rank has reported it."""
     passed_on = 0
     while True:
@@ -106,10 +121,10 @@ def _supervise(ranks: list[Process], received: list[int]) -> tuple[int, str | No
         for number in received[passed_on:]:
             _signal_all(ranks, number)
             passed_on += 1
-        if any(codes):
-            break
-        if None not in codes:
+        if set(codes) == {0}:
             return 0, None
+        if any(codes) or share.is_called_off():
+            break
         time.sleep(0.02)
     # A rank in the training loop takes this as a request, and finishes its report. Any other ends at once.
     _signal_all(ranks, signal.SIGTERM)
@@ -120,12 +135,14 @@ def _supervise(ranks: list[Process], received: list[int]) -> tuple[int, str | No
     if any(process.poll() is None for process in ranks):  # about to be killed, so let them say where they are
         _signal_all(ranks, SHOW_STACKS)
         time.sleep(0.5)
+    if not any(codes):
+        return 0, None
     code, rank = min((code, rank) for rank, code in enumerate(codes) if code)  # a killed rank before those that noticed
     if -code in STOP_SIGNALS:
         return 128 - code, None
     if code in (1, 2) or code - 128 in STOP_SIGNALS:
         return code, None
-    return 1, _describe_death(rank, code)
+    return 1, _describe_death(share.index * len(ranks) + rank, code)
 
 
 def _describe_death(rank: int, code: int) -> str:

@@ -8,6 +8,7 @@ from framework.config.files import ConfigFile
 from framework.config.overrides import parse_override, show_override
 from framework.config.secrets import MASK
 from framework.distributed.launchers import current_launcher
+from framework.distributed.pods import detect_pod
 from framework.errors import UsageError
 from framework.launching.devices import plan_processes
 from framework.launching.request import check_overrides
@@ -47,9 +48,11 @@ class Options:
         return [text for text in self.overrides if parse_override(text)[0] in keys]
 
     def check(self) -> None:
-        if (launcher := current_launcher()).started_us and launcher.place.size > 1:
+        launcher, pod = current_launcher(), detect_pod()
+        if pod.count > 1 if pod else launcher.started_us and launcher.place.size > 1:
+            others = "several pods" if pod else launcher.name
             raise UsageError(
-                f"This command starts its processes itself, so use --nproc in place of {launcher.name}. To fork on "
+                f"This command starts its processes itself, so use --nproc in place of {others}. To fork on "
                 "several hosts, give `samerun run` the checkpoint in --resume_from, and an --out_dir."
             )
         if is_url(self.run):

@@ -39,7 +39,7 @@ class RunRecord:
 
     @property
     def is_job_restart(self) -> bool:
-        """Whether torchrun or Slurm has started again the job that last trained this run."""
+        """Whether this is the job that last trained the run, started again by torchrun or a scheduler."""
         return is_restart(self.job, self.earlier.get("job", {}))
 
     @property
