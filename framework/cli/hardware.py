@@ -1,16 +1,18 @@
-"""The flags that choose GPUs and Slurm's resources, and `submit`."""
+"""The flags that choose GPUs and a cluster's resources, and `submit`."""
 
 import argparse
 import math
 from collections.abc import Callable
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from framework.cli.parser import AddCommand, Parser, add_config_flags, add_run_flags, add_snapshot_flag, take_request
+from framework.errors import UsageError
 
 if TYPE_CHECKING:
     from framework.cluster.executors import Hardware
+    from framework.cluster.interface import Cluster
     from framework.cluster.leases import GpuOptions
-    from framework.cluster.slurm import SlurmSettings
 
 
 def positive(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -32,34 +34,59 @@ def add_gpu_flags(sub: Parser, *aliases: str) -> None:
     sub.flag("free_below", type=float, default=0.5, metavar="SHARE", help=share)
 
 
-def add_slurm_flags(sub: Parser, *aliases_for_gpus: str) -> None:
-    sub.flag("nodes", type=positive(int), default=1, metavar="N", help="Slurm: nodes for each run")
-    each = "Slurm: with a process for each"
-    sub.flag("gpus_per_node", *aliases_for_gpus, type=positive(int), default=0, metavar="N", help=each)
-    sub.flag("gpu_type", metavar="TYPE", help="Slurm: like a100")
-    sub.flag("cpus", type=positive(int), metavar="N", help="Slurm: for each process")
-    sub.flag("mem", metavar="SIZE", help="Slurm: for each node, like 64G")
+def add_cluster_flags(sub: Parser, *aliases_for_gpus: str) -> None:
+    """Their defaults are those of each system's settings."""
+    sub.flag("nodes", type=positive(int), metavar="N", help="on a cluster: nodes for each run (default: 1)")
+    each = "on a cluster: with a process for each"
+    sub.flag("gpus_per_node", *aliases_for_gpus, type=positive(int), metavar="N", help=each)
+    sub.flag("gpu_type", metavar="TYPE", help="on a cluster: as it names them, like a100")
+    sub.flag("cpus", type=positive(int), metavar="N", help="on a cluster: for each process")
+    sub.flag("mem", metavar="SIZE", help="on a cluster: for each node, like 64G")
     sub.flag("time", metavar="LIMIT", help="Slurm: like 12h or 2-00:00:00. A run that needs more is requeued")
     sub.flag("partition", metavar="NAME", help="Slurm: the partition")
+    grace = "Slurm, Kubernetes: the time to save in, before the limit or at an eviction (default: 120)"
+    sub.flag("grace", type=positive(int), metavar="SECONDS", help=grace)
+    sub.flag("sbatch", action="append", metavar="OPTION[=VALUE]", help="Slurm: any other, like account=lab")
+    sub.flag("setup", action="append", metavar="LINE", help="Slurm: a shell line to run first")
+    sub.flag("address", metavar="HOST:PORT", help="Ray: the head (default: $RAY_ADDRESS, or this machine's cluster)")
+    sub.flag("env", action="append", metavar="NAME=VALUE", help="Kubernetes, Ray: a variable for the run")
+    retries = "Kubernetes: after failures. Ray: after losses with no new checkpoint between them (default: 6)"
+    sub.flag("retries", type=_count, metavar="N", help=retries)
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text) <= 10_000):
+        raise argparse.ArgumentTypeError(f"should be a number from 0 to 10000, not {text}")
+    return int(text)
+
+
+def _add_kubernetes_flags(sub: Parser) -> None:
+    sub.flag("image", metavar="NAME", help="Kubernetes: the container image, with Samerun installed")
+    sub.flag("workdir", metavar="PATH", help="Kubernetes: where the project lies in a pod (default: the image's)")
+    volume = "Kubernetes: a PersistentVolumeClaim to mount, by default at /mnt/CLAIM. The first gets the run's folder"
+    sub.flag("volume", action="append", metavar="CLAIM[:PATH]", help=volume)
+    sub.flag("secret", action="append", metavar="NAME", help="Kubernetes: a Secret whose keys become variables")
+    sub.flag("shm", metavar="SIZE", help="Kubernetes: the limit of /dev/shm (default: the pod's memory)")
+    sub.flag("name", metavar="NAME", help="Kubernetes: the job's (default: from the config's name and the folder)")
+    sub.flag("namespace", metavar="NAME", help="Kubernetes: the job's (default: kubectl's)")
+    sub.flag("service_account", metavar="NAME", help="Kubernetes: the pods'")
     sub.flag(
-        "grace", type=positive(int), metavar="SECONDS", help="Slurm: save this long before the limit (default: 120)"
+        "apply", action="store_true", default=None, help="Kubernetes: start the job with kubectl, and print no YAML"
     )
-    sub.flag("sbatch", action="append", default=[], metavar="OPTION[=VALUE]", help="Slurm: any other, like account=lab")
-    sub.flag("setup", action="append", default=[], metavar="LINE", help="Slurm: a shell line to run first")
 
 
 def add_executor_flags(sub: Parser, *aliases_for_gpus: str) -> None:
     add_snapshot_flag(sub)
-    sub.flag("workers", type=int, metavar="N", help="runs at once (default: what the GPUs hold, 1 without, 8 on Slurm)")
+    sub.flag("workers", type=int, metavar="N", help="runs at once (default: what GPUs or Ray hold, else 1; 8 on Slurm)")
     add_gpu_flags(sub, *aliases_for_gpus)
     sub.flag("trials_per_gpu", type=positive(int), default=1, metavar="N", help="let small runs share a GPU")
     sub.flag(
         "executor",
-        choices=("local", "slurm", "auto"),
+        choices=("local", "slurm", "ray", "auto"),
         default="local",
         help="default: local. auto uses Slurm if there is sbatch",
     )
-    add_slurm_flags(sub)
+    add_cluster_flags(sub)
 
 
 # Each of these takes its flags out of the parsed arguments.
@@ -72,34 +99,46 @@ def take_gpu_options(arguments: dict[str, Any]) -> "GpuOptions":
     return GpuOptions(**{name: arguments.pop(name) for name in names if name in arguments})
 
 
-def take_slurm_settings(arguments: dict[str, Any]) -> "SlurmSettings":
+def take_cluster(arguments: dict[str, Any], system: str, chosen_by: str) -> "Cluster":
+    from framework.cluster.kubernetes import KubernetesSettings
+    from framework.cluster.ray import RaySettings
     from framework.cluster.slurm import SlurmSettings
 
-    pairs = (text.partition("=") for text in arguments.pop("sbatch"))
-    sbatch, setup = {name: value if equals else True for name, equals, value in pairs}, tuple(arguments.pop("setup"))
-    names = ("nodes", "gpus_per_node", "gpu_type", "cpus", "mem", "time", "partition", "grace")
-    return SlurmSettings(**{name: arguments.pop(name) for name in names}, sbatch=sbatch, setup=setup)
+    kinds: dict[str, type[Cluster]] = {"slurm": SlurmSettings, "kubernetes": KubernetesSettings, "ray": RaySettings}
+    flags = {name: [field.name for field in fields(kind)] for name, kind in kinds.items()}
+    taken = {flag: arguments.pop(flag) for flag in list(arguments) if any(flag in own for own in flags.values())}
+    given = {flag: value for flag, value in taken.items() if value is not None}
+    for flag in given.keys() - flags[system]:
+        takers = [name for name in kinds if flag in flags[name] and (name, chosen_by) != ("kubernetes", "--executor")]
+        raise UsageError(f"--{flag} is for {chosen_by} {' or '.join(takers)}. Give that, or leave out --{flag}.")
+    if "sbatch" in given:
+        pairs = (text.partition("=") for text in given["sbatch"])
+        given["sbatch"] = {name: value if equals else True for name, equals, value in pairs}
+    return kinds[system](**given)
 
 
 def take_hardware(arguments: dict[str, Any]) -> "Hardware":
     from framework.cluster.executors import Hardware
 
     executor, workers = arguments.pop("executor"), arguments.pop("workers")
-    return Hardware(executor, workers, take_gpu_options(arguments), take_slurm_settings(arguments))
+    system = "ray" if executor == "ray" else "slurm"
+    return Hardware(executor, workers, take_gpu_options(arguments), take_cluster(arguments, system, "--executor"))
 
 
 def add_commands(command: AddCommand) -> None:
-    sub = command(submit, "Send a run to Slurm. It saves and requeues itself at the time limit, or when preempted.")
+    sub = command(
+        submit, "Send a run to Slurm, Kubernetes or Ray. It saves when it is preempted, and goes on by itself."
+    )
+    sub.flag("to", choices=("slurm", "kubernetes", "ray"), default="slurm", help="default: slurm")
     add_config_flags(sub)
     add_run_flags(sub)
     add_snapshot_flag(sub)
-    add_slurm_flags(sub, "--gpus")
+    add_cluster_flags(sub, "--gpus")
+    _add_kubernetes_flags(sub)
 
 
-def submit(**arguments: Any) -> int:
-    from framework.cluster.single_runs import submit_run
-
-    settings = take_slurm_settings(arguments)
-    job, log = submit_run(take_request(arguments), settings)
-    print(f"Submitted job {job}. Its output goes to {log}")
-    return 0
+def submit(to: str, **arguments: Any) -> int:
+    if to == "kubernetes" and arguments["snapshot"]:
+        raise UsageError("On Kubernetes the code comes from the image or a volume. Leave out --snapshot.")
+    cluster = take_cluster(arguments, to, "--to")
+    return cluster.submit(take_request(arguments))

@@ -83,7 +83,7 @@ def run(**arguments: Any) -> int:
         raise UsageError(f"{for_one_machine} is for one machine, and this job has {pod.count} pods. Leave it out.")
     if leasing["gpus"] is None:
         return launch(request)
-    from framework.cluster.single_runs import launch_on_lease
+    from framework.cluster.leased_run import launch_on_lease
 
     return launch_on_lease(request, hardware.take_gpu_options(leasing))
 

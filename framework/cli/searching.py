@@ -127,7 +127,9 @@ def study(
 def _with_fixed_code(request: "LaunchRequest", hardware: "Hardware") -> AbstractContextManager["LaunchRequest"]:
     from framework.search.base_config.same_code import from_a_snapshot
 
-    return nullcontext(request) if request.snapshot else from_a_snapshot(request, hardware.executor != "local")
+    return (
+        nullcontext(request) if request.snapshot else from_a_snapshot(request, hardware.executor in ("slurm", "auto"))
+    )
 
 
 def _instruct(folder: "StudyFolder", best: bool, halt: bool, add_gpus: str | None, remove_gpus: str | None) -> int:

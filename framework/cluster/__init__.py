@@ -1,1 +1,1 @@
-"""Where a run gets its hardware: GPUs that are shared with others, forked processes, and Slurm."""
+"""Where a run gets its hardware: GPUs that are shared with others, forked processes, Slurm, Kubernetes and Ray."""

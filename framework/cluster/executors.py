@@ -1,4 +1,4 @@
-"""Running jobs: on this machine, with leased GPUs if it has any, or on Slurm."""
+"""Running jobs: on this machine, with leased GPUs if it has any, or on a cluster."""
 
 import os
 import shutil
@@ -6,19 +6,18 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from framework.cluster import fork_server, gpus
+from framework.cluster.interface import Cluster, Process, Queue
 from framework.cluster.leases import GpuOptions, GpuPool, Lease
 from framework.cluster.pickled_call import PickledCall
-from framework.cluster.slurm import SlurmQueue, SlurmSettings
+from framework.cluster.slurm import SlurmSettings
 from framework.errors import UsageError, suggest
 from framework.launching.devices import plan_processes, share_of_cores
 
 OUTPUT = "output.txt"
 MOST_WORKERS = 1024
-_SLURM_WORKERS = 8
-_EXECUTORS = ("local", "slurm", "auto")
+_EXECUTORS = ("local", "slurm", "ray", "auto")
 
 
 @dataclass(frozen=True)
@@ -28,28 +27,20 @@ class Job:
     threads: int | None = None  # for each process. None is a fair share of the cores.
 
 
-class Process(Protocol):
-    def poll(self) -> int | None:
-        """Its exit status, once it has ended. Above 128 if a signal ended it."""
-
-    def stop(self) -> None:
-        """Ask it to save and end."""
-
-    def close(self) -> None: ...
-
-
 class Executor:
     """Runs `workers` jobs at once, each with `nproc` processes."""
 
-    def __init__(self, nproc: int, workers: int | None, pool: GpuPool | None, queue: SlurmQueue | None) -> None:
+    def __init__(self, nproc: int, workers: int | None, pool: GpuPool | None, queue: Queue | None) -> None:
         self.nproc, self._workers, self.pool, self._queue = nproc, workers, pool, queue
 
     @property
     def workers(self) -> int:
-        return self._workers or (max(self.pool.capacity, 1) if self.pool else _SLURM_WORKERS if self._queue else 1)
+        return self._workers or (
+            max(self.pool.capacity, 1) if self.pool else self._queue.capacity if self._queue else 1
+        )
 
     @property
-    def on_slurm(self) -> bool:
+    def on_cluster(self) -> bool:
         return self._queue is not None
 
     def reserve(self, undo: ExitStack) -> Lease | None:
@@ -80,20 +71,21 @@ class Hardware:
     executor: str = "local"
     workers: int | None = None
     gpus: GpuOptions = GpuOptions()  # noqa: RUF009
-    slurm: SlurmSettings = SlurmSettings()  # noqa: RUF009
+    cluster: Cluster = SlurmSettings()  # noqa: RUF009  # Ray's settings with that executor
 
     def build(self, nproc: int | None, device: str | None) -> Executor:
         if self.workers is not None and not 1 <= self.workers <= MOST_WORKERS:
             raise UsageError(f"The number of workers should be from 1 to {MOST_WORKERS}, not {self.workers}.")
         if self.executor not in _EXECUTORS:
             raise UsageError(f"There is no executor {self.executor!r}. {suggest(self.executor, _EXECUTORS)}")
-        if self.executor == "slurm" or (self.executor == "auto" and shutil.which("sbatch")):
-            if self.gpus.gpus and self.executor == "slurm":
-                raise UsageError("Slurm chooses the GPUs, so --gpus does not apply. Ask for --gpus_per_node N.")
-            queue = SlurmQueue(self.slurm, nproc, device)
-            return Executor(self.slurm.nodes * self.slurm.tasks_per_node(nproc), self.workers, None, queue)
-        if self.executor == "local" and self.slurm != SlurmSettings():
-            raise UsageError("Slurm's settings need --executor slurm, or --executor auto. Add one of them.")
+        if self.executor in ("slurm", "ray") or (self.executor == "auto" and shutil.which("sbatch")):
+            if self.gpus.gpus and self.executor != "auto":
+                system = self.executor.capitalize()
+                raise UsageError(f"{system} chooses the GPUs, so --gpus does not apply. Ask for --gpus_per_node N.")
+            processes = self.cluster.nodes * self.cluster.processes_per_node(nproc)
+            return Executor(processes, self.workers, None, self.cluster.queue(nproc, device))
+        if self.executor == "local" and self.cluster != SlurmSettings():
+            raise UsageError("A cluster's settings need --executor slurm, ray or auto. Add one of them.")
         if self.gpus.gpus and device == "cpu":
             raise UsageError("--gpus and --device cpu contradict each other. Leave one of them out.")
         plan_processes(nproc, "cpu")  # checks its range

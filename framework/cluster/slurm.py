@@ -1,5 +1,6 @@
 """Sending jobs to Slurm through submitit, and following them with squeue, because many clusters have no sacct."""
 
+import functools
 import hashlib
 import math
 import os
@@ -12,13 +13,17 @@ import subprocess
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from framework.cluster.interface import Cluster
 from framework.cluster.pickled_call import PickledCall
 from framework.cluster.slurm_task import EXIT_STATUS, LOGS, supervise
 from framework.errors import RunFailure, UsageError, import_extra
+from framework.launching.devices import plan_processes
+from framework.launching.launcher import launch
+from framework.launching.request import LaunchRequest
 
 _OURS = ("signal", "output", "error", "array", "ntasks", "ntasks-per-node", "nodes", "time", "no-requeue", "wait")
 _GRACE = 120  # seconds
@@ -26,25 +31,28 @@ _PAUSE, _SHORT_PAUSE = 10.0, 0.5  # between questions to squeue, and while a job
 
 
 @dataclass(frozen=True)
-class SlurmSettings:
-    nodes: int = 1
-    gpus_per_node: int = 0
-    gpu_type: str | None = None
-    cpus: int | None = None  # for each process
-    mem: str | None = None
+class SlurmSettings(Cluster):
     time: str | int | None = None
     partition: str | None = None
     grace: int | None = None
     sbatch: Mapping[str, Any] = field(default_factory=dict)  # True stands for an option without a value
     setup: Sequence[str] = ()
 
-    def tasks_per_node(self, nproc: int | None) -> int:
-        return nproc or self.gpus_per_node or 1
+    def submit(self, request: LaunchRequest) -> int:
+        request.check()
+        plan_processes(request.nproc, "cpu")  # checks its range
+        queue, folder = SlurmQueue(self, request.nproc), request.folder.path
+        # Slurm starts the processes, so one that finds itself alone starts no others.
+        work = functools.partial(launch, replace(request, nproc=1))
+        job = queue.submit(PickledCall.pack(work, None), folder, request.config.names["config"], {})
+        print(f"Submitted job {job}. Its output goes to {folder / LOGS / f'{job}_0_log.out'}")
+        return 0
+
+    def queue(self, nproc: int | None, device: str | None) -> "SlurmQueue":
+        return SlurmQueue(self, nproc, device)
 
     def options(self, nproc: int | None, device: str | None = None) -> dict[str, Any]:
         """sbatch's."""
-        if self.gpu_type and not self.gpus_per_node:
-            raise UsageError("--gpu_type needs a number of GPUs. Add --gpus_per_node.")
         limit = None if self.time is None else _minutes(str(self.time))
         grace = self.grace or min(_GRACE, (limit or _GRACE) * 60 // 4)
         if limit is not None and grace >= limit * 60:
@@ -52,7 +60,7 @@ class SlurmSettings:
         others = {name.lstrip("-").replace("_", "-"): value for name, value in self.sbatch.items()}
         options = {
             "nodes": self.nodes,
-            "ntasks-per-node": self.tasks_per_node(nproc),
+            "ntasks-per-node": self.processes_per_node(nproc),
             "gres": self.gpus_per_node and ":".join(filter(None, ["gpu", self.gpu_type, str(self.gpus_per_node)])),
             "cpus-per-task": self.cpus,
             "mem": self.mem,
@@ -66,11 +74,7 @@ class SlurmSettings:
                 raise UsageError(f"--sbatch cannot set {name}. Samerun does, or has a flag for it: see --help.")
             if not re.fullmatch(r"[a-z][a-z-]+", name) or not str(value).isprintable():
                 raise UsageError(f"{name}={value!r} is not an option of sbatch. Give its long name, like account=lab.")
-        if device != "cpu" and 0 < (gpus := _gpus_per_node(options)) < (tasks := self.tasks_per_node(nproc)):
-            raise UsageError(
-                f"The job would have {tasks} processes and {gpus} GPU(s) on each node, and NCCL "
-                "refuses two processes on one GPU. Ask for a GPU for each process, or lower --nproc."
-            )
+        self.check_gpus(nproc, device, _gpus_per_node(options))
         return options
 
 
@@ -102,6 +106,8 @@ def _minutes(limit: str) -> int:
 
 
 class SlurmQueue:
+    capacity = 8
+
     def __init__(self, settings: SlurmSettings, nproc: int | None, device: str | None = None) -> None:
         self._settings, self._options = settings, settings.options(nproc, device)
         if shutil.which("sbatch") is None or shutil.which("srun") is None:

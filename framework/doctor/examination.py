@@ -49,7 +49,7 @@ def examine(given: Path | None, with_promise: bool) -> int:
         _show(Finding(subject, text) for subject, text in findings())
     if pod and is_in_job:
         command = python_command(f"{__name__}:run_rank", json.dumps(asdict(checks)))
-        return run_pod(pod, command, plan_processes(pod.nproc, None)[0]).status
+        return run_pod(pod, command, plan_processes(pod.nproc, None)[0])
     if is_in_job:
         return _as_rank(checks)
     gpus = devices.count()

@@ -31,6 +31,7 @@ _OPTIONAL = {
     "redis": ("redis", "leases in Redis"),
     "psycopg": ("psycopg", "searches in PostgreSQL"),
     "submitit": ("submitit", "Slurm"),
+    "ray": ("ray", "Ray"),
     "dgl": ("dgl", "the node_classification task"),
     "detectron2": ("detectron2", "the detection task"),
 }

@@ -21,7 +21,7 @@ from framework.launching.devices import plan_processes
 from framework.launching.launcher import note_ending, set_environment
 from framework.launching.peeking import peek
 from framework.launching.pod_links import FirstPod, OtherPod, Outcome
-from framework.launching.processes import Ending, Share, python_command, run_ranks
+from framework.launching.processes import Share, python_command, run_ranks
 from framework.launching.request import LaunchRequest
 from framework.run_folder.folder import RunFolder
 
@@ -37,7 +37,7 @@ def launch_in_pod(request: LaunchRequest, pod: Pod) -> int:
     count, device = plan_processes(request.nproc or pod.nproc, request.device)
     request = replace(request, device=device)
     command = python_command("framework.launching.worker:run_rank", request.to_json())
-    return run_pod(pod, command, count, request.folder, lambda: timeout_of(request)).status
+    return run_pod(pod, command, count, request.folder, lambda: _timeout_of(request))
 
 
 def run_pod(
@@ -46,8 +46,9 @@ def run_pod(
     count: int,
     folder: RunFolder | None = None,
     read_timeout: Callable[[], float] = lambda: DEFAULT_TIMEOUT,
-) -> Ending:
-    """Run `count` ranks as this pod's share of the job. Returns how the whole job has ended."""
+    if_killed: int = 1,
+) -> int:
+    """Run `count` ranks as this pod's share of the job. Returns the job's status: `if_killed` after a rank's death."""
     set_environment()
     for number in signals_to_handle():
         signal.signal(number, _quit)  # the first process of a container is deaf to a signal that has no handler
@@ -62,7 +63,9 @@ def run_pod(
             environment |= {"MASTER_ADDR": pods.store_address, "MASTER_PORT": str(pods.store_port)}
         ending = run_ranks(command, count, share=Share(pod.index, pod.count, environment, pods.is_called_off))
         reported = cause_file.read_text(encoding="utf-8")[-_LONGEST_CAUSE:] if cause_file.exists() else None
-    own = Outcome(pod.index, ending.status, ending.unreported or reported if ending.status in (1, 2) else None)
+    own = Outcome(pod.index, ending.status, reported if ending.status in (1, 2) else None)
+    if ending.unreported:
+        own = Outcome(pod.index, if_killed, ending.unreported)
     outcome = pods.agree(own)
     if outcome.pod != pod.index and outcome.cause is not None:
         ending = replace(ending, unreported=f"The job ends because of {pod.name(outcome.pod)}. {outcome.cause}")
@@ -71,7 +74,7 @@ def run_pod(
         note_ending(folder, ending)
     elif ending.unreported:
         print(f"error: {ending.unreported}", file=sys.stderr)
-    return ending
+    return ending.status
 
 
 def _quit(number: int, _: FrameType | None) -> None:
@@ -112,7 +115,7 @@ class _Patience:
             self._timeout = self._read_timeout()
 
 
-def timeout_of(request: LaunchRequest) -> float:
+def _timeout_of(request: LaunchRequest) -> float:
     with suppress(UsageError):  # the ranks report that, unless the config failed only because this was no rank
         return peek(request).timeout
     return DEFAULT_TIMEOUT

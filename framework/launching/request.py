@@ -52,14 +52,22 @@ class LaunchRequest:
 
     def check(self) -> None:
         """Everything that can be checked without importing torch or the config."""
-        if self.trainer_mode not in MODES:
-            raise UsageError(f"Unknown --trainer_mode {self.trainer_mode!r}. {suggest(self.trainer_mode, MODES)}")
-        _ = self.config
+        self.check_flags()
         if self.trains and self.retrace is None and (plan := RetraceFolder(self.folder).read()):
             raise UsageError(
                 f"{self.folder.path} is still following the history of another run. Choose another --out_dir, or go "
                 f"on with: {shlex.join(plan['command'])}"
             )
+        if not self.trains:
+            self.eval_checkpoints()
+        elif self.resume_from is not None and not (self.url_to_read or self.has_gone_past_origin()):
+            self.origin()
+
+    def check_flags(self) -> None:
+        """What holds on any machine that has the config."""
+        if self.trainer_mode not in MODES:
+            raise UsageError(f"Unknown --trainer_mode {self.trainer_mode!r}. {suggest(self.trainer_mode, MODES)}")
+        _ = self.config
         if self.trains and self.eval_path is not None:
             raise UsageError("--eval_path is for evaluating. Add --trainer_mode eval or predict, or leave it out.")
         if self.trains and self.checkpoint is not None:
@@ -70,10 +78,6 @@ class LaunchRequest:
             raise UsageError("--pause_at is for training. Leave it out.")
         if self.out_dir is not None and not self.out_dir.strip():
             raise UsageError("--out_dir is empty. Name a folder, or leave it out to use the config's.")
-        if not self.trains:
-            self.eval_checkpoints()
-        elif self.resume_from is not None and not (self.url_to_read or self.has_gone_past_origin()):
-            self.origin()
         check_overrides(self.overrides)
 
     @property
@@ -136,6 +140,15 @@ class LaunchRequest:
         """The same request, to run from a copy of the project's code that is taken now."""
         config = self.config
         return replace(self, snapshot=str(take_snapshot(config.project, config.path, config.home / ".snapshots")))
+
+    def flags(self) -> list[str]:
+        """Those of `samerun run` that ask for the same. Each has its value in one word, which may begin with a dash."""
+        names = ("config_file", "out_dir", "nproc", "device", "eval_path", "checkpoint", "resume_from", "pause_at")
+        flags = [f"--{name}={value}" for name in names if (value := getattr(self, name)) is not None]
+        if self.trainer_mode != "train_attmpt":
+            flags.append(f"--trainer_mode={self.trainer_mode}")
+        flags += [f"--{name}" for name in ("accept_deviation", "verbose") if getattr(self, name)]
+        return [*flags, *(f"--set={text}" for text in self.overrides)]
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -18,7 +18,7 @@ from framework.report.runs import Run, differing_keys
 from framework.report.styles import Style, style
 from framework.report.tables import headline_metrics, shared_goal
 from framework.report.text_tables import text_galleries
-from framework.report.verdicts import Leaderboard, failures, of_single_runs
+from framework.report.verdicts import Leaderboard, failures, of_leased_run
 from framework.run_folder.json_files import Row
 
 _MOST_DRAWN = 50
@@ -29,7 +29,7 @@ def render(runs: list[Run], searches: Sequence[Leaderboard], watch: Row | None =
     """`watch` tells the page where to ask whether it is out of date."""
     plotly = import_extra("plotly.offline", "plotly", "samerun report")
     jinja = import_extra("jinja2", "jinja2", "samerun report")
-    leaderboards = [*searches, *of_single_runs(runs)]
+    leaderboards = [*searches, *of_leased_run(runs)]
     table = paper_table(runs)
     paper = table if any(len(group.cells) > 1 for group in table.groups) else None
     every_method = methods_of(table.groups)

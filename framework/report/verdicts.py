@@ -45,7 +45,7 @@ def ties(others: Sequence[object]) -> list[str]:
     return [f"It ties with {abridge(others, 8)}, and the first of them counts."] if others else []
 
 
-def of_single_runs(runs: Sequence[Run]) -> list[Leaderboard]:
+def of_leased_run(runs: Sequence[Run]) -> list[Leaderboard]:
     """None unless there are several, all are judged alike, and none is a fold."""
     runs = [run for run in runs if run.entry is None]
     if any(run.fold is not None for run in runs):  # an easy fold would win

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from framework.cluster.executors import OUTPUT, Executor, Job, Process
+from framework.cluster.executors import OUTPUT, Executor, Job
+from framework.cluster.interface import Process
 from framework.cluster.leases import Lease
 from framework.cluster.slurm_task import LOGS
 from framework.distributed.launchers import current_launcher

@@ -6,6 +6,7 @@ import socket
 import stat
 import subprocess
 import tempfile
+import uuid
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -47,22 +48,36 @@ def free_ports(count):
 
 
 @contextmanager
+def closed_network():
+    """A network namespace with only its loopback interface, so that nothing in it reaches out. Yields its name."""
+    need_programs("ip", root=True)
+    name = f"samerun-{uuid.uuid4().hex[:8]}"
+    if subprocess.run(["ip", "netns", "add", name], check=False).returncode:
+        pytest.skip("cannot make network namespaces")
+    try:
+        ip(f"-n {name} link set lo up")
+        yield name
+    finally:
+        ip(f"netns delete {name}")
+
+
+def ip(*steps):
+    for step in steps:
+        subprocess.run(["ip", *step.split()], check=True)
+
+
+def within(network):
+    return ["ip", "netns", "exec", network]
+
+
+@contextmanager
 def two_hosts():
     """Two network namespaces with a link between them alone. Yields a command prefix and an address for each."""
-    need_programs("ip", root=True)
-    names = [f"samerun-{os.getpid()}-{side}" for side in "ab"]
-    with ExitStack() as undo:
-        for name in names:
-            if subprocess.run(["ip", "netns", "add", name], check=False).returncode:
-                pytest.skip("cannot make network namespaces")
-            undo.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
-        steps = [f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}"]
-        for number, name in enumerate(names, start=1):
-            steps += [f"-n {name} {step}" for step in (f"addr add 10.77.0.{number}/24 dev wire", "link set wire up")]
-            steps += [f"-n {name} link set lo up"]
-        for step in steps:
-            subprocess.run(["ip", *step.split()], check=True)
-        yield [(["ip", "netns", "exec", name], f"10.77.0.{number}") for number, name in enumerate(names, start=1)]
+    with closed_network() as first, closed_network() as second:
+        ip(f"link add wire netns {first} type veth peer name wire netns {second}")
+        for number, name in enumerate((first, second), start=1):
+            ip(f"-n {name} addr add 10.77.0.{number}/24 dev wire", f"-n {name} link set wire up")
+        yield [(within(first), "10.77.0.1"), (within(second), "10.77.0.2")]
 
 
 @contextmanager

@@ -175,7 +175,7 @@ def _join(
     base = replace(request, config_file=str(request.config.path), nproc=record["processes"])
     base = with_remembered(base, record["overrides"], folder.path)
     base = replace(base, mirror_part=f"{folder.path.name}-{record['id'][:8]}")
-    executor = hardware.build(request.nproc or record["processes"] // hardware.slurm.nodes, request.device)
+    executor = hardware.build(request.nproc or record["processes"] // hardware.cluster.nodes, request.device)
     if executor.nproc != base.nproc:
         raise UsageError(
             f"Population {folder.number} trains each member on {base.nproc} process(es). Ask for the same."

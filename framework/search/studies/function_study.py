@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from framework.cluster.executors import Hardware
+from framework.cluster.interface import Cluster
 from framework.cluster.leases import GpuOptions
 from framework.cluster.pickled_call import dumps
+from framework.cluster.ray import RaySettings
 from framework.cluster.slurm import SlurmSettings
 from framework.errors import UsageError, suggest
 from framework.logs.capture import announcing
@@ -45,19 +47,18 @@ class Study:
         storage: str | None = None,
         gpus: str | None = None,
         trials_per_gpu: int = 1,
-        executor: Literal["local", "slurm", "auto"] | None = None,
+        executor: Literal["local", "slurm", "ray", "auto"] | None = None,
         slurm: Mapping[str, Any] | None = None,
+        ray: Mapping[str, Any] | None = None,
     ) -> None:
         if not name or name.startswith(".") or "/" in name:
             raise UsageError(f"A study's name is its folder's, and cannot be {name!r}. Give the rest as folder.")
-        known = [field.name for field in fields(SlurmSettings)]
-        for key in set(slurm or ()).difference(known):
-            raise UsageError(f"slurm has no setting {key!r}. {suggest(key, known)} sbatch takes a dict of any others.")
+        self._executor = executor or ("ray" if ray is not None else "slurm" if slurm is not None else "local")
+        self._cluster = _cluster_for(self._executor, slurm, ray)
         self.name, self._folder = name, StudyFolder(Path(folder, name))
         self.perform_trial, self.config_spec = perform_trial, config_spec
         self._shuffle, self._storage = shuffle, storage
-        self._gpus, self._slurm = GpuOptions(gpus, trials_per_gpu=trials_per_gpu), SlurmSettings(**slurm or {})
-        self._executor = executor or ("local" if slurm is None else "slurm")
+        self._gpus = GpuOptions(gpus, trials_per_gpu=trials_per_gpu)
         if perform_trial is None and not self._folder.record.exists():
             raise UsageError(f"There is no study in {self.path}. Check name and folder, or give a function and a spec.")
 
@@ -80,7 +81,7 @@ class Study:
             raise UsageError(f"num_trials should be a count, or -k for k passes over the grid, not {num_trials!r}.")
         spec = Spec(self.config_spec)
         dumps(self.perform_trial)  # one that cannot be sent is refused before anything is written
-        executor = Hardware(self._executor, max_workers, self._gpus, self._slurm).build(None, None)
+        executor = Hardware(self._executor, max_workers, self._gpus, self._cluster).build(None, None)
         planner: Planner = spec.planner(-num_trials if num_trials < 0 else None, self._shuffle)
         with announcing(), ExitStack() as undo:
             store = self._folder.open_store(self._storage, self.name, "minimize", undo)
@@ -139,3 +140,16 @@ def _load(file: Path | None) -> Row | None:
 
 def _by_trial(rows: list[Row]) -> "DataFrame":
     return as_frame(rows).reindex(range(len(rows))).rename_axis("trial")
+
+
+def _cluster_for(executor: str, slurm: Mapping[str, Any] | None, ray: Mapping[str, Any] | None) -> Cluster:
+    if (slurm if executor == "ray" else ray) is not None:
+        raise UsageError(
+            f"{'slurm' if executor == 'ray' else 'ray'} does not go with the executor {executor!r}. Leave it out."
+        )
+    name, kind, settings = ("ray", RaySettings, ray) if executor == "ray" else ("slurm", SlurmSettings, slurm)
+    known = [field.name for field in fields(kind)]
+    for key in set(settings or ()).difference(known):
+        others = " sbatch takes a dict of any others." if name == "slurm" else ""
+        raise UsageError(f"{name} has no setting {key!r}. {suggest(key, known)}{others}")
+    return kind(**settings or {})

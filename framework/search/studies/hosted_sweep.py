@@ -108,8 +108,8 @@ class HostedSweep:
 
     def run(self, hardware: Hardware, limits: Limits) -> None:
         self._executor = executor = hardware.build(self._base.nproc, self._base.device)
-        if executor.on_slurm:
-            raise UsageError("W&B's agents run on this machine. Leave out --executor, and run this inside a Slurm job.")
+        if executor.on_cluster:
+            raise UsageError("W&B's agents run on this machine. Leave out --executor, and run this inside a job.")
         self._base, self._limits, self._control_file = (
             replace(self._base, nproc=executor.nproc),
             limits,

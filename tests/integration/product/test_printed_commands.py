@@ -108,7 +108,7 @@ def test_after_a_divergence(starter, flags):
 # Winners.
 
 
-def test_the_best_of_single_runs(starter, unbroken):
+def test_the_best_of_leased_run(starter, unbroken):
     starter.train("--out_dir", "my runs/good")
     starter.train("--out_dir", "my runs/bad", "--set", "optim.lr=0")
     [command] = starter.commands_in_report("my runs")

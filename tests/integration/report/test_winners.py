@@ -163,7 +163,7 @@ def test_a_populations_winner_is_the_one_in_its_schedule(study, report, project,
     assert "bit for bit" in samerun(capsys, *shlex.split(page.find(".winner code").text)[1:])
 
 
-def test_of_single_runs_the_best_is_named_with_a_command_that_leaves_it_alone(study, report, project):
+def test_of_leased_run_the_best_is_named_with_a_command_that_leaves_it_alone(study, report, project):
     for lr in (0.0001, 0.05):
         assert project.call(f"--set=optim.lr={lr}", "--set=api_key=hunter2", f"--out_dir=runs/lr {lr}")[0] == 0
     toy.train(project.root / "runs/script", optim__lr=1e-5)

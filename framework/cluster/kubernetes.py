@@ -1,0 +1,210 @@
+"""`samerun submit --to kubernetes`: where a run's files lie in its pods, and handing the manifests to kubectl."""
+
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from framework.cluster.interface import Cluster, mebibytes, variables
+from framework.cluster.manifests import LABEL, SCRATCH, JobPlan, job_manifest, service_manifest, to_yaml
+from framework.config.overrides import parse_override, show_override
+from framework.config.secrets import masked
+from framework.distributed.pods import MOST_PODS
+from framework.errors import RunFailure, UsageError
+from framework.launching.devices import plan_processes
+from framework.launching.peeking import peek
+from framework.launching.request import LaunchRequest
+from framework.mirror.bucket import is_url
+
+_LONGEST_NAME = 58  # a pod's host name adds a dash and its index, and may have 63 characters
+_LABEL_NAME = rf"[a-z]([-a-z0-9]{{0,{_LONGEST_NAME - 2}}}[a-z0-9])?"
+_OBJECT_NAME = r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?"
+_USE_A_SECRET = (
+    "Anyone who can list jobs could read it in the manifest. Put it into a Kubernetes Secret, name that with --secret, "
+    "and read it from os.environ in your config."
+)
+
+
+@dataclass(frozen=True)
+class KubernetesSettings(Cluster):
+    image: str | None = None
+    workdir: str | None = None
+    volume: Sequence[str] = ()
+    secret: Sequence[str] = ()
+    env: Sequence[str] = ()
+    shm: str | None = None
+    grace: int = 120
+    retries: int = 6
+    name: str | None = None
+    namespace: str | None = None
+    service_account: str | None = None
+    apply: bool = False
+
+    def submit(self, request: LaunchRequest) -> int:
+        plan = self.plan(request)
+        if self.apply:
+            _apply(plan)
+        else:
+            print(to_yaml([service_manifest(plan), job_manifest(plan)]), end="")
+        print(f"In the pods, the run's folder is {plan.folder}", file=sys.stderr)
+        return 0
+
+    def plan(self, request: LaunchRequest) -> JobPlan:
+        self._check(request)
+        mounts, config = self._mounts(), request.config
+        folder = self._folder(request, mounts)
+        in_pod = replace(
+            request,
+            config_file=config.path.relative_to(config.project).as_posix(),
+            out_dir=str(folder),
+            nproc=None,  # which PET_NPROC_PER_NODE gives
+            device=self.device(request.device),
+        )
+        nproc = self.processes_per_node(request.nproc)
+        label, _, value = (self.gpu_type or "").rpartition("=")
+        return JobPlan(
+            name=self.name or _name_for(config.names["config"], folder, request.overrides),
+            namespace=self.namespace,
+            image=str(self.image),
+            workdir=self.workdir,
+            command=["samerun", "run", *in_pod.flags()],
+            folder=folder,
+            pods=self.nodes,
+            nproc=nproc,
+            gpus=self.gpus_per_node,
+            node_labels={label or "nvidia.com/gpu.product": value} if value else {},
+            threads=self.cpus,
+            memory=mebibytes(self.mem, "--mem") if self.mem else None,
+            shared_memory=mebibytes(self.shm, "--shm") if self.shm else None,
+            mounts=mounts,
+            secrets=list(self.secret),
+            variables=variables(self.env),
+            service_account=self.service_account,
+            grace=self.grace,
+            retries=self.retries,
+        )
+
+    def _check(self, request: LaunchRequest) -> None:
+        request.check_flags()  # and no more, because its paths are those of the pods
+        plan_processes(request.nproc, "cpu")  # checks its range
+        self.check_gpus(request.nproc, request.device, self.gpus_per_node)
+        if not (self.image and re.fullmatch(r"\S+", self.image)):
+            raise UsageError("Give --image the name of a container image that has Samerun, like lab/trainer:1.0.")
+        if self.nodes > MOST_PODS:
+            raise UsageError(f"--nodes should be at most {MOST_PODS}, not {self.nodes}.")
+        if self.workdir is not None and not self.workdir.startswith("/"):
+            raise UsageError("--workdir is where your project lies in the pods. Give an absolute path, like /app.")
+        for flag, name in (("--name", self.name), ("--namespace", self.namespace)):
+            _check_name(flag, name, _LABEL_NAME if flag == "--name" else _OBJECT_NAME)
+        for flag, name in (("--service_account", self.service_account), *(("--secret", name) for name in self.secret)):
+            _check_name(flag, name, _OBJECT_NAME)
+        for text in request.overrides:
+            if show_override(text) != text:
+                raise UsageError(f"--set {parse_override(text)[0]} holds a secret. {_USE_A_SECRET}")
+        for name, value in variables(self.env).items():
+            if masked(value, name) != value:
+                raise UsageError(f"--env {name} holds a secret. {_USE_A_SECRET}")
+        if masked(request.url_to_read) != request.url_to_read:
+            raise UsageError(f"{masked(request.url_to_read)} holds a secret. {_USE_A_SECRET}")
+
+    def _mounts(self) -> dict[PurePosixPath, str]:
+        """Each claim by its path in the pods."""
+        mounts: dict[PurePosixPath, str] = {}
+        for entry in self.volume:
+            claim, _, given = entry.partition(":")
+            _check_name("--volume", claim, _OBJECT_NAME)
+            path = PurePosixPath(os.path.normpath(given or f"/mnt/{claim}"))
+            if not path.is_absolute() or ":" in given or path in (*mounts, PurePosixPath("/")):
+                raise UsageError(f"--volume {entry} needs an absolute path of its own, like {claim}:/mnt/{claim}.")
+            mounts[path] = claim
+        return mounts
+
+    def _folder(self, request: LaunchRequest, mounts: dict[PurePosixPath, str]) -> PurePosixPath:
+        """One that outlasts the pods, unless the mirror does."""
+
+        def lasts(path: str | PurePosixPath) -> bool:
+            return any(map(PurePosixPath(os.path.normpath(path)).is_relative_to, mounts))
+
+        config = request.config
+        beside_config = config.path.parent.relative_to(config.project)
+        if request.out_dir is not None:
+            folder = PurePosixPath(os.path.normpath(PurePosixPath(self.workdir or "", request.out_dir)))
+        elif self.workdir and lasts(PurePosixPath(self.workdir, beside_config)):
+            folder = PurePosixPath(self.workdir, beside_config)
+        else:
+            folder = PurePosixPath(next(iter(mounts), SCRATCH), beside_config)
+        if lasts(folder):
+            return folder
+        lost = f"The run's folder, {folder}, would vanish with its pod."
+        keep = "Put --out_dir on one of the volumes" if mounts else "Name a PersistentVolumeClaim with --volume"
+        if not request.trains:
+            raise UsageError(f"{lost} {keep}.")
+        if (mirror := _mirror_of(request, f"{lost} {keep}, or give --set checkpoint.mirror=URL.")) is None:
+            raise UsageError(f"{lost} {keep}, or give the run a checkpoint.mirror.")
+        if mirror.startswith("file://") and not lasts(mirror.removeprefix("file://")):
+            raise UsageError(f"{lost} So would its mirror, {mirror}. {keep}, or mirror to object storage.")
+        return folder
+
+
+def _mirror_of(request: LaunchRequest, advice: str) -> str | None:
+    """The config is loaded only if it must be, because this machine may lack what the image has."""
+    given = dict(map(parse_override, request.overrides))
+    if "checkpoint.mirror" in given:
+        return str(given["checkpoint.mirror"]) if is_url(given["checkpoint.mirror"]) else None
+    try:
+        return peek(LaunchRequest(request.config_file, "train", overrides=request.overrides)).mirror
+    except UsageError as error:
+        raise UsageError(f"{advice} The config may have a mirror, but it does not load here:\n{error}") from None
+
+
+def _check_name(flag: str, name: str | None, pattern: str) -> None:
+    if name is not None and not re.fullmatch(pattern, name):
+        limit = f", at most {_LONGEST_NAME}, beginning with a letter" if pattern == _LABEL_NAME else ""
+        raise UsageError(f"{flag} takes a name in Kubernetes, of lower-case letters, digits and dashes{limit}.")
+
+
+def _name_for(config: str, folder: PurePosixPath, overrides: Sequence[str]) -> str:
+    """The same for each job that writes to one place."""
+    place = [str(folder), dict(map(parse_override, overrides)).get("checkpoint.mirror")]
+    words = "-".join(re.findall(r"[a-z0-9]+", config.lower())).lstrip("-0123456789")[:40].rstrip("-")
+    return f"{words or 'run'}-{hashlib.sha256(ascii(place).encode()).hexdigest()[:6]}"
+
+
+def _apply(plan: JobPlan) -> None:
+    if shutil.which("kubectl") is None:
+        raise UsageError("kubectl is not on the PATH. Install it, or leave out --apply to print the manifests.")
+    kubectl = ["kubectl", *([f"--namespace={plan.namespace}"] if plan.namespace else [])]
+    selector = f"--selector={LABEL}={plan.name}"
+
+    def ask(*words: str, manifest: str | None = None) -> str:
+        answer = subprocess.run([*kubectl, *words], input=manifest, capture_output=True, encoding="utf-8", check=False)
+        if answer.returncode:
+            raise RunFailure(f"kubectl {words[0]} has failed: {answer.stderr.strip()}")
+        return answer.stdout
+
+    if ask("get", "job", plan.name, "--ignore-not-found"):  # `kubectl apply` would report success, and start nothing
+        raise UsageError(
+            f"There is a job {plan.name} already. Delete it, and submit again. If it is running, it saves first: "
+            + shlex.join([*kubectl, "delete", "job", plan.name])
+        )
+    for kind, names in (("persistentvolumeclaim", plan.mounts.values()), ("secret", plan.secrets)):
+        for name in names:  # a pod would wait for it for ever. Many users may not read secrets, and are not asked to.
+            look = [*kubectl, "get", kind, name, "--ignore-not-found", "--output=name"]
+            answer = subprocess.run(look, capture_output=True, check=False)
+            if answer.returncode == 0 and not answer.stdout:
+                raise UsageError(f"The namespace has no {kind} {name}. Create it, or correct the name or --namespace.")
+    if ask("get", "pods", selector, "--output=name"):
+        print("Waiting until the pods of the earlier job have saved and gone.", file=sys.stderr)
+        ask("wait", "pods", selector, "--for=delete", f"--timeout={plan.grace + 60}s")
+    job = to_yaml([job_manifest(plan)])
+    ask("create", "--dry-run=server", "--filename=-", manifest=job)  # so that a refusal leaves no service behind
+    ask("apply", "--filename=-", manifest=to_yaml([service_manifest(plan)]))
+    ask("create", "--filename=-", manifest=job)
+    first = f"{selector},batch.kubernetes.io/job-completion-index=0"
+    print(f"Submitted job {plan.name}. To see its output: {shlex.join([*kubectl, 'logs', first, '--tail=-1', '-f'])}")

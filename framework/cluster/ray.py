@@ -1,0 +1,74 @@
+"""`samerun submit --to ray` and `--executor ray`. Ray itself is imported only once one of them is used."""
+
+import logging
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from framework.cluster.interface import Cluster
+from framework.cluster.ray_pods import ShippedRun
+from framework.distributed.signals import StopRequest
+from framework.errors import UsageError, import_extra
+from framework.launching.devices import plan_processes
+from framework.launching.peeking import peek
+from framework.launching.request import LaunchRequest
+from framework.logs.capture import announcing
+from framework.source.snapshot import take_snapshot
+
+if TYPE_CHECKING:
+    from framework.cluster.ray_queue import RayQueue
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RaySettings(Cluster):
+    address: str | None = None
+    env: Sequence[str] = ()
+    retries: int = 6
+
+    def queue(self, nproc: int | None, device: str | None) -> "RayQueue":
+        plan_processes(nproc, "cpu")  # checks its range
+        import_extra("ray", "ray", "Running on Ray", "pip install 'ray[train]' cloudpickle")
+        from framework.cluster.ray_queue import RayQueue
+
+        return RayQueue(self, nproc, device)
+
+    def submit(self, request: LaunchRequest) -> int:
+        """Stays until the run has ended, because Ray ends the workers of a command that has left."""
+        request.check()
+        folder, queue = request.folder.path, self.queue(request.nproc, request.device)
+        is_mirrored = request.trains and _has_mirror(request)
+        if "runtime_resources" in folder.parts and not is_mirrored:
+            raise UsageError(
+                f"The run's folder, {folder}, is in a copy of the project that Ray deletes. Give an --out_dir that "
+                "every node mounts, or give the run a checkpoint.mirror."
+            )
+        work, is_stopping = _shipped(replace(request, device=self.device(request.device))), False
+        with announcing(), StopRequest() as stop, closing(queue.start(work, folder, {}, not is_mirrored)) as job:
+            logger.info("Sent to Ray. The run lasts as long as this command, and Ctrl-C saves and stops it.")
+            while (status := job.poll()) is None:
+                if stop.signal and not is_stopping:
+                    job.stop()
+                    is_stopping = True
+                time.sleep(0.02)
+        return 128 + stop.signal if stop.signal and status > 128 else status
+
+
+def _has_mirror(request: LaunchRequest) -> bool:
+    with suppress(UsageError):  # the workers report that, unless they have what this machine lacks
+        return peek(request).mirror is not None
+    return False
+
+
+def _shipped(request: LaunchRequest) -> ShippedRun:
+    config = request.config
+    with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
+        copy = Path(request.snapshot or take_snapshot(config.project, config.path, Path(scratch)))
+        files = {str(file.relative_to(copy)): file.read_bytes() for file in copy.rglob("*.py")}
+    absolute = replace(request, config_file=str(config.path), out_dir=str(request.folder.path))
+    return ShippedRun(absolute, config.project, Path.cwd(), files)
