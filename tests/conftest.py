@@ -16,7 +16,11 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or its import would ask a server
 # On some CPUs, importing bitsandbytes would ask the Hub for a kernel. It looks in this empty folder instead.
 os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={cache}"
 os.environ["DGLBACKEND"] = "pytorch"  # or its first import writes a settings file, which another worker may read empty
-for name in [name for name in os.environ if name.startswith("SLURM_")] + ["RANK", "WORLD_SIZE", "NO_COLOR"]:
+for name in [name for name in os.environ if name.startswith(("SLURM_", "PET_", "SM_"))] + [
+    "RANK",
+    "WORLD_SIZE",
+    "NO_COLOR",
+]:
     os.environ.pop(name, None)
 
 # Under nohup or in the background these are ignored, and so they would be by the jobs to which tests send them.

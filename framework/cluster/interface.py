@@ -70,7 +70,7 @@ class Cluster:
 def mebibytes(size: str, flag: str) -> int:
     """As Slurm reads it, so that 64G means the same everywhere. To Kubernetes, 64m would be 0.064 bytes."""
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MGT])i?B?", size.strip(), re.IGNORECASE)
-    if match and (count := round(float(match[1]) * 1024 ** "MGT".index(match[2].upper()))):
+    if match and (count := round(float(match[1]) * {"M": 1, "G": 2**10, "T": 2**20}[match[2].upper()])):
         return count
     raise UsageError(f"{flag} cannot be {size!r}. Give it like 512M, 64G or 1T.")
 

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_INSTALL = "pip install 'ray[train]>=2.61' cloudpickle"
+
 
 @dataclass(frozen=True)
 class RaySettings(Cluster):
@@ -33,7 +35,9 @@ class RaySettings(Cluster):
 
     def queue(self, nproc: int | None, device: str | None) -> "RayQueue":
         plan_processes(nproc, "cpu")  # checks its range
-        import_extra("ray", "ray", "Running on Ray", "pip install 'ray[train]' cloudpickle")
+        version = import_extra("ray", "ray", "Running on Ray", _INSTALL).__version__
+        if tuple(map(int, version.split(".")[:2])) < (2, 61):
+            raise UsageError(f"Ray {version} is too old. On Python 3.11 or newer, and on every node, run: {_INSTALL}")
         from framework.cluster.ray_queue import RayQueue
 
         return RayQueue(self, nproc, device)

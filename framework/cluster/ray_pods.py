@@ -5,6 +5,7 @@ import pickle
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -52,8 +53,6 @@ class SearchJob:
     def rank_command(self, scratch: Path) -> Sequence[str]:
         users = [entry for entry in self.call.import_path if not is_installed(entry)]  # packages are each machine's own
         (file := scratch / "call").write_bytes(pickle.dumps(replace(self.call, import_path=[*users, *sys.path])))
-        if self.call.output is not None:  # for what the launcher says, such as that a rank was killed
-            os.dup2(os.open(self.call.output, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), sys.stderr.fileno())
         return python_command(f"{__name__}:run_call", str(file))
 
 
@@ -65,7 +64,9 @@ class Launch:
     folder: Path
 
     def __call__(self, index: int, count: int, address: str, port: int) -> int:
-        pod = Pod(index, count, address, port, job_id=self.job)
+        pod = Pod(index, count, address, port, job_id=self.job, kind="worker")
+        while isinstance(self.work, SearchJob) and index == 0 and RunFolder(self.folder).is_held(without_locks=False):
+            time.sleep(0.2)  # the worker of a command that has just been killed takes a moment to follow it
         # In the folder that Ray gives each worker, and clears away, because this process may be killed.
         with tempfile.TemporaryDirectory(prefix="samerun-", dir=Path.cwd()) as scratch:
             command = self.work.rank_command(Path(scratch))

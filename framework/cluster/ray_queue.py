@@ -49,12 +49,9 @@ class RayQueue:
         asked = {"CPU": threads * self._nproc, "GPU": settings.gpus_per_node, "memory": memory}
         self._resources = {name: amount for name, amount in asked.items() if amount}
         self._mailbox = _connect(settings.address or os.environ.get("RAY_ADDRESS") or "auto")
-        workers = sum(
-            min(int(node["Resources"].get(name, 0) // amount) for name, amount in self._resources.items())
-            for node in ray.nodes()
-            if node["Alive"]
-        )
-        self.capacity = max(workers // settings.nodes, 1)
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        workers = sum(min(has.get(name, 0) // amount for name, amount in self._resources.items()) for has in nodes)
+        self.capacity = max(int(workers) // settings.nodes, 1)
 
     def follow(self, call: PickledCall, folder: Path, environment: Mapping[str, str]) -> "RayJob":
         return self.start(SearchJob(call), folder, environment, needs_folder=True, log=call.output)
@@ -92,7 +89,7 @@ class RayJob:
     """One run of Ray Train, which starts its workers again whenever one is lost."""
 
     def __init__(self, orders: ray_workers.Orders, scaling: Any, mailbox: Any, log: Path | None) -> None:
-        """The first worker's output goes to `log`, or else to stderr."""
+        """The first worker's output goes to `log`, or else becomes this process's."""
         self._orders, self._scaling, self._mailbox, self._log = orders, scaling, mailbox, log
         self._began = self._asked = time.monotonic()
         self._starts, self._has_said_it_waits, self._is_stopping = 0, False, False
@@ -122,18 +119,18 @@ class RayJob:
             news, self._asked = ray.get(self._mailbox.collect.remote(self._orders.job)), time.monotonic()
         except ray.exceptions.RayError:
             raise RunFailure(_GONE) from None
-        self._write(news["output"])
+        for descriptor, output in news["output"]:
+            self._write(descriptor, output)
         self._announce(news["starts"])
         if not (has_returned or (self._is_stopping and news["status"] is not None)):
             return None
         if problem := news["problem"] or (news["status"] is None and f"Ray Train has failed: {self._failure}"):
-            self._write(f"error: {problem}\n".encode())
+            self._write(2, f"error: {problem}\n".encode())
         return 1 if news["status"] is None else int(news["status"])
 
-    def _write(self, output: bytes) -> None:
-        if output:
-            with self._log.open("ab") if self._log else os.fdopen(os.dup(2), "wb") as file:
-                file.write(output)
+    def _write(self, descriptor: int, output: bytes) -> None:
+        with self._log.open("ab") if self._log else os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.write(output)
 
     def _announce(self, starts: int) -> None:
         name = self._orders.folder.name

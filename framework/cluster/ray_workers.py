@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import ray
 import ray.train
@@ -40,7 +40,7 @@ class Orders:
 class Report:
     """What the workers have told of one job."""
 
-    output: bytes = b""  # since the command last asked
+    output: list[tuple[int, bytes]] = field(default_factory=list)  # by descriptor, since the command last asked
     status: int | None = None
     problem: str | None = None
     starts: int = 0
@@ -78,7 +78,9 @@ class Mailbox:
             report.starts_in_vain += 1
         return report.status is None
 
-    def exchange(self, job: str, output: bytes, checkpoints: list[str], status: int | None) -> str | None:
+    def exchange(
+        self, job: str, output: list[tuple[int, bytes]], checkpoints: list[str], status: int | None
+    ) -> str | None:
         """Takes the first worker's news, and returns the command's order."""
         report = self._of(job)
         report.output += output
@@ -99,7 +101,7 @@ class Mailbox:
         if report.status is None and report.order is not None and is_idle:
             report.status = _STOPPED
         news = {name: getattr(report, name) for name in ("output", "status", "problem", "starts")}
-        report.output = b""
+        report.output = []
         return news
 
 
@@ -114,19 +116,18 @@ def work(orders: Orders, mailbox: Any) -> None:
     may_begin = index == 0 and ray.get(mailbox.may_begin.remote(orders.job, orders.retries))
     if not (meeting := broadcast_from_rank_zero((ray.util.get_node_ip_address(), _free_port()) if may_begin else ())):
         return
-    with tempfile.NamedTemporaryFile() as call, tempfile.NamedTemporaryFile() as output:
+    with tempfile.NamedTemporaryFile() as call, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         pickle.dump((orders.launch, os.getpid(), (index, context.get_world_size(), *meeting)), call)
         call.flush()
-        with Path(output.name).open("ab") as sink:  # the other workers' output goes to Ray's logs
-            launcher = subprocess.Popen(
-                [sys.executable, "-m", "framework.cluster.ray_pods", call.name],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=None if index else sink,
-                stderr=None if index else sink,
-            )
+        launcher = subprocess.Popen(
+            [sys.executable, "-m", "framework.cluster.ray_pods", call.name],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=None if index else out,  # the other workers' output goes to Ray's logs
+            stderr=None if index else err,
+        )
         try:
-            status = _follow(launcher, output, orders, mailbox, is_first=index == 0)
+            status = _follow(launcher, _Output(out, err), orders, mailbox, is_first=index == 0)
             with suppress(subprocess.TimeoutExpired):
                 launcher.wait(5)
         finally:
@@ -136,7 +137,24 @@ def work(orders: Orders, mailbox: Any) -> None:
         raise RuntimeError(f"The run has lost a process or a machine, and ended with status {status}.")
 
 
-def _follow(launcher: subprocess.Popen[bytes], output: Any, orders: Orders, mailbox: Any, is_first: bool) -> int | None:
+class _Output:
+    """Reads what a process has added to the files that are its stdout and stderr."""
+
+    def __init__(self, out: IO[bytes], err: IO[bytes]) -> None:
+        self._files, self._read = {1: out, 2: err}, {1: 0, 2: 0}
+
+    def read(self) -> list[tuple[int, bytes]]:
+        pieces = []
+        for descriptor, file in self._files.items():
+            while piece := os.pread(file.fileno(), 2**20, self._read[descriptor]):
+                self._read[descriptor] += len(piece)
+                pieces.append((descriptor, piece))
+        return pieces
+
+
+def _follow(
+    launcher: subprocess.Popen[bytes], output: _Output, orders: Orders, mailbox: Any, is_first: bool
+) -> int | None:
     """Until the first worker's launcher has ended. There it returns the status, if the run should start again."""
     status, order, was_asked = None, None, False
     while not broadcast_from_rank_zero(status is not None):

@@ -25,9 +25,10 @@ class Pod:
     job_id: str | None = None
     hosts: Sequence[str] = ()  # by index, if they are known
     defaults: Mapping[str, str] = field(default_factory=dict)  # variables for its ranks
+    kind: str = "pod"  # what its system calls it
 
     def name(self, index: int) -> str:
-        return f"pod {index} ({self.hosts[index]})" if self.hosts else f"pod {index}"
+        return f"{self.kind} {index} ({self.hosts[index]})" if self.hosts else f"{self.kind} {index}"
 
 
 def detect_pod() -> Pod | None:
@@ -64,8 +65,8 @@ def _from_torchrun_defaults() -> Pod:
         return Pod(nproc=nproc, job_id=job_id)
     index = _number(_first_of("PET_NODE_RANK", "JOB_COMPLETION_INDEX", meaning="this pod's index"), 0, count - 1)
     address = env[_first_of("PET_MASTER_ADDR", "MASTER_ADDR", meaning="the name or address of pod 0")].strip()
-    stem = socket.gethostname().removesuffix(f"-{index}")
-    hosts = [f"{stem}-{number}" for number in range(count)] if address.partition(".")[0] == f"{stem}-0" else []
+    stem = socket.gethostname().removesuffix(f"-{index}")  # an Indexed Job's pods are named by their index
+    hosts = [f"{stem}-{number}" for number in range(count)] if address.partition(".")[0] == f"{stem}-0" else ()
     return Pod(index, count, address, _port(), nproc, job_id, hosts)
 
 
@@ -86,7 +87,7 @@ def _from_sagemaker() -> Pod:
         ) from None
     defaults = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), interface) if interface else {}
     job_id = env.get(JOB_ID) or env.get("TRAINING_JOB_ARN") or env.get("TRAINING_JOB_NAME")
-    return Pod(index, len(hosts), hosts[0], _port(), None, job_id, hosts, defaults)
+    return Pod(index, len(hosts), hosts[0], _port(), None, job_id, hosts, defaults, kind="host")
 
 
 def _port() -> int:

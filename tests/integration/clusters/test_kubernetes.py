@@ -8,20 +8,12 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support import files, toy
+from tests.support.held import BITWISE, hold_steps
 from tests.support.kubernetes import Kubelet, control_plane
 from tests.support.project import TOY, sets
 
 pytestmark = pytest.mark.slow
 
-BITWISE = {"train__bitwise": True, "train__micro_batch_size": 4, "train__iters": 120}
-# Steps crawl while the file is there, so the test can act at its leisure.
-HELD = """
-import pathlib, time
-def hold(self):
-    if self.num_iterations > 3 and pathlib.Path("hold").exists():
-        time.sleep(0.4)
-Toy.before_update = hold
-"""
 CLAIM = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
 
 
@@ -85,8 +77,7 @@ def test_the_api_server_accepts_every_flag_and_reads_text_as_text(kubelet, proje
 @pytest.mark.parametrize("kept_by", ["volume", "mirror"])
 def test_evicted_pods_come_back_also_as_another_number_and_keep_the_bits(kubelet, project, kept_by):
     toy.train(project.root / "unbroken", **BITWISE)
-    project.write_config(TOY + HELD, name="run$(HOME)")
-    hold, volume = project.write("hold", ""), kubelet.claims / "runs"
+    hold, volume = hold_steps(project, name="run$(HOME)"), kubelet.claims / "runs"
     flags = ["--apply", "--name=train", "--retries=0", *sets(**BITWISE)]  # so an eviction that counts ends the job
     if kept_by == "mirror":
         flags += [f"--out_dir={kubelet.own_disk}/run", f"--set=checkpoint.mirror=file://{project.root}/mnt/mirror"]
