@@ -50,7 +50,7 @@ _OTHER_NAMES = {
     "ema.decay": "ema_decay",
     "distributed.shard": "fsdp",
     "seed": "random_seed",
-    "track": "trackers report_to wandb tensorboard",
+    "track": "trackers report_to wandb tensorboard mlflow",
     "data.num_workers": "workers n_workers dataloader_num_workers",
     "data.root": "data_root",
     "data.train": "train_data train_dataset",

@@ -493,7 +493,7 @@ class Settings(OpenSection):
     distributed: DistributedSettings = DistributedSettings()
     """How the processes work together."""
     track: Annotated[list[Any], BeforeValidator(readers.as_list)] = []
-    """A list of trackers, such as TensorBoard or W&B. See docs/guides/trackers.md."""
+    """A list of trackers, such as TensorBoard, W&B or MLflow. See docs/guides/trackers.md."""
     params_hash: HashSettings = HashSettings()
     """Which keys identify a config. See docs/reference/configs.md#params_hash."""
     out_dir: Folder | None = None

@@ -24,6 +24,7 @@ _OPTIONAL = {
     "transformers": ("transformers", "Hugging Face models"),
     "tensorboard": ("tensorboard", "that tracker"),
     "wandb": ("wandb", "that tracker"),
+    "mlflow": ("mlflow-skinny", "that tracker"),
     "plotly": ("plotly", "samerun report"),
     "pandas": ("pandas", "runs as tables"),
     "optuna": ("optuna", "studies"),

@@ -30,16 +30,19 @@ from framework.run_folder.curves import (
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import Row, read_json, write_json
 from framework.run_folder.texts import Table, TrainingTexts, entries_from, evaluation_text_files
+from framework.tracking.mlflow import MlflowTracker
 from framework.tracking.tensorboard import TensorBoardTracker
 from framework.tracking.texts import excerpt
-from framework.tracking.tracker import TrackedRun, Tracker
+from framework.tracking.tracker import ServerTracker, TrackedRun, Tracker, Unreachable
 from framework.tracking.wandb import WandbTracker
 
 logger = logging.getLogger(__name__)
 
-_BUILT_IN = {"tensorboard": TensorBoardTracker, "wandb": WandbTracker}
+_BUILT_IN = {"tensorboard": TensorBoardTracker, "wandb": WandbTracker, "mlflow": MlflowTracker}
 _STALL = 120.0  # seconds in one call
+_BETWEEN_BATCHES, _BETWEEN_TRIES = 1.0, 5.0  # seconds, to spare a server that many runs share
 _CATCH_UP = "Training is not affected, and --trainer_mode train_resume sends what it missed."
+_KEEPS_TRYING = "Training goes on, and the tracker catches up when the server is back."
 
 
 def build_trackers(specs: Sequence[Any]) -> list[Tracker]:
@@ -77,7 +80,7 @@ class Relay:
         """Once summary.json says how the launch ended."""
         followers, self._followers, deadline = self._followers, [], time.monotonic() + patience
         for follower in followers:
-            follower.is_last_round = True
+            follower.closing.set()
             follower.wake.set()
         for follower in followers:
             follower.join(max(deadline - time.monotonic(), 0))
@@ -89,9 +92,9 @@ class _Follower(threading.Thread):
     def __init__(self, tracker: Tracker, name: str, run: TrackedRun, folder: RunFolder) -> None:
         super().__init__(name=name, daemon=True)
         self._tracker, self._run, self._folder = tracker, run, folder
-        self.through, self.is_last_round, self.wake = 0, False, threading.Event()
+        self.through, self.closing, self.wake = 0, threading.Event(), threading.Event()
         self.busy_since: float | None = None
-        self._warned, self._samples_passed = False, -1
+        self._warned, self._has_met_outage, self._samples_passed = False, False, -1
         self._training_texts = TrainingTexts(folder.train_images)
         self._seconds, self._timed = 0.0, {"iter": 0, "epoch": 0.0}  # training time, and the position that it led to
         self.start()
@@ -110,6 +113,8 @@ class _Follower(threading.Thread):
             self._follow()
         except FolderLost:
             pass  # the run says so itself
+        except Unreachable as error:
+            self.warn(f"could not reach its server before the run ended ({error})")
         except (Exception, SystemExit) as error:
             self.warn(f"failed with {error!r}")
             logger.debug("Its traceback:", exc_info=True)
@@ -124,12 +129,15 @@ class _Follower(threading.Thread):
             while True:
                 self.wake.wait()
                 self.wake.clear()
-                is_last_round = self.is_last_round
+                is_last_round = self.closing.is_set()
                 for iteration, rows in groupby(map(with_best, self._new_rows(file)), itemgetter("iter")):
                     merged = functools.reduce(dict.__or__, rows)
                     if iteration > has:
                         self._deliver(iteration, merged)
                     self._samples_passed = merged.get("samples", 0)
+                if isinstance(self._tracker, ServerTracker):
+                    self._call(self._tracker.flush)
+                    self.closing.wait(_BETWEEN_BATCHES)
                 if is_last_round:
                     break
         self._call(self._tracker.finish, self._summary())
@@ -171,6 +179,21 @@ class _Follower(threading.Thread):
         return summary | ({"time/epoch": self._seconds / self._timed["epoch"]} if self._timed["epoch"] else {})
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Until the server answers. Once the launch is ending, there is one more try."""
+        while True:
+            is_last_try = self.closing.is_set()
+            try:
+                return self._call_once(method, *arguments)
+            except Unreachable as error:
+                self.busy_since = None
+                if is_last_try:
+                    raise
+                if not self._has_met_outage:
+                    self._has_met_outage = True
+                    logger.warning("The tracker %s cannot reach its server (%s). %s", self.name, error, _KEEPS_TRYING)
+                self.closing.wait(_BETWEEN_TRIES)
+
+    def _call_once(self, method: Callable[..., Any], *arguments: Any) -> Any:
         if self._folder.path != self._run.folder:  # a tracker keeps the old path, where another run may be now
             raise FolderLost("The run's folder has moved.")
         self.busy_since = time.monotonic()

@@ -36,3 +36,14 @@ class Tracker:
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         """Called with the content of summary.json when the launch ends, unless it is killed."""
+
+
+class Unreachable(Exception):
+    """A tracker's server gives no answer, and may later."""
+
+
+class ServerTracker(Tracker):
+    """A built-in tracker that sends rows in batches. A call that raises `Unreachable` is made again."""
+
+    def flush(self) -> None:
+        """Called when no further row is ready, and so before `finish` too."""

@@ -67,6 +67,7 @@ RISKY = [
     "checkpoint={'mirror': 'file:///theirs'}",
     "track=[{'name': 'tensorboard', 'log_dir': '/theirs'}]",
     "track.0.entity=them",
+    "track=[{'name': 'mlflow', 'tracking_uri': 'file:///theirs'}]",
     "output_dir=/theirs",
     "train.stages.1.model.config_file=their_run/model.py",
     "train.stages=[{'iters': 1, 'model.trust_remote_code': True}]",
