@@ -73,6 +73,8 @@ class MlflowTracker(ServerTracker):
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         self._call("finish", summary)
+
+    def close(self) -> None:
         self._end_process()
 
     def _call(self, method: str, *arguments: Any) -> Any:

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _ID, _SENT, _STATUS, _CHANGED = "samerun.id", "samerun.iter", "samerun.status", "changed."  # tags
 _TABLES = "mlflow.loggedArtifacts"  # the tag that lists the files which MLflow's pages show as tables
+_FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or its pages open on traces, and hide the runs
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _MOST_METRICS, _MOST_EXPERIMENTS, _LONGEST_TAG = 900, 100, 5000  # in one request
@@ -135,15 +136,12 @@ class MlflowRun(ServerTracker):
         name = name or "Default"
         if (experiment := self._client.get_experiment_by_name(name)) is None:
             try:
-                return str(self._client.create_experiment(name))
+                return str(self._client.create_experiment(name, tags=_FOR_TRAINING))
             except MlflowException:
                 if (experiment := self._client.get_experiment_by_name(name)) is None:  # else another run was quicker
                     raise
         if experiment.lifecycle_stage != "active":
-            raise UsageError(
-                f"The experiment {name} was deleted. Give another experiment_name, or run: mlflow experiments restore "
-                f"--experiment-id {experiment.experiment_id}"
-            )
+            raise UsageError(f"The experiment {name} was deleted. Restore it, or give another experiment_name.")
         return str(experiment.experiment_id)
 
     def _log_config(self, run: TrackedRun, stored: Run) -> None:

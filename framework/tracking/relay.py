@@ -86,6 +86,9 @@ class Relay:
             follower.join(max(deadline - time.monotonic(), 0))
             if follower.is_alive():
                 follower.warn(f"did not finish within {patience:.0f} s")
+        for tracker in self.trackers:
+            if isinstance(tracker, ServerTracker):
+                tracker.close()
 
 
 class _Follower(threading.Thread):

@@ -47,3 +47,6 @@ class ServerTracker(Tracker):
 
     def flush(self) -> None:
         """Called when no further row is ready, and so before `finish` too."""
+
+    def close(self) -> None:
+        """Called on the trainer's thread, also while another call hangs. The next launch must be the only writer."""

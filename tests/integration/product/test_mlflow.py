@@ -33,6 +33,11 @@ def server():
         yield serving
 
 
+def mlflow_processes():
+    children = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in children if "mlflow_process" in str(child.cmdline())]
+
+
 def assert_has_curves(run, folder):
     for name in ("train/loss", "train/lr", "val/accuracy"):
         assert run.curve(name) == list(files.curve(folder, name).items())
@@ -73,10 +78,12 @@ def test_stages_statuses_and_a_config_that_changes(server, project):
         def after_step(self):
             if self.num_iterations == 9:
                 wait_for(lambda: [run.status for run in server.runs_of(folder)] == ["RUNNING"], "the resume to show")
+            if self.num_iterations == 12:  # a crash leaves little time
+                wait_for(lambda: int(server.runs_of(folder)[0].tags["samerun.iter"]) >= 10, "the tracker to catch up")
             if self.num_iterations == 7:  # as a scheduler signals every process of the job
-                for child in psutil.Process().children():
-                    if "mlflow_process" in " ".join(child.cmdline()):
-                        child.terminate()
+                (client,) = mlflow_processes()
+                assert client.environ()["MLFLOW_DISABLE_TELEMETRY"] == "true"
+                client.terminate()
             super().after_step()
 
     folder = project.root / "staged"
@@ -135,15 +142,17 @@ def test_a_server_that_hangs_holds_up_no_stop_and_gets_the_run_later(server, pro
         link.allowance = 0
         track = {"name": "mlflow", "tracking_uri": link.url}
         assert toy.train(folder, track=track, events={5: "SIGTERM"}, distributed__timeout=1) == 143
-    assert "did not finish within" in files.log(folder) and not server.runs_of(folder)
+    assert "did not finish within" in files.log(folder) and not server.runs_of(folder) and not mlflow_processes()
 
-    # As if an earlier launch had been killed after its first request, in a job that has a run of its own.
+    # As if it had been killed before its first checkpoint, when the server had stored only a part of a request.
+    for checkpoint in folder.glob("epc*"):
+        shutil.rmtree(checkpoint)
     experiment = server.post("experiments/create", name="job", artifact_location="/dev/null/closed")["experiment_id"]
     tags = [{"key": "samerun.id", "value": json.loads((folder / "run.json").read_text())["id"]}]
     name = f"{folder.parent.name}/{folder.name}"
     begun = server.post("runs/create", experiment_id=experiment, run_name=name, tags=tags)["run"]["info"]["run_id"]
     server.post("runs/log-metric", run_id=begun, key="train/lr", value=0.01, step=1, timestamp=1)
-    assert toy.resume(folder, toy.Toy, track=track | {"tracking_uri": server.url}) == 0
+    assert toy.resume(folder, track=track | {"tracking_uri": server.url, "experiment_name": "job"}) == 0
     (run,) = server.runs_of(folder)
     assert (run.id, run.params["optim.lr"]) == (begun, "0.02")
     assert_has_curves(run, folder)
@@ -186,12 +195,16 @@ def test_odd_names_texts_and_a_deleted_run(server, project):
     assert (second.tags["mlflow.parentRunId"], second.info["experiment_id"]) == (parent, experiment)
     assert_has_curves(second, folder)
 
+    server.post("experiments/delete", experiment_id=experiment)
+    assert toy.resume(folder, Odd, **changes | {"track": track | {"experiment_name": "pipeline"}}) == 0
+    assert "The experiment pipeline was deleted" in files.log(folder) and not server.runs_of(folder)
+
 
 def test_with_a_database_and_no_server(tmp_path, monkeypatch):
     pytest.importorskip("alembic")
     monkeypatch.chdir(tmp_path)  # where the pictures go
     folder, track = tmp_path / "run", {"name": "mlflow", "tracking_uri": f"sqlite:///{tmp_path}/runs.db"}
-    assert toy.train(folder, toy.Drawing, track=track, pause_at=5) == 0
+    assert toy.train(folder, toy.Drawing, track=track, train__iters=6) == 0
     assert toy.resume(folder, toy.Drawing, track=track) == 0
     with closing(sqlite3.connect(tmp_path / "runs.db")) as database:
         assert database.execute("select status from runs").fetchall() == [("FINISHED",)]
