@@ -84,6 +84,7 @@ class MlflowRun(ServerTracker):
         self._uri = tracking_uri or mlflow.get_tracking_uri()
         note_secrets({"tracking_uri": self._uri})
         _check_uri(self._uri)
+        mlflow.set_tracking_uri(self._uri)  # MLflow 2 sends files there, whatever URI the client has
         self._experiment_name, self._run_name = experiment_name, run_name
         self._tags = {as_key(name): as_value(value) for name, value in (tags or {}).items()}
         self._pending: list[Metric] = []
