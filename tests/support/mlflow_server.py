@@ -26,6 +26,7 @@ def serving():
     flags = ["--backend-store-uri=sqlite:///runs.db", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
     env = os.environ | {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with tempfile.TemporaryDirectory() as home:
+        env["PATH"] = home  # if it finds docker, it removes containers that it takes for its own
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         command = [sys.executable, "-m", "mlflow", "server", *flags]
         process = subprocess.Popen(command, cwd=home, env=env, start_new_session=True, **quiet)
