@@ -54,7 +54,7 @@ nav:
       - guides/faster.md
   - Machines:
       - guides/machines.md
-      - guides/slurm.md
+      - guides/clusters.md
       - guides/spot-instances.md
   - Results:
       - guides/comparing.md
@@ -80,6 +80,7 @@ nav:
       - reference/api.md
       - reference/command-line.md
       - reference/launching.md
+      - reference/clusters.md
       - reference/datasets.md
       - reference/tasks.md
       - reference/examples.md

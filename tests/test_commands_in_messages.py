@@ -20,6 +20,7 @@ PLACES = {
     "checks/nonfinite.py": 1,
     "checks/stopping.py": 1,
     "cli/main.py": 1,
+    "cluster/kubectl.py": 2,  # run in clusters/test_kubernetes.py
     "engine/loop.py": 2,
     "launching/request.py": 1,
     "launching/trust.py": 3,  # that for --storage needs PostgreSQL, and is not run there
@@ -40,9 +41,15 @@ PLACES = {
     "session/folder.py": 1,
     "session/starting_point.py": 1,
 }
-# These also name the flags of Slurm, tar, nvidia-smi or git.
+# These also name the flags of Slurm, kubectl, Ray, tar, nvidia-smi or git.
 WITH_OTHER_PROGRAMS = (
-    *("cluster/slurm.py", "cluster/slurm_task.py", "distributed/launchers.py"),
+    *(
+        "cluster/kubectl.py",
+        "cluster/ray_queue.py",
+        "cluster/slurm.py",
+        "cluster/slurm_task.py",
+        "distributed/launchers.py",
+    ),
     *("data/datasets/tar_index.py", "launching/devices.py", "tracking/banner.py"),
 )
 

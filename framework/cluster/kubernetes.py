@@ -1,22 +1,20 @@
-"""`samerun submit --to kubernetes`: where a run's files lie in its pods, and handing the manifests to kubectl."""
+"""`samerun submit --to kubernetes`: from the flags to the plan of a job, whose run must outlast its pods."""
 
 import hashlib
 import os
 import re
-import shlex
-import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from framework.cluster.interface import Cluster, mebibytes, variables
-from framework.cluster.manifests import LABEL, SCRATCH, JobPlan, job_manifest, service_manifest, to_yaml
+from framework.cluster.kubectl import start_job
+from framework.cluster.manifests import SCRATCH, JobPlan, job_manifest, service_manifest, to_yaml
 from framework.config.overrides import parse_override, show_override
 from framework.config.secrets import masked
 from framework.distributed.pods import MOST_PODS
-from framework.errors import RunFailure, UsageError
+from framework.errors import UsageError
 from framework.launching.devices import plan_processes
 from framework.launching.peeking import peek
 from framework.launching.request import LaunchRequest
@@ -49,7 +47,7 @@ class KubernetesSettings(Cluster):
     def submit(self, request: LaunchRequest) -> int:
         plan = self.plan(request)
         if self.apply:
-            _apply(plan)
+            start_job(plan)
         else:
             print(to_yaml([service_manifest(plan), job_manifest(plan)]), end="")
         print(f"In the pods, the run's folder is {plan.folder}", file=sys.stderr)
@@ -174,37 +172,3 @@ def _name_for(config: str, folder: PurePosixPath, overrides: Sequence[str]) -> s
     place = [str(folder), dict(map(parse_override, overrides)).get("checkpoint.mirror")]
     words = "-".join(re.findall(r"[a-z0-9]+", config.lower())).lstrip("-0123456789")[:40].rstrip("-")
     return f"{words or 'run'}-{hashlib.sha256(ascii(place).encode()).hexdigest()[:6]}"
-
-
-def _apply(plan: JobPlan) -> None:
-    if shutil.which("kubectl") is None:
-        raise UsageError("kubectl is not on the PATH. Install it, or leave out --apply to print the manifests.")
-    kubectl = ["kubectl", *([f"--namespace={plan.namespace}"] if plan.namespace else [])]
-    selector = f"--selector={LABEL}={plan.name}"
-
-    def ask(*words: str, manifest: str | None = None) -> str:
-        answer = subprocess.run([*kubectl, *words], input=manifest, capture_output=True, encoding="utf-8", check=False)
-        if answer.returncode:
-            raise RunFailure(f"kubectl {words[0]} has failed: {answer.stderr.strip()}")
-        return answer.stdout
-
-    if ask("get", "job", plan.name, "--ignore-not-found"):  # `kubectl apply` would report success, and start nothing
-        raise UsageError(
-            f"There is a job {plan.name} already. Delete it, and submit again. If it is running, it saves first: "
-            + shlex.join([*kubectl, "delete", "job", plan.name])
-        )
-    for kind, names in (("persistentvolumeclaim", plan.mounts.values()), ("secret", plan.secrets)):
-        for name in names:  # a pod would wait for it for ever. Many users may not read secrets, and are not asked to.
-            look = [*kubectl, "get", kind, name, "--ignore-not-found", "--output=name"]
-            answer = subprocess.run(look, capture_output=True, check=False)
-            if answer.returncode == 0 and not answer.stdout:
-                raise UsageError(f"The namespace has no {kind} {name}. Create it, or correct the name or --namespace.")
-    if ask("get", "pods", selector, "--output=name"):
-        print("Waiting until the pods of the earlier job have saved and gone.", file=sys.stderr)
-        ask("wait", "pods", selector, "--for=delete", f"--timeout={plan.grace + 60}s")
-    job = to_yaml([job_manifest(plan)])
-    ask("create", "--dry-run=server", "--filename=-", manifest=job)  # so that a refusal leaves no service behind
-    ask("apply", "--filename=-", manifest=to_yaml([service_manifest(plan)]))
-    ask("create", "--filename=-", manifest=job)
-    first = f"{selector},batch.kubernetes.io/job-completion-index=0"
-    print(f"Submitted job {plan.name}. To see its output: {shlex.join([*kubectl, 'logs', first, '--tail=-1', '-f'])}")

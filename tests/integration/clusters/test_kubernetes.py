@@ -1,6 +1,7 @@
 """`submit --to kubernetes` against a real API server and Job controller, with processes for pods."""
 
 import json
+import shlex
 import sys
 import uuid
 from contextlib import ExitStack
@@ -75,7 +76,7 @@ def test_the_api_server_accepts_every_flag_and_reads_text_as_text(kubelet, proje
 
 
 @pytest.mark.parametrize("kept_by", ["volume", "mirror"])
-def test_evicted_pods_come_back_also_as_another_number_and_keep_the_bits(kubelet, project, kept_by):
+def test_evicted_pods_come_back_also_as_another_number_and_keep_the_bits(plane, kubelet, project, kept_by):
     toy.train(project.root / "unbroken", **BITWISE)
     hold, volume = hold_steps(project, name="run$(HOME)"), kubelet.claims / "runs"
     flags = ["--apply", "--name=train", "--retries=0", *sets(**BITWISE)]  # so an eviction that counts ends the job
@@ -85,6 +86,9 @@ def test_evicted_pods_come_back_also_as_another_number_and_keep_the_bits(kubelet
     def output_of_first_pod():
         return "".join(part for name in kubelet.running() if "train-0-" in name for part in kubelet.pods[name].read())
 
+    def as_printed(message):
+        return plane.kubectl(*shlex.split(message.rpartition(": kubectl")[2]), check=False)
+
     def trains():
         kubelet.until(lambda: "val/loss" in output_of_first_pod(), "an evaluation")
 
@@ -93,16 +97,17 @@ def test_evicted_pods_come_back_also_as_another_number_and_keep_the_bits(kubelet
         assert [kubelet.statuses[name] for name in pods] == [143] * len(pods), [kubelet.pods[n].err for n in pods]
         assert "Stopped by SIGTERM" in "".join(kubelet.pods[name].out + kubelet.pods[name].err for name in pods)
 
-    kubelet.submit(*flags, "--nodes=2", "--trainer_mode=train")
+    logs = kubelet.submit(*flags, "--nodes=2", "--trainer_mode=train").out
     trains()
+    # Only a real kubelet serves logs, so this gets as far as asking one for those of pod 0.
+    assert '"node" not found' in (said := as_printed(logs).stderr), said
     kubelet.evict((pods := sorted(kubelet.running()))[1])
     have_saved_and_left(pods)
     if kept_by == "volume":  # the controller makes them again, and they resume although told to start afresh
         trains()
         assert "has been restarted" in output_of_first_pod()
-        assert "There is a job train already" in kubelet.submit(*flags, status=2).err
     pods = kubelet.running()
-    kubelet.kubectl("delete", "job", "train", "--wait=false")
+    assert "deleted" in as_printed(kubelet.submit(*flags, status=2).err).stdout
     if pods:
         have_saved_and_left(pods)
     hold.unlink()

@@ -111,7 +111,7 @@ def test_srun_tasks_form_a_group_and_a_requeued_job_resumes(project):
     hold = project.write("hold 2", "")
     command = shlex.join(["srun", *MAIN, "--config_file", str(project.config), *sets(**changes)])
     requeue = next(
-        line for line in (ROOT / "docs/guides/slurm.md").read_text().splitlines() if "scontrol requeue" in line
+        line for line in (ROOT / "docs/reference/clusters.md").read_text().splitlines() if "scontrol requeue" in line
     )
     loopback = "export MASTER_ADDR=127.0.0.1 GLOO_SOCKET_IFNAME=lo"
     script = project.write("job.sh", f"#!/bin/sh\n{loopback}\n{command}\n{requeue}\n")
