@@ -37,6 +37,8 @@ class Diverged(RunFailure):
 class Deviated(RunFailure):
     """The run is no longer the one that was asked for, and only the user can say whether it should go on."""
 
+    will_recur = True
+
 
 class FolderLost(RunFailure):
     """The run's folder is no longer its own, and must not be written to."""
@@ -56,6 +58,16 @@ def blamed_on(place: object) -> Iterator[None]:
         yield
     except UsageError as error:
         raise UsageError(f"{place}: {error}") from None
+
+
+@contextmanager
+def recurring_failures() -> Iterator[None]:
+    """An exception from in here would come at every launch, unless a machine or a server may have caused it."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)["will_recur"] = not isinstance(error, OSError | RuntimeError | MemoryError)
+        raise
 
 
 def is_disk_full(error: BaseException) -> bool:

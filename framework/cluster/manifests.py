@@ -14,7 +14,7 @@ from framework.launching.pod_links import EVICTED
 
 LABEL = "samerun/job"
 SCRATCH = PurePosixPath("/samerun")  # for the folder of a run that has only a mirror. An image may be read-only.
-_MISTAKE = 2  # in a pod, also the status of a deviation
+_MISTAKE = 2  # in a pod, also the status of a deviation, and of a config that cannot be imported
 
 Manifest = dict[str, Any]
 

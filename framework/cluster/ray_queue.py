@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import os
 import pickle
 import socket
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 _PAUSE = 0.1  # seconds between questions to the mailbox
 _QUIET = 20  # seconds that workers may take to start before the user is told
+_LINGER = 10  # seconds for Ray Train to record the end of a run
 _GONE = "The Ray cluster no longer answers. Once it is back, the same command goes on."
 
 
@@ -92,7 +94,7 @@ class RayJob:
         """The first worker's output goes to `log`, or else becomes this process's."""
         self._orders, self._scaling, self._mailbox, self._log = orders, scaling, mailbox, log
         self._began = self._asked = time.monotonic()
-        self._starts, self._has_said_it_waits, self._is_stopping = 0, False, False
+        self._starts, self._has_said_it_waits, self._ends_by = 0, False, math.inf
         self._failure: Exception | None = None
         self._thread = threading.Thread(target=self._fit, name="ray train", daemon=True)
         self._thread.start()
@@ -122,7 +124,9 @@ class RayJob:
         for descriptor, output in news["output"]:
             self._write(descriptor, output)
         self._announce(news["starts"])
-        if not (has_returned or (self._is_stopping and news["status"] is not None)):
+        if news["status"] is not None:  # Ray Train may be waiting for workers that would have nothing left to do
+            self._ends_by = min(self._ends_by, self._asked + (_LINGER if news["starts"] else 0))
+        if not (has_returned or self._asked >= self._ends_by):
             return None
         if problem := news["problem"] or (news["status"] is None and f"Ray Train has failed: {self._failure}"):
             self._write(2, f"error: {problem}\n".encode())
@@ -145,7 +149,6 @@ class RayJob:
             )
 
     def stop(self) -> None:
-        self._is_stopping = True
         self._mailbox.give.remote(self._orders.job, "stop")
 
     def close(self) -> None:

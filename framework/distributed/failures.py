@@ -12,7 +12,7 @@ from pathlib import Path
 
 from framework.config.secrets import masked_output
 from framework.distributed.launchers import current_launcher, placement
-from framework.errors import Deviated, RunFailure, UsageError, abridge, explain_full_disk, is_disk_full
+from framework.errors import RunFailure, UsageError, abridge, explain_full_disk, is_disk_full
 
 _BROKEN_CONNECTION = re.compile(
     r"gloo.*(Connection closed|Connection reset|Broken pipe|Read error)|NCCL.*remote process exit", re.DOTALL
@@ -63,8 +63,8 @@ def report(error: BaseException, show: Callable[[str], None]) -> int:
 
 def _report_once(error: BaseException, show: Callable[[str], None]) -> int:
     status, account = 2 if isinstance(error, UsageError) else 1, describe(error)
-    if isinstance(error, Deviated):
-        status = current_launcher().status_of_deviation
+    if getattr(error, "will_recur", False):
+        status = current_launcher().status_if_recurring
     if placement().size > 1:
         try:
             if _BROKEN_CONNECTION.search(str(error)):

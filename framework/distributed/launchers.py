@@ -50,7 +50,7 @@ class Launcher:
     tells_local_rank = True  # or else the ranks must count those on their host
     may_isolate_gpus = False  # as --gpus-per-task does, so a rank that sees a single GPU has it to itself
     peer_access_advice = ""  # for when NCCL cannot connect the GPUs
-    status_of_deviation = 1
+    status_if_recurring = 1  # for a failure that any further launch would repeat, such as a deviation
 
     def prepare_store(self) -> str | None:
         """The file in which the ranks meet. Or None, once MASTER_ADDR and MASTER_PORT say where they do."""
@@ -83,7 +83,7 @@ class PodLauncher(Launcher):
 
     name = "samerun"
     started_us = handles_signals = may_span_hosts = True
-    status_of_deviation = 2  # a job's failure policy sees only the status, and a new pod would deviate again
+    status_if_recurring = 2  # a job's failure policy sees only the status
 
     def prepare_store(self) -> str | None:
         return os.environ[STORE_FILE] if self.place.size == self.place.local_size else None

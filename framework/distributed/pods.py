@@ -40,7 +40,7 @@ def detect_pod() -> Pod | None:
         return _from_torchrun_defaults()
     if "RANK" in env:
         return None
-    if "SM_HOSTS" in env or _SAGEMAKER_FILE.is_file():
+    if "SM_HOSTS" in env or os.access(_SAGEMAKER_FILE, os.R_OK):
         return _from_sagemaker()
     # With no address, an Indexed Job is an array of runs that have nothing to do with each other.
     if "JOB_COMPLETION_INDEX" in env and {"MASTER_ADDR", "PET_MASTER_ADDR"} & env.keys():

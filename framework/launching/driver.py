@@ -25,6 +25,7 @@ from framework.launching.fetching import with_local_paths
 from framework.launching.project import Project
 from framework.launching.remembered import checkpoint_overrides, own_mirror
 from framework.launching.request import LaunchRequest
+from framework.launching.same_launch import check_hosts_agree
 from framework.launching.trust import note_given_overrides
 from framework.launching.worker import Adapter
 from framework.logs.capture import show_debug_records
@@ -61,6 +62,8 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
         show_debug_records()  # such a trainer often has no other way to show its progress
     group, mirror = group_settings(configs if ours else {}), _mirror(configs, request) if ours else None
     context = join(request.device, group.timeout, group.backend, repeatable=ours and wants_repeatable_sums(configs))
+    if ours and context.world_size > 1 and current_launcher().may_span_hosts:
+        check_hosts_agree(request, configs, context)
     launch: dict[str, Any] = {
         "config": list(request.config.names.values()),
         "config_file": os.path.relpath(request.config.path, request.folder.path),

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from framework.distributed import failures
 from framework.distributed.launchers import current_launcher
 from framework.distributed.signals import die_with_parent, signals_to_handle
-from framework.errors import Interrupted
+from framework.errors import Interrupted, recurring_failures
 from framework.launching.project import import_project
 from framework.launching.request import LaunchRequest
 
@@ -36,7 +36,8 @@ def run_worker(request: LaunchRequest, adapt: Adapter | None = None) -> int:
             show_debug_records()
         request.check()
         with lasting_imports():
-            project = import_project(request)  # first: it may set torch's variables
+            with recurring_failures():
+                project = import_project(request)  # first: it may set torch's variables
             import torch._dynamo  # noqa: F401  # every optimizer would
 
             from framework.launching.driver import drive

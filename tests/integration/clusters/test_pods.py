@@ -89,6 +89,22 @@ def test_pods_that_disagree_are_a_mistake_in_each(pod):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("code", "flags", "status", "words"),
+    [
+        ("# another comment", ["--set=data.num_workers=0"], 0, ""),
+        ("", ["--set=seed=4"], 2, "Ranks 0 and 1 were given different commands: --set seed."),
+        ("Toy.heat = 2.0", [], 2, "Ranks 0 and 1 have different code: output/toy/group/run/run.py."),
+        ("trainer_config['seed'] = 4", [], 2, "NameError"),
+    ],
+)
+def test_a_pod_with_another_command_or_image_ends_the_job_for_good(project, pod, code, flags, status, words):
+    other = project.write("image/output/toy/group/run/run.py", TOY + code)
+    for job in [pod(0), pod(1, f"--config_file={other}", f"--out_dir={project.folder}", *flags)]:
+        assert words in job.ends_with(status).err
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", [0, 1])
 def test_the_pods_that_are_left_end_as_evicted_ones_do_even_if_their_ranks_notice_nothing(project, pod, lost):
     flags = sets(events={3: f"hog@{1 - lost}"})  # NCCL, too, would not see that the other end has gone
