@@ -15,6 +15,14 @@ _NO_CONVOLUTION = ("unable to find an engine", "unable to find a valid cudnn alg
 class UsageError(Exception):
     """The user's mistake. Its message names the cause and the fix, and is shown without a traceback. Exit status 2."""
 
+    will_recur = True  # at every further launch, so a scheduler should not try again
+
+
+class Unavailable(UsageError):
+    """A server that the launch needs gives no answer. Its address may be wrong, or it may be back in a moment."""
+
+    will_recur = False
+
 
 class DamagedCheckpoint(UsageError):
     """A checkpoint file that is not what was written."""
@@ -66,7 +74,8 @@ def recurring_failures() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        vars(error)["will_recur"] = not isinstance(error, OSError | RuntimeError | MemoryError)
+        if not isinstance(error, UsageError | OSError | RuntimeError | MemoryError):
+            vars(error)["will_recur"] = True
         raise
 
 

@@ -20,7 +20,7 @@ PLACES = {
     "checks/nonfinite.py": 1,
     "checks/stopping.py": 1,
     "cli/main.py": 1,
-    "cluster/kubectl.py": 2,  # run in clusters/test_kubernetes.py
+    "cluster/kubectl.py": 1,  # both its uses are run in clusters/test_kubernetes.py
     "engine/loop.py": 2,
     "launching/request.py": 1,
     "launching/trust.py": 3,  # that for --storage needs PostgreSQL, and is not run there

@@ -66,8 +66,13 @@ class KubernetesSettings(Cluster):
         )
         nproc = self.processes_per_node(request.nproc)
         label, _, value = (self.gpu_type or "").rpartition("=")
+        if value and not re.fullmatch(r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", value, re.ASCII):
+            raise UsageError(f"--gpu_type cannot be {value!r}. Give the value of the nodes' label, like Tesla-T4.")
+        place = _digest_of_place(folder, mounts, request.overrides)
+        name = _name_for(config.names["config"] + ("" if request.trains else f" {request.trainer_mode}"))
         return JobPlan(
-            name=self.name or _name_for(config.names["config"], folder, request.overrides),
+            name=self.name or f"{name}-{place[:6]}",
+            place=place,
             namespace=self.namespace,
             image=str(self.image),
             workdir=self.workdir,
@@ -106,7 +111,8 @@ class KubernetesSettings(Cluster):
             if show_override(text) != text:
                 raise UsageError(f"--set {parse_override(text)[0]} holds a secret. {_USE_A_SECRET}")
         for name, value in variables(self.env).items():
-            if masked(value, name) != value:
+            is_path = value.startswith("/") and masked(value) == value and name.endswith(("_CREDENTIALS", "_FILE"))
+            if not is_path and (masked(value, name) != value or name.upper().endswith("_KEY")):
                 raise UsageError(f"--env {name} holds a secret. {_USE_A_SECRET}")
         if masked(request.url_to_read) != request.url_to_read:
             raise UsageError(f"{masked(request.url_to_read)} holds a secret. {_USE_A_SECRET}")
@@ -145,7 +151,7 @@ class KubernetesSettings(Cluster):
             raise UsageError(f"{lost} {keep}.")
         if (mirror := _mirror_of(request, f"{lost} {keep}, or give --set checkpoint.mirror=URL.")) is None:
             raise UsageError(f"{lost} {keep}, or give the run a checkpoint.mirror.")
-        if mirror.startswith("file://") and not lasts(mirror.removeprefix("file://")):
+        if mirror.startswith(("file://", "local://", "memory://")) and not lasts(mirror.removeprefix("file://")):
             raise UsageError(f"{lost} So would its mirror, {mirror}. {keep}, or mirror to object storage.")
         return folder
 
@@ -167,8 +173,14 @@ def _check_name(flag: str, name: str | None, pattern: str) -> None:
         raise UsageError(f"{flag} takes a name in Kubernetes, of lower-case letters, digits and dashes{limit}.")
 
 
-def _name_for(config: str, folder: PurePosixPath, overrides: Sequence[str]) -> str:
-    """The same for each job that writes to one place."""
+def _name_for(config: str) -> str:
+    words = "-".join(re.findall(r"[a-z0-9]+", config.lower())).lstrip("-0123456789")
+    return words[:48].rstrip("-") or "run"
+
+
+def _digest_of_place(folder: PurePosixPath, mounts: dict[PurePosixPath, str], overrides: Sequence[str]) -> str:
+    """The same for all jobs that write to one folder of one volume, or else to one mirror."""
     place = [str(folder), dict(map(parse_override, overrides)).get("checkpoint.mirror")]
-    words = "-".join(re.findall(r"[a-z0-9]+", config.lower())).lstrip("-0123456789")[:40].rstrip("-")
-    return f"{words or 'run'}-{hashlib.sha256(ascii(place).encode()).hexdigest()[:6]}"
+    for path in sorted(filter(folder.is_relative_to, mounts)):  # the innermost comes last
+        place = [mounts[path], str(folder.relative_to(path))]
+    return hashlib.sha256(ascii(place).encode()).hexdigest()[:16]

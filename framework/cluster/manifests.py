@@ -12,7 +12,7 @@ from framework.distributed.pods import JOB_ID, PORT
 from framework.errors import UsageError
 from framework.launching.pod_links import EVICTED
 
-LABEL = "samerun/job"
+LABEL, PLACE_LABEL = "samerun/job", "samerun/place"
 SCRATCH = PurePosixPath("/samerun")  # for the folder of a run that has only a mirror. An image may be read-only.
 _MISTAKE = 2  # in a pod, also the status of a deviation, and of a config that cannot be imported
 
@@ -22,6 +22,7 @@ Manifest = dict[str, Any]
 @dataclass(frozen=True)
 class JobPlan:
     name: str
+    place: str  # a digest of where the run is kept
     namespace: str | None
     image: str
     workdir: str | None
@@ -76,7 +77,7 @@ def job_manifest(plan: JobPlan) -> Manifest:
 
 
 def _metadata(plan: JobPlan) -> Manifest:
-    return _without_empty(name=plan.name, namespace=plan.namespace, labels={LABEL: plan.name})
+    return _without_empty(name=plan.name, namespace=plan.namespace, labels={LABEL: plan.name, PLACE_LABEL: plan.place})
 
 
 def _pod(plan: JobPlan) -> Manifest:

@@ -62,9 +62,7 @@ def report(error: BaseException, show: Callable[[str], None]) -> int:
 
 
 def _report_once(error: BaseException, show: Callable[[str], None]) -> int:
-    status, account = 2 if isinstance(error, UsageError) else 1, describe(error)
-    if getattr(error, "will_recur", False):
-        status = current_launcher().status_if_recurring
+    status, account = current_launcher().exit_status(error), describe(error)
     if placement().size > 1:
         try:
             if _BROKEN_CONNECTION.search(str(error)):

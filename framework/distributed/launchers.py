@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import signal
 import socket
 import subprocess
 import zlib
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.distributed.pods import JOB_ID
+from framework.errors import UsageError
 
 # Set by our launcher for its ranks: the file through which they find each other. A file, so no port can collide.
 STORE_FILE = "SAMERUN_STORE_FILE"
@@ -50,7 +52,6 @@ class Launcher:
     tells_local_rank = True  # or else the ranks must count those on their host
     may_isolate_gpus = False  # as --gpus-per-task does, so a rank that sees a single GPU has it to itself
     peer_access_advice = ""  # for when NCCL cannot connect the GPUs
-    status_if_recurring = 1  # for a failure that any further launch would repeat, such as a deviation
 
     def prepare_store(self) -> str | None:
         """The file in which the ranks meet. Or None, once MASTER_ADDR and MASTER_PORT say where they do."""
@@ -64,8 +65,14 @@ class Launcher:
     def restart_id(self) -> str | None:
         """What stays the same when the launcher restarts this rank."""
 
+    def exit_status(self, error: BaseException) -> int:
+        return 2 if isinstance(error, UsageError) else 1
+
     def note_failure(self, account: str) -> None:
         """Pass on the first cause, which this rank has reported."""
+
+    def note_success(self) -> None:
+        """All results are safe, and this rank has only to exit."""
 
 
 class OwnLauncher(Launcher):
@@ -83,7 +90,6 @@ class PodLauncher(Launcher):
 
     name = "samerun"
     started_us = handles_signals = may_span_hosts = True
-    status_if_recurring = 2  # a job's failure policy sees only the status
 
     def prepare_store(self) -> str | None:
         return os.environ[STORE_FILE] if self.place.size == self.place.local_size else None
@@ -94,6 +100,14 @@ class PodLauncher(Launcher):
     @staticmethod
     def restart_id_of(job_id: str | None) -> str | None:
         return f"job {job_id}" if job_id else None
+
+    def exit_status(self, error: BaseException) -> int:
+        """A job's failure policy sees only this, so it says whether a new pod would fare any better."""
+        return 2 if getattr(error, "will_recur", False) else 1
+
+    def note_success(self) -> None:
+        """An eviction from here on would have a finished run started again."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
     def note_failure(self, account: str) -> None:
         with suppress(OSError):

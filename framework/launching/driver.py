@@ -117,6 +117,7 @@ def drive(project: Project, request: LaunchRequest, adapt: Adapter | None) -> No
                 trainer.train()
             else:
                 _train_foreign(trainer_class, configs, session, start)
+        current_launcher().note_success()
     leave()
 
 

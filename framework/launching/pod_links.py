@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from framework.distributed.pods import Pod
-from framework.errors import UsageError
+from framework.errors import RunFailure, UsageError
 
 EVICTED = 128 + signal.SIGTERM
 _TICK = 0.05
@@ -82,12 +82,12 @@ class FirstPod:
         """Returns once every pod is there."""
         self._pod, self._links, self._outcomes = pod, dict[int, _Link](), dict[int, Outcome]()
         self.store_address, self._has_called_off = pod.address or "127.0.0.1", False
-        if pod.count > 1:
-            with _listen(pod.port) as listener:  # closed then, so that a pod which is made again waits for a new pod 0
-                self._gather(listener, _hello(pod, nproc), waiting)
-        with _listen(0) as unused:
-            self.store_port: int = unused.getsockname()[1]
-        self._tell_all(store_port=self.store_port)
+        with _listen(0) as reserved:
+            self.store_port: int = reserved.getsockname()[1]
+            if pod.count > 1:
+                with _listen(pod.port) as listener:  # closed then, so a pod that is made again waits for a new pod 0
+                    self._gather(listener, _hello(pod, nproc), waiting)
+        self._tell_all(all_have_come=True)
 
     def _gather(self, listener: socket.socket, ours: Message, waiting: Waiting) -> None:
         newcomers: list[_Link] = []
@@ -97,6 +97,7 @@ class FirstPod:
             with suppress(OSError):
                 while True:
                     newcomers.append(_Link(listener.accept()[0]))
+                    newcomers[-1].send(store_port=self.store_port)
             before = dict(self._links)
             for link in newcomers:
                 if (theirs := link.receive()).keys() == ours.keys() and theirs["job"] == ours["job"]:
@@ -156,25 +157,40 @@ class OtherPod:
         """Returns once every pod is there."""
         self._heard: Message = {}
         link = None
-        while link is None or "store_port" not in self._heard:
+        while link is None or "all_have_come" not in self._heard:
             if link is None or link.is_lost:
-                link, self._heard = self._connect(pod, nproc), {}
-            self._heard |= link.receive() if link else {}
+                link, self._heard = self._connect(pod), {}
+            self._heard |= (news := link.receive() if link else {})
+            if link and "store_port" in news:
+                self._check_port(link, news["store_port"])
+                link.send(**_hello(pod, nproc))
             if "mistake" in self._heard:
                 raise UsageError(self._heard["mistake"])
-            if "store_port" not in self._heard:
+            if "all_have_come" not in self._heard:
                 waiting(self._heard.get("missing", [0]))
                 time.sleep(_TICK if link and not link.is_lost else _RETRY)
         self._link, self.store_port = link, int(self._heard["store_port"])
 
-    def _connect(self, pod: Pod, nproc: int) -> _Link | None:
+    def _check_port(self, link: _Link, port: int) -> None:
+        """The ranks would wait for half an hour. They use ports that the system picks, as this one is."""
+        try:
+            socket.create_connection((self.store_address, port), timeout=_SILENCE / 3).close()
+        except OSError as error:
+            time.sleep(_RETRY)
+            link.receive()
+            if not link.is_lost:  # or pod 0 has just been evicted
+                raise RunFailure(
+                    f"Pod 0 answers, but not on port {port} ({error}). Let the job's pods reach each other on every "
+                    "port: look for a NetworkPolicy or a firewall."
+                ) from None
+
+    def _connect(self, pod: Pod) -> _Link | None:
         """By its name each time, which exists only once pod 0 does, and leads elsewhere when it is made again."""
         try:
             link = _Link(socket.create_connection((pod.address, pod.port), timeout=3))
             self.store_address: str = link.socket.getpeername()[0]
         except (OSError, UnicodeError):
             return None
-        link.send(**_hello(pod, nproc))
         return link
 
     def is_called_off(self) -> bool:

@@ -52,9 +52,13 @@ def run_pod(
     set_environment()
     for number in signals_to_handle():
         signal.signal(number, _quit)  # the first process of a container is deaf to a signal that has no handler
-    if folder is not None and pod.index == 0:
-        _wait_for_earlier_pod(pod, folder)
     pods = (OtherPod if pod.index else FirstPod)(pod, count, _Patience(pod, read_timeout).check)
+    try:
+        if folder is not None and pod.index == 0 and pod.job_id:
+            _take_over(folder, pod.job_id)
+    except (UsageError, RunFailure) as error:
+        pods.agree(Outcome(0, 2 if isinstance(error, UsageError) else 1, str(error)))
+        raise
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
         cause_file = Path(scratch, "cause")
         environment = {name: os.environ.get(name, value) for name, value in pod.defaults.items()}
@@ -81,13 +85,25 @@ def _quit(number: int, _: FrameType | None) -> None:
     raise Interrupted(number)
 
 
-def _wait_for_earlier_pod(pod: Pod, folder: RunFolder) -> None:
-    """The pod whose place this one takes may still hold the folder. That is no mistake, which would end the job."""
-    job, deadline = describe_job([PodLauncher.restart_id_of(pod.job_id)]), time.monotonic() + _LOCK_PATIENCE
-    while folder.is_held(without_locks=False) and is_restart(job, folder.read_record().get("job", {})):
-        if time.monotonic() > deadline:
-            raise RunFailure(f"An earlier pod of this job still holds {folder.path}. End it, and start again.")
-        time.sleep(0.2)
+def _take_over(folder: RunFolder, job_id: str) -> None:
+    """From this job's earlier pod, which may still hold the folder. That is no mistake, which would end the job."""
+    job, deadline = describe_job([PodLauncher.restart_id_of(job_id)]), time.monotonic() + _LOCK_PATIENCE
+
+    def is_ours(run: RunFolder) -> bool:
+        return is_restart(job, run.read_record().get("job", {}))
+
+    if folder.read_record() and not is_ours(folder):
+        for attempt in filter(is_ours, map(RunFolder, folder.path.glob("attempts/*/"))):
+            raise UsageError(  # or two jobs would take turns in starting afresh
+                f"Another launch has taken {folder.path} while this job was stopped, and has moved this job's run to "
+                f"{attempt.path}. To go on with that, give it to --resume_from, with an --out_dir of its own."
+            )
+    elif folder.is_held(without_locks=False):
+        print(f"Waiting until an earlier pod of this job lets go of {folder.path}.", file=sys.stderr, flush=True)
+        while folder.is_held(without_locks=False):
+            if time.monotonic() > deadline:
+                raise RunFailure(f"An earlier pod of this job still holds {folder.path}. End it, and start again.")
+            time.sleep(0.2)
 
 
 class _Patience:

@@ -78,6 +78,11 @@ class LaunchRequest:
             raise UsageError("--pause_at is for training. Leave it out.")
         if self.out_dir is not None and not self.out_dir.strip():
             raise UsageError("--out_dir is empty. Name a folder, or leave it out to use the config's.")
+        if self.trainer_mode == "eval" and self.eval_path is None and self.checkpoint is None:
+            raise UsageError(
+                "--trainer_mode eval needs --eval_path: a checkpoint file, its folder, or a run's folder, "
+                f"such as {self.folder.path}. Or choose one of this run's with --checkpoint best, last or an iteration."
+            )
         check_overrides(self.overrides)
 
     @property
@@ -113,11 +118,6 @@ class LaunchRequest:
             return []
         if self.eval_path is not None:
             return self.chosen_among(Path(self.eval_path).expanduser(), find_checkpoints(self.eval_path, "--eval_path"))
-        if self.trainer_mode == "eval" and self.checkpoint is None:
-            raise UsageError(
-                "--trainer_mode eval needs --eval_path: a checkpoint file, its folder, or a run's folder, "
-                f"such as {self.folder.path}. Or choose one of this run's with --checkpoint best, last or an iteration."
-            )
         own = self.folder.path if self.folder.checkpoints() else self.config.path.parent
         return self.chosen_among(own, find_checkpoints(own, "The run"))
 

@@ -108,9 +108,9 @@ def is_held(bucket: Bucket) -> bool:
 
 
 def _boot() -> str:
-    """Machines that were cloned from one image may have the same name."""
+    """Machines that were cloned from one image may have the same name, and so may containers with their own folders."""
     with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/mnt").readlink())
     return ""
 
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from framework.errors import DamagedCheckpoint, UsageError
+from framework.errors import DamagedCheckpoint, Unavailable, UsageError
 from framework.mirror import claim as claims
 from framework.mirror.blocks import download_file, read_file
 from framework.mirror.bucket import Bucket, NotMounted, Unreachable
@@ -77,7 +77,7 @@ class Mirror:
             raise UsageError(str(error)) from None
         except Unreachable as error:
             if self._last_launch is None and not self._is_copy_only:
-                raise UsageError(
+                raise Unavailable(
                     f"{error} It may hold a run to go on with, so none is started. Check checkpoint.mirror, the "
                     "credentials and the network."
                 ) from None

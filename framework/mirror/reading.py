@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from framework.errors import UsageError, abridge
+from framework.errors import Unavailable, UsageError, abridge
 from framework.mirror.blocks import download_file
 from framework.mirror.bucket import Bucket, Unreachable
 from framework.mirror.claim import is_held
@@ -29,7 +29,7 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except Unreachable as error:
-        raise UsageError(f"{error} Check the URL, the credentials and the network.") from None
+        raise Unavailable(f"{error} Check the URL, the credentials and the network.") from None
 
 
 class MirroredRun:

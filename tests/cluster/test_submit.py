@@ -60,7 +60,8 @@ def test_the_pods_get_every_flag_of_run_and_one_place_has_one_name(project, subm
     assert asked == expected | {key: asked[key] for key in ("config_file", "out_dir")}
     assert {"name": "PET_NPROC_PER_NODE", "value": "4"} in container["env"]
     names = [
-        pod_of(submit(*ON_VOLUME, flag)[1])[0]["metadata"]["name"] for flag in ("--nodes=3", "--out_dir=/mnt/runs/b")
+        pod_of(submit(*ON_VOLUME, flag)[1])[0]["metadata"]["name"]
+        for flag in ("--env=GOOGLE_APPLICATION_CREDENTIALS=/etc/x.json", "--out_dir=/mnt/runs/b")
     ]
     assert job["metadata"]["name"] == names[0] != names[1]
 
@@ -74,6 +75,9 @@ def test_the_pods_get_every_flag_of_run_and_one_place_has_one_name(project, subm
             "Put --out_dir on one of the volumes",
         ),
         ([*KUBERNETES, "--set=checkpoint.mirror=file:///tmp/run"], "So would its mirror"),
+        ([*KUBERNETES, "--set=checkpoint.mirror=memory://run"], "So would its mirror"),
+        ([*ON_VOLUME, "--trainer_mode=eval"], "needs --eval_path"),
+        ([*ON_VOLUME, "--gpus=1", "--gpu_type=Tesla T4"], "like Tesla-T4"),
         ([*KUBERNETES, MIRROR, "--trainer_mode=predict"], "would vanish with its pod"),
         ([*ON_VOLUME, "--volume=data:/mnt/runs"], "absolute path of its own"),
         ([*ON_VOLUME, "--volume=data:/data:ro"], "absolute path of its own"),
@@ -103,6 +107,7 @@ def test_mistakes(submit, flags, words):
         "--set=checkpoint.mirror=s3://lab:SECRET@bucket/run",
         "--env=AWS_SECRET_ACCESS_KEY=SECRET",
         "--env=HF_TOKEN=SECRET",
+        "--env=AZURE_STORAGE_KEY=SECRET",
         "--env=DATABASE=postgresql://lab:SECRET@db/runs",
         "--resume_from=s3://lab:SECRET@bucket/run",
         "--secret=HF_TOKEN=SECRET",

@@ -131,7 +131,12 @@ def test_evicted_pods_come_back_also_as_another_number_and_keep_the_bits(plane, 
 
 def test_a_mistake_ends_the_job_at_once_and_every_pod_names_it(kubelet, project):
     assert "no secret s3" in kubelet.submit("--apply", "--secret=s3", status=2).err
+    assert "no serviceaccount lab" in kubelet.submit("--apply", "--service_account=lab", status=2).err
+    kubelet.kubectl("create", "service", "clusterip", "web", "--clusterip=None")
+    assert "which is not Samerun's" in kubelet.submit("--apply", "--name=web", status=2).err
     kubelet.submit("--apply", "--name=train", "--nodes=2", "--set=optim.name=Adamm")
+    assert "The job train keeps its run in the same place" in kubelet.submit("--apply", "--name=other", status=2).err
     assert ending(kubelet)["reason"] == "PodFailurePolicy"
     assert list(kubelet.statuses.values()) == [2, 2]
     assert all("Adamm" in pod.err for pod in kubelet.pods.values())
+    kubelet.submit("--apply", "--name=other")

@@ -3,14 +3,16 @@
 import json
 import signal
 import socket
+import subprocess
 import sys
 
 import pytest
 
 from tests.support import files, toy
 from tests.support.held import BITWISE, hold_steps
-from tests.support.parts import free_ports
+from tests.support.parts import free_ports, two_hosts
 from tests.support.project import MAIN, TOY, sets, wait_for
+from tests.support.servers import s3_environment
 
 SLOW_TO_BUILD = """
 import os, time
@@ -32,12 +34,12 @@ def port():
 def pod(project, port):
     """Starts one, with the variables that Kubeflow's PyTorchJob sets."""
 
-    def start(index, *flags, count=2, nproc="auto", before=MAIN, **more):
+    def start(index, *flags, count=2, nproc="auto", before=MAIN, enter=(), **more):
         place = {"MASTER_ADDR": "localhost", "MASTER_PORT": port}
         env = place | {f"PET_{name}": value for name, value in place.items()} | {"RANK": index, "WORLD_SIZE": count}
         env |= {"PET_NODE_RANK": index, "PET_NNODES": count, "PET_NPROC_PER_NODE": nproc} | more
         command = [*before, "--config_file", project.config, *flags] if before is MAIN else before
-        return project.spawn(command, env={name: str(value) for name, value in env.items()})
+        return project.spawn([*enter, *command], env={name: str(value) for name, value in env.items()})
 
     return start
 
@@ -134,6 +136,43 @@ def test_every_pod_shows_a_failure_without_its_secret_and_a_deviation_has_the_st
     project.write_config(TOY + "Toy.load_state_dict = lambda self, state: None")  # so it forgets its heat
     for job in [pod(index, "--trainer_mode=train_resume") for index in (0, 1)]:
         assert "has stopped at a deviation" in job.ends_with(2).err
+
+
+@pytest.mark.slow
+def test_an_eviction_after_the_last_save_leaves_the_run_finished(project, pod):
+    project.write_config(TOY + "import atexit, os\natexit.register(os.kill, os.getpid(), 15)")
+    assert [job.wait().status for job in [pod(0), pod(1)]] == [0, 0]
+
+
+@pytest.mark.slow
+def test_a_mirror_that_gives_no_answer_is_worth_another_pod(pod, port):
+    pytest.importorskip("s3fs")
+    closed = s3_environment(f"http://127.0.0.1:{port}") | {"AWS_MAX_ATTEMPTS": 1}
+    assert "Cannot use the mirror" in pod(0, "--set=checkpoint.mirror=s3://lab/run", count=1, **closed).ends_with(1).err
+
+
+@pytest.mark.slow
+def test_a_new_pod_waits_for_the_one_before_it_and_does_not_start_over_another_jobs_run(project, pod):
+    hold, flags = hold_steps(project), ["--trainer_mode=train", *sets(train__iters=120)]
+    old = pod(0, *flags, count=1, SAMERUN_JOB_ID="a")
+    project.wait_for_iteration(old, 5)
+    new = pod(0, *flags, "--pause_at=60", count=1, SAMERUN_JOB_ID="a")
+    says(new, "Waiting until an earlier pod")
+    old.end(), hold.unlink()
+    assert "has been restarted" in new.ends_with(0).out
+    assert project.call("--trainer_mode=train")[0] == 0
+    for job in [pod(index, *flags, SAMERUN_JOB_ID="a") for index in (0, 1)]:
+        assert f"has moved this job's run to {project.folder}/attempts/1" in job.ends_with(2).err
+
+
+@pytest.mark.slow
+def test_a_network_that_lets_only_the_first_port_through_is_named(pod):
+    with two_hosts() as [(first, address), (second, _)]:
+        for rule in ("pref 1 ipproto tcp dport 29500 table main", "pref 2 ipproto tcp prohibit"):
+            subprocess.run([*second, "ip", "rule", "add", *rule.split()], check=True)
+        place = {"PET_MASTER_ADDR": address, "PET_MASTER_PORT": 29500}
+        pod(0, enter=first, **place)
+        assert "reach each other on every port" in pod(1, enter=second, **place).ends_with(1).err
 
 
 @pytest.mark.slow
