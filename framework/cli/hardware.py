@@ -49,7 +49,9 @@ def add_cluster_flags(sub: Parser, *aliases_for_gpus: str) -> None:
     sub.flag("sbatch", action="append", metavar="OPTION[=VALUE]", help="Slurm: any other, like account=lab")
     sub.flag("setup", action="append", metavar="LINE", help="Slurm: a shell line to run first")
     sub.flag("address", metavar="HOST:PORT", help="Ray: the head (default: $RAY_ADDRESS, or this machine's cluster)")
-    sub.flag("env", action="append", metavar="NAME=VALUE", help="Kubernetes, Ray: a variable for the run")
+    sub.flag(
+        "env", action="append", metavar="NAME[=VALUE]", help="Kubernetes, Ray: a variable, by default this shell's"
+    )
     retries = "Kubernetes: after failures. Ray: after losses with no new checkpoint between them (default: 6)"
     sub.flag("retries", type=_count, metavar="N", help=retries)
 

@@ -127,6 +127,7 @@ def study(
 def _with_fixed_code(request: "LaunchRequest", hardware: "Hardware") -> AbstractContextManager["LaunchRequest"]:
     from framework.search.base_config.same_code import from_a_snapshot
 
+    hardware.cluster.check_command(request)
     return (
         nullcontext(request) if request.snapshot else from_a_snapshot(request, hardware.executor in ("slurm", "auto"))
     )

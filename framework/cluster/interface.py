@@ -1,5 +1,6 @@
 """What Slurm, Kubernetes and Ray have in common: what a run asks of them, and how its job is followed."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from pathlib import Path
 from typing import Protocol
 
 from framework.cluster.pickled_call import PickledCall
+from framework.config.overrides import parse_override, show_override
+from framework.config.secrets import masked
 from framework.errors import UsageError
 from framework.launching.request import LaunchRequest
 
@@ -44,6 +47,9 @@ class Cluster:
         """Send one run, and tell the user what became of it. Returns the command's exit status."""
         raise NotImplementedError
 
+    def check_command(self, request: LaunchRequest) -> None:
+        """Refuse flags that this system cannot be given, before a run or a search begins."""
+
     def queue(self, nproc: int | None, device: str | None) -> Queue:
         raise NotImplementedError
 
@@ -76,9 +82,25 @@ def mebibytes(size: str, flag: str) -> int:
 
 
 def variables(entries: Sequence[str]) -> dict[str, str]:
-    """From the values of --env."""
-    pairs = [entry.partition("=") for entry in entries]
-    for name, equals, _ in pairs:
-        if not (equals and re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)):
+    """From the values of --env. A name alone stands for the variable of this shell."""
+    found = {}
+    for name, equals, value in (entry.partition("=") for entry in entries):
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise UsageError("--env takes NAME=VALUE, like NCCL_DEBUG=INFO. A name has only letters, digits and _.")
-    return {name: value for name, _, value in pairs}
+        if not equals and name not in os.environ:
+            raise UsageError(f"--env {name} has no value, and this shell has no such variable. Give NAME=VALUE.")
+        found[name] = value if equals else os.environ[name]
+    return found
+
+
+def refuse_secrets(request: LaunchRequest, environment: Mapping[str, str], advice: str) -> None:
+    """For a system that shows the command of a job to others."""
+    for text in request.overrides:
+        if show_override(text) != text:
+            raise UsageError(f"--set {parse_override(text)[0]} holds a secret. {advice}")
+    for name, value in environment.items():
+        is_path = value.startswith("/") and masked(value) == value and name.endswith(("_CREDENTIALS", "_FILE"))
+        if not is_path and (masked(value, name) != value or name.upper().endswith("_KEY")):
+            raise UsageError(f"--env {name} holds a secret. {advice}")
+    if masked(request.url_to_read) != request.url_to_read:
+        raise UsageError(f"{masked(request.url_to_read)} holds a secret. {advice}")

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
-from framework.cluster.interface import Cluster, mebibytes, variables
+from framework.cluster.interface import Cluster, mebibytes, refuse_secrets, variables
 from framework.cluster.kubectl import start_job
 from framework.cluster.manifests import SCRATCH, JobPlan, job_manifest, service_manifest, to_yaml
-from framework.config.overrides import parse_override, show_override
-from framework.config.secrets import masked
+from framework.config.overrides import parse_override
 from framework.distributed.pods import MOST_PODS
 from framework.errors import UsageError
 from framework.launching.devices import plan_processes
@@ -54,7 +53,7 @@ class KubernetesSettings(Cluster):
         return 0
 
     def plan(self, request: LaunchRequest) -> JobPlan:
-        self._check(request)
+        self.check_command(request)
         mounts, config = self._mounts(), request.config
         folder = self._folder(request, mounts)
         in_pod = replace(
@@ -93,7 +92,7 @@ class KubernetesSettings(Cluster):
             retries=self.retries,
         )
 
-    def _check(self, request: LaunchRequest) -> None:
+    def check_command(self, request: LaunchRequest) -> None:
         request.check_flags()  # and no more, because its paths are those of the pods
         plan_processes(request.nproc, "cpu")  # checks its range
         self.check_gpus(request.nproc, request.device, self.gpus_per_node)
@@ -107,15 +106,7 @@ class KubernetesSettings(Cluster):
             _check_name(flag, name, _LABEL_NAME if flag == "--name" else _OBJECT_NAME)
         for flag, name in (("--service_account", self.service_account), *(("--secret", name) for name in self.secret)):
             _check_name(flag, name, _OBJECT_NAME)
-        for text in request.overrides:
-            if show_override(text) != text:
-                raise UsageError(f"--set {parse_override(text)[0]} holds a secret. {_USE_A_SECRET}")
-        for name, value in variables(self.env).items():
-            is_path = value.startswith("/") and masked(value) == value and name.endswith(("_CREDENTIALS", "_FILE"))
-            if not is_path and (masked(value, name) != value or name.upper().endswith("_KEY")):
-                raise UsageError(f"--env {name} holds a secret. {_USE_A_SECRET}")
-        if masked(request.url_to_read) != request.url_to_read:
-            raise UsageError(f"{masked(request.url_to_read)} holds a secret. {_USE_A_SECRET}")
+        refuse_secrets(request, variables(self.env), _USE_A_SECRET)
 
     def _mounts(self) -> dict[PurePosixPath, str]:
         """Each claim by its path in the pods."""

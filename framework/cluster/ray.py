@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from framework.cluster.interface import Cluster
+from framework.cluster.interface import Cluster, refuse_secrets, variables
 from framework.cluster.ray_pods import ShippedRun
+from framework.config.secrets import masked
 from framework.distributed.signals import StopRequest
 from framework.errors import UsageError, import_extra
 from framework.launching.devices import plan_processes
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_KEEP_IT_IN_THE_SHELL = (
+    "Ray's list of jobs would show it, as a part of this command. Put it into a variable of your shell, pass that on "
+    "with --env NAME, and read it from os.environ in your config."
+)
 _INSTALL = "pip install 'ray[train]>=2.61' cloudpickle"
 
 
@@ -32,6 +37,9 @@ class RaySettings(Cluster):
     address: str | None = None
     env: Sequence[str] = ()
     retries: int = 6
+
+    def check_command(self, request: LaunchRequest) -> None:
+        refuse_secrets(request, variables([entry for entry in self.env if "=" in entry]), _KEEP_IT_IN_THE_SHELL)
 
     def queue(self, nproc: int | None, device: str | None) -> "RayQueue":
         plan_processes(nproc, "cpu")  # checks its range
@@ -45,28 +53,31 @@ class RaySettings(Cluster):
     def submit(self, request: LaunchRequest) -> int:
         """Stays until the run has ended, because Ray ends the workers of a command that has left."""
         request.check()
+        self.check_command(request)
         folder, queue = request.folder.path, self.queue(request.nproc, request.device)
-        is_mirrored = request.trains and _has_mirror(request)
-        if "runtime_resources" in folder.parts and not is_mirrored:
+        mirror = _mirror_of(request) if request.trains else None
+        if "runtime_resources" in folder.parts and mirror is None:
             raise UsageError(
                 f"The run's folder, {folder}, is in a copy of the project that Ray deletes. Give an --out_dir that "
                 "every node mounts, or give the run a checkpoint.mirror."
             )
         work, is_stopping = _shipped(replace(request, device=self.device(request.device))), False
-        with announcing(), StopRequest() as stop, closing(queue.start(work, folder, {}, not is_mirrored)) as job:
+        with announcing(), StopRequest() as stop, closing(queue.start(work, folder, {}, mirror is None)) as job:
             logger.info("Sent to Ray. The run lasts as long as this command, and Ctrl-C saves and stops it.")
             while (status := job.poll()) is None:
                 if stop.signal and not is_stopping:
                     job.stop()
                     is_stopping = True
                 time.sleep(0.02)
+            if mirror is not None and status not in (1, 2):
+                logger.info("The run is in its mirror, %s, whichever node has trained it.", masked(mirror))
         return 128 + stop.signal if stop.signal and status > 128 else status
 
 
-def _has_mirror(request: LaunchRequest) -> bool:
+def _mirror_of(request: LaunchRequest) -> str | None:
     with suppress(UsageError):  # the workers report that, unless they have what this machine lacks
-        return peek(request).mirror is not None
-    return False
+        return peek(request).mirror
+    return None
 
 
 def _shipped(request: LaunchRequest) -> ShippedRun:

@@ -34,13 +34,10 @@ class ShippedRun:
         for name, content in self.files.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).write_bytes(content)
-        config = Path(self.request.config_file)
-        if config.is_file():  # then the project's other files are there too, and the copy only fixes its code
-            request, directory = replace(self.request, snapshot=str(scratch)), self.directory
-        else:
-            request = replace(self.request, config_file=str(scratch / config.relative_to(self.project)), snapshot=None)
-            directory = scratch
-        os.chdir(directory if directory.is_dir() else self.project)
+        if not Path(self.request.config_file).is_file():
+            print(f"This node does not see {self.project}, and has only its Python files.", file=sys.stderr, flush=True)
+        os.chdir(self.directory if self.directory.is_dir() else scratch)
+        request = replace(self.request, snapshot=str(scratch), is_shipped=True)
         return python_command("framework.launching.worker:run_rank", request.to_json())
 
 
@@ -78,8 +75,8 @@ def run_call(file: str) -> int:
     return call.run()
 
 
-def main(file: str) -> int:
-    launch, worker, place = pickle.loads(Path(file).read_bytes())
+def main() -> int:
+    launch, worker, place = pickle.load(sys.stdin.buffer)
     die_with_parent(worker)
     try:
         return int(pickle.loads(launch)(*place))
@@ -91,4 +88,4 @@ def main(file: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main())

@@ -1,4 +1,4 @@
-"""What runs in Ray's own processes: each worker of Ray Train, and the mailbox between them and the command.
+"""What runs in Ray's own processes: each worker of Ray Train, and the actor that starts them for the command.
 
 Ray Train calls its function on a thread, where no signal arrives. So a worker starts our launcher as a process, as if
 it were a pod. This module is sent by value and imports nothing of Samerun, so that it can say where Samerun is missing.
@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from typing import IO, Any
 import ray
 import ray.train
 from ray.train.collective import barrier, broadcast_from_rank_zero
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 _TICK = 0.2
 _STOPPED = 143
@@ -48,16 +50,24 @@ class Report:
     checkpoints: list[str] = field(default_factory=list)
     heard_at: float | None = None  # from the first worker, while it trains
     order: str | None = None  # "stop" or "kill"
+    has_returned: bool = False  # whether Ray Train is done with it
 
 
-class Mailbox:
-    """An actor on the command's own machine, which outlasts any worker."""
+class Supervisor:
+    """An actor on the command's own machine, which outlasts any worker. It carries news and orders between them.
+
+    Ray Train's `fit` waits in here, because a command that exits while a thread of its own does is ended with status 1.
+    """
 
     def __init__(self) -> None:
         self._reports: dict[str, Report] = {}
 
     def _of(self, job: str) -> Report:
         return self._reports.setdefault(job, Report())
+
+    def start(self, orders: Orders, scaling: Any) -> None:
+        arguments = (orders, scaling, ray.get_runtime_context().current_actor, self._of(orders.job))
+        threading.Thread(target=_fit, args=arguments, daemon=True).start()
 
     def refuse(self, job: str, problem: str) -> None:
         report = self._of(job)
@@ -100,34 +110,49 @@ class Mailbox:
         is_idle = report.heard_at is None or time.monotonic() - report.heard_at > 30
         if report.status is None and report.order is not None and is_idle:
             report.status = _STOPPED
-        news = {name: getattr(report, name) for name in ("output", "status", "problem", "starts")}
+        news = {name: getattr(report, name) for name in ("output", "status", "problem", "starts", "has_returned")}
         report.output = []
         return news
 
 
-def work(orders: Orders, mailbox: Any) -> None:
+def _fit(orders: Orders, scaling: Any, supervisor: Any, report: Report) -> None:
+    try:
+        with tempfile.TemporaryDirectory(prefix="samerun-") as storage:  # Ray Train keeps no checkpoint of ours
+            run = ray.train.RunConfig(
+                name=f"samerun-{orders.job}",
+                storage_path=storage,
+                failure_config=ray.train.FailureConfig(max_failures=-1),  # `may_begin` counts them
+            )
+            DataParallelTrainer(lambda: _work(orders, supervisor), scaling_config=scaling, run_config=run).fit()
+    except Exception as error:
+        if report.status is None:
+            report.problem, report.status = f"Ray Train has failed: {error}", 1
+    report.has_returned = True
+
+
+def _work(orders: Orders, supervisor: Any) -> None:
     """Ray Train starts all workers again if one raises or dies. So only a loss raises, and a failure is reported."""
     context = ray.train.get_context()
     index, environment = context.get_world_rank(), os.environ | orders.environment
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), orders.home]))
     if problem := _problem(orders, environment):
-        ray.get(mailbox.refuse.remote(orders.job, problem))
+        ray.get(supervisor.refuse.remote(orders.job, problem))
     barrier()  # waits for every worker's look at its machine
-    may_begin = index == 0 and ray.get(mailbox.may_begin.remote(orders.job, orders.retries))
+    may_begin = index == 0 and ray.get(supervisor.may_begin.remote(orders.job, orders.retries))
     if not (meeting := broadcast_from_rank_zero((ray.util.get_node_ip_address(), _free_port()) if may_begin else ())):
         return
-    with tempfile.NamedTemporaryFile() as call, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+    with tempfile.TemporaryFile() as call, tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         pickle.dump((orders.launch, os.getpid(), (index, context.get_world_size(), *meeting)), call)
-        call.flush()
+        call.seek(0)
         launcher = subprocess.Popen(
-            [sys.executable, "-m", "framework.cluster.ray_pods", call.name],
+            [sys.executable, "-m", "framework.cluster.ray_pods"],
             env=environment,
-            stdin=subprocess.DEVNULL,
+            stdin=call,
             stdout=None if index else out,  # the other workers' output goes to Ray's logs
             stderr=None if index else err,
         )
         try:
-            status = _follow(launcher, _Output(out, err), orders, mailbox, is_first=index == 0)
+            status = _follow(launcher, _Output(out, err), orders, supervisor, is_first=index == 0)
             with suppress(subprocess.TimeoutExpired):
                 launcher.wait(5)
         finally:
@@ -153,7 +178,7 @@ class _Output:
 
 
 def _follow(
-    launcher: subprocess.Popen[bytes], output: _Output, orders: Orders, mailbox: Any, is_first: bool
+    launcher: subprocess.Popen[bytes], output: _Output, orders: Orders, supervisor: Any, is_first: bool
 ) -> int | None:
     """Until the first worker's launcher has ended. There it returns the status, if the run should start again."""
     status, order, was_asked = None, None, False
@@ -165,7 +190,7 @@ def _follow(
         if (status := launcher.poll()) is not None and status < 0:
             status = 128 - status
         checkpoints = [path.name for path in orders.folder.glob("epc*")]
-        order = ray.get(mailbox.exchange.remote(orders.job, output.read(), checkpoints, status))
+        order = ray.get(supervisor.exchange.remote(orders.job, output.read(), checkpoints, status))
         if order == "kill":
             launcher.kill()
         elif (order == "stop" or is_preempted) and not was_asked:
@@ -186,7 +211,8 @@ def _problem(orders: Orders, environment: dict[str, str]) -> str | None:
         if time.monotonic() > deadline:
             return (
                 f"{host} cannot see {orders.folder}, so the results would be lost there. Use a folder that every "
-                "node mounts. A single run can have an --out_dir there, or a checkpoint.mirror."
+                "node mounts. For a single run, that is --out_dir. One that trains, and does not evaluate or predict, "
+                "can have a checkpoint.mirror instead."
             )
         time.sleep(_TICK)
     return None

@@ -82,7 +82,7 @@ def import_project(request: LaunchRequest) -> Project:
     else:
         note_given_config(file.path)
     if request.snapshot is not None:
-        use_snapshot(file.project, Path(request.snapshot))
+        use_snapshot(file.project, Path(request.snapshot), is_whole=request.is_shipped)
     sys.path.insert(0, str(file.project))
     if _has_trainers(request):
         task_to_trainer.update(getattr(importlib.import_module("trainers"), "task_to_trainer", {}))
@@ -93,7 +93,7 @@ def import_project(request: LaunchRequest) -> Project:
 
 
 def _has_trainers(request: LaunchRequest) -> bool:
-    if code := request.stored_code:
+    if code := Path(request.snapshot) if request.snapshot and request.is_shipped else request.stored_code:
         return (code / "trainers").is_dir() or (code / "trainers.py").is_file()
     project = request.config.project
     return (project / "trainers").is_dir() or source_exists(project / "trainers.py")

@@ -45,6 +45,7 @@ class LaunchRequest:
     smoke: bool = False
     accept_deviation: bool = False
     snapshot: str | None = None  # the folder with a copy of the project's code
+    is_shipped: bool = False  # whether this machine may have that copy alone
     remembers: bool = True  # whether the --set values of the checkpoint apply too
     mirror_part: str | None = None  # where below checkpoint.mirror a search has this run
     mirror_is_copy: bool = False  # whether the search alone decides where it goes on from
@@ -96,8 +97,9 @@ class LaunchRequest:
 
     @property
     def config(self) -> ConfigFile:
-        """That of a stored run need no longer exist."""
-        return ConfigFile(Path(self.config_file)) if self.stored_code else ConfigFile.find(self.config_file)
+        """That of a stored run need no longer exist, and a shipped one may be on another machine."""
+        is_copied = self.stored_code or self.is_shipped
+        return ConfigFile(Path(self.config_file)) if is_copied else ConfigFile.find(self.config_file)
 
     @property
     def stored_code(self) -> Path | None:

@@ -15,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from framework.distributed.launchers import PodLauncher, current_launcher
 from framework.distributed.signals import stop_signals_blocked
 from framework.errors import UsageError
 from framework.tracking.tracker import ServerTracker, TrackedRun
@@ -44,6 +45,11 @@ class MlflowTracker(ServerTracker):
             raise UsageError('Tracking with "mlflow" needs mlflow, which is not installed. Run: pip install mlflow')
         if not isinstance(tags, Mapping | None):
             raise UsageError(f'The tags of "mlflow" cannot be {tags!r}. Give a dict, like {{"team": "vision"}}.')
+        if isinstance(current_launcher(), PodLauncher) and not (tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")):
+            raise UsageError(
+                'The tracker "mlflow" has no server, and a store in the working directory may vanish with this pod or '
+                "worker. Give it a tracking_uri, or give the job MLFLOW_TRACKING_URI."
+            )
         self._connection, theirs = multiprocessing.Pipe()
         # A signal to the whole job must leave it running, so that it can record the stop.
         with theirs, stop_signals_blocked():

@@ -1,5 +1,6 @@
 """One run in MLflow. The server is the only record of which run that is, and of how far it has got."""
 
+import fcntl
 import getpass
 import json
 import logging
@@ -7,11 +8,12 @@ import os
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import mlflow
 import requests
@@ -55,6 +57,18 @@ def _first_cause(error: BaseException) -> str:
     return masked_output(str(error))[:300]
 
 
+@contextmanager
+def _alone_with_database(uri: str) -> Iterator[None]:
+    """The first client makes the tables of an SQLite file. If a study's trials do so at once, all but one fail."""
+    with ExitStack() as stack:
+        if uri.startswith("sqlite:///"):
+            with suppress(OSError):  # no such folder yet, or no locks
+                folder = os.open(Path(unquote(uri.removeprefix("sqlite:///"))).parent, os.O_RDONLY)
+                stack.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+
+
 def _check_uri(uri: str) -> None:
     advice = "Give one like http://HOST:5000, as tracking_uri or in MLFLOW_TRACKING_URI"
     if uri.startswith(_DATABASES):
@@ -92,8 +106,9 @@ class MlflowRun(ServerTracker):
 
     @_telling_outages()
     def start(self, run: TrackedRun) -> int:
-        self._client, self._summary = mlflow.MlflowClient(self._uri), RunFolder(run.folder).summary
-        stored = self._find_or_create(run)
+        with _alone_with_database(self._uri):
+            self._client, self._summary = mlflow.MlflowClient(self._uri), RunFolder(run.folder).summary
+            stored = self._find_or_create(run)
         self._id, tags = stored.info.run_id, stored.data.tags
         self._last_steps = {metric.key: metric.step for metric in stored.to_proto().data.metrics}
         self._tables = json.loads(tags.get(_TABLES, "[]"))

@@ -85,7 +85,7 @@ def test_the_pods_get_every_flag_of_run_and_one_place_has_one_name(project, subm
         ([*ON_VOLUME, "--name=My_Run"], "--name takes a name"),
         ([*ON_VOLUME, "--workdir=app"], "absolute path"),
         ([*ON_VOLUME, "--mem=64"], "--mem cannot be '64'"),
-        ([*ON_VOLUME, "--env=DEBUG"], "NAME=VALUE"),
+        ([*ON_VOLUME, "--env=NOT_IN_THIS_SHELL"], "NAME=VALUE"),
         ([*ON_VOLUME, "--env=PET_NNODES=3"], "cannot set PET_NNODES"),
         ([*ON_VOLUME, "--gpus=1", "--nproc=2"], "two processes on one GPU"),
         ([*ON_VOLUME, "--device=cuda"], "needs a number of GPUs"),
@@ -116,3 +116,9 @@ def test_mistakes(submit, flags, words):
 def test_a_secret_is_never_written(submit, flag):
     status, out, err = submit(*ON_VOLUME, flag.replace("=SECRET", "=hunter2x").replace(":SECRET", ":hunter2x"))
     assert (status, out) == (2, "") and "--secret" in err and "hunter2x" not in err
+
+
+@pytest.mark.parametrize("flag", ["--env=HF_TOKEN=hunter2x", "--set=track.0.api_key=hunter2x"])
+def test_rays_list_of_jobs_gets_no_secret(submit, flag):
+    status, _, err = submit("--to=ray", flag)
+    assert status == 2 and "--env NAME" in err and "hunter2x" not in err

@@ -114,10 +114,17 @@ def test_a_node_without_the_project_gets_its_code_needs_a_mirror_and_saves_when_
 ):
     toy.train(project.root / "unbroken", **BITWISE)
     elsewhere = tmp_path_factory.mktemp("mounted")
-    project.write("lab/__init__.py", ""), project.write("lab/sizes.py", "ITERS = 120")
+    (
+        project.write("trainers/__init__.py", "import lab.sizes\nlab.sizes.ITERS *= 2"),
+        project.write("lab/sizes.py", "ITERS = 60"),
+    )
     hold = hold_steps(project, "from lab.sizes import ITERS\ntrainer_configs['train']['iters'] = ITERS", elsewhere)
     node = add_node(cpus=3, hides=project.root)
-    flags = ["--cpus=3", "--env=OMP_NUM_THREADS=1", *sets(**BITWISE | {"checkpoint__every": 1000})]
+    flags = [
+        "--cpus=3",
+        "--env=OMP_NUM_THREADS=1",
+        *sets(train__bitwise=True, train__micro_batch_size=4, checkpoint__every=1000),
+    ]
     refused = start(project, cluster, "submit", *flags)
     assert f"cannot see {project.folder}" in refused.ends_with(2).err
 
@@ -127,8 +134,10 @@ def test_a_node_without_the_project_gets_its_code_needs_a_mirror_and_saves_when_
     project.spawn([*cluster.enter, *RAY, *drain, "--deadline-remaining-seconds=120"]).ends_with(0)
     wait_for(lambda: job.process.poll() is not None or "Stopped by SIGTERM" in job.read()[0], "the save")
     node.kill(), hold.unlink(), add_node(cpus=3)
-    job.ends_with(0)
+    assert "has only its Python files" in job.ends_with(0).err and "The run is in its mirror" in job.out
     files.assert_same_run(project.folder, project.root / "unbroken")
+    assert {launch["config"] for launch in launches(project.folder)} == {"output/toy/group/run/run.py"}
+    assert project.command("replay", project.folder, "--iter=3")[0] == 0
 
 
 def test_a_failure_is_not_tried_again_and_a_loss_only_so_often(cluster, project):
@@ -141,14 +150,16 @@ def test_a_failure_is_not_tried_again_and_a_loss_only_so_often(cluster, project)
 FUNCTION = """
 import os, samerun
 def trial(config):
+    assert (os.environ["MLFLOW_TRACKING_URI"], os.environ["HF_TOKEN"], os.getenv("OTHER")) == ("a", "b", None)
     return {"gpus": os.environ["CUDA_VISIBLE_DEVICES"]}
-study = samerun.Study(trial, {"x": [1, 2]}, ray={"gpus_per_node": 1})
+os.environ.update(MLFLOW_TRACKING_URI="a", HF_TOKEN="b", OTHER="c")
+study = samerun.Study(trial, {"x": [1, 2]}, ray={"gpus_per_node": 1, "env": ["HF_TOKEN"]})
 study.run()
 print(sorted(study.outcomes["gpus"]))
 """
 
 
-def test_trials_of_a_function_get_the_gpus_that_ray_has_given_them(cluster, add_node, project):
+def test_trials_of_a_function_get_their_gpus_and_the_variables_that_are_passed_on(cluster, add_node, project):
     add_node(gpus=2)
     job = project.spawn([*cluster.enter, sys.executable, project.write("tune.py", FUNCTION)]).ends_with(0)
     assert job.out.endswith("['0', '1']\n")
@@ -160,3 +171,10 @@ def test_an_address_that_leads_to_no_node_is_refused(cluster, project):
         "http://127.0.0.1:8265": "ray job submit",
     }.items():
         assert words in start(project, cluster, "submit", f"--address={address}").ends_with(2).err
+
+
+def test_a_run_that_has_no_room_says_why_and_stops_at_ctrl_c(cluster, project):
+    job = start(project, cluster, "submit", "--gpus=8", "--gpu_type=a100")
+    wait_for(lambda: job.process.poll() is not None or "Sent to Ray" in job.read()[0], "the command")
+    job.process.send_signal(signal.SIGINT)
+    assert "8 GPU(s), and GPUs of the type 'a100'. The cluster's nodes have room for 0" in job.ends_with(130).err

@@ -213,6 +213,18 @@ def test_with_a_database_and_no_server(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("mlruns/0/*/artifacts/images/*.png"))) == len(files.curve(folder, "val/loss"))
 
 
+def test_runs_that_make_the_default_store_at_once_all_reach_it(project):
+    command = ["run", "--config_file", project.config, "--set=track=mlflow"]
+    for job in [project.fork(*command, f"--out_dir=run {number}") for number in range(3)]:
+        assert "warning" not in job.ends_with(0).err
+    with closing(sqlite3.connect(project.root / "mlflow.db")) as database:
+        assert database.execute("select status from runs").fetchall() == [("FINISHED",)] * 3
+
+
+def test_a_pod_needs_a_uri(project):
+    assert "may vanish with this pod" in project.run("--set=track=mlflow", env={"PET_NNODES": "1"}, status=2).err
+
+
 def test_a_uri_with_no_scheme_is_refused_before_training(tmp_path):
     with pytest.raises(UsageError, match="Give one like http://HOST:5000"):
         toy.train(tmp_path, track={"name": "mlflow", "tracking_uri": "localhost:5000"})
