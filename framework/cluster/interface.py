@@ -13,6 +13,8 @@ from framework.config.secrets import masked
 from framework.errors import UsageError
 from framework.launching.request import LaunchRequest
 
+_KEY_OF_A_SERVICE = re.compile(r"(STORAGE|ACCOUNT|LICENSE|SAS)_KEY$")  # however ordinary its value looks
+
 
 class Process(Protocol):
     def poll(self) -> int | None:
@@ -100,7 +102,7 @@ def refuse_secrets(request: LaunchRequest, environment: Mapping[str, str], advic
             raise UsageError(f"--set {parse_override(text)[0]} holds a secret. {advice}")
     for name, value in environment.items():
         is_path = value.startswith("/") and masked(value) == value and name.endswith(("_CREDENTIALS", "_FILE"))
-        if not is_path and (masked(value, name) != value or name.upper().endswith("_KEY")):
+        if not is_path and (masked(value, name) != value or _KEY_OF_A_SERVICE.search(name)):
             raise UsageError(f"--env {name} holds a secret. {advice}")
     if masked(request.url_to_read) != request.url_to_read:
         raise UsageError(f"{masked(request.url_to_read)} holds a secret. {advice}")

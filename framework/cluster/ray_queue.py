@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import pickle
+import site
 import socket
 import sys
 import time
@@ -80,7 +81,7 @@ class RayQueue:
             launch=pickle.dumps(Launch(job, work, self._nproc, folder)),
             environment=self._environment | dict(environment),
             version=__version__,
-            home=str(Path(__file__).parents[2]),
+            home=None if (home := str(Path(__file__).parents[2])) in site.getsitepackages() else home,
             folder=folder,
             probe=_create_probe(folder, job) if needs_folder else None,
             retries=settings.retries,
@@ -100,7 +101,7 @@ class RayJob:
 
     def __init__(self, orders: ray_workers.Orders, scaling: Any, supervisor: Any, log: Path | None) -> None:
         """The first worker's output goes to `log`, or else becomes this process's."""
-        self._orders, self._scaling, self._supervisor, self._log = orders, scaling, supervisor, log
+        self._orders, self._supervisor, self._log = orders, supervisor, log
         self._began = self._asked = time.monotonic()
         self._starts, self._has_said_it_waits, self._ends_by = 0, False, math.inf
         self._has_ended = False

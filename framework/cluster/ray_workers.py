@@ -32,7 +32,7 @@ class Orders:
     launch: bytes  # a pickled function of a pod's index, count, address and port
     environment: dict[str, str]
     version: str  # of Samerun
-    home: str  # the folder that the command imports Samerun from
+    home: str | None  # the checkout that the command imports Samerun from
     folder: Path  # the run's
     probe: Path | None  # a file that every worker must see
     retries: int
