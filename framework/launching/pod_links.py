@@ -91,7 +91,7 @@ class FirstPod:
 
     def _gather(self, listener: socket.socket, ours: Message, waiting: Waiting) -> None:
         newcomers: list[_Link] = []
-        while missing := [index for index in range(1, self._pod.count) if index not in self._links]:
+        while missing := self._missing():
             waiting(missing)
             time.sleep(_TICK)
             with suppress(OSError):
@@ -106,8 +106,11 @@ class FirstPod:
                 link.receive()
             newcomers = [link for link in newcomers if not link.is_lost and link not in self._links.values()]
             self._links = {index: link for index, link in self._links.items() if not link.is_lost}
-            if self._links != before:
-                self._tell_all(missing=[index for index in range(1, self._pod.count) if index not in self._links])
+            if self._links != before and (missing := self._missing()):
+                self._tell_all(missing=missing)
+
+    def _missing(self) -> list[int]:
+        return [index for index in range(1, self._pod.count) if index not in self._links]
 
     def _admit(self, link: _Link, theirs: Message, ours: Message) -> None:
         """In the place of an earlier pod of its index, whose machine may be gone."""
