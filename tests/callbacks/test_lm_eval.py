@@ -88,6 +88,7 @@ def reference(tmp_path_factory):
     return configs, folder / "run"
 
 
+@pytest.mark.slow
 def test_the_scores_are_those_of_the_harness_on_the_exported_model(project):
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
@@ -136,6 +137,7 @@ def test_it_changes_no_bit_of_the_run(tmp_path, reference):
 
 
 @pytest.mark.parametrize(("processes", "shard"), [(3, False), (2, True)])
+@pytest.mark.slow
 def test_the_scores_are_the_same_on_other_processes(tmp_path, reference, processes, shard):
     configs, folder = reference
     in_group(processes, train, configs | {"distributed": {"shard": shard}}, tmp_path)

@@ -177,6 +177,7 @@ def test_so_is_one_that_is_read_early_by_a_callback_or_by_a_computed_name():
 
 
 @pytest.mark.parametrize("way", ["statement", "by name"])
+@pytest.mark.slow
 def test_so_is_one_that_a_module_reads_which_a_method_imports(project, monkeypatch, request, way):
     project.write("late/__init__.py", "")
     project.write("late/first.py", "from . import second\ndef read(configs): return second.read(configs)")

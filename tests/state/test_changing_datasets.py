@@ -66,6 +66,7 @@ class Changing(Plain):
 
 
 @pytest.mark.parametrize("way", ["method", "array", "transform", "shared dict", "collate"])
+@pytest.mark.slow
 def test_the_next_step_sees_the_change(tmp_path, way):
     for pause, workers in ((4, 2), (8, 0), (None, 1)):
         train(tmp_path, Changing, way=way, pause_at=pause, data={"num_workers": workers})

@@ -57,6 +57,7 @@ class Drawing(Plain):
 
 @pytest.mark.oldest
 @pytest.mark.parametrize("where", ["attribute", "global", "class", "closure", "late", "replaced"])
+@pytest.mark.slow
 def test_of_a_dataset(tmp_path, where):
     _, alone = assert_resumes_exactly(tmp_path, Drawing, pauses=[3], where=where)
     with_workers = train(tmp_path / "workers", Drawing, where=where, data={"num_workers": 2})
@@ -65,6 +66,7 @@ def test_of_a_dataset(tmp_path, where):
 
 
 @pytest.mark.parametrize("change", [None, "made anew", "a part replaced"])
+@pytest.mark.slow
 def test_of_albumentations(tmp_path, change):
     albumentations = pytest.importorskip("albumentations")
 

@@ -135,6 +135,7 @@ def test_quantized_weights_are_refused_without_an_adapter(llama):
 
 @pytest.mark.parametrize("bits", [FOUR_BITS, FOUR_BITS | {"bnb_4bit_use_double_quant": True}, {"load_in_8bit": True}])
 @pytest.mark.parametrize("save_frozen", [False, True])
+@pytest.mark.slow
 def test_a_quantized_model_resumes_and_exports(tmp_path, llama, exported, bits, save_frozen):
     pytest.importorskip("bitsandbytes")
     (train, export, out), saving = exported, {"checkpoint": {"save_frozen": save_frozen}}

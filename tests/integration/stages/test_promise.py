@@ -108,6 +108,7 @@ def test_a_stage_is_added_from_the_command_line(project, unbroken):
 
 @pytest.mark.parametrize("stages", [[{"iters": 5}, {"iters": 7}], [{"iters": 1}, {"iters": 10}, {"iters": 1}]])
 @pytest.mark.parametrize("data", [toy.Points, toy.Stream, toy.StatefulStream])
+@pytest.mark.slow
 def test_stages_that_change_nothing_are_the_run_without_them(tmp_path, stages, data):
     same = {"optim__scheduler": None, "optim__warmup": 0, "data__train__name": data, "ema": {}}
     toy.train(tmp_path / "plain", **same)

@@ -116,6 +116,7 @@ def assert_same_run(folder, reference):
         pytest.param("fp16", [(3, True), (2, False), (2, True)], marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_recipe_has_the_same_bits_on_any_processes_sharded_or_not_across_kills(tmp_path, name, precision, legs):
     steps.train(tmp_path / "unbroken", name, train__precision=precision)
     for (processes, shard), at in zip(legs, (3, 7, None), strict=True):
