@@ -59,6 +59,10 @@ class Interrupted(SystemExit):
         super().__init__(128 + number)
 
 
+def exit_status(error: BaseException) -> int:
+    return 2 if isinstance(error, UsageError) else 1
+
+
 @contextmanager
 def blamed_on(place: object) -> Iterator[None]:
     """A `UsageError` from in here begins by saying where the mistake is, such as in which file."""

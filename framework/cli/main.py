@@ -11,7 +11,7 @@ from typing import Any
 from framework import __version__
 from framework.cli import debugging, hardware, reading, repeating, searching
 from framework.cli.parser import Parser, add_config_flags, add_run_flags
-from framework.errors import Interrupted, RunFailure, UsageError, explain_full_disk, is_disk_full
+from framework.errors import Interrupted, RunFailure, UsageError, exit_status, explain_full_disk, is_disk_full
 from framework.logs.streams import reopen_closed_streams
 
 
@@ -146,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(arguments.pop("action")(**arguments))
     except (UsageError, RunFailure) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return exit_status(error)
     except OSError as error:
         if not is_disk_full(error):
             raise

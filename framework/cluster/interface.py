@@ -2,6 +2,7 @@
 
 import os
 import re
+import site
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,6 +74,12 @@ class Cluster:
         if asked == "cuda" and not self.gpus_per_node:
             raise UsageError("--device cuda needs a number of GPUs. Add --gpus_per_node.")
         return asked or ("cuda" if self.gpus_per_node else "cpu")
+
+
+def checkout() -> str | None:
+    """The folder that a job must add to its PYTHONPATH to find this Samerun. None if that is installed."""
+    home = str(Path(__file__).parents[2])
+    return None if home in site.getsitepackages() else home
 
 
 def mebibytes(size: str, flag: str) -> int:

@@ -102,10 +102,11 @@ class KubernetesSettings(Cluster):
             raise UsageError(f"--nodes should be at most {MOST_PODS}, not {self.nodes}.")
         if self.workdir is not None and not self.workdir.startswith("/"):
             raise UsageError("--workdir is where your project lies in the pods. Give an absolute path, like /app.")
-        for flag, name in (("--name", self.name), ("--namespace", self.namespace)):
-            _check_name(flag, name, _LABEL_NAME if flag == "--name" else _OBJECT_NAME)
-        for flag, name in (("--service_account", self.service_account), *(("--secret", name) for name in self.secret)):
-            _check_name(flag, name, _OBJECT_NAME)
+        _check_name("--name", self.name, _LABEL_NAME)
+        _check_name("--namespace", self.namespace, _OBJECT_NAME)
+        _check_name("--service_account", self.service_account, _OBJECT_NAME)
+        for secret in self.secret:
+            _check_name("--secret", secret, _OBJECT_NAME)
         refuse_secrets(request, variables(self.env), _USE_A_SECRET)
 
     def _mounts(self) -> dict[PurePosixPath, str]:

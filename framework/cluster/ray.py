@@ -86,4 +86,4 @@ def _shipped(request: LaunchRequest) -> ShippedRun:
         copy = Path(request.snapshot or take_snapshot(config.project, config.path, Path(scratch)))
         files = {str(file.relative_to(copy)): file.read_bytes() for file in copy.rglob("*.py")}
     absolute = replace(request, config_file=str(config.path), out_dir=str(request.folder.path))
-    return ShippedRun(absolute, config.project, Path.cwd(), files)
+    return ShippedRun(absolute, Path.cwd(), files)

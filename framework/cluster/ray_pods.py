@@ -13,7 +13,7 @@ from pathlib import Path
 from framework.cluster.pickled_call import PickledCall
 from framework.distributed.pods import Pod
 from framework.distributed.signals import die_with_parent
-from framework.errors import Interrupted, RunFailure, UsageError
+from framework.errors import Interrupted, RunFailure, UsageError, exit_status
 from framework.launching.pods import run_pod
 from framework.launching.processes import python_command
 from framework.launching.request import LaunchRequest
@@ -26,7 +26,6 @@ class ShippedRun:
     """A run with its project's Python files, for machines that may not have them."""
 
     request: LaunchRequest  # whose config and folder have absolute paths
-    project: Path
     directory: Path
     files: Mapping[str, bytes]
 
@@ -34,10 +33,11 @@ class ShippedRun:
         for name, content in self.files.items():
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (scratch / name).write_bytes(content)
-        if not Path(self.request.config_file).is_file():
-            print(f"This node does not see {self.project}, and has only its Python files.", file=sys.stderr, flush=True)
-        os.chdir(self.directory if self.directory.is_dir() else scratch)
         request = replace(self.request, snapshot=str(scratch), is_shipped=True)
+        if not request.config.path.is_file():
+            project = request.config.project
+            print(f"This node does not see {project}, and has only its Python files.", file=sys.stderr, flush=True)
+        os.chdir(self.directory if self.directory.is_dir() else scratch)
         return python_command("framework.launching.worker:run_rank", request.to_json())
 
 
@@ -82,7 +82,7 @@ def main() -> int:
         return int(pickle.loads(launch)(*place))
     except (UsageError, RunFailure) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return exit_status(error)
     except Interrupted as stop:
         return int(stop.code or 0)
 

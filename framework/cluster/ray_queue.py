@@ -4,7 +4,6 @@ import logging
 import math
 import os
 import pickle
-import site
 import socket
 import sys
 import time
@@ -20,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from framework import __version__
 from framework.cluster import ray_workers
-from framework.cluster.interface import mebibytes, variables
+from framework.cluster.interface import checkout, mebibytes, variables
 from framework.cluster.pickled_call import PickledCall
 from framework.cluster.ray_pods import Launch, SearchJob, ShippedRun
 from framework.errors import RunFailure, UsageError
@@ -81,7 +80,7 @@ class RayQueue:
             launch=pickle.dumps(Launch(job, work, self._nproc, folder)),
             environment=self._environment | dict(environment),
             version=__version__,
-            home=None if (home := str(Path(__file__).parents[2])) in site.getsitepackages() else home,
+            home=checkout(),
             folder=folder,
             probe=_create_probe(folder, job) if needs_folder else None,
             retries=settings.retries,

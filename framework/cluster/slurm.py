@@ -8,7 +8,6 @@ import re
 import shlex
 import shutil
 import signal
-import site
 import subprocess
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +16,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from framework.cluster.interface import Cluster
+from framework.cluster.interface import Cluster, checkout
 from framework.cluster.pickled_call import PickledCall
 from framework.cluster.slurm_task import EXIT_STATUS, LOGS, supervise
 from framework.errors import RunFailure, UsageError, import_extra
@@ -119,7 +118,7 @@ class SlurmQueue:
     def submit(self, call: PickledCall, folder: Path, name: str, environment: Mapping[str, str]) -> str:
         """Returns the job's id."""
         setup = [*self._settings.setup, *(f"export {key}={shlex.quote(value)}" for key, value in environment.items())]
-        if (home := str(Path(__file__).parents[2])) not in site.getsitepackages():  # it may not be installed
+        if home := checkout():
             setup.append(f"export PYTHONPATH=${{PYTHONPATH:+$PYTHONPATH:}}{shlex.quote(home)}")
         executor = self._submitit.SlurmExecutor(folder / LOGS)
         executor.update_parameters(

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from framework.distributed.pods import JOB_ID
-from framework.errors import UsageError
+from framework.errors import exit_status
 
 # Set by our launcher for its ranks: the file through which they find each other. A file, so no port can collide.
 STORE_FILE = "SAMERUN_STORE_FILE"
@@ -66,7 +66,7 @@ class Launcher:
         """What stays the same when the launcher restarts this rank."""
 
     def exit_status(self, error: BaseException) -> int:
-        return 2 if isinstance(error, UsageError) else 1
+        return exit_status(error)
 
     def note_failure(self, account: str) -> None:
         """Pass on the first cause, which this rank has reported."""
@@ -81,18 +81,17 @@ class OwnLauncher(Launcher):
     name = "samerun"
     started_us = handles_signals = True
 
-    def prepare_store(self) -> str:
+    def prepare_store(self) -> str | None:
         return os.environ[STORE_FILE]
 
 
-class PodLauncher(Launcher):
+class PodLauncher(OwnLauncher):
     """Ours in a pod, which starts that pod's share of the ranks."""
 
-    name = "samerun"
-    started_us = handles_signals = may_span_hosts = True
+    may_span_hosts = True
 
     def prepare_store(self) -> str | None:
-        return os.environ[STORE_FILE] if self.place.size == self.place.local_size else None
+        return super().prepare_store() if self.place.size == self.place.local_size else None
 
     def restart_id(self) -> str | None:
         return self.restart_id_of(os.environ.get(JOB_ID))

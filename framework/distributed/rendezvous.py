@@ -9,10 +9,10 @@ import uuid
 from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 
 import torch.distributed as dist
 
+from framework.distributed.hosts import namespace_identity
 from framework.distributed.launchers import current_launcher, placement
 from framework.errors import UsageError, abridge
 from framework.torch_compat import default_store
@@ -73,9 +73,7 @@ def _resolves_to_loopback() -> bool:
 
 def _network_identity() -> str:
     """The same for all processes that share a loopback interface."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/net").readlink())
-    return socket.gethostname()
+    return namespace_identity("net") or socket.gethostname()
 
 
 def _agree_on_prefix(store: dist.Store, rank: int, size: int) -> str:

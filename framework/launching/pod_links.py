@@ -81,7 +81,7 @@ class FirstPod:
     def __init__(self, pod: Pod, nproc: int, waiting: Waiting) -> None:
         """Returns once every pod is there."""
         self._pod, self._links, self._outcomes = pod, dict[int, _Link](), dict[int, Outcome]()
-        self.store_address, self._has_called_off = pod.address or "127.0.0.1", False
+        self.store_address, self._has_called_off = pod.address, False
         with _listen(0) as reserved:
             self.store_port: int = reserved.getsockname()[1]
             if pod.count > 1:

@@ -16,7 +16,7 @@ from framework.distributed.job import describe_job, is_restart
 from framework.distributed.launchers import CAUSE_FILE, PodLauncher
 from framework.distributed.pods import JOB_ID, Pod
 from framework.distributed.signals import signals_to_handle
-from framework.errors import Interrupted, RunFailure, UsageError, abridge
+from framework.errors import Interrupted, RunFailure, UsageError, abridge, exit_status
 from framework.launching.devices import plan_processes
 from framework.launching.launcher import note_ending, set_environment
 from framework.launching.peeking import peek
@@ -57,7 +57,7 @@ def run_pod(
         if folder is not None and pod.index == 0 and pod.job_id:
             _take_over(folder, pod.job_id)
     except (UsageError, RunFailure) as error:
-        pods.agree(Outcome(0, 2 if isinstance(error, UsageError) else 1, str(error)))
+        pods.agree(Outcome(0, exit_status(error), str(error)))
         raise
     with tempfile.TemporaryDirectory(prefix="samerun-") as scratch:
         cause_file = Path(scratch, "cause")

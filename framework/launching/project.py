@@ -93,7 +93,7 @@ def import_project(request: LaunchRequest) -> Project:
 
 
 def _has_trainers(request: LaunchRequest) -> bool:
-    if code := Path(request.snapshot) if request.snapshot and request.is_shipped else request.stored_code:
+    if code := request.whole_copy:
         return (code / "trainers").is_dir() or (code / "trainers.py").is_file()
     project = request.config.project
     return (project / "trainers").is_dir() or source_exists(project / "trainers.py")

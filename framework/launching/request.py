@@ -98,8 +98,12 @@ class LaunchRequest:
     @property
     def config(self) -> ConfigFile:
         """That of a stored run need no longer exist, and a shipped one may be on another machine."""
-        is_copied = self.stored_code or self.is_shipped
-        return ConfigFile(Path(self.config_file)) if is_copied else ConfigFile.find(self.config_file)
+        return ConfigFile(Path(self.config_file)) if self.whole_copy else ConfigFile.find(self.config_file)
+
+    @property
+    def whole_copy(self) -> Path | None:
+        """The copy of the code that stands in for the project, which need not be on this machine."""
+        return Path(self.snapshot) if self.snapshot and self.is_shipped else self.stored_code
 
     @property
     def stored_code(self) -> Path | None:

@@ -12,6 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from framework.distributed.hosts import namespace_identity
 from framework.errors import RunFailure, UsageError
 from framework.mirror.bucket import Bucket, Unreachable
 from framework.run_folder.json_files import Row
@@ -38,7 +39,9 @@ class Claim:
 
     def __init__(self, bucket: Bucket, folder: Path, waits: bool) -> None:
         """If it `waits`, it does so until the mirror is free, or refuses. The caller holds the lock of `folder`."""
-        self._bucket, self._owner = bucket, {"host": socket.gethostname(), "folder": str(folder), "boot": _boot()}
+        self._bucket = bucket
+        # Machines that were cloned from one image may have the same name, and so may containers with their own folders.
+        self._owner = {"host": socket.gethostname(), "folder": str(folder), "boot": namespace_identity("mnt")}
         while True:
             self.number = _latest(bucket) + 1
             if self.number > 1 and waits:
@@ -105,13 +108,6 @@ def is_held(bucket: Bucket) -> bool:
         time.sleep(_LOOK_AGAIN)  # one that stays torn was left so by a power cut
         claim = _read(bucket, number)
     return bool(claim) and _seconds_left(claim, asked_at) > 0
-
-
-def _boot() -> str:
-    """Machines that were cloned from one image may have the same name, and so may containers with their own folders."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/mnt").readlink())
-    return ""
 
 
 def _name(number: int) -> str:
