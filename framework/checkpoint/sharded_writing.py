@@ -67,7 +67,7 @@ class ShardedWriter(CheckpointWriter):
                 "keys": keys,
             }
             content = map_tensors(state, without_values) | {"shards": record}
-            self._on_owners(lambda: store.complete(saved.name, content))
+            self._on_owners(lambda: store.complete(saved.name, content, self._journal))
         if self._keep or saved.backups:
             self._on_owners(lambda: store.prune(self._keep, saved))
 

@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from framework.run_folder.checkpoints import (
     shard_files,
 )
 from framework.run_folder.folder import RunFolder
-from framework.run_folder.journal import JOURNAL
+from framework.run_folder.journal import JOURNAL, JournalWriter
 from framework.run_folder.retention import Saved
 
 logger = logging.getLogger(__name__)
@@ -69,9 +69,9 @@ class CheckpointStore:
         """Oldest first."""
         return [CheckpointRef(file) for file in self._folder.checkpoints()]
 
-    def save(self, name: str, content: Mapping[str, Any]) -> None:
+    def save(self, name: str, content: Mapping[str, Any], journal: JournalWriter | None = None) -> None:
         with self.draft():
-            self.complete(name, content)
+            self.complete(name, content, journal)
 
     def prune(self, keep: int | None, saved: Saved) -> None:
         if keep or saved.backups:
@@ -161,16 +161,16 @@ class CheckpointStore:
         names = (SHARDS if number == 1 else f"{SHARDS}-{number}" for number in itertools.count(1))
         return next(folder for folder in names if not (self._folder.path / name / folder).exists())
 
-    def complete(self, name: str, content: Mapping[str, Any]) -> None:
+    def complete(self, name: str, content: Mapping[str, Any], journal: JournalWriter | None) -> None:
         """Add the main file to the draft, and publish that."""
         if self._folder.metrics.exists():
             sync(self._folder.metrics)  # a resume counts on the rows up to here
         with (self.draft_path / FILE_NAME).open("wb") as file:
             save_sealed(content, file)
         sync(self.draft_path / FILE_NAME)
-        self._publish(name)
+        self._publish(name, journal)
 
-    def _publish(self, name: str) -> None:
+    def _publish(self, name: str, journal: JournalWriter | None = None) -> None:
         shard_folders = {file.parent for file in shard_files(self.draft_path / FILE_NAME)}
         for folder in shard_folders:
             sync(folder)
@@ -182,7 +182,8 @@ class CheckpointStore:
             sync(target)
             _remove(outdated)
         else:
-            self.draft_path.rename(target)
+            with journal.carried_by(self.draft_path) if journal else nullcontext():
+                self.draft_path.rename(target)
             sync(self._folder.path / name)
         sync(self._folder.path)
 

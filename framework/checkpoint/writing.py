@@ -12,6 +12,7 @@ from framework.checkpoint.snapshot import Snapshot
 from framework.checkpoint.store import CheckpointStore
 from framework.errors import RunFailure
 from framework.run_folder.checkpoints import CheckpointRef
+from framework.run_folder.journal import JournalWriter
 from framework.run_folder.retention import Saved
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class CheckpointWriter:
         self._store, self._keep, self._check = store, keep, check
         self._snapshot = Snapshot()
         self._thread: threading.Thread | None = None
+        self._journal: JournalWriter | None = None  # of the save under way
         self._failure: Exception | None = None
         self.on_saved: Callable[[Saved], None] = lambda saved: None
         self._stalls: list[float] = []
@@ -53,9 +55,10 @@ class CheckpointWriter:
                 *(len(self._stalls), sum(self._stalls)),
             )
 
-    def start(self, state: Mapping[str, Any], saved: Saved) -> None:
+    def start(self, state: Mapping[str, Any], saved: Saved, journal: JournalWriter | None) -> None:
         """Returns as soon as `state` may change again."""
         self.wait()
+        self._journal = journal
         arguments = (self._snapshot.take(state), self._store.ref(saved.name), saved)
         self._thread = threading.Thread(target=self._write, args=arguments, name="checkpoint", daemon=True)
         self._thread.start()
@@ -92,7 +95,7 @@ class CheckpointWriter:
     def _save_and_prune(self, state: Any, saved: Saved) -> None:
         file = self._store.ref(saved.name).file
         try:
-            self._store.save(saved.name, state)
+            self._store.save(saved.name, state, self._journal)
             self._store.prune(self._keep, saved)
         except FileNotFoundError:
             if self._store.ref(saved.name).file == file:

@@ -137,11 +137,16 @@ class Journaling:
         if self._first_steps is not None:
             self._first_steps.flush(waits=True)
 
-    def after_save(self) -> None:
-        """A checkpoint that is saved again before any step keeps its journal, while that has yet to be compared."""
+    def before_save(self) -> JournalWriter | None:
+        """Returns the new checkpoint's journal.
+
+        A checkpoint that is saved again before any step keeps its journal, while that has yet to be compared.
+        """
         if self._context.is_main and (self._has_stepped or self._check is None or self._check.has_ended):
             self._writer = self._writer_beside_checkpoint()
             self._expect_header()
+            return self._writer
+        return None
 
     def look_ahead(self, first_loss: FirstLoss, steps: Iterator[list[Batch]]) -> None:
         """At a clean stop, once the checkpoint is safe: compute the next step's first loss, for the resume to find.

@@ -49,8 +49,7 @@ class Saver:
         if self._context.is_main or self._is_sharded:
             self.writer.wait_for_turn(warns=self._context.is_main)
             self._journal.catch_up()  # now that the last checkpoint's folder is there, and before it is pruned
-            self.writer.start(content, state.saved)
-            self._journal.after_save()
+            self.writer.start(content, state.saved, self._journal.before_save())
         state.origin = state.weights_origin = self._store.ref(name)
         logger.debug("Saving %s", state.origin)
         if state.is_finished:  # which has no resume to fear

@@ -5,8 +5,10 @@ the run's folder, is the journal of the run's start.
 """
 
 import json
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,22 +45,42 @@ class JournalWriter:
         self._folder, self._name = folder, name
         self._waiting: list[Row] = []
         self._written, self._last_write = 0, 0.0
+        self._lock = threading.RLock()  # against that thread
         self.steps = 0
 
     def begin(self, header: Row) -> None:
-        self._waiting.append({"format": FORMAT, **header})
+        with self._lock:
+            self._waiting.append({"format": FORMAT, **header})
 
     def add(self, step: Row) -> None:
-        self._waiting.append(step)
-        self.steps += 1
-        if self._written <= _WRITTEN_AT_ONCE or time.monotonic() - self._last_write > _PAUSE:
-            self.flush()
+        with self._lock:
+            self._waiting.append(step)
+            self.steps += 1
+            if self._written <= _WRITTEN_AT_ONCE or time.monotonic() - self._last_write > _PAUSE:
+                self.flush()
 
     def flush(self) -> None:
-        if self._waiting:
-            path = self._folder.path / self._name
-            # A full disk is reported by the save that it breaks.
-            with suppress(OSError), path.open("a" if self._written else "w", encoding="utf-8") as file:
+        with self._lock:
+            if self._waiting and self._write_to(self._folder.path / self._name):
+                self._note_written()
+
+    @contextmanager
+    def carried_by(self, draft: Path) -> Iterator[None]:
+        """Around the rename of `draft` to the checkpoint's folder, which then appears with every step so far."""
+        with self._lock:
+            is_carried = self.steps > 0 and self._write_to(draft / JOURNAL)
+            yield
+            if is_carried:
+                self._note_written()
+
+    def _write_to(self, path: Path) -> bool:
+        self._last_write = time.monotonic()
+        try:
+            with path.open("a" if self._written else "w", encoding="utf-8") as file:
                 file.writelines(json.dumps(strict(row)) + "\n" for row in self._waiting)
-                self._written, self._waiting = self._written + len(self._waiting), []
-            self._last_write = time.monotonic()
+        except OSError:  # a full disk is reported by the save that it breaks
+            return False
+        return True
+
+    def _note_written(self) -> None:
+        self._written, self._waiting = self._written + len(self._waiting), []

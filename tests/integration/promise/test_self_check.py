@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
 import torch
 
+from framework.checkpoint import store
 from framework.errors import RunFailure
 from tests.support import files, toy
 from tests.support.groups import in_group
@@ -107,6 +109,32 @@ def test_the_journal_outlives_a_kill(tmp_path):
         in_group(1, killed_at, 7, tmp_path)
     toy.resume(tmp_path, **FORGETS, **NO_EVALUATION)
     assert files.deviations(tmp_path) == [(5, "loss")]
+
+
+def killed_as_a_slow_save_ends(folder, changes):
+    """The checkpoint of iteration 4 takes as long as iterations 5 and 6."""
+    real, two_steps_later = store.save_sealed, threading.Event()
+    store.save_sealed = lambda *arguments: two_steps_later.wait() and real(*arguments)
+
+    class Killed(toy.Toy):
+        def after_step(self):
+            super().after_step()
+            if self.num_iterations == 6:
+                two_steps_later.set()
+                while not files.checkpoints(folder):
+                    pass
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    toy.train(folder, Killed, **changes)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow, id="sharded")])
+def test_a_checkpoint_appears_with_the_steps_taken_while_it_was_written(tmp_path, ranks):
+    changes = NO_EVALUATION | {"distributed__shard": ranks > 1}
+    with pytest.raises(FileNotFoundError):  # it leaves no result
+        in_group(ranks, killed_as_a_slow_save_ends, tmp_path, changes)
+    assert in_group(ranks, toy.resume, tmp_path, **changes) == [0] * ranks
+    assert "passed: iterations 5 to 6 are as before the stop, bit for bit." in verdict(tmp_path)
 
 
 @pytest.mark.parametrize(
