@@ -1,7 +1,7 @@
 """What works on a whole model and would go wrong on a sharded one, refused as early as it can be seen."""
 
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -12,9 +12,10 @@ from framework.errors import UsageError
 from framework.nested import plain_name
 from framework.optim.muon import Muon
 from framework.parallel.fsdp.units import Unit
+from framework.parallel.reducer import with_inputs
 from framework.shards import Sharding, is_sharded, local
 from framework.source.usage import usage_of
-from framework.torch_compat import BACKWARD_HOOKS, has_gradient_hooks, hooks_of, version_of
+from framework.torch_compat import BACKWARD_HOOKS, has_gradient_hooks, hooks_of, map_nested_tensors, version_of
 
 ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
@@ -114,6 +115,23 @@ def refuse_gradients_on_shards(unit: Unit) -> None:
 
 def _refuse_gradient(gradient: torch.Tensor) -> NoReturn:
     raise UsageError(_OUTSIDE_ITS_UNIT)
+
+
+def refusing_backward(output: Any, inputs: Sequence[torch.Tensor]) -> Any:
+    """The output of a call that had no graph. A gradient of these inputs would silently lack the call's share."""
+
+    def refuse(gradient: torch.Tensor) -> NoReturn:
+        raise UsageError(
+            "A gradient cannot pass through a sharded model that was called here. Call the model and take the gradient "
+            "in compute_loss, in eval_step, or in a function that you give to step.map."
+        )
+
+    def tied_to_inputs(tensor: torch.Tensor) -> torch.Tensor:
+        if (tied := with_inputs(tensor, inputs)).requires_grad:
+            tied.register_hook(refuse)
+        return tied
+
+    return map_nested_tensors(tied_to_inputs, output)
 
 
 @contextmanager

@@ -19,9 +19,10 @@ from framework.checkpoint.mapped import return_freed_memory
 from framework.config.settings import ShardSettings
 from framework.distributed.context import ProcessContext
 from framework.errors import UsageError
+from framework.nested import leaves
 from framework.parallel.blocks import Blocks
 from framework.parallel.collectives import gather_shards
-from framework.parallel.fsdp.checks import WriteCheck, explained, refuse_gradients_on_shards
+from framework.parallel.fsdp.checks import WriteCheck, explained, refuse_gradients_on_shards, refusing_backward
 from framework.parallel.fsdp.dtensor_fixes import act_like_whole_tensors
 from framework.parallel.fsdp.lockstep import Lockstep, lockstep_of
 from framework.parallel.fsdp.routine import REDUCE, Request, Routine
@@ -63,6 +64,7 @@ class ShardedModel:
         self._recomputed: set[Unit] = set()
         self._inputs: list[Any] = []
         self._outside_call, self._depth = ExitStack(), 0
+        self._wanting_gradients: list[torch.Tensor] = []  # among that call's inputs
         take_from_rank_zero(replicated, context)
         for number, unit in enumerate(self.units, self._first):
             self._shard(number, unit, settings)
@@ -71,7 +73,7 @@ class ShardedModel:
         inside = {module for unit in self.units[:-1] for module in unit.module.modules() if module is not unit.module}
         for module in model.modules():
             if module not in inside and next(module.parameters(), None) is not None:
-                module.register_forward_pre_hook(self._before_any_module, prepend=True)
+                module.register_forward_pre_hook(self._before_any_module, prepend=True, with_kwargs=True)
                 module.register_forward_hook(self._after_any_module, always_call=True)
         for module in set(model.modules()) - inside - {unit.module for unit in self.units}:
             fsdp_disown(module)  # or `generate` would wait for ranks that have no batch
@@ -237,20 +239,26 @@ class ShardedModel:
 
     # Calls that the user's code makes elsewhere, as in `after_evaluation`.
 
-    def _before_any_module(self, module: nn.Module, args: Any) -> None:
+    def _before_any_module(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling() or (self._is_in_call and not self._depth):
             return
         self._depth += 1
         if self._depth == 1:
+            inputs = leaves((args, kwargs)) if torch.is_grad_enabled() else ()
+            self._wanting_gradients = [each for each in inputs if torch.is_tensor(each) and each.requires_grad]
             self._outside_call.enter_context(self._calling(is_expected=False))
             self._outside_call.enter_context(torch.no_grad())  # nothing would sum its gradients
             self._root.unshard()
 
-    def _after_any_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not torch.compiler.is_compiling() and self._depth:
-            self._depth -= 1
-            if not self._depth:
-                self._outside_call.close()
+    def _after_any_module(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if torch.compiler.is_compiling() or not self._depth:
+            return None
+        self._depth -= 1
+        if self._depth:
+            return None
+        self._outside_call.close()
+        inputs, self._wanting_gradients = self._wanting_gradients, []
+        return refusing_backward(output, inputs) if inputs else None
 
 
 def _generate_unsynced(model: Any, *args: Any, synced_gpus: Any = None, **kwargs: Any) -> Any:

@@ -36,6 +36,7 @@ class Generating(Language):
     def after_evaluation(self, metrics):
         if self.rank == 0:
             self.log("sample", self.model.generate(torch.ones(1, 1, dtype=torch.long), 6).sum() + self.words)
+            self.log("with no backward pass", self.model.head(torch.ones(14, requires_grad=True)).sum())
 
 
 @pytest.mark.parametrize("shard", [True, {"reshard_after_forward": False}])
@@ -85,6 +86,22 @@ class ClippingInAHook(Language):
     def before_training(self):
         head = self.model.head
         self.model.blocks[0].register_full_backward_hook(lambda *_: nn.utils.clip_grad_value_(head.parameters(), 1))
+
+
+class AttackingAfterStep(Language):
+    """The penalty has a gradient of its own, so torch would not miss the model's."""
+
+    def after_step(self):
+        inputs = torch.ones(1, 2, 14, requires_grad=True)
+        torch.autograd.grad(self.model.head(inputs).sum() + inputs.square().sum(), inputs)
+
+
+class AttackingInTakeStep(Language):
+    def take_step(self, step):
+        with torch.enable_grad():
+            inputs = torch.ones(1, 2, 14, requires_grad=True)
+            (self.model.blocks[0](hidden=inputs, embedded=inputs, is_rare=False) + inputs).sum().backward()
+        step.update()
 
 
 class Masking(Language):
@@ -162,6 +179,8 @@ MISTAKES = {
     "different units, later": ({"trainer": SkippingLater}, "The ranks call different units"),
     "a part of a unit": ({"trainer": ReachingIn}, "Name smaller modules in distributed.shard.modules"),
     "a gradient for a shard": ({"trainer": Decaying, "train__micro_batch_size": 7}, "use the optimizer's weight_decay"),
+    "an input's gradient in after_step": ({"trainer": AttackingAfterStep}, "in a function that you give to step.map"),
+    "an input's gradient in take_step": ({"trainer": AttackingInTakeStep}, "in a function that you give to step.map"),
     "a write in forward": ({"trainer": Normalising}, "writes to embedding.weight"),
     "a gradient hook": ({"trainer": Masking}, "head.bias has a gradient hook"),
     "a module's hook": ({"trainer": ClippingInAHook}, "backward hook of blocks.0 changes a .grad"),
