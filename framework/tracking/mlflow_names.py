@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from framework.config.plain import LAUNCH_KEYS, flatten
@@ -15,6 +15,12 @@ _LONGEST_VALUE = 500  # the least that a server of MLflow 2 allows
 def as_key(name: str) -> str:
     """For a metric, a param or a tag."""
     return _allowed(name, r"[^\w./ -]", _LONGEST_KEY)
+
+
+def as_keys(names: Collection[str]) -> list[str]:
+    """For the metrics of one step, which may have both ndcg@10 and ndcg_at_10."""
+    keys = {name: as_key(name) for name in names}
+    return [f"{key}-{_checksum(name)}" if key != name and key in keys else key for name, key in keys.items()]
 
 
 def as_file_name(name: str) -> str:

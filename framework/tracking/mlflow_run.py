@@ -25,7 +25,7 @@ from framework.config.secrets import masked_output, note_secrets
 from framework.errors import UsageError, import_extra
 from framework.run_folder.folder import RunFolder
 from framework.run_folder.json_files import read_json
-from framework.tracking.mlflow_names import as_file_name, as_key, as_params, as_value
+from framework.tracking.mlflow_names import as_file_name, as_key, as_keys, as_params, as_value
 from framework.tracking.tracker import ServerTracker, TrackedRun, Unreachable
 
 logger = logging.getLogger(__name__)
@@ -182,7 +182,8 @@ class MlflowRun(ServerTracker):
             self._upload(partial(self._log_image, iteration, as_file_name(name), file))
         # Last, because this call is repeated if one of those fails.
         now = int(time.time() * 1000)
-        self._pending += [Metric(as_key(name), value, now, iteration) for name, value in values.items()]
+        named = zip(as_keys(values), values.values(), strict=True)
+        self._pending += [Metric(key, value, now, iteration) for key, value in named]
 
     def _log_image(self, iteration: int, key: str, file: Path) -> None:
         with import_extra("PIL.Image", "pillow", "Tracking pictures").open(file) as image:

@@ -24,7 +24,7 @@ from tests.support.texts import SHOWN, Hostile
 pytestmark = pytest.mark.slow
 
 SECRET = "hunter" + str(2)  # in two parts, because a run keeps a copy of this file
-ODD_NAMES = ["ndcg@10", "a+b", "a*b", "../up//", "答", "x" * 300]
+ODD_NAMES = ["ndcg@10", "a+b", "a*b", "../up//", "答", "x" * 300, "recall@5", "recall_at_5"]
 
 
 @pytest.fixture(scope="module")
