@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +14,14 @@ import fsspec
 import pytest
 
 import samerun
+from framework.errors import UsageError
 from framework.mirror import bucket as buckets
 from framework.mirror import claim as claims
 from framework.mirror.bucket import Bucket, Unreachable
 from framework.mirror.claim import Claim, is_held
 from framework.mirror.reading import MirroredRun
 from tests.support import toy
+from tests.support.parts import need_programs
 from tests.support.project import PATIENCE, wait_for
 
 
@@ -61,6 +64,24 @@ def test_a_claim_that_was_slow_to_arrive_is_renewed_at_once(url, tmp_path, clock
 def test_a_claim_that_a_power_cut_has_emptied_is_not_held(url, clock):
     Bucket(url).write("writers/1.json", b"")
     assert not is_held(Bucket(url))
+
+
+HOLDER = f"""
+import sys, time
+from framework.mirror import bucket, claim
+
+claim.LEASE, claim._RENEWALS = {PATIENCE}, {10 * PATIENCE}
+held = claim.Claim(bucket.Bucket(sys.argv[1]), sys.argv[2], waits=False)
+time.sleep({PATIENCE})
+"""
+
+
+def test_a_container_with_the_same_name_and_path_is_another_writer(project, url, tmp_path):
+    need_programs("unshare", root=True)
+    project.spawn(["unshare", "--mount", sys.executable, "-c", HOLDER, url, tmp_path])
+    wait_for(lambda: is_held(Bucket(url)), "the container's claim")
+    with pytest.raises(UsageError, match="is in use by the launch"):
+        Claim(Bucket(url), tmp_path, waits=True)
 
 
 def test_a_run_that_ends_while_it_is_read_is_not_called_dead(url, tmp_path, monkeypatch):
