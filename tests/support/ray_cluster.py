@@ -22,6 +22,7 @@ _SETTINGS = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": "made-up-for-this-cluster",
     "RAY_memory_monitor_refresh_ms": "0",  # other tests may be using the memory
+    "RAY_worker_niceness": "0",  # at Ray's 15, other tests would leave its workers almost no processor time
     # A dead node is noticed in seconds, and a busy one still has half a minute to answer.
     "RAY_health_check_period_ms": "500",
     "RAY_health_check_initial_delay_ms": "0",

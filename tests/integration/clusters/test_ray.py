@@ -51,6 +51,7 @@ def test_a_run_loses_a_node_and_a_rank_is_stopped_and_keeps_its_bits(cluster, ad
 
     job = start(project, cluster, "submit", "--nodes=2", "--trainer_mode=train", *sets(**BITWISE))
     trains_in_launch(1)
+    wait_for(lambda: files.checkpoints(project.folder), "a checkpoint to go on from")
     project.config.write_text("raise SystemExit('The workers should have the code as it was submitted.')")
     assert len(node.ranks()) == len(cluster.head.ranks()) == 1
     node.kill()
