@@ -69,7 +69,7 @@ class CheckpointStore:
         """Oldest first."""
         return [CheckpointRef(file) for file in self._folder.checkpoints()]
 
-    def save(self, name: str, content: Mapping[str, Any], journal: JournalWriter | None = None) -> None:
+    def save(self, name: str, content: Mapping[str, Any], journal: JournalWriter | None) -> None:
         with self.draft():
             self.complete(name, content, journal)
 

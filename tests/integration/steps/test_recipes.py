@@ -112,8 +112,8 @@ def assert_same_run(folder, reference):
     ("precision", "legs"),
     [
         ("fp32", [(2, False), (3, True), (1, False)]),
-        pytest.param("fp32", [(1, False), (2, True), (3, False)], marks=pytest.mark.slow),
-        pytest.param("fp16", [(3, True), (2, False), (2, True)], marks=pytest.mark.slow),
+        ("fp32", [(1, False), (2, True), (3, False)]),
+        ("fp16", [(3, True), (2, False), (2, True)]),
     ],
 )
 @pytest.mark.slow
